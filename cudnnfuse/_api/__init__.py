@@ -1,0 +1,1 @@
+"""The public functions and the module. Arguments are checked here, once."""

@@ -1,0 +1,63 @@
+"""The fused op on tensors."""
+
+from torch import Tensor
+
+from .._problem import Norm
+from . import checks, routing
+from .activations import ActivationLike, finish, split_activation
+
+
+def batch_norm_act(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | None = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: ActivationLike = "relu",
+    num_batches_tracked: Tensor | None = None,
+) -> Tensor:
+    """`activation(batch_norm(input) + residual)`, in one pass each way and rounded once.
+
+    The first eight arguments are those of `torch.nn.functional.batch_norm`. The output has the
+    input's dtype and memory format.
+
+    Args:
+        residual: a tensor of the input's shape, added before the activation.
+        activation: None, "relu", "relu6", "leaky_relu", "silu", "hardswish", or the matching
+            `torch.nn` module.
+        num_batches_tracked: a counter that goes up by one in training. `momentum=None`, the
+            cumulative average, needs it.
+    """
+    fused, unfused = split_activation(activation)
+    norm = Norm(
+        "batch" if training else "running",
+        weight,
+        bias,
+        running_mean,
+        running_var,
+        num_batches_tracked if training else None,
+        momentum,
+        eps,
+    )
+    check_call(input, residual, (norm,))
+    return finish(routing.normalize(input, residual, (norm,), fused), unfused)
+
+
+def check_call(
+    input: Tensor,
+    residual: Tensor | None,
+    norms: tuple[Norm, ...],
+    prefixes: tuple[str, str] = ("", "residual_"),
+) -> None:
+    checks.check_input(input)
+    shape, device = input.shape, input.device
+    if residual is not None:
+        checks.check_residual(residual, shape, device)
+    for norm, prefix in zip(norms, prefixes, strict=False):
+        checks.check_norm(norm, shape[1], device, prefix)
+        checks.check_batch(norm, shape)

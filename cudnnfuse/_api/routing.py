@@ -1,0 +1,91 @@
+"""Sends a checked call to the plans, or to torch operations where plans cannot follow."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _autograd
+from .._autograd.running import without_buffers
+from .._backends.torch import formulas
+from .._problem import Activation, Norm, Window, is_channels_last
+from .._torch_private import is_inside_backward, is_jit_tracing, is_plain_tensor, is_transforming
+
+MAX_WINDOW_PLACES = 256  # a place in the window is kept in one byte
+
+
+def needs_torch_operations(*tensors: Tensor | None) -> bool:
+    """True under transforms and tracing, and for tensor subclasses."""
+    if is_transforming() or torch.compiler.is_compiling() or is_jit_tracing():
+        return True
+    for tensor in tensors:  # noqa: SIM110, a generator costs a microsecond on every call
+        if tensor is not None and not is_plain_tensor(tensor):
+            return True
+    return False
+
+
+def normalize(
+    input: Tensor,
+    residual: Tensor | None,
+    norms: tuple[Norm, ...],
+    activation: Activation,
+    pool: Window | None = None,
+    twin: bool = False,
+) -> Any:
+    """`activation(norms[0](input) + norms[1](residual))`; see `fused_norm` for the options."""
+    first, last = norms[0], norms[-1]
+    if residual is not None and residual.dtype != input.dtype:
+        output = normalize(*promoted(input, residual), norms, activation, pool).to(input.dtype)
+    elif pool is not None and not _can_fuse_pool(input, residual, first, pool):
+        output = normalize(input, residual, norms, activation)
+        output = F.max_pool2d(output, pool.size, pool.stride, pool.padding, pool.dilation)
+    elif needs_torch_operations(input, residual, first.weight, last.weight):
+        output = _in_torch_operations(input, residual, norms, activation, pool)
+    else:
+        return _autograd.fused_norm(input, residual, norms, activation, pool, twin)
+    return (output, output) if twin else output
+
+
+def promoted(input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in a dtype that holds them exactly, so that the result is still rounded once."""
+    wide = torch.promote_types(input.dtype, residual.dtype)
+    return input.to(wide), residual.to(wide)
+
+
+def _can_fuse_pool(input: Tensor, residual: Tensor | None, norm: Norm, pool: Window) -> bool:
+    return (
+        residual is None
+        and norm.group is None
+        and norm.moments is None
+        and input.dim() == 4
+        and input.numel() > 0
+        and pool.dilation == (1, 1)
+        and pool.size[0] * pool.size[1] <= MAX_WINDOW_PLACES
+        and is_channels_last(input)
+    )
+
+
+def counted_once(norm: Norm) -> Norm:
+    """The norm, without its buffers if a checkpoint is recomputing the call."""
+    is_repeat = not torch.compiler.is_compiling() and is_inside_backward()
+    return without_buffers(norm) if is_repeat and norm.source == "batch" else norm
+
+
+def _in_torch_operations(
+    input: Tensor,
+    residual: Tensor | None,
+    norms: tuple[Norm, ...],
+    activation: Activation,
+    pool: Window | None,
+) -> Tensor:
+    if any(norm.group is not None for norm in norms):
+        raise RuntimeError("a synchronised batch norm cannot be traced or transformed")
+    statistics = [
+        formulas.statistics(counted_once(norm), tensor)
+        for norm, tensor in zip(norms, (input, residual), strict=False)
+        if tensor is not None
+    ]
+    value = formulas.preactivation(input, residual, norms, statistics)
+    output = formulas.activate(value, activation).to(input.dtype)
+    return output if pool is None else F.max_pool2d(output, pool.size, pool.stride, pool.padding)

@@ -1,0 +1,107 @@
+"""A whole residual unit: convolution, batch norm, shortcut and activation."""
+
+import torch
+from torch import Tensor, nn
+
+from .. import _autograd
+from .._problem import Window
+from .._torch_private import check_input_rank
+from . import checks, routing
+from .activations import ActivationLike, finish, is_customised, split_activation
+from .functional import check_call
+from .modules import PREFIXES, all_stock, apply_bn, checked_modules, read_norm
+
+_STOCK_FORWARDS = frozenset((nn.Conv2d.forward,))
+
+
+def resnet_unit(
+    conv: nn.Module,
+    bn: nn.Module,
+    input: Tensor,
+    *,
+    residual: Tensor | None = None,
+    residual_conv: nn.Module | None = None,
+    residual_bn: nn.Module | None = None,
+    activation: ActivationLike = "relu",
+) -> Tensor:
+    """`activation(bn(conv(input)) + residual_bn(residual_conv(residual)))`.
+
+    Where cuDNN's convolution can yield the norm's sums (fp16, channels-last) and that is faster,
+    its output is not read again for them. Those are raw sums, with the accuracy limit of
+    `BatchStats.from_sums`. Everywhere else this is torch's convolution followed by `apply_bn`.
+    """
+    fused, unfused = split_activation(activation)
+    modules = checked_modules(bn, residual_bn, residual)
+    checks.check_input(input)
+    _check_convolution("conv", conv)
+    if residual_conv is not None:
+        _check_convolution("residual_conv", residual_conv)
+        if residual is None:
+            raise ValueError("residual_conv needs a residual, got residual=None")
+        checks.check_input(residual, "residual")
+
+    if not all_stock(modules):
+        output = conv(input)
+        shortcut = residual if residual_conv is None else residual_conv(residual)
+        return apply_bn(
+            bn, output, residual=shortcut, residual_bn=residual_bn, activation=activation
+        )
+
+    norms = [read_norm(module) for module in modules]
+    output, moments = _convolve(conv, input, norms[0].source == "batch")
+    norms[0] = norms[0]._replace(moments=moments)
+    if residual_conv is not None and residual is not None:
+        has_batch_norm = len(norms) == 2 and norms[1].source == "batch"
+        residual, moments = _convolve(residual_conv, residual, has_batch_norm)
+        if has_batch_norm:
+            norms[1] = norms[1]._replace(moments=moments)
+    check_call(output, residual, tuple(norms), PREFIXES)
+    for module in modules:
+        check_input_rank(module, output)
+    return finish(routing.normalize(output, residual, tuple(norms), fused), unfused)
+
+
+def _check_convolution(name: str, conv: object) -> None:
+    if not isinstance(conv, nn.Module):
+        raise TypeError(f"{name} must be a convolution module, got {type(conv).__name__}")
+
+
+def window_of(conv: nn.Module) -> Window | None:
+    """The convolution's geometry, if it is a stock Conv2d with explicit zero padding."""
+    if (
+        not isinstance(conv, nn.Conv2d)
+        or is_customised(conv, _STOCK_FORWARDS)
+        or type(conv)._conv_forward is not nn.Conv2d._conv_forward
+        or conv.padding_mode != "zeros"
+        or isinstance(conv.padding, str)
+    ):
+        return None
+    pairs = [(a, b) for a, b in (conv.kernel_size, conv.stride, conv.padding, conv.dilation)]
+    return Window(pairs[0], pairs[1], pairs[2], pairs[3], conv.out_channels, conv.groups)
+
+
+def _convolve(conv: nn.Module, input: Tensor, wants_moments: bool) -> tuple[Tensor, Tensor | None]:
+    window = window_of(conv) if wants_moments and input.dim() == 4 else None
+    if window is None:
+        return conv(input), None
+    assert isinstance(conv, nn.Conv2d)
+    weight, bias = conv.weight, conv.bias
+    if routing.needs_torch_operations(input, weight, bias):
+        return conv(input), None
+    device_type = input.device.type
+    if torch.is_autocast_enabled(device_type) and torch.float64 not in (input.dtype, weight.dtype):
+        dtype = torch.get_autocast_dtype(device_type)
+        input, weight = input.to(dtype), weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+    if not _fits(input, weight, window):
+        return conv(input), None  # torch says best what is wrong
+    return _autograd.convolve_with_moments(input, weight, bias, window)
+
+
+def _fits(input: Tensor, weight: Tensor, window: Window) -> bool:
+    return (
+        input.dtype == weight.dtype
+        and input.device == weight.device
+        and weight.shape == (window.filters, input.shape[1] / window.groups, *window.size)
+        and min(window.output_shape(tuple(input.shape))) > 0
+    )

@@ -1,0 +1,186 @@
+"""`activation(norm(input) + norm(residual))` as one autograd node."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends.torch import plans as torch_plans
+from .._planning import Settings, current_settings
+from .._problem import (
+    Activation,
+    Gradients,
+    Norm,
+    Problem,
+    ReserveLayout,
+    Residual,
+    Stage,
+    Window,
+    alignment_of,
+    as_dense,
+    is_channels_last,
+)
+from .._torch_private import direct_apply, is_plain_tensor
+from . import passes, running
+
+
+def describe(
+    input: Tensor,
+    residual: Tensor | None,
+    norms: tuple[Norm, ...],
+    activation: Activation,
+    pool: Window | None = None,
+) -> tuple[Problem, Tensor, Tensor | None]:
+    """The forward problem, with the operands made dense in the input's format."""
+    channels_last = is_channels_last(input)
+    input = as_dense(input, channels_last)
+    added: Residual | None = None
+    if residual is not None:
+        residual = as_dense(residual, channels_last)
+        added = norms[1].source if len(norms) == 2 else "plain"
+    first, last = norms[0], norms[-1]
+    is_split = first.moments is not None or last.moments is not None
+    stage: Stage = "apply" if is_split or passes.is_synchronised(norms) else "whole"
+    problem = Problem(
+        "scale_bias_add_relu" if first.source == "given" else "batch_norm_act",
+        "forward",
+        tuple(input.shape),
+        input.dtype,
+        input.device,
+        channels_last,
+        alignment_of(input, residual),
+        activation,
+        first.source,
+        added,
+        pool,
+        stage,
+    )
+    return problem, input, residual
+
+
+def fused_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    norms: tuple[Norm, ...],
+    activation: Activation,
+    pool: Window | None = None,
+    twin: bool = False,
+) -> Any:
+    """Run the op on checked operands of one dtype.
+
+    `pool` follows the activation, for channels-last inputs of rank 4 with no residual and no
+    process group. `twin` returns the output twice, as two aliases whose gradients backward adds
+    as it reads them; hooks on one would see half, so only a captured graph may ask for it.
+    """
+    problem, input, residual = describe(input, residual, norms, activation, pool)
+    dtype = problem.compute_dtype
+    # One module on both branches updates twice, in order, which one launch does not promise.
+    defer = len(norms) == 2 and _share_buffers(*norms)
+    prepared = [running.for_plan(norm, dtype, defer=defer) for norm in norms]
+    plan_norms = tuple([norm for norm, _ in prepared])
+    settings = current_settings()
+    result: Any
+    if torch.is_grad_enabled():
+        parameters = [tensor for norm in plan_norms for tensor in _differentiable(norm)]
+        result = _apply((problem, settings, plan_norms, twin), input, residual, *parameters)
+    else:
+        output = passes.forward(problem, settings, input, residual, plan_norms)[0]
+        result = (output, output) if twin else output
+    for norm, (stand_in, is_deferred) in zip(norms, prepared, strict=True):
+        if is_deferred:
+            running.commit(norm, stand_in)
+    return result
+
+
+def _share_buffers(first: Norm, second: Norm) -> bool:
+    return (first.mean is not None and first.mean is second.mean) or (
+        first.counter is not None and first.counter is second.counter
+    )
+
+
+def _differentiable(norm: Norm) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    return norm.weight, norm.bias, norm.mean if norm.source == "given" else None
+
+
+class FusedNorm(torch.autograd.Function):
+    """Inputs: the call, the input, the residual, then weight, bias and given mean of each norm."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        call: tuple[Problem, Settings, tuple[Norm, ...], bool],
+        input: Tensor,
+        residual: Tensor | None,
+        *parameters: Tensor | None,
+    ) -> Any:
+        problem, settings, norms, twin = call
+        output, reserve, norms = passes.forward(problem, settings, input, residual, norms)
+        # Only settings: tensors go through save_for_backward, and the live buffers nowhere.
+        ctx.call = problem, settings, [(n.source, n.eps, n.moments, n.group) for n in norms]
+        ctx.save_for_backward(
+            input,
+            residual if problem.keeps_residual else None,
+            output if problem.gate == "output" else None,
+            reserve,
+            *parameters,
+        )
+        if not twin:
+            return output
+        ctx.set_materialize_grads(False)
+        return output, output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        grads = tuple([grad for grad in incoming if grad is not None])
+        if not grads:
+            return (None,) * len(ctx.needs_input_grad)
+        problem, settings, descriptions = ctx.call
+        input, residual, output, reserve, *parameters = ctx.saved_tensors
+        norms = tuple(
+            [
+                Norm(source, weight, bias, mean, None, None, 0.0, eps, moments, group)
+                for (source, eps, moments, group), (weight, bias, mean) in zip(
+                    descriptions, (parameters[:3], parameters[3:]), strict=False
+                )
+            ]
+        )
+        operands = grads, input, residual, output, reserve, norms
+        if torch.is_grad_enabled() or not (
+            is_plain_tensor(grads[0]) and is_plain_tensor(grads[-1])
+        ):
+            gradients = differentiable_backward(problem, *operands)
+        else:
+            gradients = passes.backward(problem, settings, *operands)
+
+        residual_grad = gradients.residual
+        if residual_grad is None and problem.residual is not None:
+            residual_grad = grads[0]
+        results: list[Tensor | None] = [None, gradients.input, residual_grad]
+        for index, (_, weight, bias, mean, *_) in enumerate(norms):
+            weight_grad, bias_grad = gradients.parameters[2 * index : 2 * index + 2]
+            results += (
+                None if weight is None else weight_grad,
+                None if bias is None else bias_grad,
+                None if mean is None else -bias_grad if weight is None else -bias_grad * weight,
+            )
+        return tuple(results)
+
+
+def differentiable_backward(
+    forward: Problem,
+    grads: tuple[Tensor, ...],
+    input: Tensor,
+    residual: Tensor | None,
+    output: Tensor | None,
+    reserve: Tensor,
+    norms: tuple[Norm, ...],
+) -> Gradients:
+    """Backward in torch operations, for `create_graph=True` and for batched gradients."""
+    if passes.is_synchronised(norms):
+        raise RuntimeError("a synchronised batch norm has no second derivative or batched gradient")
+    problem = passes.backward_problem(forward, forward.alignment, len(grads) == 2)
+    passes.check_reserve(problem, reserve, ReserveLayout(problem).total_bytes)
+    return torch_plans.gradient(problem, grads, input, residual, output, reserve, norms, None)
+
+
+_apply = direct_apply(FusedNorm)

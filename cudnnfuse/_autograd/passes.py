@@ -1,0 +1,117 @@
+"""The fused op's two passes on plain tensors, with no autograd."""
+
+from torch import Tensor
+
+from .._planning import Settings, prepare
+from .._problem import Gradients, Norm, Problem, alignment_of, as_dense
+from . import collectives
+
+
+def forward(
+    problem: Problem,
+    settings: Settings,
+    input: Tensor,
+    residual: Tensor | None,
+    norms: tuple[Norm, ...],
+) -> tuple[Tensor, Tensor, tuple[Norm, ...]]:
+    """The output, the reserve, and the norms with whatever moments backward will need."""
+    plan = prepare(problem, settings)
+    if problem.stage == "apply":
+        norms = collectives.gather_moments(
+            tuple(
+                _with_moments(norm, tensor, problem, settings)
+                for norm, tensor in zip(norms, (input, residual), strict=False)
+            )
+        )
+    output, reserve = plan.run(input, residual, norms)
+    return output, reserve, norms
+
+
+def moments_problem(input: Tensor, channels_last: bool) -> Problem:
+    return Problem(
+        "bn_stats",
+        "forward",
+        tuple(input.shape),
+        input.dtype,
+        input.device,
+        channels_last,
+        alignment_of(input),
+    )
+
+
+def _with_moments(norm: Norm, tensor: Tensor | None, problem: Problem, settings: Settings) -> Norm:
+    if norm.source != "batch" or norm.moments is not None or tensor is None:
+        return norm
+    moments = prepare(moments_problem(tensor, problem.channels_last), settings).run(tensor)
+    return norm._replace(moments=moments[None])
+
+
+def backward_problem(forward: Problem, alignment: int, two_gradients: bool) -> Problem:
+    op, _, shape, dtype, device, channels_last, _, activation, source, residual, window, *_ = (
+        forward
+    )
+    return Problem(
+        op,
+        "backward",
+        shape,
+        dtype,
+        device,
+        channels_last,
+        alignment,
+        activation,
+        source,
+        residual,
+        window,
+        "whole",
+        two_gradients,
+    )
+
+
+def backward(
+    forward: Problem,
+    settings: Settings,
+    grads: tuple[Tensor, ...],
+    input: Tensor,
+    residual: Tensor | None,
+    output: Tensor | None,
+    reserve: Tensor,
+    norms: tuple[Norm, ...],
+) -> Gradients:
+    """Gradients for one or two incoming ones. The residual's is None where it equals `grads[0]`."""
+    # Saved tensors too may be in another format by now: hooks can move and copy them.
+    channels_last = forward.channels_last
+    grads = tuple([as_dense(grad, channels_last) for grad in grads])
+    input = as_dense(input, channels_last)
+    if residual is not None:
+        residual = as_dense(residual, channels_last)
+    if output is not None:
+        output = as_dense(output, channels_last)
+    if reserve.data_ptr() % 16:
+        reserve = reserve.clone()
+    problem = backward_problem(
+        forward, alignment_of(input, residual, output, *grads), len(grads) == 2
+    )
+
+    def run(problem: Problem, means: Tensor | None = None) -> Gradients:
+        plan = prepare(problem, settings)
+        check_reserve(problem, reserve, plan.info.reserve_bytes)
+        gradients: Gradients = plan.run(grads, input, residual, output, reserve, norms, means)
+        return gradients
+
+    if not is_synchronised(norms):
+        return run(problem)
+    local = run(problem._replace(stage="sums")).parameters
+    means = collectives.batch_means(norms, local)
+    return run(problem._replace(stage="apply"), means)._replace(parameters=local)
+
+
+def is_synchronised(norms: tuple[Norm, ...]) -> bool:
+    return norms[0].group is not None or norms[-1].group is not None
+
+
+def check_reserve(problem: Problem, reserve: Tensor, expected_bytes: int) -> None:
+    if reserve.nbytes != expected_bytes:
+        raise RuntimeError(
+            f"the reserve space has {reserve.nbytes} bytes, but {problem} needs {expected_bytes}: "
+            "forward and backward do not describe the same fusion"
+        )

@@ -1,0 +1,111 @@
+"""Autograd for the first two stages of a batch norm: statistics and finalize."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends.torch import formulas
+from .._planning import current_settings, prepare
+from .._problem import Norm, Problem, alignment_of, as_dense, is_channels_last
+from .._torch_private import is_inside_backward, is_plain_tensor
+from . import passes, running
+
+
+def _needs_formulas(*grads: Tensor) -> bool:
+    return torch.is_grad_enabled() or not all(map(is_plain_tensor, grads))
+
+
+def moments(input: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and biased variance."""
+    channels_last = is_channels_last(input)
+    mean, var = Moments.apply(as_dense(input, channels_last), channels_last)
+    return mean, var
+
+
+def moments_backward_problem(forward: Problem, alignment: int) -> Problem:
+    return forward._replace(direction="backward", source="given", alignment=alignment)
+
+
+class Moments(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, channels_last: bool) -> tuple[Tensor, Tensor]:
+        ctx.problem = passes.moments_problem(input, channels_last)
+        ctx.settings = current_settings()
+        _, mean, var = prepare(ctx.problem, ctx.settings).run(input)
+        mean, var = mean.clone(), var.clone()  # views of one tensor could not be changed in place
+        ctx.save_for_backward(input, mean)
+        return mean, var
+
+    @staticmethod
+    def backward(ctx: Any, d_mean: Tensor, d_var: Tensor) -> tuple[Tensor, None]:
+        input, mean = ctx.saved_tensors
+        count = max(ctx.problem.per_channel, 1)
+        norm = Norm(
+            "given", (d_var * (2 / count)).contiguous(), (d_mean / count).contiguous(), mean
+        )
+        if _needs_formulas(d_mean, d_var):
+            grad = formulas.normalized(input, norm, mean, torch.ones_like(mean))
+            return grad.to(input.dtype), None
+        input = as_dense(input, ctx.problem.channels_last)
+        problem = moments_backward_problem(ctx.problem, alignment_of(input))
+        return prepare(problem, ctx.settings).run(input, None, (norm,))[0], None
+
+
+def finalize_problem(channels: int, dtype: torch.dtype, device: torch.device) -> Problem:
+    return Problem("bn_finalize", "forward", (1, channels), dtype, device)
+
+
+def finalize(
+    mean: Tensor, var: Tensor, count: Tensor | int, norm: Norm
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Scale, folded bias and inverse standard deviation. Updates the norm's buffers."""
+    # A count that lives on the GPU stays there, so the update is left to torch operations.
+    in_plan = isinstance(count, int) and count > 0
+    plan_norm, is_deferred = running.for_plan(
+        norm if in_plan else running.without_buffers(norm), mean.dtype
+    )
+    scale, bias, invstd = Finalize.apply(
+        (plan_norm, count if in_plan else 0),
+        mean.contiguous(),
+        var.contiguous(),
+        plan_norm.weight,
+        plan_norm.bias,
+    )
+    if is_deferred:
+        running.commit(norm, plan_norm)
+    elif not in_plan and not is_inside_backward():
+        formulas.update_running(norm, mean, var, count)
+    return scale, bias, invstd
+
+
+class Finalize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        call: tuple[Norm, int],
+        mean: Tensor,
+        var: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        norm, count = call
+        ctx.problem = finalize_problem(len(mean), mean.dtype, mean.device)
+        ctx.settings = current_settings()
+        scale, folded_bias, invstd = prepare(ctx.problem, ctx.settings).run(mean, var, count, norm)
+        ctx.save_for_backward(mean, invstd, weight)
+        return scale, folded_bias, invstd
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if _needs_formulas(*grads):
+            d_mean, d_var, d_weight = formulas.fold_gradient(*grads, *ctx.saved_tensors)
+        else:
+            plan = prepare(ctx.problem._replace(direction="backward"), ctx.settings)
+            dense = (grad.contiguous() for grad in grads)
+            d_mean, d_var, d_weight = plan.run(*dense, *ctx.saved_tensors)
+        results = None, d_mean, d_var, d_weight, grads[1]
+        return tuple(
+            grad if is_needed else None
+            for grad, is_needed in zip(results, ctx.needs_input_grad, strict=True)
+        )

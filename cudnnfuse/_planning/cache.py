@@ -1,0 +1,60 @@
+"""A bounded, thread-safe, least-recently-used cache."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, NamedTuple, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+
+class CacheInfo(NamedTuple):
+    """Counts of plans since the process began. Each look-up is a hit, a disk hit or a build."""
+
+    hits: int
+    disk_hits: int
+    builds: int
+    size: int
+    max_size: int
+
+
+class LruCache(Generic[Key, Value]):
+    """Unlike `functools.lru_cache`, makes each value once however many threads ask for it."""
+
+    def __init__(self, make: Callable[[Key], Value], max_size: int) -> None:
+        self.max_size = max_size
+        self.hits = 0
+        self._make = make
+        self._values: OrderedDict[Key, Value] = OrderedDict()
+        self._lock = threading.Lock()
+        self._making = threading.RLock()  # apart, so that hits never wait for a build
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def get(self, key: Key) -> Value:
+        value = self._find(key)
+        if value is not None:
+            return value
+        with self._making:
+            value = self._find(key)
+            if value is None:
+                value = self._make(key)
+                with self._lock:
+                    self._values[key] = value
+                    while len(self._values) > self.max_size:
+                        self._values.popitem(last=False)
+            return value
+
+    def clear(self) -> None:
+        with self._lock:
+            self._values.clear()
+
+    def _find(self, key: Key) -> Value | None:
+        with self._lock:
+            value = self._values.get(key)
+            if value is not None:
+                self._values.move_to_end(key)
+                self.hits += 1
+            return value

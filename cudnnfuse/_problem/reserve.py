@@ -1,0 +1,53 @@
+"""Reserve space: the one byte tensor that forward hands to backward."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .layout import VECTOR_BYTES
+from .problem import Problem
+
+
+def _aligned(size: int) -> int:
+    return -(-size // VECTOR_BYTES) * VECTOR_BYTES
+
+
+class ReserveLayout:
+    """Where things lie in a problem's reserve, in this order:
+
+    - the mean and the inverse standard deviation of each norm, each padded to 16 bytes;
+    - with a "mask" gate, one bit per element in memory order, least significant bit first;
+    - with a max-pool, the input value that won each window, then a byte for its place there.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self.vector_bytes = _aligned(problem.channels * problem.compute_dtype.itemsize)
+        self.statistics_bytes = 2 * len(problem.sources) * self.vector_bytes
+        mask_bytes = problem.numel // 8 if problem.gate == "mask" else 0
+        windows = math.prod(problem.output_shape) if problem.window else 0
+        self.places_offset = self.statistics_bytes + windows * problem.dtype.itemsize
+        self.total_bytes = self.places_offset + windows + mask_bytes
+
+    def allocate(self) -> Tensor:
+        return torch.empty(self.total_bytes, dtype=torch.uint8, device=self._problem.device)
+
+    def statistics(self, reserve: Tensor) -> Tensor:
+        """(norms, 2, C): the means and inverse standard deviations."""
+        vectors = reserve[: self.statistics_bytes].view(self._problem.compute_dtype)
+        return vectors.view(len(self._problem.sources), 2, -1)[..., : self._problem.channels]
+
+    def mask(self, reserve: Tensor) -> Tensor:
+        return reserve[self.statistics_bytes :]
+
+    def winners(self, reserve: Tensor) -> Tensor:
+        values = reserve[self.statistics_bytes : self.places_offset]
+        return self._as_pooled(values.view(self._problem.dtype))
+
+    def places(self, reserve: Tensor) -> Tensor:
+        return self._as_pooled(reserve[self.places_offset :])
+
+    def _as_pooled(self, flat: Tensor) -> Tensor:
+        batch, channels, height, width = self._problem.output_shape
+        return flat.view(batch, height, width, channels).movedim(-1, 1)

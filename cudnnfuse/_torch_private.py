@@ -1,0 +1,70 @@
+"""The names private to torch that eager calls rely on. Each is pinned by a test."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+
+__all__ = [
+    "BatchNorm",
+    "check_input_rank",
+    "current_stream",
+    "direct_apply",
+    "has_hooks",
+    "is_inside_backward",
+    "is_jit_tracing",
+    "is_plain_tensor",
+    "is_transforming",
+]
+
+
+def current_stream(device_index: int) -> int:
+    """The raw handle of torch's current stream, without building a `torch.cuda.Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def is_inside_backward() -> bool:
+    """True while autograd runs a backward pass, which is when checkpoints recompute."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_transforming() -> bool:
+    """True under a `torch.func` transform or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_jit_tracing() -> bool:
+    return torch._C._is_tracing()
+
+
+def is_plain_tensor(tensor: Tensor) -> bool:
+    """True if the tensor's values lie at its data pointer: no subclass, no batching wrapper."""
+    return type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """True if calling the module would run a hook, its own or a global one."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+def check_input_rank(bn: BatchNorm, input: Tensor) -> None:
+    """Raise the module's own ValueError if it does not take inputs of this rank."""
+    bn._check_input_dim(input)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python wrapper that serves `torch.func` transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return,misc]

@@ -1,0 +1,39 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+import cudnnfuse
+from tests.support.backends import TARGETS
+
+
+def pytest_configure(config):
+    # Never the user's own cache. Workers inherit the folder, and so share what they compile.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="cudnnfuse-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["CUDNNFUSE_CACHE_DIR"] = folder.name
+    else:
+        torch.set_num_threads(1)
+    for name in ("CUDNNFUSE_BACKEND", "CUDNNFUSE_ON_MISS", "CUDNNFUSE_SPARE_SMS"):
+        os.environ.pop(name, None)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    """Each backend in turn, in force for the test, with the device to put tensors on."""
+    with cudnnfuse.use_backend(request.param.backend):
+        yield request.param

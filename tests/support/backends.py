@@ -1,0 +1,52 @@
+"""The backends under test, and the check that the one asked for really ran."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from cudnnfuse._problem import Problem
+
+
+def cudnn_must_accept(problem: Problem) -> bool:
+    """Problems that cuDNN is known to run, so that a takeover there is a failure."""
+    return (
+        problem.op == "batch_norm_act"
+        and problem.sources == ("batch",)
+        and problem.stage == "whole"
+        and problem.window is None
+        and not problem.two_gradients
+        and problem.channels_last
+        and problem.channels % 8 == 0
+        and problem.alignment == 16
+        and problem.activation.name in ("identity", "relu")
+    )
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+
+    def assert_ran(self, plans):
+        """Every recorded plan ran on this backend, or on its successor after a stated refusal."""
+        assert plans, "no plan ran"
+        for plan in plans:
+            problem = plan._problem
+            successor = "torch" if problem.op == "resnet_unit" else "cuda"
+            if self.backend == "torch" or problem.dtype == torch.float64 or problem.numel == 0:
+                assert plan.backend == "torch", plan
+            elif self.backend == "cuda":
+                assert plan.backend == successor, plan
+            elif plan.backend != "cudnn":
+                assert not cudnn_must_accept(problem), plan
+                assert plan.backend == successor, plan
+                assert plan.reason.startswith("cuDNN refused: "), plan
+
+
+TORCH, CUDNN, CUDA = Target("torch", "cpu"), Target("cudnn", "cuda"), Target("cuda", "cuda")
+
+GPU_TARGETS = [
+    pytest.param(CUDNN, id="cudnn", marks=pytest.mark.gpu),
+    pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu),
+]
+TARGETS = [pytest.param(TORCH, id="torch"), *GPU_TARGETS]
