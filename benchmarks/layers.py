@@ -1,0 +1,155 @@
+"""Batch norm + add + ReLU layers in bf16, forward and backward back to back, beside the peers."""
+
+import argparse
+import math
+from functools import partial
+
+import torch
+from torch import nn
+
+import cudnnfuse
+
+from . import report, timing
+from .suites import SUITES
+from .workload import Peer, Workload, random_norm, random_tensor
+
+
+def preactivation(modules, input, residual=None):
+    output = modules[0](input)
+    return output if residual is None else output.add_(residual)
+
+
+def eager(modules, input, residual=None):
+    return preactivation(modules, input, residual).relu_()
+
+
+def fused(modules, input, residual=None):
+    return cudnnfuse.apply_bn(modules[0], input, residual=residual)
+
+
+def on_backend(forward, name, **options):
+    return Peer(forward, partial(cudnnfuse.use_backend, name, **options))
+
+
+def compiled():
+    torch.compiler.reset()  # or later rows would pass the recompile limit and run eagerly
+    return Peer(torch.compile(eager, dynamic=False, fullgraph=True))
+
+
+PEERS = {
+    "eager": partial(Peer, eager),
+    "compile": compiled,
+    "cudnn": partial(on_backend, fused, "cudnn"),
+    "cuda": partial(on_backend, fused, "cuda"),
+    "auto": partial(on_backend, fused, "auto"),
+    "untuned": partial(on_backend, fused, "auto", tuned=False),
+}
+
+
+def layer_inputs(layer, device):
+    return [
+        random_tensor(layer.shape, torch.bfloat16, layer.channels_last, device).requires_grad_()
+        for _ in range(1 + layer.add)
+    ]
+
+
+def measure_layer(layer, options, device, host):
+    bn = random_norm(nn.BatchNorm3d if len(layer.shape) == 5 else nn.BatchNorm2d, layer.shape[1])
+    workload = Workload([bn], partial(layer_inputs, layer, device), preactivation, device)
+    results = {
+        name: workload.measure(PEERS[name](), prepare_only=options.prepare, host=host)
+        for name in options.peers
+    }
+    return report.Row(str(layer), layer.repeats, results, layer.floor)
+
+
+def smallest_of_each_kind(layers):
+    by_size = sorted(layers, key=lambda layer: layer.floor, reverse=True)
+    return {layer.add: layer for layer in by_size}.values()
+
+
+def print_ratios(rows):
+    # A row that the kernel took over says nothing about cuDNN.
+    on_cudnn = [
+        row for row in rows if "cudnn" in row.peers and {*row.peers["cudnn"].backends} == {"cudnn"}
+    ]
+    report.print_ratio(on_cudnn, "cudnn", "eager")
+    for peer in ("cuda", "auto", "untuned"):
+        report.print_ratio(rows, peer, "eager")
+        report.print_ratio(rows, peer, "compile")
+        report.print_ratio(on_cudnn, peer, "cudnn")
+
+
+def print_host_times(rows, peers):
+    lines = [
+        [row.label, *(f"{m.host_forward:.0f}/{m.host_both:.0f}" for m in row.peers.values())]
+        for row in rows
+        if not all(math.isnan(m.host_both) for m in row.peers.values())
+    ]
+    report.print_table("host us per call: forward/forward + backward", ["", *peers], lines)
+
+
+def print_memory(rows, layers, peers):
+    lines = [
+        [
+            row.label,
+            *(
+                report.number(8 * m.held_bytes / math.prod(layer.shape), 3)
+                for m in row.peers.values()
+            ),
+        ]
+        for row, layer in zip(rows, layers, strict=True)
+    ]
+    title = "held for backward beyond the inputs and the output: bits per element"
+    report.print_table(title, ["", *peers], lines)
+
+
+def parse_options(arguments):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["batch256"])
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        choices=PEERS,
+        default=["eager", "cudnn", "cuda", "auto"],
+        help='"compile" is torch.compile, slow to start; "untuned" is auto with no tuned choices',
+    )
+    parser.add_argument("--host", action="store_true", help="also report host time per call")
+    parser.add_argument("--memory", action="store_true", help="also report memory held")
+    report.add_common_options(parser)
+    return parser.parse_args(arguments)
+
+
+def main(arguments=None):
+    options = parse_options(arguments)
+    device = timing.default_device()
+    machine = report.describe_machine(device)
+    torch.manual_seed(0)
+    jobs = [
+        (suite, layer.at_batch(options.batch))
+        for suite in options.suites
+        for layer in SUITES[suite]
+    ]
+    jobs = report.share_of(jobs, options.share)
+    if not options.prepare:
+        print(machine)
+    tables = {}
+    for suite in options.suites:
+        layers = [layer for name, layer in jobs if name == suite]
+        for_host = smallest_of_each_kind(layers) if options.host else ()
+        with timing.capturable(device):
+            rows = [measure_layer(layer, options, device, layer in for_host) for layer in layers]
+        tables[suite] = rows
+        if options.prepare or not rows:
+            continue
+        report.print_times(suite, rows, ran=("cudnn", "auto", "untuned"))
+        print_ratios(rows)
+        if options.host:
+            print_host_times(rows, options.peers)
+        if options.memory:
+            print_memory(rows, layers, options.peers)
+    report.conclude(tables, machine, options.json)
+
+
+if __name__ == "__main__":
+    main()
