@@ -47,6 +47,11 @@ class LruCache(Generic[Key, Value]):
                         self._values.popitem(last=False)
             return value
 
+    def discard(self, is_unwanted: Callable[[Key], bool]) -> None:
+        with self._lock:
+            for key in list(filter(is_unwanted, self._values)):
+                del self._values[key]
+
     def clear(self) -> None:
         with self._lock:
             self._values.clear()

@@ -1,15 +1,17 @@
-"""Builds and caches plans, and hands a problem to the kernels when cuDNN refuses it."""
+"""Builds and caches plans, and hands a problem to the next choice when one is refused."""
 
+import time
 from collections import Counter
-from importlib import import_module
 from typing import Any
 
 import torch
 
-from .._backends import BuildOptions, Plan, Refusal
+from .._backends import BuildOptions, Refusal
 from .._problem import Problem, ReserveLayout
-from . import rules
+from . import rules, tuned
+from .backends import build, remember
 from .cache import CacheInfo, LruCache
+from .encoding import NORMALIZING_OPS
 from .report import PlanInfo, recordings
 from .rules import Choice
 from .settings import Settings
@@ -20,72 +22,89 @@ _Key = tuple[Problem, Settings, bool]
 _misses: Counter[str] = Counter()
 
 
-def build(problem: Problem, backend: str, options: BuildOptions) -> Plan:
-    # Imported here, so that cuDNN and cuda-python load on first GPU use.
-    plan: Plan = import_module(f"..._backends.{backend}", __name__).build(problem, options)
-    return plan
+def build_options(settings: Settings, deterministic: bool) -> BuildOptions:
+    return BuildOptions(None, settings.spare_sms, settings.cooperative, deterministic)
 
 
 class CachedPlan:
     """The plan in force for one problem under one setting."""
 
     info: PlanInfo
+    from_disk: bool
+    seconds: float  # spent on building or loading it
 
     def __init__(self, key: _Key) -> None:
-        self._problem, settings, deterministic = key
-        self._options = BuildOptions(None, settings.spare_sms, settings.cooperative, deterministic)
-        choice = _choose(self._problem, settings)
-        try:
-            self._adopt(choice)
-        except Refusal as refusal:
-            self._take_over(choice.backend, refusal)
-        _misses["builds"] += 1
+        started = time.perf_counter()
+        self._problem, self._settings, deterministic = key
+        self._options = build_options(self._settings, deterministic)
+        self._tuned = self._tuned_choices()
+        self._settle(self._tuned[0] if self._tuned else self._untuned_choice())
+        self.seconds = time.perf_counter() - started
+        _misses["disk_hits" if self.from_disk else "builds"] += 1
 
     def run(self, *operands: Any) -> Any:
-        plan, info = self._current
+        plan, info, choice = self._current
         try:
             result = plan.run(*operands)
         except Refusal as refusal:
-            self._take_over(info.backend, refusal)
+            remember(refusal, self._problem, choice.backend, self._options_for(choice))
+            self._settle(self._choice_after(choice, refusal))
             return self.run(*operands)
         for recording in recordings.open:
             recording.append(info)
         return result
 
-    def _adopt(self, choice: Choice) -> None:
+    def _settle(self, choice: Choice) -> None:
+        """Adopt the choice, or the first after it that is not refused."""
         problem = self._problem
-        plan = build(problem, choice.backend, self._options._replace(knobs=choice.knobs))
-        has_reserve = problem.op in ("batch_norm_act", "scale_bias_add_relu")
-        self.info = PlanInfo(
+        try:
+            plan = build(problem, choice.backend, self._options_for(choice))
+        except Refusal as refusal:
+            return self._settle(self._choice_after(choice, refusal))
+        self.from_disk = plan.from_disk
+        self.info = info = PlanInfo(
             problem.op,
             problem.direction,
             problem.pattern,
             choice.backend,
             choice.reason,
             plan.workspace_bytes,
-            ReserveLayout(problem).total_bytes if has_reserve else 0,
+            ReserveLayout(problem).total_bytes if problem.op in NORMALIZING_OPS else 0,
             problem,
         )
-        self._current = plan, self.info  # one assignment, for the threads that are running it
+        self._current = plan, info, choice  # one assignment, for the threads that are running it
 
-    def _take_over(self, refuser: str, refusal: Refusal) -> None:
-        if refuser != "cudnn":
+    def _options_for(self, choice: Choice) -> BuildOptions:
+        return self._options._replace(knobs=choice.knobs)
+
+    def _choice_after(self, refused: Choice, refusal: Refusal) -> Choice:
+        if refused in self._tuned:
+            later = self._tuned[self._tuned.index(refused) + 1 :]
+            return later[0] if later else self._untuned_choice()
+        if refused.backend != "cudnn":
             raise RuntimeError(f"cannot run {self._problem}: {refusal}") from refusal
-        self._adopt(Choice(_successor(self._problem), f"cuDNN refused: {refusal}"))
+        return Choice(_successor(self._problem), f"cuDNN refused: {refusal}")
+
+    def _tuned_choices(self) -> list[Choice]:
+        settings = self._settings
+        if settings.backend != "auto" or not settings.tuned or rules.torch_only(self._problem):
+            return []
+        choices = tuned.choices_for(self._problem, self._options)
+        return [choice for at, choice in enumerate(choices) if choice not in choices[:at]]
+
+    def _untuned_choice(self) -> Choice:
+        problem, asked = self._problem, self._settings.backend
+        if choice := rules.torch_only(problem):
+            return choice
+        if asked == "auto":
+            return rules.by_rule(problem)
+        backend = _successor(problem) if asked == "cuda" else asked
+        return Choice(backend, f"the {asked} backend was asked for")
 
 
 def _successor(problem: Problem) -> str:
     """The project has no convolution of its own."""
     return "torch" if problem.routine == "convolve_with_sums" else "cuda"
-
-
-def _choose(problem: Problem, settings: Settings) -> Choice:
-    if choice := rules.torch_only(problem):
-        return choice
-    if settings.backend == "auto":
-        return rules.by_rule(problem)
-    backend = _successor(problem) if settings.backend == "cuda" else settings.backend
-    return Choice(backend, f"the {settings.backend} backend was asked for")
 
 
 _plans: LruCache[_Key, CachedPlan] = LruCache(CachedPlan, MAX_PLANS)
@@ -100,6 +119,11 @@ def cache_info() -> CacheInfo:
     return CacheInfo(
         _plans.hits, _misses["disk_hits"], _misses["builds"], len(_plans), _plans.max_size
     )
+
+
+def forget(problem: Problem) -> None:
+    """Make "auto" choose afresh at the problem's next call."""
+    _plans.discard(lambda key: key[0] == problem and key[1].backend == "auto")
 
 
 def clear_plans() -> None:

@@ -1,0 +1,120 @@
+"""Tuned choices: the user's own in the disk store, and those that ship in plans/tuned.
+
+They are settings, not binaries. They hold for a GPU model whatever the compiler or the kernels'
+source, and cuDNN's hold for one version of it.
+"""
+
+import json
+import tomllib
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from .. import _store
+from .._backends import BuildOptions, Knobs
+from .._problem import Problem
+from . import toml_text
+from .encoding import VERSION, Fields, key_of, launch_fields
+from .rules import Choice
+
+
+class Tuned(NamedTuple):
+    """The fastest way found to run one problem."""
+
+    problem: Fields
+    gpu: str
+    backend: str
+    knobs: Knobs | None  # None where nothing beat the backend's own heuristics
+    microseconds: float
+    cudnn: str | None = None  # the version that a choice of cuDNN holds for
+
+    def as_row(self) -> Fields:
+        # Knobs stay JSON, which unlike TOML can hold any of their values.
+        knobs = None if self.knobs is None else json.dumps(self.knobs)
+        row = self._asdict() | {"knobs": knobs}
+        return {key: value for key, value in row.items() if value is not None}
+
+    @classmethod
+    def from_row(cls, row: object) -> "Tuned":
+        match row:
+            case {
+                "problem": dict(problem),
+                "gpu": str(gpu),
+                "backend": "cuda" | "cudnn" as backend,
+                "microseconds": float(microseconds) | int(microseconds),
+                **rest,
+            }:
+                knobs = json.loads(str(rest.get("knobs", "null")))
+                if knobs is None or isinstance(knobs, dict):
+                    return cls(problem, gpu, backend, knobs, microseconds, rest.get("cudnn"))
+        raise ValueError(f"not a tuned choice: {row}")
+
+
+def gpu_name(device: torch.device) -> str:
+    is_gpu = device.type == "cuda" and torch.cuda.is_available()
+    return torch.cuda.get_device_name(device) if is_gpu else device.type
+
+
+def cudnn_version() -> str:
+    return str(torch.backends.cudnn.version())
+
+
+def shipped_folder() -> Path:
+    """plans/, which lies inside the package once installed and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    installed = package / "_shipped_plans"
+    return installed if installed.is_dir() else package.parent / "plans"
+
+
+def choices_for(problem: Problem, options: BuildOptions) -> list[Choice]:
+    """The choices that fit this machine, the user's before the shipped ones."""
+    key, gpu = key_of(launch_fields(problem, options)), gpu_name(problem.device)
+    found = [*_stored(key, gpu), *_shipped(shipped_folder()).get((key, gpu), ())]
+    return [
+        Choice(tuned.backend, f"tuned ({origin}): {tuned.microseconds:.1f} us", tuned.knobs)
+        for origin, tuned in found
+        if tuned.backend != "cudnn" or tuned.cudnn == cudnn_version()
+    ]
+
+
+def store(tuned: Tuned) -> None:
+    payload = json.dumps(tuned.as_row()).encode()
+    _store.save(_store.TUNED, key_of(tuned.problem), {"gpu": tuned.gpu}, payload)
+
+
+def as_toml(choices: Iterable[Tuned]) -> str:
+    comment = "Choices measured by `cudnnfuse warmup --tune`."
+    return toml_text.document(comment, "choice", (tuned.as_row() for tuned in choices))
+
+
+def read_file(path: Path) -> list[Tuned]:
+    document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    match document:
+        case {"version": version, "choice": list(rows)} if version == VERSION:
+            return [Tuned.from_row(row) for row in rows]
+    raise ValueError(f"it does not hold tuned choices of version {VERSION}")
+
+
+def _stored(key: str, gpu: str) -> Iterator[tuple[str, Tuned]]:
+    if payload := _store.load(_store.TUNED, key, {"gpu": gpu}):
+        try:
+            yield "cache", Tuned.from_row(json.loads(payload))
+        except ValueError:
+            return  # as for any other damaged entry
+
+
+@cache
+def _shipped(folder: Path) -> dict[tuple[str, str], list[tuple[str, Tuned]]]:
+    index = defaultdict(list)
+    for path in sorted(folder.glob("tuned/*.toml")):
+        try:
+            for tuned in read_file(path):
+                index[key_of(tuned.problem), tuned.gpu].append((f"plans/tuned/{path.name}", tuned))
+        except (OSError, ValueError) as error:
+            warnings.warn(f"cudnnfuse ignores {path}: {error}", RuntimeWarning, stacklevel=2)
+    return dict(index)
