@@ -14,7 +14,11 @@ __all__ = [
     "check_input_rank",
     "current_stream",
     "direct_apply",
+    "group_named",
+    "has_dispatch_mode",
+    "has_global_hooks",
     "has_hooks",
+    "is_exporting",
     "is_inside_backward",
     "is_jit_tracing",
     "is_plain_tensor",
@@ -37,6 +41,16 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which on 2.11 is also true under plain `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
+def has_dispatch_mode() -> bool:
+    """True under fake tensors, selective checkpointing and any other `TorchDispatchMode`."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_jit_tracing() -> bool:
     return torch._C._is_tracing()
 
@@ -53,7 +67,13 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or _module._global_forward_hooks
+        or has_global_hooks()
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_hooks
         or _module._global_forward_pre_hooks
         or _module._global_backward_hooks
         or _module._global_backward_pre_hooks
@@ -63,6 +83,11 @@ def has_hooks(module: nn.Module) -> bool:
 def check_input_rank(bn: BatchNorm, input: Tensor) -> None:
     """Raise the module's own ValueError if it does not take inputs of this rank."""
     bn._check_input_dim(input)
+
+
+def group_named(name: str) -> Any:
+    """The process group with this `group_name`. Registered ops can only be given the name."""
+    return torch._C._distributed_c10d._resolve_process_group(name)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

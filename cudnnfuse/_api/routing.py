@@ -1,28 +1,45 @@
-"""Sends a checked call to the plans, or to torch operations where plans cannot follow."""
+"""Sends a checked call to the plans, to registered ops for a tracer, or to torch operations."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import _autograd
+from .._autograd import registered
 from .._autograd.running import without_buffers
 from .._backends.torch import formulas
 from .._problem import Activation, Norm, Window, is_channels_last
-from .._torch_private import is_inside_backward, is_jit_tracing, is_plain_tensor, is_transforming
+from .._torch_private import (
+    has_dispatch_mode,
+    is_exporting,
+    is_inside_backward,
+    is_jit_tracing,
+    is_plain_tensor,
+    is_transforming,
+)
 
 MAX_WINDOW_PLACES = 256  # a place in the window is kept in one byte
 
+Route = Literal["plans", "registered ops", "torch operations"]
 
-def needs_torch_operations(*tensors: Tensor | None) -> bool:
-    """True under transforms and tracing, and for tensor subclasses."""
-    if is_transforming() or torch.compiler.is_compiling() or is_jit_tracing():
-        return True
-    for tensor in tensors:  # noqa: SIM110, a generator costs a microsecond on every call
+
+def route(*tensors: Tensor | None) -> Route:
+    """Who can follow the call. The order matters: a compiled `jvp` needs torch operations."""
+    if is_exporting() or is_transforming():
+        return "torch operations"
+    if is_dynamo_compiling():
+        return "registered ops"
+    if is_jit_tracing():
+        return "torch operations"
+    if has_dispatch_mode():
+        return "registered ops"
+    for tensor in tensors:
         if tensor is not None and not is_plain_tensor(tensor):
-            return True
-    return False
+            return "torch operations"
+    return "plans"
 
 
 def normalize(
@@ -37,13 +54,17 @@ def normalize(
     first, last = norms[0], norms[-1]
     if residual is not None and residual.dtype != input.dtype:
         output = normalize(*promoted(input, residual), norms, activation, pool).to(input.dtype)
-    elif pool is not None and not _can_fuse_pool(input, residual, first, pool):
+    elif pool is not None and not can_fuse_pool(input, residual, first, pool):
         output = normalize(input, residual, norms, activation)
         output = F.max_pool2d(output, pool.size, pool.stride, pool.padding, pool.dilation)
-    elif needs_torch_operations(input, residual, first.weight, last.weight):
-        output = _in_torch_operations(input, residual, norms, activation, pool)
-    else:
+    elif (chosen := route(input, residual, first.weight, last.weight)) == "plans":
         return _autograd.fused_norm(input, residual, norms, activation, pool, twin)
+    elif chosen == "torch operations":
+        output = _in_torch_operations(input, residual, norms, activation, pool)
+    elif is_dynamo_compiling():
+        output = registered.FUSED_NORM(*registered.pack(input, residual, norms, activation, pool))
+    else:
+        return registered.fused_norm(input, residual, norms, activation, pool, twin)
     return (output, output) if twin else output
 
 
@@ -53,7 +74,7 @@ def promoted(input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     return input.to(wide), residual.to(wide)
 
 
-def _can_fuse_pool(input: Tensor, residual: Tensor | None, norm: Norm, pool: Window) -> bool:
+def can_fuse_pool(input: Tensor, residual: Tensor | None, norm: Norm, pool: Window) -> bool:
     return (
         residual is None
         and norm.group is None
@@ -80,7 +101,7 @@ def _in_torch_operations(
     pool: Window | None,
 ) -> Tensor:
     if any(norm.group is not None for norm in norms):
-        raise RuntimeError("a synchronised batch norm cannot be traced or transformed")
+        raise RuntimeError("a synchronised batch norm cannot be exported or transformed")
     statistics = [
         formulas.statistics(counted_once(norm), tensor)
         for norm, tensor in zip(norms, (input, residual), strict=False)

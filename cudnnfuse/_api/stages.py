@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _autograd
+from .._autograd import registered
 from .._backends.torch import formulas
 from .._problem import Norm
 from . import checks, routing
@@ -65,10 +66,13 @@ def _check_statistics(names: tuple[str, str], first: Tensor, second: Tensor, cou
 def bn_stats(input: Tensor) -> BatchStats:
     """Each channel's mean and biased variance, from centred sums, in fp32 (fp64 for fp64)."""
     checks.check_input(input)
-    if routing.needs_torch_operations(input):
-        mean, var = formulas.mean_and_var(input)
-    else:
+    route = routing.route(input)
+    if route == "plans":
         mean, var = _autograd.moments(input)
+    elif route == "registered ops":
+        mean, var = registered.moments(input)
+    else:
+        mean, var = formulas.mean_and_var(input)
     return BatchStats(mean, var, input.numel() // input.shape[1])
 
 
@@ -99,11 +103,14 @@ def bn_finalize(
         raise ValueError("Expected more than 1 value per channel when training, got stats.count=1")
     mean = formulas.widened(mean)
     var = var.to(mean.dtype)
-    if routing.needs_torch_operations(mean, var, weight, bias):
+    route = routing.route(mean, var, weight, bias)
+    if route == "plans":
+        scale, folded_bias, invstd = _autograd.finalize(mean, var, count, norm)
+    elif route == "registered ops":
+        scale, folded_bias, invstd = registered.finalize(mean, var, count, norm)
+    else:
         scale, folded_bias, invstd = formulas.fold(mean, var, norm)
         formulas.update_running(routing.counted_once(norm), mean.detach(), var.detach(), count)
-    else:
-        scale, folded_bias, invstd = _autograd.finalize(mean, var, count, norm)
     return Folded(scale, folded_bias, mean, invstd)
 
 

@@ -86,7 +86,7 @@ def _convolve(conv: nn.Module, input: Tensor, wants_moments: bool) -> tuple[Tens
         return conv(input), None
     assert isinstance(conv, nn.Conv2d)
     weight, bias = conv.weight, conv.bias
-    if routing.needs_torch_operations(input, weight, bias):
+    if routing.route(input, weight, bias) != "plans":
         return conv(input), None
     device_type = input.device.type
     if torch.is_autocast_enabled(device_type) and torch.float64 not in (input.dtype, weight.dtype):

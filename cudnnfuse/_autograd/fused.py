@@ -13,8 +13,6 @@ from .._problem import (
     Norm,
     Problem,
     ReserveLayout,
-    Residual,
-    Stage,
     Window,
     alignment_of,
     as_dense,
@@ -34,26 +32,11 @@ def describe(
     """The forward problem, with the operands made dense in the input's format."""
     channels_last = is_channels_last(input)
     input = as_dense(input, channels_last)
-    added: Residual | None = None
     if residual is not None:
         residual = as_dense(residual, channels_last)
-        added = norms[1].source if len(norms) == 2 else "plain"
-    first, last = norms[0], norms[-1]
-    is_split = first.moments is not None or last.moments is not None
-    stage: Stage = "apply" if is_split or passes.is_synchronised(norms) else "whole"
-    problem = Problem(
-        "scale_bias_add_relu" if first.source == "given" else "batch_norm_act",
-        "forward",
-        tuple(input.shape),
-        input.dtype,
-        input.device,
-        channels_last,
-        alignment_of(input, residual),
-        activation,
-        first.source,
-        added,
-        pool,
-        stage,
+    alignment = alignment_of(input, residual)
+    problem = passes.forward_problem(
+        input, channels_last, alignment, residual is not None, norms, activation, pool
     )
     return problem, input, residual
 
@@ -151,19 +134,25 @@ class FusedNorm(torch.autograd.Function):
             gradients = differentiable_backward(problem, *operands)
         else:
             gradients = passes.backward(problem, settings, *operands)
+        return None, *operand_gradients(problem, grads, norms, gradients)
 
-        residual_grad = gradients.residual
-        if residual_grad is None and problem.residual is not None:
-            residual_grad = grads[0]
-        results: list[Tensor | None] = [None, gradients.input, residual_grad]
-        for index, (_, weight, bias, mean, *_) in enumerate(norms):
-            weight_grad, bias_grad = gradients.parameters[2 * index : 2 * index + 2]
-            results += (
-                None if weight is None else weight_grad,
-                None if bias is None else bias_grad,
-                None if mean is None else -bias_grad if weight is None else -bias_grad * weight,
-            )
-        return tuple(results)
+
+def operand_gradients(
+    problem: Problem, grads: tuple[Tensor, ...], norms: tuple[Norm, ...], gradients: Gradients
+) -> list[Tensor | None]:
+    """For the input, the residual, then the weight, bias and given mean of each norm."""
+    input_grad, residual_grad, sums = gradients
+    if residual_grad is None and problem.residual is not None:
+        residual_grad = grads[0]
+    results = [input_grad, residual_grad]
+    for index, norm in enumerate(norms):
+        weight, bias_grad = norm.weight, sums[2 * index + 1]
+        results += (
+            None if weight is None else sums[2 * index],
+            None if norm.bias is None else bias_grad,
+            None if norm.mean is None else -bias_grad if weight is None else -bias_grad * weight,
+        )
+    return results
 
 
 def differentiable_backward(

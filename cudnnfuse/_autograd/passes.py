@@ -3,8 +3,35 @@
 from torch import Tensor
 
 from .._planning import Settings, prepare
-from .._problem import Gradients, Norm, Problem, alignment_of, as_dense
+from .._problem import Activation, Gradients, Norm, Problem, Window, alignment_of, as_dense
 from . import collectives
+
+
+def forward_problem(
+    input: Tensor,
+    channels_last: bool,
+    alignment: int,
+    has_residual: bool,
+    norms: tuple[Norm, ...],
+    activation: Activation,
+    pool: Window | None,
+) -> Problem:
+    first, last = norms[0], norms[-1]
+    is_split = first.moments is not None or last.moments is not None or is_synchronised(norms)
+    return Problem(
+        "scale_bias_add_relu" if first.source == "given" else "batch_norm_act",
+        "forward",
+        tuple(input.shape),
+        input.dtype,
+        input.device,
+        channels_last,
+        alignment,
+        activation,
+        first.source,
+        last.source if len(norms) == 2 else "plain" if has_residual else None,
+        pool,
+        "apply" if is_split else "whole",
+    )
 
 
 def forward(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._backends.torch import formulas
-from .._planning import current_settings, prepare
+from .._planning import Settings, current_settings, prepare
 from .._problem import Norm, Problem, alignment_of, as_dense, is_channels_last
 from .._torch_private import is_inside_backward, is_plain_tensor
 from . import passes, running
@@ -27,29 +27,51 @@ def moments_backward_problem(forward: Problem, alignment: int) -> Problem:
     return forward._replace(direction="backward", source="given", alignment=alignment)
 
 
+def run_moments(input: Tensor, channels_last: bool, settings: Settings) -> tuple[Tensor, Tensor]:
+    _, mean, var = prepare(passes.moments_problem(input, channels_last), settings).run(input)
+    return mean.clone(), var.clone()  # views of one tensor could not be changed in place
+
+
+def _gradient_as_norm(d_mean: Tensor, d_var: Tensor, input: Tensor, mean: Tensor) -> Norm:
+    count = max(input.numel() // input.shape[1], 1)
+    return Norm("given", (d_var * (2 / count)).contiguous(), (d_mean / count).contiguous(), mean)
+
+
+def run_moments_backward(
+    d_mean: Tensor,
+    d_var: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    channels_last: bool,
+    settings: Settings,
+) -> Tensor:
+    input = as_dense(input, channels_last)
+    forward = passes.moments_problem(input, channels_last)
+    plan = prepare(moments_backward_problem(forward, forward.alignment), settings)
+    grad: Tensor = plan.run(input, None, (_gradient_as_norm(d_mean, d_var, input, mean),))[0]
+    return grad
+
+
+def differentiable_moments_backward(
+    d_mean: Tensor, d_var: Tensor, input: Tensor, mean: Tensor
+) -> Tensor:
+    norm = _gradient_as_norm(d_mean, d_var, input, mean)
+    return formulas.normalized(input, norm, mean, torch.ones_like(mean)).to(input.dtype)
+
+
 class Moments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, channels_last: bool) -> tuple[Tensor, Tensor]:
-        ctx.problem = passes.moments_problem(input, channels_last)
-        ctx.settings = current_settings()
-        _, mean, var = prepare(ctx.problem, ctx.settings).run(input)
-        mean, var = mean.clone(), var.clone()  # views of one tensor could not be changed in place
+        ctx.call = channels_last, current_settings()
+        mean, var = run_moments(input, *ctx.call)
         ctx.save_for_backward(input, mean)
         return mean, var
 
     @staticmethod
     def backward(ctx: Any, d_mean: Tensor, d_var: Tensor) -> tuple[Tensor, None]:
-        input, mean = ctx.saved_tensors
-        count = max(ctx.problem.per_channel, 1)
-        norm = Norm(
-            "given", (d_var * (2 / count)).contiguous(), (d_mean / count).contiguous(), mean
-        )
         if _needs_formulas(d_mean, d_var):
-            grad = formulas.normalized(input, norm, mean, torch.ones_like(mean))
-            return grad.to(input.dtype), None
-        input = as_dense(input, ctx.problem.channels_last)
-        problem = moments_backward_problem(ctx.problem, alignment_of(input))
-        return prepare(problem, ctx.settings).run(input, None, (norm,))[0], None
+            return differentiable_moments_backward(d_mean, d_var, *ctx.saved_tensors), None
+        return run_moments_backward(d_mean, d_var, *ctx.saved_tensors, *ctx.call), None
 
 
 def finalize_problem(channels: int, dtype: torch.dtype, device: torch.device) -> Problem:

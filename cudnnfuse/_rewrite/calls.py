@@ -1,0 +1,60 @@
+"""A fused call as a node of the graph."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from .._autograd import registered
+from .._problem import IDENTITY, Activation, Norm, Window
+from . import dynamo
+
+_OWNERS = "cudnnfuse_owners"
+
+
+class Call(NamedTuple):
+    """The arguments of `routing.normalize`, with nodes in place of tensors."""
+
+    input: Node
+    residual: Node | None
+    norms: tuple[Norm, ...]
+    activation: Activation = IDENTITY
+    pool: Window | None = None
+
+    @property
+    def is_bare(self) -> bool:
+        return self.residual is None and self.activation == IDENTITY and self.pool is None
+
+    @property
+    def buffers(self) -> list[Node]:
+        fields: list[Any] = [field for norm in self.norms for field in norm[3:6]]
+        return [field for field in fields if field is not None]
+
+
+def is_call(node: Node) -> bool:
+    return node.target in (registered.FUSED_NORM, registered.FUSED_NORM_TWICE)
+
+
+def read(node: Node) -> Call:
+    return Call(*registered.unpack(node.args))
+
+
+def owners(node: Node) -> tuple[int | None, ...]:
+    """For each norm of the node, the `id` of the module that called it."""
+    count = len(read(node).norms) if is_call(node) else 1
+    found: tuple[int | None, ...] = node.meta.get(_OWNERS) or (
+        (dynamo.calling_module_id(node),) * count
+    )
+    return found
+
+
+def replace(last: Node, call: Call, norms: Sequence[Node]) -> Node:
+    """Put the call in the place of a pattern's last node, and drop the nodes of its norms."""
+    graph = last.graph
+    with graph.inserting_before(last):
+        fused = graph.call_function(registered.FUSED_NORM, registered.pack(*call))
+    fused.meta = {**last.meta, _OWNERS: tuple(owner for node in norms for owner in owners(node))}
+    last.replace_all_uses_with(fused)
+    for node in dict.fromkeys((last, *norms)):
+        graph.erase_node(node)
+    return fused

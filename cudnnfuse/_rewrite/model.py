@@ -1,0 +1,97 @@
+"""`fuse` and `unfuse`."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from .._torch_private import has_global_hooks, is_exporting, is_jit_tracing, is_transforming
+from . import dynamo
+from .backend import activity, compile_graph
+from .capture import Capture, checked_model
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def fuse(model: Model, *, inductor: bool = False) -> Model:
+    """Make `model(...)` run its batch norms, with the adds and activations after them, fused.
+
+    The model is changed in place and returned. It keeps its class, parameters, state-dict keys and
+    hooks, and follows later changes to them. Its first call in each mode takes a few seconds, to
+    capture the graph. Copies and pickles are stock models: fuse them in turn.
+
+    Args:
+        inductor: have Inductor compile the rest of the graph, as `torch.compile` would.
+    """
+    if not isinstance(inductor, bool):
+        raise TypeError(f"inductor must be True or False, got {inductor!r}")
+    current = dynamo.call_override(checked_model(model))
+    if not (isinstance(current, FusedCall) and current.inductor == inductor):
+        dynamo.set_call_override(model, FusedCall(unfuse(model), inductor))
+    return model
+
+
+def unfuse(model: Model) -> Model:
+    """Undo `fuse`, in place. A model that is not fused is returned as it is."""
+    current = dynamo.call_override(checked_model(model))
+    if isinstance(current, FusedCall):
+        dynamo.set_call_override(model, current.replaced)
+    return model
+
+
+# Functions, because Dynamo reuses a graph only for the very same backend.
+def _eager_backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    return compile_graph(module, inputs, inductor=False)
+
+
+def _inductor_backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    return compile_graph(module, inputs, inductor=True)
+
+
+def _is_being_traced() -> bool:
+    return (
+        torch.compiler.is_dynamo_compiling()
+        or is_exporting()
+        or is_transforming()
+        or is_jit_tracing()
+        or dynamo.is_fx_symbolic_tracing()
+    )
+
+
+class FusedCall:
+    """What a fused model runs when it is called."""
+
+    def __init__(self, model: nn.Module, inductor: bool) -> None:
+        self.inductor = inductor
+        self.replaced = dynamo.call_override(model)
+        self._model = weakref.ref(model)  # a cycle would keep a dropped model's memory in use
+        # An eager backward overlaps with DDP's collectives by itself; a compiled one needs pieces.
+        self._capture = Capture(_inductor_backend if inductor else _eager_backend, inductor)
+        self._has_warned = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        model = self._model()
+        assert model is not None
+        if _is_being_traced():
+            return dynamo.call_as_written(model, args, kwargs)
+        if has_global_hooks():  # Dynamo does not notice them being added
+            self._warn_once(model, "global module hooks are registered")
+            return dynamo.call_as_written(model, args, kwargs)
+        before = activity.fused_graphs_run
+        result = self._capture(model, args, kwargs)
+        if activity.fused_graphs_run == before:
+            self._warn_once(
+                model,
+                "TorchDynamo captured no batch norm that can be fused, or has reached its "
+                "recompile limit. cudnnfuse.explain(model, *inputs) has the details",
+            )
+        return result
+
+    def _warn_once(self, model: nn.Module, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{type(model).__name__} runs unfused: {reason}.", stacklevel=4)

@@ -1,0 +1,117 @@
+"""The many ways in which a graph says batch norm, add, an activation or max-pool."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from .._problem import RELU, Activation, Norm, Window
+
+_RUNNING = ("running_mean", "running_var")
+_BATCH_NORMS: dict[Any, tuple[str, ...]] = {
+    F.batch_norm: ("input", *_RUNNING, "weight", "bias", "training", "momentum", "eps"),
+    torch.batch_norm: ("input", "weight", "bias", *_RUNNING, "training", "momentum", "eps"),
+}
+
+# Methods appear in a graph by name.
+_ADDS = (operator.add, torch.add, "add")
+_ADDS_IN_PLACE = (operator.iadd, "add_")
+_RELUS_IN_PLACE = (torch.relu_, "relu_")
+
+_WITHOUT_SETTINGS: dict[Any, Activation] = {
+    **dict.fromkeys((F.relu, torch.relu, "relu", *_RELUS_IN_PLACE), RELU),
+    F.relu6: Activation("relu6"),
+    F.silu: Activation("silu"),
+    F.hardswish: Activation("hardswish"),
+}
+_ALWAYS_IN_PLACE = (*_ADDS_IN_PLACE, *_RELUS_IN_PLACE, F.hardtanh_, F.leaky_relu_)
+_INPLACE_POSITIONS: dict[Any, int] = {
+    **dict.fromkeys((F.relu, F.relu6, F.silu, F.hardswish), 1),
+    F.leaky_relu: 2,
+    F.hardtanh: 3,
+}
+
+
+def _target(node: Node) -> Any:
+    return node.target if node.op in ("call_function", "call_method") else None
+
+
+def _arguments(node: Node, names: Sequence[str], **defaults: Any) -> dict[str, Any]:
+    return {**defaults, **dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
+def is_batch_norm(node: Node) -> bool:
+    return _target(node) in _BATCH_NORMS
+
+
+def batch_norm(node: Node) -> tuple[Node, Norm]:
+    """The input and the norm, with nodes in place of tensors."""
+    given = _arguments(node, _BATCH_NORMS[node.target], momentum=0.1, eps=1e-5)
+    vectors: Any = [given.get(name) for name in ("weight", "bias", *_RUNNING)]
+    norm = Norm("batch" if given.get("training") else "running", *vectors)
+    return given["input"], norm._replace(momentum=given["momentum"], eps=given["eps"])
+
+
+def incremented(node: Node) -> Node | None:
+    """The tensor to which the node adds one in place."""
+    operands = node.args if _target(node) in _ADDS_IN_PLACE and not node.kwargs else ()
+    if len(operands) == 2 and type(operands[1]) is int and operands[1] == 1:
+        return operands[0] if isinstance(operands[0], Node) else None
+    return None
+
+
+def addends(node: Node) -> tuple[Node, Node] | None:
+    if _target(node) not in (*_ADDS, *_ADDS_IN_PLACE):
+        return None
+    given = _arguments(node, ("input", "other", "deprecated"))
+    left, right = given.pop("input"), given.pop("other")
+    is_plain_sum = (
+        given in ({}, {"alpha": 1}) and isinstance(left, Node) and isinstance(right, Node)
+    )
+    return (left, right) if is_plain_sum else None
+
+
+def activation(node: Node) -> Activation | None:
+    target = _target(node)
+    if "out" in node.kwargs:
+        return None
+    if target in (F.hardtanh, F.hardtanh_):
+        given = _arguments(node, ("input", "min_val", "max_val"))
+        is_relu6 = (given.get("min_val"), given.get("max_val")) == (0, 6)
+        return Activation("relu6") if is_relu6 else None
+    if target in (F.leaky_relu, F.leaky_relu_):
+        slope = _arguments(node, ("input", "negative_slope")).get("negative_slope", 0.01)
+        return None if isinstance(slope, Node) else Activation("leaky_relu", float(slope))
+    return _WITHOUT_SETTINGS.get(target)
+
+
+def overwritten(node: Node) -> Node | None:
+    """The operand that an add or an activation writes into, and returns."""
+    target = _target(node)
+    position = _INPLACE_POSITIONS.get(target)
+    asks = position is not None and (
+        node.kwargs.get("inplace") or node.args[position : position + 1] == (True,)
+    )
+    if not (asks or target in _ALWAYS_IN_PLACE):
+        return None
+    operand = node.args[0] if node.args else node.kwargs.get("input")
+    return operand if isinstance(operand, Node) else None
+
+
+def max_pool(node: Node) -> Window | None:
+    if _target(node) not in (F.max_pool2d, torch.max_pool2d) or len(node.all_input_nodes) > 1:
+        return None
+    names = ("input", "kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
+    given = _arguments(node, names, padding=0, dilation=1)
+    if given.get("ceil_mode") or given.get("return_indices"):
+        return None
+    size = given["kernel_size"]
+    stride = given.get("stride") or size
+    return Window(_pair(size), _pair(stride), _pair(given["padding"]), _pair(given["dilation"]))
+
+
+def _pair(setting: int | Sequence[int]) -> tuple[int, int]:
+    return (setting, setting) if isinstance(setting, int) else (setting[0], setting[-1])
