@@ -121,7 +121,7 @@ def check_case(case, target):
         expected, index = F.max_pool2d(expected, *case.pool[:3], return_indices=True)
         safe = safe.flatten(2).gather(2, index.flatten(2)).view(index.shape)
     grads = [case.sample(device, expected.shape).mul_(safe) for _ in range(1 + case.twin)]
-    total_grad = sum(grad.double() for grad in grads)
+    total_grad = sum(grads).double()  # added in their own dtype, as autograd would
     expected.backward(total_grad)
 
     with cudnnfuse.record() as plans:

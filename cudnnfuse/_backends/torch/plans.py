@@ -83,7 +83,7 @@ def gradient(
     if torch.is_grad_enabled():
         statistics = list(map(_attached, norms, tensors, statistics))
 
-    grad = widened(grads[0]) + grads[1] if problem.two_gradients else widened(grads[0])
+    grad = widened(grads[0] + grads[1] if problem.two_gradients else grads[0])
     if problem.window:
         grad = encodings.unpool(grad, layout.places(reserve), input, problem.window)
     if problem.gate == "mask":

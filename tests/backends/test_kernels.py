@@ -1,0 +1,174 @@
+"""The kernels under every kind of schedule, between guard bytes."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+import cudnnfuse
+from cudnnfuse._backends import Refusal
+from cudnnfuse._backends.cuda import driver, plans, variant
+from cudnnfuse._backends.cuda.geometry import Geometry, Schedule
+from cudnnfuse._planning import clear_plans
+from cudnnfuse._problem import Window
+from tests.support.oracle import Case, assert_rounded_once, check_case, random_norm
+
+GUARD_BYTES = 512
+
+LAST = Case((6, 40, 9, 8))
+FIRST = Case((5, 6, 20, 16), channels_last=False)
+CASES = [
+    LAST,
+    replace(LAST, shape=(8, 35, 5, 7)),  # folded rows
+    replace(LAST, shape=(21, 24, 7, 7), channels_last=False),  # small planes
+    replace(LAST, residual="plain"),
+    replace(LAST, residual="plain", twin=True),
+    replace(LAST, residual="plain", training=False),
+    replace(LAST, residual="plain", dtype=torch.float32, activation="leaky_relu"),
+    replace(LAST, residual="plain", dtype=torch.float16, activation="relu6", offset=1),
+    replace(LAST, residual="training", twin=True),
+    replace(LAST, residual="training", training=False, activation="hardswish"),
+    replace(LAST, shape=(3, 24, 13, 12), pool=Window((3, 3), (2, 2), (1, 1)), twin=True),
+    replace(FIRST, residual="plain"),
+    replace(FIRST, shape=(3, 3, 23, 25), residual="plain", activation="silu"),  # odd planes
+]
+
+
+@pytest.fixture
+def guards(monkeypatch):
+    """Puts everything that a plan allocates between guard bytes, and fills it with NaN."""
+    buffers = []
+    empty = torch.empty
+
+    def guarded(size, stride=None, *, dtype, device):
+        size = torch.Size([size] if isinstance(size, int) else size)
+        buffer = empty(size.numel() * dtype.itemsize + 2 * GUARD_BYTES, dtype=torch.uint8, device=device)
+        buffers.append(buffer.fill_(0xFF))
+        inner = buffer[GUARD_BYTES:-GUARD_BYTES].view(dtype)
+        return (inner.view(size) if stride is None else inner.as_strided(size, stride)).data
+
+    def guarded_like(like):
+        return guarded(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+
+    class GuardedTorch:
+        empty = empty_strided = staticmethod(guarded)
+        empty_like = staticmethod(guarded_like)
+
+        def __getattr__(self, name):
+            return getattr(torch, name)
+
+    for module in ("_backends.cuda.plans", "_problem.reserve"):
+        monkeypatch.setattr(f"cudnnfuse.{module}.torch", GuardedTorch())
+    yield
+    assert buffers
+    for buffer in buffers:
+        assert (buffer[:GUARD_BYTES] == 0xFF).all() and (buffer[-GUARD_BYTES:] == 0xFF).all()
+
+
+def random_schedules(barrier, rng):
+    """Stands in for the heuristics: any valid schedule with that barrier."""
+
+    def choose(job, limits):
+        unit, channels = job.walk.slice_unit, job.problem.channels
+        team_size = 1 if barrier == "none" else rng.randint(2, 4)
+        while True:
+            schedule = Schedule(
+                unit * rng.randint(1, channels // unit),
+                team_size,
+                barrier if job.sums else "none",
+                threads=rng.choice([32, 64, 128, 512]),
+                shared_kb=rng.choice([0, 8, 16, 48]),
+                prefetch_steps=rng.randint(0, 2),
+            )
+            try:
+                Geometry(job, schedule, limits)
+            except Refusal:
+                continue
+            return schedule
+
+    return choose
+
+
+def barriers_of(device):
+    limits = driver.gpu(torch.device(device)).limits
+    return ["none", "launch", *["grid"] * limits.cooperative, *["cluster"] * limits.clusters]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_every_schedule_is_right_and_stays_in_bounds(kernels, case, guards, monkeypatch):
+    check_case(case, kernels)
+    rng = random.Random(str(case))
+    for barrier in barriers_of(kernels.device) * 2:
+        monkeypatch.setattr(plans, "default_schedule", random_schedules(barrier, rng))
+        clear_plans()
+        check_case(case, kernels)
+
+
+@pytest.mark.parametrize("case", [LAST, FIRST], ids=str)
+def test_64_bit_offsets(kernels, case, monkeypatch):
+    def wide(problem, walk):
+        header, kernel = variant.variant_for(problem, walk)
+        return variant.Variant(header, kernel.replace("u32", "u64"))
+
+    monkeypatch.setattr(plans, "variant_for", wide)
+    check_case(case, kernels)
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize("data", ["offset", "outlier", "constant"])
+def test_variance_comes_from_centred_sums(kernels, data, channels_last):
+    input = Case((8, 8, 32, 32), torch.float32, channels_last, deviation=1).sample(kernels.device)
+    if data == "offset":
+        input += 1e4
+    elif data == "outlier":
+        input[0, :, 0, 0] = 1e4
+    else:
+        input.fill_(3e37)
+    with cudnnfuse.record() as ran:
+        stats = cudnnfuse.bn_stats(input)
+    kernels.assert_ran(ran)
+    var, mean = torch.var_mean(input.double(), (0, 2, 3), correction=0)
+    assert_rounded_once(stats.mean, mean, "mean", scale=var.sqrt() * 100)
+    assert_rounded_once(stats.var, var, "var", scale=var * 10)
+
+
+def test_the_three_stages_make_a_batch_norm(kernels, guards):
+    bn = random_norm(4, 40, kernels.device)
+    input = replace(LAST, dtype=torch.float32).sample(kernels.device).requires_grad_()
+    grad = torch.randn_like(input)
+
+    def outcome(function, input):
+        leaves = [input, *(p.detach().to(input.dtype).requires_grad_() for p in bn.parameters())]
+        buffers = [b.to(input.dtype, copy=True) for b in (bn.running_mean, bn.running_var)]
+        output = function(input, *buffers, *leaves[1:])
+        return output, *torch.autograd.grad(output, leaves, grad.to(input.dtype)), *buffers
+
+    def staged(input, *operands):
+        folded = cudnnfuse.bn_finalize(cudnnfuse.bn_stats(input), *operands)
+        return cudnnfuse.scale_bias_add_relu(input, folded.scale, folded.bias, activation=None)
+
+    with cudnnfuse.record() as ran:
+        results = outcome(staged, input)
+    kernels.assert_ran(ran)
+    assert len(ran) == 6
+    expected = outcome(lambda *a: torch.nn.functional.batch_norm(*a, True), input.double())
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_rounded_once(actual, wanted)
+
+
+def test_a_grid_that_does_not_fit_is_launched_in_two_phases(kernels, monkeypatch):
+    gpu_class = type(driver.gpu(torch.device(kernels.device)))
+    real_launcher, refused = gpu_class.launcher, []
+
+    def launcher(self, kernel, grid, *rest):
+        def too_large(*operands):
+            refused.append(grid)
+            raise driver.GridTooLarge
+
+        return too_large if grid.cooperative else real_launcher(self, kernel, grid, *rest)
+
+    monkeypatch.setattr(gpu_class, "launcher", launcher)
+    monkeypatch.setattr(plans, "default_schedule", random_schedules("grid", random.Random(0)))
+    check_case(LAST, kernels)
+    assert len(refused) == 2
