@@ -13,6 +13,8 @@ from . import report, timing
 from .suites import SUITES
 from .workload import Peer, Workload, random_norm, random_tensor
 
+NORM_FOR_RANK = {2: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+
 
 def preactivation(modules, input, residual=None):
     output = modules[0](input)
@@ -54,7 +56,7 @@ def layer_inputs(layer, device):
 
 
 def measure_layer(layer, options, device, host):
-    bn = random_norm(nn.BatchNorm3d if len(layer.shape) == 5 else nn.BatchNorm2d, layer.shape[1])
+    bn = random_norm(NORM_FOR_RANK[len(layer.shape)], layer.shape[1])
     workload = Workload([bn], partial(layer_inputs, layer, device), preactivation, device)
     results = {
         name: workload.measure(PEERS[name](), prepare_only=options.prepare, host=host)

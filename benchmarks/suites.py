@@ -73,6 +73,7 @@ SUITES = {
         Layer((16, 64, 16, 56, 56), add=True),  # a 3D ResNet on clips of 16 frames
         Layer((16, 230, 16, 28, 28)),  # the middle of an R(2+1)D convolution
     ],
+    "extremes": [Layer((140000, 8)), Layer((900000, 8)), Layer((2, 65544))],
 }
 
 PROJECTION_SHORTCUTS = [layer._replace(repeats=1) for layer in RESNET50 if layer.add]
