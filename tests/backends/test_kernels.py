@@ -43,7 +43,9 @@ def guards(monkeypatch):
 
     def guarded(size, stride=None, *, dtype, device):
         size = torch.Size([size] if isinstance(size, int) else size)
-        buffer = empty(size.numel() * dtype.itemsize + 2 * GUARD_BYTES, dtype=torch.uint8, device=device)
+        buffer = empty(
+            size.numel() * dtype.itemsize + 2 * GUARD_BYTES, dtype=torch.uint8, device=device
+        )
         buffers.append(buffer.fill_(0xFF))
         inner = buffer[GUARD_BYTES:-GUARD_BYTES].view(dtype)
         return (inner.view(size) if stride is None else inner.as_strided(size, stride)).data

@@ -57,9 +57,13 @@ def compile_variant(variant: Variant, architecture: str, *extra_options: str) ->
         log = _read(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, program)
         text = log.rstrip(b"\0").decode(errors="replace")
         if status != 0:
-            raise RuntimeError(f"NVRTC could not compile {variant.kernel} for {architecture}:\n{text}")
+            raise RuntimeError(
+                f"NVRTC could not compile {variant.kernel} for {architecture}:\n{text}"
+            )
         (symbol,) = _checked(api.nvrtcGetLoweredName(program, name))
-        return Cubin(symbol.decode(), _read(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, program), text)
+        return Cubin(
+            symbol.decode(), _read(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, program), text
+        )
     finally:
         api.nvrtcDestroyProgram(program)
 

@@ -96,7 +96,9 @@ class Gpu:
             self._kernels[variant] = Kernel(function, cubin.from_disk)
         return self._kernels[variant]
 
-    def launcher(self, kernel: Kernel, grid: Grid, constants: bytes, operands: Struct) -> "Launcher":
+    def launcher(
+        self, kernel: Kernel, grid: Grid, constants: bytes, operands: Struct
+    ) -> "Launcher":
         return Launcher(self, kernel, grid, constants, operands)
 
 

@@ -62,7 +62,9 @@ class Job(NamedTuple):
         sums = problem.stage != "apply" and (is_backward or batch_norms > 0)
         held = 2 + problem.keeps_residual if is_backward else batch_norms
         reads_twice = problem.stage == "whole" and problem.routine != "moments" and batch_norms > 0
-        return cls(problem, walk_for(problem), sums, held if reads_twice and not problem.window else 0)
+        return cls(
+            problem, walk_for(problem), sums, held if reads_twice and not problem.window else 0
+        )
 
     @property
     def vector_bytes(self) -> int:

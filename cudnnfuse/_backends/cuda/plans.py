@@ -97,7 +97,9 @@ def _normalize(problem: Problem, launch: TiledLaunch) -> Callable[..., tuple[Ten
     def allocate_pooled(input: Tensor) -> Tensor:
         _, channels, height, width = problem.output_shape
         strides = (height * width * channels, 1, width * channels, channels)
-        return torch.empty_strided(problem.output_shape, strides, dtype=input.dtype, device=input.device)
+        return torch.empty_strided(
+            problem.output_shape, strides, dtype=input.dtype, device=input.device
+        )
 
     allocate_output = allocate_pooled if problem.window else torch.empty_like
 

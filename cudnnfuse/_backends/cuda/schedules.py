@@ -11,15 +11,25 @@ def slice_options(job: Job) -> list[int]:
     if walk.kind == "Planes":
         return [1]
     column_bytes = walk.plane * walk.fold * job.problem.dtype.itemsize
-    wanted = (ceil_div(row_bytes, column_bytes) for row_bytes in (32, 64, 128, 256, 512, 1024, 2048))
+    wanted = (
+        ceil_div(row_bytes, column_bytes) for row_bytes in (32, 64, 128, 256, 512, 1024, 2048)
+    )
     return sorted({min(round_up(min(count, 256), walk.slice_unit), channels) for count in wanted})
 
 
 def default_schedule(job: Job, limits: Limits) -> Schedule:
     options = slice_options(job)
     slice_channels = options[min(2, len(options) - 1)]
-    team_size = max(1, min(limits.sms // job.slices(slice_channels), ceil_div(job.walk.rows * job.walk.width(slice_channels), 2048)))
-    barrier = "none" if team_size == 1 or not job.sums else "grid" if limits.cooperative else "launch"
+    team_size = max(
+        1,
+        min(
+            limits.sms // job.slices(slice_channels),
+            ceil_div(job.walk.rows * job.walk.width(slice_channels), 2048),
+        ),
+    )
+    barrier = (
+        "none" if team_size == 1 or not job.sums else "grid" if limits.cooperative else "launch"
+    )
     return Schedule(slice_channels, team_size, barrier, 512, 195)
 
 

@@ -47,7 +47,9 @@ class EmulatedGpu:
     """A small GPU, so that small tensors overflow its shared memory and take several rounds."""
 
     name = "emulator"
-    limits = Limits(sms=4, shared_bytes=64 << 10, l2_bytes=64 << 10, cooperative=True, clusters=True)
+    limits = Limits(
+        sms=4, shared_bytes=64 << 10, l2_bytes=64 << 10, cooperative=True, clusters=True
+    )
 
     def kernel(self, variant, purpose):
         return Kernel(_library(variant), from_disk=False)
