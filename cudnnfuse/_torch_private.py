@@ -85,7 +85,7 @@ def check_input_rank(bn: BatchNorm, input: Tensor) -> None:
     bn._check_input_dim(input)
 
 
-def group_named(name: str) -> Any:
+def group_named(name: Any) -> Any:
     """The process group with this `group_name`. Registered ops can only be given the name."""
     return torch._C._distributed_c10d._resolve_process_group(name)
 

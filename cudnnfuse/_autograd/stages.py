@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._backends.torch import formulas
 from .._planning import Settings, current_settings, prepare
-from .._problem import Norm, Problem, alignment_of, as_dense, is_channels_last
+from .._problem import Norm, Problem, as_dense, is_channels_last
 from .._torch_private import is_inside_backward, is_plain_tensor
 from . import passes, running
 

@@ -104,5 +104,6 @@ def _lower(node: Node) -> None:
             else norm
             for norm in call.norms
         )
-    node.args = (*call._replace(norms=norms), node.target is registered.FUSED_NORM_TWICE)
+    arguments: Any = (*call._replace(norms=norms), node.target is registered.FUSED_NORM_TWICE)
+    node.args = arguments
     node.target = routing.normalize

@@ -240,4 +240,4 @@ class _NormalizeTwice(torch.autograd.Function):
         _save(ctx, inputs, results)
         return *results, results[0].detach()
 
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+    backward = staticmethod(_backward)
