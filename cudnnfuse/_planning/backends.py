@@ -34,6 +34,8 @@ def build(problem: Problem, backend: str, options: BuildOptions) -> Plan:
         remember(refusal, problem, backend, options)
         raise
     except _store.CacheMiss as miss:
+        if str(problem) in str(miss):
+            raise
         raise _store.CacheMiss(f"{problem} was not warmed up: {miss}") from None
 
 

@@ -50,8 +50,9 @@ class Tuned(NamedTuple):
                 **rest,
             }:
                 knobs = json.loads(str(rest.get("knobs", "null")))
+                cudnn = str(rest["cudnn"]) if "cudnn" in rest else None
                 if knobs is None or isinstance(knobs, dict):
-                    return cls(problem, gpu, backend, knobs, microseconds, rest.get("cudnn"))
+                    return cls(problem, gpu, backend, knobs, microseconds, cudnn)
         raise ValueError(f"not a tuned choice: {row}")
 
 

@@ -170,6 +170,8 @@ class GradientExam(Exam):
         self.operands = sampler.backward(forward, exact.output, exact.reserve_for(problem))
         for grad in self.operands[0]:
             grad.mul_(exact.away_from_kinks)
+            if problem.two_gradients:  # eighths, whose sum is exact in any dtype
+                grad.mul_(8).round_().div_(8)
         reserve, invstd = exact.reserve, exact.statistics[:, 1]
         gains = [(norm.weight * invstd[at]).abs().max() for at, norm in enumerate(exact.norms)]
         del exact  # several copies of the input in fp64
@@ -190,7 +192,8 @@ class GradientExam(Exam):
         ]
 
     def _judge(self, operands: Operands, results: Gradients) -> Verdicts:
-        for name, bounds, actual in zip(("input", "residual"), self._data, results, strict=False):
+        names = ("input", "residual")
+        for name, bounds, actual in zip(names, self._data, results[:2], strict=True):
             if bounds is not None:
                 yield f"{name} gradient", bounds.hold(actual)
         for at, bounds in enumerate(self._parameters):

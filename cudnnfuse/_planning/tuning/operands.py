@@ -23,18 +23,13 @@ def laid_out(values: Tensor, problem: Problem) -> Tensor:
 
 
 def copied(operands: Operands, problem: Problem) -> Operands:
-    """The same values in other memory."""
+    """The same values in other memory, aligned alike."""
 
     def copy(tensor: Tensor) -> Tensor:
-        is_data = tensor.shape in (problem.shape, problem.output_shape) and not _is_aligned(tensor)
-        return laid_out(tensor, problem) if is_data else tensor.clone()
+        return laid_out(tensor, problem) if tensor.data_ptr() % VECTOR_BYTES else tensor.clone()
 
     result: Operands = tree_map_only(Tensor, copy, operands)
     return result
-
-
-def _is_aligned(tensor: Tensor) -> bool:
-    return tensor.data_ptr() % VECTOR_BYTES == 0
 
 
 class Sampler:
@@ -99,6 +94,14 @@ def _as_saved(norm: Norm) -> Norm:
     return norm._replace(mean=mean, var=None, counter=None, momentum=0.0)
 
 
+def _blank_reserve(problem: Problem) -> Tensor:
+    layout = ReserveLayout(problem)
+    reserve = layout.allocate().zero_()
+    if window := problem.window:  # the first place that lies in no window's padding
+        layout.places(reserve).fill_(window.padding[0] * window.size[1] + window.padding[1])
+    return reserve
+
+
 def sample_operands(problem: Problem) -> Operands:
     """Operands that a plan can run on, for when its results do not matter."""
     sampler = Sampler(problem)
@@ -106,9 +109,8 @@ def sample_operands(problem: Problem) -> Operands:
         case "normalize":
             return sampler.forward()
         case "gradient":
-            reserve = ReserveLayout(problem).allocate().zero_()
             forward = sampler.forward()
-            return sampler.backward(forward, forward[0], reserve)
+            return sampler.backward(forward, forward[0], _blank_reserve(problem))
         case "moments":
             return (sampler.data(problem.shape),)
         case "finalize":

@@ -1,0 +1,5 @@
+"""The `cudnnfuse` command."""
+
+from .entry import main
+
+__all__ = ["main"]

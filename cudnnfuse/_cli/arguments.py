@@ -1,0 +1,121 @@
+"""The command line's grammar."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from .._warmup import spelling
+from .._warmup.spelling import InputError
+from . import cache, info, warmup
+
+T = TypeVar("T")
+
+_EXIT_CODES = (
+    "exit codes: 0 success; 1 a plan failed, or the cache is damaged or cannot be written; "
+    "2 bad input; 3 no GPU"
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def _flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
+    def parse_flag(text: str) -> T:
+        try:
+            return parse(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse_flag
+
+
+def _batch_sizes(text: str) -> tuple[int, ...]:
+    return spelling.parse_sizes(text.split(","))
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="cudnnfuse",
+        description="Build cudnnfuse's plans ahead of a job, and look after their cache.",
+        epilog=_EXIT_CODES,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"cudnnfuse {info.own_version()}")
+    flags = ["--json"]
+
+    def add_command(
+        group: "argparse._SubParsersAction[_Parser]", name: str, purpose: str, run: object
+    ) -> argparse.ArgumentParser:
+        command = group.add_parser(
+            name, help=purpose, description=purpose, epilog=_EXIT_CODES, allow_abbrev=False
+        )
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.set_defaults(run=run)
+        return command
+
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    purpose = "build and store the plans of a model or of manifests"
+    flags += _add_warmup_arguments(add_command(commands, "warmup", purpose, warmup.run))
+    actions = commands.add_parser("cache", help="list, verify or clear the cache").add_subparsers(
+        required=True, metavar="ACTION"
+    )
+    add_command(actions, "list", "show every entry", cache.list_entries)
+    add_command(actions, "verify", "check every entry", cache.verify)
+    add_command(actions, "clear", "remove every entry, tuned choices included", cache.clear)
+    add_command(commands, "info", "show versions, the GPU, the cache and the backends", info.run)
+
+    options, extras = parser.parse_known_args(arguments)
+    for extra in extras:
+        if extra.startswith("-"):
+            known = flags if options.run is warmup.run else flags[:1]
+            raise spelling.unknown("flag", extra.partition("=")[0], known)
+    if extras and options.run is not warmup.run:
+        parser.error(f"unexpected argument {extras[0]!r}")
+    if extras:  # manifests on both sides of a flag
+        options.manifests += extras
+    return options
+
+
+def _add_warmup_arguments(command: argparse.ArgumentParser) -> list[str]:
+    """Returns the flags."""
+    add, add_for_model = command.add_argument, command.add_argument_group("models").add_argument
+    add("manifests", nargs="*", metavar="MANIFEST", help="a path, or a name in plans/")
+    actions = [
+        add_for_model("--model", help="torchvision:NAME, timm:NAME or package.module:callable"),
+        add_for_model(
+            "--batch-size",
+            type=_flag_type(_batch_sizes),
+            nargs="+",
+            action="extend",
+            metavar="N",
+            help=f"one or several (default: {warmup.DEFAULT_BATCH_SIZE})",
+        ),
+        add_for_model(
+            "--input-size",
+            type=_flag_type(spelling.parse_sizes),
+            metavar="CxHxW",
+            help="of one sample (default: 3x224x224)",
+        ),
+        add_for_model(
+            "--dtype",
+            type=_flag_type(spelling.parse_dtype),
+            help="bf16 (default) or fp16 under autocast, or fp32",
+        ),
+        add_for_model(
+            "--memory-format",
+            type=_flag_type(spelling.parse_is_channels_last),
+            metavar="FORMAT",
+            help="channels_last (default) or channels_first",
+        ),
+        add_for_model(
+            "--eval", action="store_true", default=None, help="inference: eval mode, forward only"
+        ),
+        add("--dry-run", action="store_true", help="only list the problems; needs no GPU"),
+        add("--save", type=Path, metavar="FILE", help="write the problems as a manifest"),
+        add("--tune", action="store_true", help="time the candidates and store the fastest"),
+        add("--save-tuned", type=Path, metavar="FILE", help="also write --tune's choices as TOML"),
+    ]
+    return [action.option_strings[0] for action in actions]

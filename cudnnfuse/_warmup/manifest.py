@@ -1,0 +1,159 @@
+"""Manifests: lists of problems, as TOML. docs/formats.md specifies them."""
+
+import codecs
+import os
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from .._planning import PlanInfo, toml_text
+from .._planning.encoding import VERSION, Fields, problem_fields
+from .._planning.tuned import shipped_folder
+from .._problem import Problem
+from .._store.atomic import write_atomically
+from .rows import Table, problems_of
+from .spelling import InputError, nearest, parse_integer, shown, words
+
+MAX_BYTES = 1 << 20
+MAX_ROWS = 4096
+
+_KEYS = words("key", "version", "problem", problems="problem")
+_ROW_HEADER = re.compile(r"""\s*\[\[\s*["']?problems?["']?\s*\]\]""", re.IGNORECASE)
+
+
+def find_manifest(name: str) -> Path:
+    """The file at that path, or else the manifest of that name in plans/."""
+    if os.path.exists(name) and not os.path.isdir(name):
+        return Path(name)
+    shipped = {path.stem: path for path in sorted(shipped_folder().glob("*.toml"))}
+    bare_name = name.removeprefix("plans/").removesuffix(".toml")
+    try:
+        return shipped[words("manifest", *shipped)(bare_name)]
+    except InputError:
+        suggestion = nearest(Path(name).stem, shipped)
+        hint = f"did you mean {suggestion!r}?" if suggestion else f"plans/ has {', '.join(shipped)}"
+        raise InputError(f"{name}: no such file, and no such name in plans/; {hint}") from None
+
+
+def read_manifest(path: Path, device: torch.device) -> list[Problem]:
+    """The manifest's distinct problems, in order."""
+    try:
+        text = _read_text(path)
+        rows = _rows_of(text)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    problems: list[Problem] = []
+    for index, row in enumerate(rows):
+        try:
+            problems += problems_of(row, device)
+        except InputError as error:
+            raise InputError(f"{path}: {_place(text, index, len(rows))}: {error}") from None
+    return list(dict.fromkeys(problems))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(error.strerror) from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"a manifest may have at most {MAX_BYTES:,} bytes; split it")
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Every name is ASCII, so an unknown encoding can spoil only comments.
+    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise InputError("not a text file in UTF-8; save it as UTF-8")
+    return re.sub(r"\r+\n|\r", "\n", text)
+
+
+def _rows_of(text: str) -> list[object]:
+    try:
+        values = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid TOML: {error}") from None
+    # The version first: a later one may have keys that this one does not know.
+    heading = Table(
+        {key: values.pop(key) for key in list(values) if key.lower() == "version"}, _KEYS
+    )
+    if (version := heading.take("version", parse_integer, VERSION)) != VERSION:
+        raise InputError(f"version {version} needs a later cudnnfuse; this one reads {VERSION}")
+    document = Table(values, _KEYS)
+    rows = document.take("problem", _parse_rows, [])
+    document.check_all_taken("a manifest, as it is spelled")
+    if not rows:
+        raise InputError("it lists no [[problem]]")
+    if len(rows) > MAX_ROWS:
+        raise InputError(f"a manifest may have at most {MAX_ROWS:,} rows, not {len(rows):,}")
+    return rows
+
+
+def _parse_rows(value: object) -> list[object]:
+    if isinstance(value, dict):  # [problem], with single brackets
+        return [value]
+    if not isinstance(value, list):
+        raise InputError(f"expected [[problem]] tables, got {shown(value)}")
+    return value
+
+
+def _place(text: str, index: int, count: int) -> str:
+    lines = [at for at, line in enumerate(text.split("\n"), 1) if _ROW_HEADER.match(line)]
+    return f"problem {index + 1}" + (f" (line {lines[index]})" if len(lines) == count else "")
+
+
+def save_manifest(plans: Iterable[PlanInfo], path: str | os.PathLike[str]) -> None:
+    """Write the problems of recorded plans as a manifest for `cudnnfuse warmup`.
+
+    `plans` comes from `record()` or `warmup()`. The manifest names no device or backend.
+    """
+    problems = []
+    for plan in plans:
+        if not isinstance(plan, PlanInfo):
+            raise TypeError(f"plans must come from record() or warmup(), got {shown(plan)}")
+        problems.append(plan._problem)
+    write_manifest(problems, Path(path), "The problems of a recorded run.")
+
+
+def write_manifest(problems: Iterable[Problem], path: Path, comment: str) -> None:
+    rows = _as_rows(problem for problem in problems if problem.numel)  # empty ones need no plan
+    if not rows:
+        raise InputError(f"{path}: there is no problem to write")
+    content = toml_text.document(comment, "problem", rows).encode()
+    if len(rows) > MAX_ROWS or len(content) > MAX_BYTES:
+        raise InputError(
+            f"{path}: {len(rows):,} rows do not fit a manifest's limits of {MAX_ROWS:,} rows "
+            f"and {MAX_BYTES:,} bytes"
+        )
+    write_file(path, content)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Replace a file whole or not at all, through a link if it is one."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            path.write_bytes(content)
+        else:
+            mode = path.stat().st_mode if path.exists() else 0o644
+            write_atomically(path.resolve(), content, mode)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _as_rows(problems: Iterable[Problem]) -> list[Fields]:
+    """One row for each problem, or for a forward and its backward together."""
+    passes: dict[str, list[Fields]] = {}
+    for fields in map(problem_fields, dict.fromkeys(problems)):
+        layer = [item for item in fields.items() if item[0] not in ("direction", "two_gradients")]
+        if fields not in (siblings := passes.setdefault(repr(layer), [])):
+            siblings.append(fields)
+    rows = []
+    for siblings in passes.values():
+        backwards = [fields for fields in siblings if fields["direction"] == "backward"]
+        if 0 < len(backwards) < len(siblings):
+            rows += [fields | {"direction": "both"} for fields in backwards]
+        else:
+            rows += siblings
+    return rows

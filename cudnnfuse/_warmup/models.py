@@ -1,0 +1,163 @@
+"""The problems that `fuse` would run in a model that is given by name."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+from functools import cache, partial
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .._problem import Problem, as_dense
+from .rehearsal import fused_twin, rehearse
+from .spelling import InputError, unknown
+from .wide_convolutions import WideConvolutions
+
+# The smallest batch sizes that behave like any other: at 1, dimensions broadcast and vanish.
+PROBE_BATCHES = (2, 3)
+
+_MODULE_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Workload(NamedTuple):
+    input_size: tuple[int, ...]  # without the batch
+    dtype: torch.dtype  # 16-bit ones mean autocast over fp32 parameters
+    channels_last: bool
+    training: bool
+
+
+def load_model(name: str) -> nn.Module:
+    """From `torchvision:NAME`, `timm:NAME` or `package.module:callable`, with no weights."""
+    try:
+        create = _creator(name)
+    except InputError as error:
+        raise InputError(f"--model {name}: {error}") from None
+    try:
+        model = create()
+    except Exception as error:
+        raise InputError(f"--model {name}: calling it raised {summary(error)}") from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"--model {name}: it returned a {type(model).__name__}, not a Module")
+    return model
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
+def _creator(name: str) -> Callable[[], object]:
+    source, _, member = (part.strip() for part in name.partition(":"))
+    if not source or not member:
+        raise InputError(
+            f"expected torchvision:NAME, timm:NAME or package.module:callable, "
+            f"such as 'torchvision:{source or member or 'resnet50'}'"
+        )
+    if source.lower() == "torchvision":
+        models = _imported("torchvision.models")
+        if member.lower() not in models.list_models():
+            raise unknown("torchvision model", member, models.list_models())
+        builder = models.get_model_builder(member)
+        # Detection and segmentation models would download their backbones.
+        has_backbone = builder.__module__.split(".")[2] in ("detection", "segmentation")
+        return partial(builder, weights_backbone=None) if has_backbone else builder
+    if source.lower() == "timm":
+        timm = _imported("timm")
+        if not timm.is_model(member.lower()):
+            raise unknown("timm model", member, timm.list_models())
+        return partial(timm.create_model, member.lower())
+    if os.getcwd() not in sys.path:  # as `python -m` has it, and the installed script does not
+        sys.path.insert(0, os.getcwd())
+    found: object = _imported(source)
+    for part in member.split("."):
+        if not hasattr(found, part):
+            raise unknown("name", part, (name for name in dir(found) if not name.startswith("_")))
+        found = getattr(found, part)
+    if isinstance(found, nn.Module):
+        return lambda: found
+    if not callable(found):
+        raise InputError(f"it is a {type(found).__name__}, which cannot be called")
+    return found
+
+
+def _imported(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except Exception as error:
+        hint = ""
+        if isinstance(error, ModuleNotFoundError) and error.name == name:
+            close = get_close_matches(name, ("torchvision", "timm"), n=1)
+            hint = f"; did you mean {close[0]!r}?" if close and close[0] != name else ""
+        raise InputError(f"cannot import {name} ({summary(error)}){hint}") from error
+
+
+def problems_on(
+    device: torch.device, model: nn.Module, workload: Workload, batch_sizes: Iterable[int]
+) -> list[Problem]:
+    """Move the model to the device, and run a real step at each batch size."""
+    _make_ready(model, workload, device)
+    steps = [_step(model, workload, device, batch) for batch in batch_sizes]
+    return list(dict.fromkeys(problem for step in steps for problem in step))
+
+
+def predicted_problems(
+    model: nn.Module, workload: Workload, batch_sizes: Iterable[int]
+) -> list[Problem]:
+    """The same with no GPU: two small batches on the CPU show how each shape grows."""
+    device = torch.device("cpu")
+    _make_ready(model, workload, device)
+
+    @cache
+    def step(batch: int) -> list[Problem]:
+        with WideConvolutions():
+            return _step(model, workload, device, batch)
+
+    problems: list[Problem] = []
+    for batch in batch_sizes:
+        if batch <= PROBE_BATCHES[-1]:
+            problems += step(batch)
+        else:
+            small, large = PROBE_BATCHES
+            problems += _extrapolated(step(small), step(large), batch - small)
+    return list(dict.fromkeys(problems))
+
+
+def _extrapolated(first: list[Problem], second: list[Problem], steps: int) -> list[Problem]:
+    def outline(problem: Problem) -> Problem:
+        return problem._replace(shape=(0,) * len(problem.shape))
+
+    if list(map(outline, first)) != list(map(outline, second)):
+        raise InputError(
+            "the model runs other layers at other batch sizes, so a dry run cannot predict them; "
+            "use --save on a GPU"
+        )
+    return [
+        small._replace(
+            shape=tuple(a + (b - a) * steps for a, b in zip(small.shape, large.shape, strict=True))
+        )
+        for small, large in zip(first, second, strict=True)
+    ]
+
+
+def _make_ready(model: nn.Module, workload: Workload, device: torch.device) -> None:
+    model.to(device).train(workload.training)
+    if workload.dtype == torch.float64:
+        model.double()
+    rank = len(workload.input_size) + 1
+    if workload.channels_last and rank in _MODULE_FORMATS:
+        for parameter in model.parameters():
+            if parameter.dim() == rank:
+                parameter.data = parameter.data.to(memory_format=_MODULE_FORMATS[rank])
+
+
+def _step(model: nn.Module, workload: Workload, device: torch.device, batch: int) -> list[Problem]:
+    is_mixed = workload.dtype.itemsize == 2
+    dtype = torch.float32 if is_mixed else workload.dtype
+    input = torch.randn(batch, *workload.input_size, dtype=dtype, device=device)
+    autocast = torch.autocast(device.type, workload.dtype if is_mixed else None, enabled=is_mixed)
+    with autocast, torch.set_grad_enabled(workload.training):
+        return rehearse(fused_twin(model), (as_dense(input, workload.channels_last),))

@@ -1,0 +1,66 @@
+"""Getting the plan of each problem into the caches."""
+
+import warnings
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .._planning import PlanInfo, current_settings, prepare, tuning
+from .._problem import Problem
+from .._torch_private import BatchNorm
+from .rehearsal import fused_twin, random_state_kept, rehearse
+
+
+class Warmed(NamedTuple):
+    info: PlanInfo
+    from_disk: bool
+    seconds: float
+    tuning: tuning.Outcome | None
+
+
+def warm(problem: Problem, *, tune: bool = False) -> Warmed:
+    settings = current_settings()
+    outcome = _tuned(problem) if tune and tuning.can_tune(problem) else None
+    plan = prepare(problem, settings)
+    if plan.info.backend == "cudnn":
+        # cuDNN may yet refuse to execute, and then it is the kernel that the job will need.
+        with suppress(torch.OutOfMemoryError), torch.no_grad():
+            plan.run(*tuning.sample_operands(problem))
+    return Warmed(plan.info, plan.from_disk, plan.seconds, outcome)
+
+
+def _tuned(problem: Problem) -> tuning.Outcome | None:
+    try:
+        outcome = tuning.tune(problem, current_settings())
+    except torch.OutOfMemoryError:
+        message = f"{problem} is not tuned: the GPU has too little memory to check it in fp64"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return None
+    if outcome.rejected:
+        message = f"{problem}: {len(outcome.rejected)} rejected, such as {outcome.rejected[0]}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return outcome
+
+
+def warmup(model: nn.Module, *example_inputs: Any, tune: bool = False) -> list[PlanInfo]:
+    """Build and store every plan that `model(*example_inputs)` and its backward pass need.
+
+    Call it as the job will call the model: in the same mode, under the same autocast and backend.
+    It runs one step, and leaves buffers, gradients and random state as they were. A stock model
+    gets the plans that it will need after `fuse`, and stays stock.
+
+    Args:
+        tune: time the candidates for each problem, and store the fastest for "auto".
+
+    Returns:
+        One PlanInfo for each distinct problem, which `save_manifest` accepts.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    with random_state_kept():
+        problems = rehearse(model, example_inputs)
+        if not problems and any(isinstance(module, BatchNorm) for module in model.modules()):
+            problems = rehearse(fused_twin(model), example_inputs)
+        return [warm(problem, tune=tune).info for problem in dict.fromkeys(problems)]
