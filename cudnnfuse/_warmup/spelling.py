@@ -108,5 +108,5 @@ def parse_sizes(spelling: object, least: int = 1) -> tuple[int, ...]:
     if not isinstance(parts, list):
         parts = [parts]
     if any(isinstance(part, str) and re.fullmatch(r"0\d+", part) for part in parts):
-        raise InputError(f"write sizes with no thousands separator or leading zero")
+        raise InputError("write sizes with no thousands separator or leading zero")
     return tuple(parse_integer(part, least) for part in parts)
