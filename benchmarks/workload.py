@@ -1,6 +1,5 @@
 """Random operands for one layer, and the measurement of a peer on them, with its result checked."""
 
-import copy
 import math
 import traceback
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from torch import nn
 import cudnnfuse
 
 from . import timing
+from .checking import Expectation, results_of
 
 
 class Peer(NamedTuple):
@@ -50,43 +50,21 @@ def random_norm(kind, channels):
 
 
 class Workload:
-    """A layer that ends in a ReLU, forward and backward back to back.
-
-    `preactivation(modules, *inputs)` is the layer up to the ReLU in stock torch. `roundings` is the
-    error allowed, in units of the dtype's epsilon times a result's largest value.
-    """
+    """A layer, forward and backward back to back. `Expectation` explains the arguments."""
 
     def __init__(self, modules, make_inputs, preactivation, device, roundings=2):
         self.modules = nn.ModuleList(modules).to(device)
         self.device = device
-        self._roundings = roundings
         inputs = make_inputs()
-        self._epsilon = torch.finfo(inputs[0].dtype).eps
-        grad, self._expected = self._solve_in_fp32(preactivation, inputs)
+        self._expectation = Expectation(self.modules, inputs, preactivation, roundings)
+        grad = self._expectation.grad
         input_bytes = sum(tensor.nbytes for tensor in (*inputs, grad))
         copies = timing.copies_for_cold_cache(input_bytes, device)
         self._operands = [(inputs, grad)]
         self._operands += [(make_inputs(), torch.randn_like(grad)) for _ in range(copies - 1)]
 
-    def _solve_in_fp32(self, preactivation, inputs):
-        modules = copy.deepcopy(self.modules).float()
-        wide = [tensor.detach().float().requires_grad_(tensor.requires_grad) for tensor in inputs]
-        value = preactivation(modules, *wide)
-        # The mean makes the batch's terms in the gradient count. Next to the ReLU's kink, peers
-        # that round in between may fairly open another gate, so no gradient arrives there.
-        grad = torch.empty_like(value, dtype=inputs[0].dtype).normal_(0.5)
-        grad.mul_(value.detach().abs() > 8 * self._epsilon)
-        return grad, _results(value.relu(), modules, wide, grad.float())
-
     def _step(self, peer, inputs, grad):
-        return _results(peer.forward(self.modules, *inputs), self.modules, inputs, grad)
-
-    def _check(self, results):
-        for index, (actual, expected) in enumerate(zip(results, self._expected, strict=True)):
-            error = (actual - expected).abs_().max() / expected.abs().max()
-            if not error <= self._roundings * self._epsilon:
-                name = f"gradient {index}" if index else "the output"
-                raise AssertionError(f"{name} is off by {float(error):.2g} of its largest value")
+        return results_of(peer.forward(self.modules, *inputs), self.modules, inputs, grad)
 
     def measure(self, peer, *, prepare_only=False, host=False):
         """A failure is reported in the result, so that the other peers still get their turn."""
@@ -103,7 +81,7 @@ class Workload:
         steps = [partial(self._step, peer, *operands) for operands in self._operands]
         forward = partial(peer.forward, self.modules, *self._operands[0][0])
         with cudnnfuse.record() as plans:
-            self._check(steps[0]())
+            self._expectation.check(steps[0]())
         measurement.backends = [plan.backend for plan in plans]
         measurement.refusals = [plan.reason for plan in plans if "refused" in plan.reason]
         if prepare_only:
@@ -114,10 +92,4 @@ class Workload:
             measurement.host_forward = timing.host_time(forward, self.device)
             measurement.host_both = timing.host_time(steps[0], self.device)
         measurement.time, results = timing.device_time(steps, self.device)
-        self._check(results)
-
-
-def _results(output, modules, inputs, grad):
-    """The output, then the gradients of the inputs and of the parameters."""
-    leaves = [tensor for tensor in (*inputs, *modules.parameters()) if tensor.requires_grad]
-    return output.detach(), *torch.autograd.grad(output, leaves, grad)
+        self._expectation.check(results)

@@ -1,0 +1,38 @@
+"""Checks a layer's output and gradients against stock torch in fp32."""
+
+import copy
+
+import torch
+
+
+def results_of(output, modules, inputs, grad):
+    """The output, then the gradients of the inputs and of the parameters."""
+    leaves = [tensor for tensor in (*inputs, *modules.parameters()) if tensor.requires_grad]
+    return output.detach(), *torch.autograd.grad(output, leaves, grad)
+
+
+class Expectation:
+    """The results of a layer that ends in a ReLU, for the random incoming gradient `grad`.
+
+    `preactivation(modules, *inputs)` is the layer up to the ReLU in stock torch. `roundings` is the
+    error allowed, in units of the dtype's epsilon times a result's largest value.
+    """
+
+    def __init__(self, modules, inputs, preactivation, roundings=2):
+        epsilon = torch.finfo(inputs[0].dtype).eps
+        self._tolerance = roundings * epsilon
+        modules = copy.deepcopy(modules).float()
+        wide = [tensor.detach().float().requires_grad_(tensor.requires_grad) for tensor in inputs]
+        value = preactivation(modules, *wide)
+        # The mean makes the batch's terms in the gradient count. Next to the ReLU's kink, peers
+        # that round in between may fairly open another gate, so no gradient arrives there.
+        self.grad = torch.empty_like(value, dtype=inputs[0].dtype).normal_(0.5)
+        self.grad.mul_(value.detach().abs() > 8 * epsilon)
+        self._expected = results_of(value.relu(), modules, wide, self.grad.float())
+
+    def check(self, results):
+        for index, (actual, expected) in enumerate(zip(results, self._expected, strict=True)):
+            error = (actual - expected).abs_().max() / expected.abs().max()
+            if not error <= self._tolerance:
+                name = f"gradient {index}" if index else "the output"
+                raise AssertionError(f"{name} is off by {float(error):.2g} of its largest value")
