@@ -1,0 +1,70 @@
+"""The benchmarks run, on a GPU if there is one, and notice a wrong result."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import layers, timing, units
+from benchmarks.suites import RESNET50, resnet50_convolutions
+from benchmarks.workload import Peer
+
+ONE_SMALL_LAYER = ["--batch", "2", "--share", "11/12"]
+
+
+@pytest.fixture(autouse=True)
+def few_copies(monkeypatch):
+    monkeypatch.setattr(timing, "COLD_BYTES", 2e6)
+
+
+def test_the_suites_add_up_to_resnet50():
+    assert sum(layer.repeats for layer in RESNET50) == 49
+    assert resnet50_convolutions().total() == 53
+
+
+def test_layers(tmp_path, capsys):
+    layers.main([*ONE_SMALL_LAYER, "--memory", "--json", str(tmp_path / "layers.json")])
+    (row,) = json.loads((tmp_path / "layers.json").read_text())["tables"]["batch256"]
+    assert row["label"] == "2x2048x7x7+add"
+    assert all(result["time"] > 0 for result in row["peers"].values())
+    for peer in ("cudnn", "cuda"):
+        assert (
+            row["peers"][peer]["backends"] == [peer if torch.cuda.is_available() else "torch"] * 2
+        )
+    assert "auto against eager" in capsys.readouterr().out
+
+
+def test_a_wrong_result_fails_the_benchmark(monkeypatch):
+    def without_the_add(modules, input, residual):
+        return layers.fused(modules, input, residual * 0)
+
+    monkeypatch.setitem(layers.PEERS, "auto", lambda: Peer(without_the_add))
+    with pytest.raises(SystemExit, match="the output is off"):
+        layers.main([*ONE_SMALL_LAYER, "--peers", "auto"])
+
+
+@pytest.mark.parametrize(
+    ("comparison", "share", "peer", "plans"),
+    [
+        ("two-norms", "3/4", "once", 2),
+        ("synchronised", "11/12", "auto", 4),
+        ("resnet-unit", "2/23", "genstats", 3),
+    ],
+)
+def test_units(tmp_path, comparison, share, peer, plans):
+    path = tmp_path / "units.json"
+    units.main(["--comparisons", comparison, "--share", share, "--batch", "2", "--json", str(path)])
+    (row,) = json.loads(path.read_text())["tables"][comparison]
+    assert len(row["peers"][peer]["backends"]) == plans
+
+
+def test_a_short_soak():
+    """In a process of its own, since it counts all the plans and the memory there."""
+    options = ["--steps", "160", "--max-plans", "16", "--backend", "cuda"]
+    command, root = [sys.executable, "-m", "benchmarks.soak", *options], Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert " 0 evicted" not in result.stdout
