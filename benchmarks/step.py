@@ -313,13 +313,14 @@ def main(arguments=None):
     machine = describe_machine(device)
     if not options.prepare:
         print(machine, flush=True)
-    torch.compiler.config.recompile_limit = len(results) + 8  # models of a class share the limit
     if options.prepare or options.first_step:
         measure = prepare if options.prepare else first_step_in_fresh_process
         for result in results:
             attempt(result, measure, options, device)
     else:
-        measure_all(results, options, device)
+        # Models of one class share Dynamo's limit.
+        with torch.compiler.config.patch(recompile_limit=len(results) + 8):
+            measure_all(results, options, device)
     if not options.prepare:
         print_summary(results)
     if options.json:

@@ -14,7 +14,7 @@ from .._api import routing
 from .._api.functional import check_call
 from .._api.modules import PREFIXES, STOCK_FORWARDS, process_group, read_norm
 from .._problem import IDENTITY
-from .._torch_private import BatchNorm, check_input_rank
+from .._torch_private import BatchNorm, check_input_rank, has_dispatch_mode, has_global_hooks
 from . import dynamo
 
 _serial_numbers = itertools.count()
@@ -31,6 +31,13 @@ def checked_model(model: object) -> nn.Module:
             "fuse(model, inductor=True) does both"
         )
     return model
+
+
+def obstacle_to_capture() -> str | None:
+    """Why no model can run under Dynamo just now."""
+    if has_global_hooks():  # a captured graph would not notice them being added
+        return "global module hooks are registered"
+    return "a TorchDispatchMode is active" if has_dispatch_mode() else None
 
 
 class Capture:

@@ -1,7 +1,9 @@
 """The names private to TorchDynamo and `torch.compile`. Each is pinned by a test."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -25,14 +27,45 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
         torch._dynamo.register_backend(backend, name=name)
 
 
-def capture_settings(splits_for_ddp: bool) -> AbstractContextManager[Any]:
-    config = torch._dynamo.config
-    settings: AbstractContextManager[Any] = config.patch(
-        skip_nnmodule_hook_guards=False,  # or hooks added after the first call are ignored
-        recompile_limit=max(config.recompile_limit, MIN_RECOMPILE_LIMIT),
-        optimize_ddp=config.optimize_ddp if splits_for_ddp else False,
-    )
-    return settings
+class _CaptureSettings:
+    """Dynamo's settings for the length of a fused call.
+
+    Before torch made them per thread they held for the process. There the first of several
+    overlapping calls sets them and the last restores them.
+    """
+
+    def __init__(self) -> None:
+        entry = torch._dynamo.config._config["recompile_limit"]  # type: ignore[attr-defined]
+        self._are_per_thread = isinstance(entry.user_override, ContextVar)
+        self._lock = threading.Lock()
+        self._calls_running = 0
+        self._shared = ExitStack()
+
+    def __call__(self, splits_for_ddp: bool) -> AbstractContextManager[Any]:
+        config = torch._dynamo.config
+        patch: AbstractContextManager[Any] = config.patch(
+            skip_nnmodule_hook_guards=False,  # or hooks added after the first call are ignored
+            recompile_limit=max(config.recompile_limit, MIN_RECOMPILE_LIMIT),
+            optimize_ddp=config.optimize_ddp if splits_for_ddp else False,
+        )
+        return patch if self._are_per_thread else self._sharing(patch)
+
+    @contextmanager
+    def _sharing(self, patch: AbstractContextManager[Any]) -> Iterator[None]:
+        with self._lock:
+            if not self._calls_running:
+                self._shared.enter_context(patch)
+            self._calls_running += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._calls_running -= 1
+                if not self._calls_running:
+                    self._shared.close()
+
+
+capture_settings = _CaptureSettings()
 
 
 def compile_with_inductor(

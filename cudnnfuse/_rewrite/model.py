@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from .._torch_private import has_global_hooks, is_exporting, is_jit_tracing, is_transforming
+from .._torch_private import is_exporting, is_jit_tracing, is_transforming
 from . import dynamo
 from .backend import activity, compile_graph
-from .capture import Capture, checked_model
+from .capture import Capture, checked_model, obstacle_to_capture
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -78,8 +78,8 @@ class FusedCall:
         assert model is not None
         if _is_being_traced():
             return dynamo.call_as_written(model, args, kwargs)
-        if has_global_hooks():  # Dynamo does not notice them being added
-            self._warn_once(model, "global module hooks are registered")
+        if obstacle := obstacle_to_capture():
+            self._warn_once(model, obstacle)
             return dynamo.call_as_written(model, args, kwargs)
         before = activity.fused_graphs_run
         result = self._capture(model, args, kwargs)

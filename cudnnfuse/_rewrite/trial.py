@@ -11,14 +11,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from .._planning import PlanInfo, record
-from .._torch_private import BatchNorm, has_global_hooks
+from .._torch_private import BatchNorm
 from . import calls, spellings
 from .backend import rewrite
-from .capture import Capture, checked_model
+from .capture import Capture, checked_model, obstacle_to_capture
 from .report import Report, Row
 
 _NOT_SEEN = "it was not called, or ran outside the graphs that TorchDynamo captured"
-_GLOBAL_HOOKS = "global module hooks are registered"
 _CHANNELS_LAST = (
     "The data is channels-first. Channels-last is faster on a GPU, convolutions included: "
     "pass memory_format=torch.{} to .to() for the model and its inputs."
@@ -46,9 +45,9 @@ def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Re
     training needs every rank to call. Buffers, inputs and random state are left as they were.
     """
     checked_model(model)
-    if has_global_hooks():
+    if obstacle := obstacle_to_capture():
         names = [name for name, module in _named_modules(model) if isinstance(module, BatchNorm)]
-        return Report(tuple(Row(name, "", "", _GLOBAL_HOOKS) for name in names), ())
+        return Report(tuple(Row(name, "", "", obstacle) for name in names), ())
     copies: Any = map_aggregate(
         (example_inputs, example_kwargs), lambda x: x.clone() if isinstance(x, Tensor) else x
     )

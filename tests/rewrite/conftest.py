@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    """Graphs, and the sizes that Dynamo has seen change, would otherwise outlive a test."""
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """For tests that leave the backend to "auto"."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    """TF32 would put more error into a convolution than any test here allows."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

@@ -1,0 +1,110 @@
+"""Checkpointed blocks stay fused, and update their statistics once."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import cudnnfuse
+
+from .twins import BLOCK, Net, Twins, block, patterns, sample
+
+SELECTIVE = partial(create_selective_checkpoint_contexts, [torch.ops.aten.convolution.default])
+MODES = {
+    "reentrant": {"use_reentrant": True},
+    "non-reentrant": {"use_reentrant": False},
+    "selective": {"use_reentrant": False, "context_fn": SELECTIVE},
+}
+RECOMPUTED = dict.fromkeys(BLOCK, 2)
+
+
+def twins_of(body, plain_body, device="cpu", wrap=cudnnfuse.fuse, **settings):
+    """The stock twin has no checkpoint, which would make it count each batch twice."""
+    net = Net(body, settings=settings).to(device)
+    reference = copy.deepcopy(net)
+    reference.body = plain_body
+    return Twins(net, wrap, reference)
+
+
+def checkpointed(body, **options):
+    return lambda n, x: checkpoint(body, n, x, **options)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_checkpointed_block(target, mode, momentum):
+    twins = twins_of(checkpointed(block, **MODES[mode]), block, target.device, momentum=momentum)
+    for _ in range(2):
+        plans = twins.check(sample(device=target.device))
+        target.assert_ran(plans)
+        assert patterns(plans) == RECOMPUTED
+        assert patterns(plans, "backward") == BLOCK
+
+
+def test_nested_checkpoints():
+    inner = checkpointed(block, use_reentrant=False)
+    twins = twins_of(
+        checkpointed(lambda n, x: n.c(inner(n, x)).relu(), use_reentrant=False),
+        lambda n, x: n.c(block(n, x)).relu(),
+    )
+    assert patterns(twins.check(sample()), "backward") == {"bn+relu": 2, "bn+add+relu": 1}
+
+
+def test_one_block_checkpointed_twice():
+    once = checkpointed(block, use_reentrant=False)
+    twins = twins_of(lambda n, x: once(n, once(n, x)), lambda n, x: block(n, block(n, x)))
+    assert patterns(twins.check(sample()), "backward") == RECOMPUTED
+
+
+def test_recomputation_draws_the_same_random_numbers():
+    def body(n, x):
+        return block(n, F.dropout(x))
+
+    twins = twins_of(checkpointed(body, use_reentrant=False), body)
+    twins.model.double()
+    assert patterns(twins.check(sample(dtype=torch.float64))) == RECOMPUTED
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_a_checkpoint_around_the_fused_model(use_reentrant):
+    def wrap(net):
+        return partial(checkpoint, cudnnfuse.fuse(net), use_reentrant=use_reentrant)
+
+    assert patterns(twins_of(block, block, wrap=wrap).check(sample())) == RECOMPUTED
+
+
+def api_block(n, x):
+    return cudnnfuse.apply_bn(n.b, n.conv(cudnnfuse.apply_bn(n.a, x)), residual=x)
+
+
+def test_selective_checkpointing_of_eager_calls():
+    twins = twins_of(checkpointed(api_block, **MODES["selective"]), block, wrap=lambda net: net)
+    assert patterns(twins.check(sample())) == RECOMPUTED
+
+
+def test_selective_checkpointing_can_keep_the_fused_result():
+    keeping = partial(create_selective_checkpoint_contexts, [torch.ops.cudnnfuse.normalize.default])
+    body = checkpointed(api_block, use_reentrant=False, context_fn=keeping)
+    assert patterns(twins_of(body, block, wrap=lambda net: net).check(sample())) == BLOCK
+
+
+def test_a_checkpoint_inside_torch_compile():
+    wrap = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    twins = twins_of(checkpointed(api_block, use_reentrant=False), block, wrap=wrap)
+    assert patterns(twins.check(sample()), "backward") == BLOCK
+
+
+def test_a_checkpoint_around_torch_compile():
+    def wrap(net):
+        return partial(checkpoint, torch.compile(net, backend="aot_eager"), use_reentrant=False)
+
+    assert patterns(twins_of(api_block, block, wrap=wrap).check(sample())) == RECOMPUTED
+
+
+def test_a_checkpoint_under_inductor(device):
+    wrap = partial(cudnnfuse.fuse, inductor=True)
+    twins = twins_of(checkpointed(block, use_reentrant=False), block, device, wrap)
+    assert patterns(twins.check(sample(device=device)), "backward") == BLOCK

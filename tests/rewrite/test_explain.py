@@ -1,0 +1,100 @@
+"""`explain` names every batch norm, and leaves no trace."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import cudnnfuse
+
+from .test_patterns import stem_and_blocks
+from .twins import CHANNELS, Net, block, sample
+
+
+def patterns_by_name(report):
+    return {row.name: row.pattern for row in report.rows}
+
+
+def test_each_norm_has_its_pattern_and_backend(target):
+    net = Net(stem_and_blocks, stem=nn.BatchNorm2d(CHANNELS)).to(target.device)
+    with cudnnfuse.record() as plans:
+        report = cudnnfuse.explain(net, sample(device=target.device))
+    target.assert_ran(plans)
+    stem, both, last = [(plan.pattern, plan.backend, plan.reason) for plan in plans]
+    assert report.rows == (("a", *both), ("b", *both), ("c", *last), ("stem", *stem))
+    assert [stem[0], both[0], last[0]] == ["bn+relu+maxpool", "bn+bn+add+relu", "bn+add+relu"]
+    assert (report.fused, report.total, report.notes) == (4, 4, ())
+
+
+def test_it_changes_nothing(device):
+    net = Net(lambda n, x: block(n, F.dropout(x.mul_(2))), settings={"momentum": None}).to(device)
+    x = sample(device=device)
+    generator = torch.cuda if device == "cuda" else torch
+    buffers, before = list(net.buffers()), copy.deepcopy([x, *net.buffers()])
+    random_state = generator.get_rng_state()
+    assert cudnnfuse.explain(net, x).fused == 2
+    assert torch.equal(generator.get_rng_state(), random_state)
+    assert all(map(torch.equal, [x, *net.buffers()], before))
+    assert all(a is b for a, b in zip(net.buffers(), buffers, strict=True))
+    with cudnnfuse.record() as plans:
+        net(x)
+    assert plans == []
+
+
+def test_buffers_survive_a_failing_model():
+    def failing(n, x):
+        n.a(x)
+        raise KeyError("from the model")
+
+    net = Net(failing)
+    before = copy.deepcopy(list(net.buffers()))
+    with pytest.raises(KeyError, match="from the model"):
+        cudnnfuse.explain(net, sample())
+    assert all(map(torch.equal, net.buffers(), before))
+
+
+def test_it_says_why_a_norm_is_left_alone():
+    net = Net(lambda n, x: n.b(n.a(x.transpose(1, 2)).contiguous()), rank=3)
+    report = cudnnfuse.explain(net, sample((3, 5, CHANNELS), channels_last=False))
+    transposed, bare, unused = report.rows
+    assert (report.fused, report.total, bare.pattern) == (1, 3, "bn")
+    assert "transposed" in transposed.reason
+    assert "not called" in unused.reason
+    assert str(report).count("left alone") == 2
+    assert "1 of 3 batch norms" in str(report)
+
+
+def test_it_recommends_channels_last():
+    report = cudnnfuse.explain(Net(block), sample(channels_last=False))
+    assert "memory_format=torch.channels_last " in report.notes[0]
+    assert "Channels-last is faster" in str(report)
+
+
+def test_blocks_that_share_a_graph_are_told_apart():
+    def with_a_graph_break(n, x):
+        torch._dynamo.graph_break()
+        return n.c(block(n, x))
+
+    model = cudnnfuse.fuse(nn.Sequential(Net(with_a_graph_break), Net(with_a_graph_break)))
+    own = {"a": "bn+relu", "b": "bn+add+relu", "c": "bn"}
+    expected = {f"{index}.{name}": own[name] for index in range(2) for name in own}
+    assert patterns_by_name(cudnnfuse.explain(model, sample())) == expected
+
+
+def test_norms_that_are_unusual_to_find():
+    def body(n, x):
+        x = checkpoint(n.a, x, use_reentrant=False)
+        x = cudnnfuse.apply_bn(n.b, n.b(x).relu(), activation="silu")
+        return F.batch_norm(n.c(x).relu(), None, None, n.conv.bias, training=True)
+
+    net = Net(body, c=nn.BatchNorm2d(CHANNELS, affine=False, track_running_stats=False))
+    expected = {"a": "bn", "b": "bn+relu, bn+silu", "c": "bn+relu", "conv (bias)": "bn"}
+    assert patterns_by_name(cudnnfuse.explain(net, sample())) == expected
+
+
+def test_a_lazy_model_is_refused():
+    with pytest.raises(ValueError, match="lazy"):
+        cudnnfuse.explain(nn.Sequential(nn.LazyBatchNorm2d()), sample())

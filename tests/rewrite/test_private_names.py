@@ -1,0 +1,124 @@
+"""Pins what the rewrite and the routing assume about names private to torch."""
+
+import inspect
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from cudnnfuse import _torch_private as private
+from cudnnfuse._rewrite import dynamo
+
+from .test_checkpoints import SELECTIVE
+from .twins import Net, block, sample
+
+
+def captured(function, *inputs):
+    modules = []
+
+    def keeping(module, _):
+        modules.append(module)
+        return module
+
+    torch.compile(function, backend=keeping)(*inputs)
+    return modules
+
+
+def test_exporting_is_told_from_compiling():
+    class Probe(nn.Module):
+        def forward(self, x):
+            return x + int(private.is_exporting())
+
+    x = torch.zeros(())
+    assert Probe()(x) == torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 0
+    for strict in (False, True):
+        assert torch.export.export(Probe(), (x,), strict=strict).module()(x) == 1
+
+
+def test_dispatch_modes_and_global_hooks_are_seen():
+    assert not private.has_dispatch_mode()
+    assert not private.has_global_hooks()
+    with FlopCounterMode(display=False):
+        assert private.has_dispatch_mode()
+        assert private.has_global_hooks()
+
+
+def test_a_group_is_found_by_its_name():
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        group = torch.distributed.group.WORLD
+        assert private.group_named(group.group_name) is group
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_the_override_replaces_the_call_alone():
+    model, x = nn.ReLU(), torch.tensor(-1.0)
+    assert dynamo.call_override(model) is None
+    dynamo.set_call_override(model, torch.abs)
+    assert (model(x), dynamo.call_as_written(model, (x,), {})) == (1, 0)
+
+
+def test_all_modules_finds_what_torch_does():
+    model = nn.Sequential(Net(block), nn.ReLU())
+    assert set(dynamo.all_modules(model)) == set(model.modules())
+
+
+def test_capture_settings_are_restored():
+    def read():
+        config = torch._dynamo.config
+        return config.skip_nnmodule_hook_guards, config.recompile_limit, config.optimize_ddp
+
+    before = read()
+    with dynamo.capture_settings(splits_for_ddp=False):
+        assert read() == (False, dynamo.MIN_RECOMPILE_LIMIT, False)
+    assert read() == before
+
+
+def test_examples_show_aliases_and_callers():
+    net = Net(lambda n, x: (n.conv(x), x.relu_(), x[0]))
+    (module,) = captured(net, sample())
+    fresh, in_place, view = module.graph.output_node().args[0]
+    x = dynamo.example(in_place.args[0])
+    assert dynamo.stands_for_plain_tensor(x)
+    assert not dynamo.stands_for_plain_tensor(sample())
+    shares = [
+        dynamo.storage_id(dynamo.example(node)) == dynamo.storage_id(x)
+        for node in (fresh, in_place, view)
+    ]
+    assert shares == [False, True, True]
+    assert dynamo.calling_module_id(fresh) == id(net.conv)
+    assert dynamo.file_of_graph_break(module) is None
+
+
+def test_mutating_operators_are_known():
+    aten = torch.ops.aten
+    targets = aten.add_.Tensor, aten.add_, torch.ops.higher_order.cond, aten.add.Tensor, torch.add
+    assert list(map(dynamo.may_hide_writes, targets)) == [True, True, True, False, False]
+
+
+def test_a_checkpoint_arrives_as_one_node():
+    def selective(x):
+        return checkpoint(torch.sin, x, use_reentrant=False, context_fn=SELECTIVE)
+
+    (module,) = captured(selective, sample())
+    (node,) = filter(dynamo.is_checkpoint, module.graph.nodes)
+    assert dynamo.checkpoint_context_fn(getattr(module, node.args[0].target)).args == SELECTIVE.args
+
+
+def test_a_graph_break_names_its_file():
+    def broken(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y
+
+    assert dynamo.file_of_graph_break(captured(broken, sample())[0]) == inspect.getfile(broken)
+
+
+def test_symbolic_tracing_is_seen():
+    seen = []
+    torch.fx.symbolic_trace(lambda x: seen.append(dynamo.is_fx_symbolic_tracing()))
+    assert (seen, dynamo.is_fx_symbolic_tracing()) == ([True], False)

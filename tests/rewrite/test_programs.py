@@ -1,0 +1,60 @@
+"""The samples and the benchmark that show `fuse`."""
+
+import json
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import step
+
+SAMPLES = Path(__file__).parents[2] / "samples"
+
+
+def run_sample(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name])
+    runpy.run_path(str(SAMPLES / name), run_name="__main__")
+    return capsys.readouterr().out
+
+
+def losses(text):
+    return map(float, re.search(r"loss: ([\d.]+) \D+ ([\d.]+) ", text).groups())
+
+
+def test_fusing_a_torchvision_model(monkeypatch, capsys):
+    text = run_sample("fuse_torchvision.py", monkeypatch, capsys)
+    assert "20 of 20 batch norms" in text
+    fused, stock = losses(text)
+    assert fused == pytest.approx(stock, rel=1e-2)
+
+
+def test_the_cuda_graph_sample_says_that_it_needs_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "need a GPU" in run_sample("cuda_graph_step.py", monkeypatch, capsys)
+
+
+@pytest.mark.gpu
+def test_a_step_in_a_cuda_graph(monkeypatch, capsys):
+    text = run_sample("cuda_graph_step.py", monkeypatch, capsys)
+    first, last = losses(text)
+    assert last < first
+    assert "first batch norm: 43" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["--profile", "--prepare", "--first-step"])
+def test_the_step_benchmark(mode, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # restored afterwards
+    file = tmp_path / "results.json"
+    options = ["--models=resnet18", "--batches=8", "--size=32", "--steps=1", f"--json={file}"]
+    step.main([*options, mode, "--peers", "eager", "fused"])
+    results = json.loads(file.read_text())["results"]
+    assert [(result["peer"], result["failure"]) for result in results] == [
+        ("eager", ""),
+        ("fused", ""),
+    ]
+    assert all(result["first_step_s"] > 0 for result in results)
+    assert bool(results[1]["kernels"]) == (mode == "--profile")

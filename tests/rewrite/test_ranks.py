@@ -1,0 +1,97 @@
+"""Two real ranks: DDP and SyncBatchNorm stay fused, and equal one process on the joined batch."""
+
+import copy
+from datetime import timedelta
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import cudnnfuse
+
+from .twins import CHANNELS, Net, assert_close, assert_ran_on, assert_same_state, patterns, sample
+
+RANKS = 2
+PATTERNS = {"bn+relu": 1, "bn+bn+add+relu": 1}
+convert = nn.SyncBatchNorm.convert_sync_batchnorm
+
+
+def projecting(n, x):
+    y = n.a(x).relu()
+    return (n.b(n.conv(y)) + n.c(y)).relu()
+
+
+def fused_calls(plans):
+    return patterns(plan for plan in plans if plan.op == "batch_norm_act")
+
+
+def check_synchronised(rank, device, wrap, shares, body=projecting):
+    torch.manual_seed(0)
+    net = Net(body).to(device)
+    stock = copy.deepcopy(net).double()
+    stock.body = projecting
+    model = wrap(net)
+    for sizes in shares:
+        x, grad = (sample((sum(sizes), CHANNELS, 3, 2), device) for _ in range(2))
+        expected = stock(x.double())
+        expected.backward(grad.double())
+        with cudnnfuse.record() as plans:
+            output = model(x.split(sizes)[rank].clone())
+            output.backward(grad.split(sizes)[rank])
+        assert fused_calls(plans) == PATTERNS
+        if sizes[rank]:
+            assert_ran_on(device, plans)
+        assert_close(output, expected.split(sizes)[rank])
+        for parameter in net.parameters():
+            dist.all_reduce(parameter.grad)
+        assert_same_state(net, stock)
+        net.zero_grad()
+        stock.zero_grad()
+    if rank == 0:  # alone, so a collective would hang
+        assert_close(model.eval()(x), stock.eval()(x.double()))
+
+
+def check_ddp(rank, device, wrap):
+    """Two calls before backward, between which DDP rewrites the buffers."""
+    torch.manual_seed(0)
+    net = Net(projecting).to(device)
+    stock = DistributedDataParallel(copy.deepcopy(net).double())
+    model = wrap(net)
+    torch.manual_seed(rank)
+    for _ in range(2):
+        batches = [sample(device=device) for _ in range(2)]
+        with cudnnfuse.record() as plans:
+            sum(model(x).sin().sum() for x in batches).backward()
+        sum(stock(x.double()).sin().sum() for x in batches).backward()
+        assert fused_calls(plans) == dict.fromkeys(PATTERNS, 2)
+        assert_same_state(net, stock.module)
+
+
+def with_the_api(n, x):
+    y = cudnnfuse.apply_bn(n.a, x)
+    return cudnnfuse.apply_bn(n.b, n.conv(y), residual=y, residual_bn=n.c)
+
+
+def run_rank(rank, device, store):
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    dist.init_process_group(
+        "gloo", f"file://{store}", timedelta(seconds=180), world_size=RANKS, rank=rank
+    )
+    fuse, whole_graph = cudnnfuse.fuse, partial(torch.compile, backend="aot_eager", fullgraph=True)
+    check = partial(check_synchronised, rank, device)
+    check(lambda net: fuse(convert(net)), [(3, 2), (4, 0)])
+    check(lambda net: convert(fuse(net), dist.new_group()), [(1, 1)])
+    check(lambda net: whole_graph(convert(net)), [(3, 2)], with_the_api)
+    check_ddp(rank, device, lambda net: DistributedDataParallel(fuse(net)))
+    check_ddp(rank, device, lambda net: fuse(DistributedDataParallel(net)))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_two_ranks(device, tmp_path):
+    """Each rank makes its own assertions. On a GPU they share it, through gloo."""
+    torch.multiprocessing.spawn(run_rank, (device, tmp_path / "store"), RANKS)

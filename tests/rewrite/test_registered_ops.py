@@ -1,0 +1,264 @@
+"""The public API under torch.compile, dispatch modes and export."""
+
+import copy
+import json
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import cudnnfuse
+from cudnnfuse._autograd import passes, registered
+from cudnnfuse._autograd.registered.fused import Fusion
+from cudnnfuse._problem import IDENTITY, RELU, Activation, Norm, Window
+from tests.support.oracle import assert_rounded_once
+
+from .twins import CHANNELS, Net, Twins, assert_close, assert_same_state, patterns, sample
+
+ops = torch.ops.cudnnfuse
+whole_graph = partial(torch.compile, backend="aot_eager", fullgraph=True)
+
+
+def on_tensors(n, x):
+    a = n.a
+    arguments = a.running_mean, a.running_var, a.weight, a.bias, a.training, a.momentum, a.eps
+    return cudnnfuse.batch_norm_act(
+        x, *arguments, residual=x * 2, activation="silu", num_batches_tracked=a.num_batches_tracked
+    )
+
+
+def on_modules(n, x):
+    return cudnnfuse.apply_bn(n.a, x, residual=n.conv(x), residual_bn=n.b)
+
+
+def as_a_unit(n, x):
+    return cudnnfuse.resnet_unit(n.conv, n.a, x, residual=x)
+
+
+def in_stages(n, x):
+    a = n.a
+    arguments = a.running_mean, a.running_var, a.weight, a.bias, a.momentum, a.eps
+    stats = cudnnfuse.bn_stats(x)
+    folded = cudnnfuse.bn_finalize(stats, *arguments, num_batches_tracked=a.num_batches_tracked)
+    return cudnnfuse.scale_bias_add_relu(x, folded.scale, a.bias, mean=folded.mean, residual=x)
+
+
+CALLS = {
+    on_tensors: (lambda n, x: F.silu(n.a(x) + x * 2), {"bn+add+silu": 1}),
+    on_modules: (lambda n, x: F.relu(n.a(x) + n.b(n.conv(x))), {"bn+bn+add+relu": 1}),
+    as_a_unit: (lambda n, x: F.relu(n.a(n.conv(x)) + x), {"bn+add+relu": 1}),
+    in_stages: (lambda n, x: F.relu(n.a(x) + x), {"stats": 1, "scale+add+relu": 1}),
+}
+every_call = pytest.mark.parametrize("body", CALLS)
+
+
+def twins_of(body, wrap, device="cpu", training=True, **settings):
+    net = Net(body, settings=settings).train(training).to(device)
+    reference = copy.deepcopy(net)
+    reference.body = CALLS[body][0]
+    return Twins(net, wrap, reference)
+
+
+@every_call
+def test_one_graph_on_each_backend(target, body):
+    twins = twins_of(body, whole_graph, target.device)
+    plans = twins.check(sample(device=target.device))
+    target.assert_ran(plans)
+    assert patterns(plans) == patterns(plans, "backward") == CALLS[body][1]
+
+
+@every_call
+def test_dynamic_shapes_and_the_cumulative_average(body):
+    twins = twins_of(body, partial(whole_graph, dynamic=True), momentum=None)
+    twins.check(sample((4, CHANNELS, 6, 5)))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert patterns(twins.check(sample((3, CHANNELS, 7, 9)))) == CALLS[body][1]
+
+
+@pytest.mark.parametrize("body", [on_tensors, on_modules])
+def test_eval_and_channels_first(body):
+    plans = twins_of(body, whole_graph, training=False).check(sample(channels_last=False))
+    assert patterns(plans) == CALLS[body][1]
+
+
+def test_inductor(device):
+    def everything(n, x):
+        return on_modules(n, x), in_stages(n, x)
+
+    net = Net(everything, settings={"momentum": None}).to(device)
+    reference = copy.deepcopy(net)
+    reference.body = lambda n, x: (CALLS[on_modules][0](n, x), CALLS[in_stages][0](n, x))
+    twins = Twins(net, partial(torch.compile, fullgraph=True), reference)
+    for _ in range(2):
+        plans = twins.check(sample(device=device))
+        assert patterns(plans) == CALLS[on_modules][1] | CALLS[in_stages][1]
+
+
+def test_autocast_and_the_module(target):
+    net = Net(lambda n, x: n.layer(x, n.conv(x) * 0)).to(target.device)
+    net.layer = cudnnfuse.BatchNormAct(net.a)
+    x = sample(device=target.device, dtype=torch.bfloat16)
+    expected = copy.deepcopy(net.a).double()(x.double()).relu()
+    with torch.autocast(target.device, torch.bfloat16), cudnnfuse.record() as plans:
+        output = whole_graph(net)(x)
+    output.sum().backward()
+    target.assert_ran(plans)
+    assert output.dtype == torch.bfloat16
+    assert net.a.weight.grad.dtype == torch.float32
+    assert_rounded_once(output, expected)
+
+
+def test_an_empty_batch_leaves_the_statistics_alone():
+    net = Net(lambda n, x: (cudnnfuse.apply_bn(n.a, x), in_stages(n, x)))
+    before = copy.deepcopy(net.a)
+    outputs = whole_graph(net)(sample((0, CHANNELS, 2, 2)))
+    assert [output.shape for output in outputs] == [(0, CHANNELS, 2, 2)] * 2
+    assert torch.equal(net.a.running_mean, before.running_mean)
+    assert torch.equal(net.a.running_var, before.running_var)
+    assert net.a.num_batches_tracked == before.num_batches_tracked + 2
+
+
+@pytest.mark.parametrize("wrap", [whole_graph, cudnnfuse.fuse], ids=["compile", "fuse"])
+def test_backward_follows_the_setting_that_forward_saw(wrap, device, monkeypatch):
+    seen, prepare = [], passes.prepare
+
+    def spying(problem, settings):
+        seen.append((problem.direction, settings.backend))
+        return prepare(problem, settings)
+
+    call = wrap(Net(on_modules).to(device))
+    call(sample(device=device))
+    monkeypatch.setattr(passes, "prepare", spying)
+    with cudnnfuse.use_backend("torch"):
+        output = call(sample(device=device))
+    with cudnnfuse.use_backend("cuda"):
+        output.sum().backward()
+    assert seen == [("forward", "torch"), ("backward", "torch")]
+
+
+FUSIONS = {
+    "relu": (False, RELU, None, ["batch"]),
+    "frozen": (False, IDENTITY, None, ["running"]),
+    "add": (True, RELU, None, ["batch"]),
+    "add alone": (True, IDENTITY, None, ["batch"]),
+    "two norms": (True, Activation("silu"), None, ["batch", "running"]),
+    "given": (True, Activation("leaky_relu", 0.1), None, ["given", "given"]),
+    "pool": (False, RELU, Window((3, 3), (2, 2), (1, 1)), ["batch"]),
+}
+
+
+def vector(device, requires_grad=False):
+    return (torch.rand(CHANNELS, device=device) + 0.5).requires_grad_(requires_grad)
+
+
+@pytest.mark.parametrize(
+    ("name", "channels_last"), [*((name, True) for name in FUSIONS), ("add", False)]
+)
+def test_opcheck_normalize(device, name, channels_last):
+    has_residual, activation, pool, sources = FUSIONS[name]
+    x, residual = (sample(device=device, channels_last=channels_last) for _ in range(2))
+    vectors = [None] * 8
+    for index, source in enumerate(sources):
+        mean = None if source == "batch" else vector(device, source == "given")
+        var = vector(device) if source == "running" else None
+        vectors[4 * index : 4 * index + 4] = vector(device, True), vector(device, True), mean, var
+    described = [(source, 1e-5, "") for source in sources]
+    fusion = json.dumps(Fusion(channels_last, has_residual, activation, pool, described))
+    inputs = x.requires_grad_(), residual.requires_grad_() if has_residual else None
+    results = torch.library.opcheck(ops.normalize.default, (*inputs, *vectors, fusion))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("gradients", [1, 2])
+def test_opcheck_normalize_backward(device, gradients):
+    x, residual, *grads = (sample(device=device) for _ in range(2 + gradients))
+    vectors = [vector(device), vector(device), *[None] * 6]
+    fusion = json.dumps(Fusion(True, True, RELU, None, [("batch", 1e-5, "")]))
+    reserve = ops.normalize(x, residual, *vectors, fusion)[1]
+    arguments = grads, x, None, None, reserve, None, vectors, fusion
+    results = torch.library.opcheck(ops.normalize_backward.default, arguments)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_opcheck_the_other_ops(device):
+    x, counter = sample(device=device), torch.tensor(3, device=device)
+    a, b, c, d = (vector(device) for _ in range(4))
+    norm = Norm("batch", vector(device, True), None, a, b, counter, None, 1e-5)
+    for op, arguments in {
+        ops.moments.default: (x.clone().requires_grad_(),),
+        ops.moments_backward.default: (a, b, x, c),
+        ops.update_running.default: (a, b, counter, c, d, None, None),
+        ops.fused_norm.default: registered.pack(x, None, (norm,), RELU, None),
+    }.items():
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@every_call
+def test_fake_tensors_run_no_plan(body):
+    with FakeTensorMode(), cudnnfuse.record() as plans:
+        a, b = nn.BatchNorm2d(CHANNELS), nn.BatchNorm2d(CHANNELS)
+        x = torch.empty(4, 6, 5, CHANNELS).movedim(-1, 1).requires_grad_()
+        output = body(SimpleNamespace(a=a, b=b, conv=nn.Conv2d(CHANNELS, CHANNELS, 1)), x)
+        output.sum().backward()
+    assert plans == []
+    assert output.shape == x.grad.shape == x.shape
+    assert body is as_a_unit or output.stride() == x.stride()
+
+
+@every_call
+def test_second_derivatives_through_the_ops(body):
+    twins, x = twins_of(body, partial(torch.compile, backend="eager", fullgraph=True)), sample()
+    for call, dtype in ((twins.call, torch.float32), (twins.stock, torch.float64)):
+        leaf = x.to(dtype, copy=True).requires_grad_()
+        (grad,) = torch.autograd.grad(call(leaf).sin().sum(), leaf, create_graph=True)
+        grad.square().sum().backward()
+    assert_same_state(*twins)
+
+
+def test_a_compiled_jvp_has_the_right_tangent():
+    def fused(x):
+        return cudnnfuse.batch_norm_act(x, None, None, training=True, activation="silu")
+
+    def written_out(x):
+        var, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
+        return F.silu((x - mean) * (var + 1e-5).rsqrt())
+
+    x, direction = sample(channels_last=False).clone(), sample(channels_last=False).clone()
+    tangent = whole_graph(lambda x, v: torch.func.jvp(fused, (x,), (v,))[1])(x, direction)
+    assert_close(tangent, torch.func.jvp(written_out, (x.double(),), (direction.double(),))[1])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(("body", "training"), [(on_modules, False), (in_stages, True)])
+def test_export_sees_plain_operations(body, training, strict):
+    twins, x = twins_of(body, lambda net: net, training=training), sample()
+    program = torch.export.export(twins.model, (x,), strict=strict)
+    assert not any("cudnnfuse" in str(node.target) for node in program.graph.nodes)
+    assert_close(program.module()(x), twins.stock(x.double()))
+
+
+def test_jit_trace_sees_plain_operations():
+    twins, x = twins_of(on_modules, lambda net: net, training=False), sample()
+    traced = torch.jit.trace(twins.model, sample())
+    kinds = {node.kind().partition("::")[0] for node in traced.inlined_graph.nodes()}
+    assert kinds == {"aten", "prim"}
+    assert "PythonOp" not in str(traced.inlined_graph)
+    assert_close(traced(x), twins.stock(x.double()))
+
+
+def test_import_and_eager_calls_leave_dynamo_unloaded():
+    script = (
+        "import sys, torch, cudnnfuse;"
+        "cudnnfuse.apply_bn(torch.nn.BatchNorm1d(2), torch.randn(3, 2)).sum().backward();"
+        "print('torch._dynamo' in sys.modules, torch.cuda.is_initialized())"
+    )
+    output = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert output.stdout.split() == ["False", "False"]

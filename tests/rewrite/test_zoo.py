@@ -1,0 +1,184 @@
+"""Real networks match their stock selves, and every one of their batch norms is fused."""
+
+import copy
+from typing import NamedTuple
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import torchvision
+from sklearn.datasets import load_digits
+from torch import nn
+from torchvision.models.resnet import BasicBlock
+from torchvision.ops import StochasticDepth
+
+import cudnnfuse
+
+from .twins import assert_ran_on, patterns, sample
+
+RESNET = {"bn+relu+maxpool": 1, "bn+relu": 32, "bn+bn+add+relu": 4, "bn+add+relu": 12}
+
+
+class Network(NamedTuple):
+    name: str
+    in_a_pattern: int
+    norms: int
+    calls: dict
+
+    def build(self):
+        library, _, name = self.name.partition("/")
+        if library == "timm":
+            return timm.create_model(name, num_classes=10)
+        extras = {"weights_backbone": None} if name.startswith("deeplab") else {}
+        return torchvision.models.get_model(name, num_classes=10, **extras)
+
+
+def network(*fields, slow=True):
+    return pytest.param(Network(*fields), id=fields[0], marks=[pytest.mark.slow] * slow)
+
+
+networks = pytest.mark.parametrize(
+    "network",
+    [
+        network("torchvision/resnet50", 53, 53, RESNET, slow=False),
+        network(
+            "torchvision/mobilenet_v2", 45, 52, {"bn+relu6": 35, "bn+add": 10, "bn": 7}, slow=False
+        ),
+        network(
+            "torchvision/regnet_y_400mf",
+            53,
+            53,
+            {"bn+relu": 33, "bn+bn+add+relu": 4, "bn+add+relu": 12},
+        ),
+        network("torchvision/densenet121", 121, 121, {"bn+relu+maxpool": 1, "bn+relu": 120}),
+        network("torchvision/efficientnet_b0", 33, 49, {"bn+silu": 33, "bn": 16}),
+        network(
+            "torchvision/shufflenet_v2_x1_0",
+            37,
+            56,
+            {"bn+relu+maxpool": 1, "bn+relu": 36, "bn": 19},
+        ),
+        network("torchvision/deeplabv3_resnet50", 60, 60, RESNET | {"bn+relu": 39}),
+        network("timm/resnet50", 53, 53, RESNET),
+        network("timm/efficientnet_b0", 42, 49, {"bn+silu": 33, "bn+add": 9, "bn": 7}),
+    ],
+)
+
+
+def train_step(model, optimizer, images):
+    """The output, the gradients and the buffers of one step, each as one fp64 vector."""
+    torch.manual_seed(1)
+    optimizer.zero_grad()
+    output = model(images.to(next(model.parameters()).dtype))
+    output = output["out"] if isinstance(output, dict) else output
+    labels = torch.randint(10, output[:, 0].shape).to(output.device)
+    F.cross_entropy(output, labels).backward()
+    optimizer.step()
+    groups = [output], [p.grad for p in model.parameters()], model.buffers()
+    return [torch.cat([each.detach().double().flatten() for each in group]) for group in groups]
+
+
+def with_optimizers(*models):
+    return [(model, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)) for model in models]
+
+
+def assert_all_fused(network, plans):
+    assert patterns(plans) == patterns(plans, "backward") == network.calls
+    norms = sum(pattern.count("bn") * count for pattern, count in patterns(plans).items())
+    assert (norms - patterns(plans).get("bn", 0), norms) == (network.in_a_pattern, network.norms)
+
+
+@networks
+def test_three_steps_in_fp64(network):
+    stock = network.build().to(torch.float64, memory_format=torch.channels_last)
+    fused, reference = with_optimizers(cudnnfuse.fuse(copy.deepcopy(stock)), stock)
+    for _ in range(3):
+        images = sample((3, 3, 40, 40))
+        with cudnnfuse.record() as plans:
+            results = train_step(*fused, images)
+        assert_all_fused(network, plans)
+        for actual, expected in zip(results, train_step(*reference, images), strict=True):
+            assert (actual - expected).abs().max() <= 1e-6 * expected.abs().max()
+
+
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+@networks
+def test_three_steps_in_fp32(network, device):
+    """Rounding flips a few ReLUs, and a deep net amplifies each flip. So every step starts from
+    the reference's state, and gradients are judged as a whole, beside stock torch's own error."""
+    stock = network.build().to(device, memory_format=torch.channels_last)
+    for module in stock.modules():
+        if isinstance(module, (nn.Dropout, StochasticDepth)) and module.p:
+            module.p = 1e-12  # the same graph, without masks that depend on the dtype
+    fused, stock, exact = with_optimizers(
+        cudnnfuse.fuse(copy.deepcopy(stock)), stock, copy.deepcopy(stock).double()
+    )
+    for _ in range(3):
+        images = sample((8, 3, 64, 64), device)
+        for model, _ in (fused, stock):
+            model.load_state_dict(exact[0].state_dict())
+        with cudnnfuse.record() as plans:
+            output, gradients, buffers = train_step(*fused, images)
+        assert_ran_on(device, plans)
+        assert_all_fused(network, plans)
+        exact_output, exact_gradients, exact_buffers = train_step(*exact, images)
+        torch.testing.assert_close(
+            output, exact_output, rtol=0, atol=1e-3 * exact_output.abs().max().item()
+        )
+        torch.testing.assert_close(buffers, exact_buffers, rtol=1e-3, atol=1e-4)
+        stock_error = (train_step(*stock, images)[1] - exact_gradients).norm()
+        assert (
+            gradients - exact_gradients
+        ).norm() <= 2 * stock_error + 0.05 * exact_gradients.norm()
+
+
+@pytest.mark.slow
+def test_pretrained_logits():
+    """Downloads its weights."""
+    stock = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    model = cudnnfuse.fuse(copy.deepcopy(stock).to(memory_format=torch.channels_last))
+    images = sample((2, 3, 96, 96))
+    with torch.no_grad(), cudnnfuse.record() as plans:
+        logits, expected = model(images), stock.double()(images.double())
+    calls = {"bn+relu+maxpool": 1, "bn+relu": 8, "bn+bn+add+relu": 3, "bn+add+relu": 5}
+    assert patterns(plans) == calls
+    torch.testing.assert_close(logits.double(), expected, rtol=0, atol=1e-4)
+
+
+def digits_accuracy(model, device):
+    digits = load_digits()
+    order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0))
+    images = torch.tensor(digits.images / 8 - 1).float()[order, None].expand(-1, 3, -1, -1)
+    images = images.to(device).contiguous(memory_format=torch.channels_last)
+    labels = torch.tensor(digits.target)[order].to(device)
+    batches, epochs, held_out = 22, 5, slice(22 * 64, None)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, batches * epochs)
+    for step in range(batches * epochs):
+        batch = slice(step % batches * 64, (step % batches + 1) * 64)
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss = F.cross_entropy(model(images[batch]), labels[batch])
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+    with torch.no_grad():
+        return (model.eval()(images[held_out]).argmax(1) == labels[held_out]).float().mean().item()
+
+
+def test_training_on_the_digits(device):
+    shortcut = nn.Sequential(nn.Conv2d(16, 32, 1, bias=False), nn.BatchNorm2d(32))
+    stock = nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *(BasicBlock(16, 32, downsample=shortcut), BasicBlock(32, 32)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)),
+    ).to(device, memory_format=torch.channels_last)
+    with cudnnfuse.record() as plans:
+        accuracy = digits_accuracy(cudnnfuse.fuse(copy.deepcopy(stock)), device)
+    assert_ran_on(device, plans)
+    assert set(patterns(plans)) == set(RESNET)
+    assert accuracy >= max(digits_accuracy(stock, device) - 0.02, 0.96)
