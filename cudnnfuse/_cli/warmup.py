@@ -118,7 +118,7 @@ def _problems_of_model(
         raise
     except Exception as error:
         size = "x".join(map(str, workload.input_size))
-        message = f"it fails on --input-size {size} with {models.summary(error)}"
+        message = f"a step with --input-size {size} raised {models.summary(error)}"
         raise InputError(f"--model {options.model}: {message}") from error
 
 

@@ -67,14 +67,15 @@ def _read_text(path: Path) -> str:
     text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
     if "\0" in text:
         raise InputError("not a text file in UTF-8; save it as UTF-8")
-    return re.sub(r"\r+\n|\r", "\n", text)
+    text = re.sub(r"\r+\n|\r", "\n", text)
+    return re.sub(r"[^\S\n]|\ufeff", " ", text)  # pasted no-break spaces, and joined files' marks
 
 
 def _rows_of(text: str) -> list[object]:
     try:
         values = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid TOML: {error}") from None
+        raise InputError(f"not valid TOML: {error}{_quoted_line(text, error)}") from None
     # The version first: a later one may have keys that this one does not know.
     heading = Table(
         {key: values.pop(key) for key in list(values) if key.lower() == "version"}, _KEYS
@@ -82,13 +83,19 @@ def _rows_of(text: str) -> list[object]:
     if (version := heading.take("version", parse_integer, VERSION)) != VERSION:
         raise InputError(f"version {version} needs a later cudnnfuse; this one reads {VERSION}")
     document = Table(values, _KEYS)
-    rows = document.take("problem", _parse_rows, [])
+    rows: list[object] = document.take("problem", _parse_rows, [])
     document.check_all_taken("a manifest, as it is spelled")
     if not rows:
         raise InputError("it lists no [[problem]]")
     if len(rows) > MAX_ROWS:
         raise InputError(f"a manifest may have at most {MAX_ROWS:,} rows, not {len(rows):,}")
     return rows
+
+
+def _quoted_line(text: str, error: Exception) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    lines = text.split("\n")
+    return f": {shown(lines[int(place[1]) - 1].strip())}" if place else ""
 
 
 def _parse_rows(value: object) -> list[object]:

@@ -15,7 +15,7 @@ from torch import nn
 from .._problem import Problem, as_dense
 from .rehearsal import fused_twin, rehearse
 from .spelling import InputError, unknown
-from .wide_convolutions import WideConvolutions
+from .wide_convolutions import wide_convolutions
 
 # The smallest batch sizes that behave like any other: at 1, dimensions broadcast and vanish.
 PROBE_BATCHES = (2, 3)
@@ -113,7 +113,7 @@ def predicted_problems(
 
     @cache
     def step(batch: int) -> list[Problem]:
-        with WideConvolutions():
+        with wide_convolutions():
             return _step(model, workload, device, batch)
 
     problems: list[Problem] = []

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
 
@@ -22,7 +23,8 @@ def shown(value: object) -> str:
 
 
 def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.casefold()).removeprefix("torch.").removeprefix("nn.")
+    plain = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"[\s_-]", "", plain).removeprefix("torch.").removeprefix("nn.")
 
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:

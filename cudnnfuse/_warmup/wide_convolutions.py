@@ -1,24 +1,34 @@
-"""Makes a dry run quick. Most CPUs emulate 16-bit convolutions, over ten times more slowly."""
+"""Makes a dry run quick. Most CPUs emulate 16-bit convolutions, many times more slowly."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-_CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
+
+@contextmanager
+def wide_convolutions() -> Iterator[None]:
+    """Compute the CPU's 16-bit convolutions in fp32. Their results keep their dtype and format.
+
+    These are kernels, and so hold for the whole process, because a dispatch mode stops `fuse`.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        for name in ("convolution", "convolution_backward"):
+            stock = torch.library.get_kernel(f"aten::{name}", "CPU")
+            library.impl(name, partial(_in_fp32, stock), "CPU", with_keyset=True)
+        yield
+    finally:
+        del library  # which removes its kernels
 
 
-class WideConvolutions(TorchDispatchMode):
-    """Computes 16-bit convolutions in fp32. Their results keep their dtype and format."""
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # or else Dynamo captures nothing
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _CONVOLUTIONS or args[0].dtype.itemsize != 2:
-            return func(*args, **kwargs or {})
-        results = func(*tree_map_only(Tensor, Tensor.float, args), **kwargs or {})
-        return tree_map_only(Tensor, lambda result: result.to(args[0].dtype), results)
+def _in_fp32(stock: Any, keys: Any, *arguments: Any) -> Any:
+    dtype = arguments[0].dtype
+    if dtype.itemsize != 2:
+        return stock.call_boxed(keys, *arguments)
+    results = stock.call_boxed(keys, *tree_map_only(Tensor, Tensor.float, arguments))
+    return tree_map_only(Tensor, lambda result: result.to(dtype), results)

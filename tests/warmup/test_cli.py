@@ -15,6 +15,7 @@ from cudnnfuse._cli import info
 from cudnnfuse._planning import clear_plans, tuned
 from cudnnfuse._planning.encoding import problem_fields
 from cudnnfuse._warmup import manifest, models
+from cudnnfuse._warmup.wide_convolutions import wide_convolutions
 from tests.warmup.fakes import CPU, problem
 from tests.warmup.networks import Tiny
 
@@ -74,6 +75,17 @@ def test_a_shipped_manifest_is_what_the_tool_writes_today(cli, tmp_path):
     model = ("--model", "torchvision:resnet18", "--batch-size", 256, 32)
     assert cli("warmup", *model, "--dry-run", "--save", tmp_path / "new.toml").code == 0
     assert (tmp_path / "new.toml").read_text() == manifest.find_manifest("resnet18").read_text()
+
+
+def test_wide_convolutions_end_with_the_dry_run():
+    def convolve():
+        input = torch.ones(1, 3, 4, 4, dtype=torch.bfloat16)
+        return torch.conv2d(input, input.half())  # dtypes that only widening reconciles
+
+    with wide_convolutions():
+        assert (convolve().item(), convolve().dtype) == (48, torch.bfloat16)
+    with pytest.raises(RuntimeError, match="type"):
+        convolve()
 
 
 def test_timm_models_are_found():

@@ -23,9 +23,10 @@ GPU = torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize("backend", ["auto", "cudnn"])
-def test_a_new_process_trains_on_a_warmed_manifest_without_building(cli, backend):
-    with cudnnfuse.use_backend(backend):
-        assert cli("warmup", "resnet18").code == 0
+def test_a_new_process_trains_on_a_warmed_manifest_without_building(cli, tmp_path, backend):
+    shipped = manifest.read_manifest(manifest.find_manifest("resnet18"), CPU)
+    manifest.write_manifest([p for p in shipped if p.shape[0] == 32], tmp_path / "job.toml", "")
+    run_module(["cudnnfuse", "warmup", str(tmp_path / "job.toml"), "--json"], backend=backend)
     assert cli("cache", "verify").code == 0
     job = ["benchmarks.startup", "--job", "--model", "torchvision:resnet18", "--batch-size", "32"]
     result = run_module(job, backend=backend, on_miss="error")
