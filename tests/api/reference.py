@@ -67,9 +67,9 @@ def _terms(bn, input):
 class Reference:
     """`activation(norms[0](tensors[0]) + norms[1](tensors[1]))`. Make it before the fused call."""
 
-    def __init__(self, norms, tensors, activation="relu"):
+    def __init__(self, norms, tensors, activation="relu", noise=FP32_NOISE):
         self._dtype, self._device = tensors[0].dtype, tensors[0].device
-        self.noise = FP64_NOISE if self._dtype == torch.float64 else FP32_NOISE
+        self.noise = FP64_NOISE if self._dtype == torch.float64 else noise
         self._activation = activation
         self._norms = copy.deepcopy(nn.ModuleList(norms)).to("cpu", torch.float64)
         copies = {tensor: wide(tensor).requires_grad_() for tensor in tensors}
@@ -197,13 +197,22 @@ def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def check_layer(target, norms, tensors, activation="relu", *, call=through_apply_bn, arrange=None):
+def check_layer(
+    target,
+    norms,
+    tensors,
+    activation="relu",
+    *,
+    call=through_apply_bn,
+    arrange=None,
+    noise=FP32_NOISE,
+):
     """Assert output, gradients, buffers, formats and backend. Returns the plans that ran.
 
     `arrange(grad)` gives the incoming gradient its layout or its values; by default it is laid out
     as the output is.
     """
-    reference = Reference(norms, tensors, activation)
+    reference = Reference(norms, tensors, activation, noise)
     grad, input_grads = reference.random_grad(), []
     for leaf in reference.leaves:
         leaf.grad = None

@@ -16,7 +16,7 @@ from tests.api.reference import (
     wide,
 )
 from tests.support.backends import TARGETS
-from tests.support.oracle import laid_out, stock_activation
+from tests.support.oracle import FP32_NOISE, laid_out, stock_activation
 
 LARGE = (32, 8, 56, 56)
 MEDIUM = (16, 8, 14, 14)
@@ -49,7 +49,9 @@ def test_variance_of_offset_data(target, data, channels_last):
     dtype, make = OFFSET_DATA[data]
     input = leaf(make(), target, dtype, channels_last)
     bn = norm(target, input.shape, momentum=1.0)
-    check_layer(target, [bn], [input])
+    # An fp32 sum that holds the outlier's square, 1e8, absorbs the unit squares added to it
+    # afterwards. There are 1e5 of them, so up to 1e-3 of the variance.
+    check_layer(target, [bn], [input], noise=1e-3 if "pixel" in data else FP32_NOISE)
     with cudnnfuse.record() as plans:
         stats = cudnnfuse.bn_stats(input)
     target.assert_ran(plans)
