@@ -32,6 +32,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def gpu_memory_returned():
+    """Many workers share one GPU."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=TARGETS)
 def target(request):
     """Each backend in turn, in force for the test, with the device to put tensors on."""

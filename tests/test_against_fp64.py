@@ -102,7 +102,7 @@ def test_max_pool(target, shape, pool, twin, training):
 @formats
 @pytest.mark.parametrize("residual", [None, "plain", "training"])
 @pytest.mark.parametrize(
-    "shape", [(64, 64, 56, 56), (128, 512, 28, 28), (256, 1024, 14, 14), (32, 2048, 7, 7)], ids=str
+    "shape", [(96, 64, 56, 56), (48, 512, 28, 28), (96, 1024, 14, 14), (192, 2048, 7, 7)], ids=str
 )
 def test_layers_larger_than_the_chip(target, shape, residual, channels_last):
     check_case(

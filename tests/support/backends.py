@@ -14,12 +14,10 @@ def cudnn_must_accept(problem: Problem) -> bool:
         problem.op == "batch_norm_act"
         and problem.sources == ("batch",)
         and problem.stage == "whole"
-        and problem.window is None
-        and not problem.two_gradients
         and problem.channels_last
         and problem.channels % 8 == 0
         and problem.alignment == 16
-        and problem.activation.name in ("identity", "relu")
+        and problem.pattern in ("bn", "bn+relu", "bn+add+relu")
     )
 
 

@@ -12,7 +12,7 @@ MOST_CLUSTER_BLOCKS = 8
 
 _PAIR_BYTES = 8
 _COEFFICIENTS = 6  # kCoefficients in norm.cuh
-_GEOMETRY = Struct("Q I i 3i 2i 2i 2i 4i 2i i 2i 4i i 2f 0Q")  # Geometry in tile.cuh
+_GEOMETRY = Struct("Q 10I 3i 2i 2i 2i 4i 2i i 2i 4i 3i i 3f 0Q")  # Geometry in tile.cuh
 _BARRIER_CODES = {"none": 0, "launch": 0, "cluster": 1, "grid": 2}
 
 
@@ -101,17 +101,18 @@ class Geometry:
 
         self.width = walk.width(slice_channels)
         self.height = min(schedule.threads // self.width, ceil_div(walk.rows, team_size))
-        threads = round_up(self.width * self.height, WARP)
+        threads = round_up(max(self.width * self.height, slice_channels), WARP)
         self.steps = ceil_div(walk.rows, team_size * self.height)
         self.slices = job.slices(slice_channels)
         is_resident = schedule.barrier == "grid"
         self.teams = min(self.slices, limits.sms // team_size) if is_resident else self.slices
 
         # Shared memory: the coefficient table, a lone block's totals, scratch, then the stash.
-        self._table_pitch = slice_channels + slice_channels // 32
+        self._table_pitch = round_up(slice_channels + slice_channels // 32 * 4, 4)
         self._totals_offset = round_up(4 * norms * _COEFFICIENTS * self._table_pitch, 16)
-        self._scratch_offset = self._totals_offset + norms * slice_channels * _PAIR_BYTES
-        cells = (walk.lanes if walk.kind == "Columns" else 1) * self.width * (self.height | 1)
+        block_totals_bytes = norms * round_up(slice_channels, 4) * _PAIR_BYTES
+        self._scratch_offset = self._totals_offset + block_totals_bytes
+        cells = (1 if walk.kind == "Planes" else walk.lanes) * self.width * (self.height | 1)
         self._stash_offset = round_up(self._scratch_offset + job.sums * cells * _PAIR_BYTES, 16)
         if self._stash_offset > limits.shared_bytes:
             raise Refusal(f"{schedule} needs {self._stash_offset} bytes of shared memory")
@@ -127,8 +128,8 @@ class Geometry:
             is_resident,
             team_size if schedule.barrier == "cluster" else 1,
         )
-        pairs = self.slices * norms * team_size * slice_channels
-        self.workspace_bytes = pairs * _PAIR_BYTES if job.sums and team_size > 1 else 0
+        is_shared = job.sums and team_size > 1
+        self.workspace_bytes = is_shared * self.slices * team_size * block_totals_bytes
 
     def launches(self) -> list[bytes]:
         """The kernel's `Geometry` for each launch: one, or one for each phase."""
@@ -140,9 +141,11 @@ class Geometry:
         problem, walk, schedule = self._job.problem, self._job.walk, self._schedule
         summed, applied = self._job.phase_rows()
         step_rows = schedule.team_size * self.height
+        channels, spread = schedule.slice_channels, walk.plane * walk.fold
+        divisors = walk.row_vectors, self.width, schedule.team_size, walk.plane, channels
         return _GEOMETRY.pack(
             walk.row_vectors,
-            *_divider(walk.row_vectors),
+            *(number for divisor in divisors for number in _divider(divisor)),
             *(problem.channels, walk.plane, walk.fold),
             *(schedule.slice_channels, self.slices),
             *(self.width, self.height),
@@ -152,9 +155,18 @@ class Geometry:
             _BARRIER_CODES[schedule.barrier],
             *(sums, applies),
             *(self._table_pitch, self._totals_offset, self._scratch_offset, self._stash_offset),
+            self._sharers(channels * spread, self.height),
+            self._sharers(channels, spread),
+            self._sharers(channels, schedule.team_size),
             schedule.hints,
+            summed % step_rows / self.height,
             *(problem.per_channel, problem.activation.slope),
         )
+
+    def _sharers(self, outputs: int, entries: int) -> int:
+        """log2 of the threads that add up one output: as many as are free and have work."""
+        sharers = min(WARP, self.grid.threads // outputs, ceil_div(entries, 2))
+        return max(sharers, 1).bit_length() - 1
 
 
 def _divider(divisor: int) -> tuple[int, int]:
@@ -172,7 +184,7 @@ def _check(job: Job, schedule: Schedule, limits: Limits) -> None:
         all(type(number) is int and 0 <= number < 2**16 for number in numbers)
         and 0 < slice_channels <= (1 if walk.kind == "Planes" else job.problem.channels)
         and slice_channels % walk.slice_unit == 0
-        and walk.width(slice_channels) <= threads <= MOST_THREADS
+        and max(walk.width(slice_channels), slice_channels) <= threads <= MOST_THREADS
         and team_size > 0
         and (barrier == "none") == (team_size == 1 or not job.sums)
         and (

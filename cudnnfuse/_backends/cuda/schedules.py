@@ -19,18 +19,15 @@ def slice_options(job: Job) -> list[int]:
 
 def default_schedule(job: Job, limits: Limits) -> Schedule:
     options = slice_options(job)
-    slice_channels = options[min(2, len(options) - 1)]
-    team_size = max(
-        1,
-        min(
-            limits.sms // job.slices(slice_channels),
-            ceil_div(job.walk.rows * job.walk.width(slice_channels), 2048),
-        ),
-    )
-    barrier = (
-        "none" if team_size == 1 or not job.sums else "grid" if limits.cooperative else "launch"
-    )
-    return Schedule(slice_channels, team_size, barrier, 512, 195)
+    slice_channels = options[min(2 + (job.problem.gate == "mask"), len(options) - 1)]
+    slices = job.slices(slice_channels)
+    held = job.problem.numel * job.problem.dtype.itemsize * job.held_tensors
+    rounds = max(1, ceil_div(held, 52_000_000))
+    if rounds > slices:
+        rounds = 1
+    team_size = max(1, min(limits.sms // ceil_div(slices, rounds), ceil_div(job.walk.rows * job.walk.width(slice_channels), 1024)))
+    barrier = "none" if team_size == 1 or not job.sums else "grid" if limits.cooperative else "launch"
+    return Schedule(slice_channels, team_size, barrier, 512, 227)
 
 
 def alternatives(job: Job, limits: Limits) -> list[Schedule]:

@@ -13,10 +13,10 @@ _FEWEST_PLANE_VECTORS = 32  # below a warp's worth, neighbouring channels make t
 
 
 class Walk(NamedTuple):
-    kind: Literal["Columns", "Planes"]
+    kind: Literal["Columns", "Interleaved", "Planes"]
     lanes: int  # elements in a vector
-    row_vectors: int  # Columns: in a row. Planes: in a plane.
-    rows: int  # Columns: after folding. Planes: a channel's vectors.
+    row_vectors: int  # for Planes, in a plane
+    rows: int  # after folding; for Planes, a channel's vectors
     plane: int = 1
     fold: int = 1
     slice_unit: int = 1  # a slice has a multiple of this many channels
@@ -45,7 +45,7 @@ def _channels_last(problem: Problem, lanes: int, plane: int) -> Walk | None:
     fold = lanes // math.gcd(channels, lanes)
     if problem.window or rows % fold or channels > _MOST_FOLDED_CHANNELS:
         return None
-    return Walk("Columns", lanes, fold * channels // lanes, rows // fold, 1, fold, channels)
+    return Walk("Interleaved", lanes, fold * channels // lanes, rows // fold, 1, fold, channels)
 
 
 def _channels_first(problem: Problem, lanes: int, plane: int) -> Walk | None:
@@ -55,4 +55,4 @@ def _channels_first(problem: Problem, lanes: int, plane: int) -> Walk | None:
     unit = lanes // math.gcd(plane, lanes)
     if channels % unit or unit * plane > MOST_THREADS * lanes:
         return None
-    return Walk("Columns", lanes, channels * plane // lanes, batch, plane, 1, unit)
+    return Walk("Interleaved", lanes, channels * plane // lanes, batch, plane, 1, unit)

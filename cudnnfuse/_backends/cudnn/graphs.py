@@ -66,7 +66,8 @@ def _passes(b: Builder, value: Node, output: Node) -> Node:
     if name != "relu6":
         return positive
     below_six = g.cmp_lt(value, b.scalar("six"))
-    return g.logical_and(positive.set_data_type(boolean), below_six.set_data_type(boolean))
+    both = positive.set_data_type(boolean), below_six.set_data_type(boolean)
+    return g.logical_and(*both, compute_data_type=boolean)
 
 
 def _centred(b: Builder, index: int) -> Node:
@@ -112,6 +113,10 @@ def normalize(b: Builder) -> None:
         b.tensor_result("mask", _passes(b, value, output), b.cudnn.data_type.BOOLEAN)
 
 
+def _selects(problem: Problem) -> bool:
+    return problem.activation.name in ("relu", "relu6")
+
+
 def _gated_gradient(b: Builder) -> Node:
     g, problem, grad = b.graph, b.problem, b.tensor("grad")
     if problem.gate == "open":
@@ -126,7 +131,7 @@ def _gated_gradient(b: Builder) -> Node:
         gated = _activation_gradient(b, grad, b.tensor("output"))
     else:
         gated = _activation_gradient(b, grad, _preactivation(b, _batch_norm_again))
-    if problem.activation.name in ("relu", "relu6"):
+    if _selects(problem):
         gated.set_data_type(problem.dtype)  # exact, and what the fused pattern asks for
     return gated
 
@@ -134,7 +139,8 @@ def _gated_gradient(b: Builder) -> Node:
 def gradient(b: Builder) -> None:
     g, problem, grad = b.graph, b.problem, _gated_gradient(b)
     if problem.residual == "plain" and problem.gate != "open" and problem.stage != "sums":
-        b.tensor_result("input_grad1", grad)
+        # Nodes that follow an output see it rounded, so an inexact one gets a node of its own.
+        b.tensor_result("input_grad1", grad if _selects(problem) else g.identity(grad))
     for index, source in enumerate(problem.sources):
         if is_fused(problem, index):
             vectors = (b.vector(f"{name}{index}") for name in ("weight", "mean", "invstd"))

@@ -158,6 +158,7 @@ inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
 inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
 inline u32 __umulhi(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline float __fdividef(float a, float b) { return a * (1.f / b); }
+inline float __saturatef(float value) { return fminf(fmaxf(value, 0.f), 1.f); }
 inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
 #define __expf expf
 
@@ -191,3 +192,4 @@ void store_words(void* to, const u32* words, CachePolicy) {
 }
 
 inline void prefetch_to_l2(const void*) {}
+inline void increment(long long* counter) { ++*counter; }

@@ -54,6 +54,12 @@ class Backward {
     u32 mask_byte;
   };
 
+  struct Saved {  // one channel
+    struct {
+      float mean, invstd, weight, bias;
+    } norms[kNorms];
+  };
+
   const Geometry& g;
   const BackwardOperands& io;
   const int slice;
@@ -69,18 +75,16 @@ class Backward {
         stash(g), reserve(g, io.reserve), mask{reserve.after_statistics()} {}
 
   DEVICE void run() const {
-    if (slice < g.teams && g.sums && !(g.hints & 8)) prefetch(tile, 0, batch_for<Vec>(kReads));
-    load_statistics();
+    const Saved saved = load_saved();
     if (Op::kStage != Stage::kApply && g.sums) {
-      sum(Coefficients<Op>(g, tile));
-      team.meet([&] { prefetch_next_slice(1); });
+      sum(saved);
+      team.meet([&] { if (!(g.hints & 8)) prefetch_next_slice(); });
+    } else {
+      fill_table(saved);
+      __syncthreads();
     }
     if (!g.applies) return;
-    if constexpr (Op::kStage != Stage::kApply) {
-      __syncthreads();  // orders load_statistics before collect, when this launch does not sum
-      prefetch_next_slice(2);
-      if (kTwoPasses || tile.member == 0) collect();
-    }
+    if (Op::kStage != Stage::kApply && (kTwoPasses || tile.member == 0)) collect();
     if constexpr (Op::kPools) {
       const Coefficients<Op> coefficients(g, tile);
       Pooling<Op>(g, io.image, slice, reserve)
@@ -102,30 +106,38 @@ class Backward {
     return Op::kPools ? reserve.after_statistics() : io.tensors[i];
   }
 
-  DEVICE void prefetch(const Tile& of, int first, int steps) const {
-    ROLLED for (int step = first; step < lesser(first + steps, of.own_steps); ++step) {
-      prefetch_to_l2(Vec::address(summed_tensor(0), of.at(g, step)));
-      prefetch_to_l2(Vec::address(io.grads[0], of.at(g, step)));
+  // Memory would idle while the team meets.
+  DEVICE void prefetch_next_slice() const {
+    if (g.prefetch_steps == 0) return;
+    if (g.hints & 1 && threadIdx.x & 3) return;
+    const Tile next(g, slice + g.teams, g.summed);
+    ROLLED for (int step = 0; step < lesser(g.prefetch_steps, next.own_steps); ++step) {
+      prefetch_to_l2(Vec::address(summed_tensor(0), next.at(g, step)));
+      prefetch_to_l2(Vec::address(io.grads[0], next.at(g, step)));
     }
   }
 
-  // Memory would idle while the team adds up, so the next slice is asked for a dose at a time.
-  DEVICE void prefetch_next_slice(int dose) const {
-    if (g.prefetch_steps == 0) return;
-    prefetch(Tile(g, slice + g.teams, g.summed), dose * g.prefetch_steps, g.prefetch_steps);
+  DEVICE Saved load_saved() const {
+    Saved saved{};
+    if (threadIdx.x >= tile.channels) return saved;
+    const int at = tile.first_channel + threadIdx.x;
+    UNROLL for (int norm = 0; norm < kNorms; ++norm) {
+      const float *weight = io.norms[norm].weight, *bias = io.norms[norm].bias;
+      saved.norms[norm] = {reserve.mean(norm, at), reserve.invstd(norm, at),
+                           weight ? weight[at] : 1.f, bias ? bias[at] : 0.f};
+    }
+    return saved;
   }
 
-  DEVICE void load_statistics() const {
-    ROLLED for (int channel = threadIdx.x; channel < tile.channels; channel += blockDim.x) {
-      const int at = tile.first_channel + channel;
-      UNROLL for (int norm = 0; norm < kNorms; ++norm) {
-        const float *weight = io.norms[norm].weight, *bias = io.norms[norm].bias;
-        set_affine(g, norm, channel, reserve.mean(norm, at), reserve.invstd(norm, at),
-                   weight ? weight[at] : 1.f, bias ? bias[at] : 0.f);
-        if constexpr (Op::kStage == Stage::kApply) {
-          const float* means = io.means + 2 * norm * g.channels + at;
-          set_correction(norm, channel, means[0], means[g.channels]);
-        }
+  DEVICE void fill_table(const Saved& saved) const {
+    const int channel = threadIdx.x;
+    if (channel >= tile.channels) return;
+    UNROLL for (int norm = 0; norm < kNorms; ++norm) {
+      const auto [mean, invstd, weight, bias] = saved.norms[norm];
+      set_affine(g, norm, channel, mean, invstd, weight, bias);
+      if constexpr (Op::kStage == Stage::kApply) {
+        const float* means = io.means + 2 * norm * g.channels + tile.first_channel + channel;
+        set_correction(norm, channel, means[0], means[g.channels]);
       }
     }
   }
@@ -172,7 +184,8 @@ class Backward {
     }
   }
 
-  DEVICE void sum(const Coefficients<Op>& coefficients) const {
+  DEVICE void sum(const Saved& saved) const {
+    Coefficients<Op> coefficients;
     Pair sums[kNorms][kOwn] = {};
     auto is_reread = [&](int step) { return kTwoPasses && !Op::kPools && step >= g.held_steps; };
     sweep<batch_for<Vec>(kReads)>(
@@ -181,9 +194,9 @@ class Backward {
           const Index at = tile.at(g, step);
           Item item{};
           UNROLL for (int i = 0; i < kTensors; ++i) {
-            item.tensors[i] = Vec::load(summed_tensor(i), at, CachePolicy::keep_if(is_reread(step) || g.hints & 1));
+            item.tensors[i] = Vec::load(summed_tensor(i), at, CachePolicy::keep_if(is_reread(step)));
           }
-          load_grads(item, at, CachePolicy::keep_if(is_reread(step) && !kRereadsGated || g.hints & 1));
+          load_grads(item, at, CachePolicy::keep_if(is_reread(step) && !kRereadsGated));
           return item;
         },
         [&](int step, const Item& item, bool owned) {
@@ -202,22 +215,27 @@ class Backward {
           const Index at = tile.at(g, step);
           if constexpr (kOnePass) write_gradients(at, item, grad, coefficients);
           const Vec kept = kKeepsGated ? Vec::rounded(grad) : arrived;
-          if (kRereadsGated) kept.store(io.tensor_grads[1], at, CachePolicy::keep_if(is_reread(step) || g.hints & 4));
+          if (kRereadsGated) kept.store(io.tensor_grads[1], at, CachePolicy::keep_if(is_reread(step)));
           if (kTwoPasses && step < g.held_steps) {
             UNROLL for (int i = 0; i < kTensors; ++i) stash(step, i) = item.tensors[i];
             stash(step, kTensors) = kept;
           }
+        },
+        [&](int steps_done) {  // only now, so that the first rows load along with the statistics
+          if (steps_done > 0) return;
+          fill_table(saved);
+          coefficients = Coefficients<Op>(g, tile);
         });
-    prefetch_next_slice(0);
+    if (g.hints & 8) prefetch_next_slice();
     UNROLL for (int norm = 0; norm < kNorms; ++norm) {
       UNROLL for (int own = 0; own < kOwn; ++own) sums[norm][own].first = sums[0][own].first;
-      team.template publish<GradientSums>(norm, sums[norm]);
+      team.template publish<Kind::kGradient>(norm, sums[norm]);
     }
   }
 
   DEVICE void collect() const {
     UNROLL for (int norm = 0; norm < kNorms; ++norm) {
-      team.template collect<GradientSums>(norm, [&](int channel, Pair total) {
+      team.template collect<Kind::kGradient>(norm, [&](int channel, Pair total) {
         const float weight_grad = total.second * table(g, norm, kInvstd, channel);
         const float inverse_count = __fdividef(1.f, g.count);
         set_correction(norm, channel, weight_grad * inverse_count, total.first * inverse_count);
@@ -258,13 +276,13 @@ class Backward {
           float grad[kLanes];
           (is_fresh ? incoming(item) : item.grads[0]).unpack(grad);
           if (is_fresh || !kKeepsGated) apply_gate(item, coefficients, grad);
-          write_gradients(tile.at(g, step), item, grad, coefficients);
+          write_gradients(tile.at(g, step), item, grad, coefficients, is_held(step) && !(g.hints & 4));
         });
   }
 
   DEVICE void write_gradients(Index at, const Item& item, const float (&grad)[kLanes],
-                              const Coefficients<Op>& c) const {
-    const CachePolicy written = CachePolicy::keep_if(g.hints & 4);
+                              const Coefficients<Op>& c, bool stays_in_l2 = false) const {
+    const CachePolicy written = CachePolicy::keep_if(stays_in_l2);
     UNROLL for (int norm = 0; norm < kNorms; ++norm) {
       float results[kLanes];
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {

@@ -14,11 +14,12 @@ __global__ void finalize(const int channels, const FinalizeOperands io) {
   const int c = blockIdx.x * blockDim.x + threadIdx.x;
   if (c >= channels) return;
   const float mean = io.mean[c], var = io.var[c];
-  const float invstd = 1.f / sqrtf(var + io.norm.eps), scale = io.norm.weight_of(c) * invstd;
+  const Parameters own = io.norm.load(c, true);
+  const float invstd = 1.f / sqrtf(var + io.norm.eps), scale = own.weight * invstd;
   io.scale[c] = scale;
-  io.bias[c] = fmaf(-mean, scale, io.norm.bias_of(c));
+  io.bias[c] = fmaf(-mean, scale, own.bias);
   io.invstd[c] = invstd;
-  io.norm.update_running(c, {mean, var * io.count, io.count});
+  io.norm.update_running(c, own, {mean, var * io.count, io.count});
 }
 
 // Mirrors `FINALIZE_GRADIENT` in operands.py.

@@ -41,17 +41,25 @@ class Forward {
         stash(g), reserve(g, io.reserve) {}
 
   DEVICE void run() const {
+    // Asked for now and used after the sums, so that nothing waits for them.
+    Parameters parameters[Op::kNorms] = {};
+    if (Op::kStage != Stage::kSums && threadIdx.x < tile.channels) {
+      UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
+        const bool reads_buffers = !Op::is_batch(norm) || tile.member == 0;
+        parameters[norm] = io.norms[norm].load(tile.first_channel + threadIdx.x, reads_buffers);
+      }
+    }
     if (kMeasured && g.sums) {
       UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
         if (is_measured(norm)) measure(norm);
       }
-      team.meet([&] { prefetch(1); });
+      team.meet([&] { if (!(g.hints & 8)) prefetch(); });
     }
     if (!g.applies) return;
     if constexpr (Op::kStage == Stage::kSums) {
       if (tile.member == 0) report_moments();
     } else {
-      UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) finalize(norm);
+      UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) finalize(norm, parameters[norm]);
       const Coefficients<Op> coefficients(g, tile);
       if constexpr (Op::kPools) {
         Pooling<Op>(g, io.image, slice, reserve).forward(io.tensors[0], io.output, coefficients);
@@ -66,13 +74,12 @@ class Forward {
   static DEVICE constexpr int stash_slot(int norm) { return kMeasured == 2 ? norm : 0; }
 
   DEVICE void measure(int norm) const {
-    if (threadIdx.x < tile.channels) io.norms[norm].prefetch(tile.first_channel + threadIdx.x);
     MomentsAccumulator moments[kOwn];
     sweep<batch_for<Vec>(1)>(
         tile.steps, tile.own_steps,
         [&](int step) {
           bool reread = Op::kStage == Stage::kWhole && step >= g.held_steps;
-          return Vec::load(io.tensors[norm], tile.at(g, step), CachePolicy::keep_if(reread || g.hints & 1));
+          return Vec::load(io.tensors[norm], tile.at(g, step), CachePolicy::keep_if(reread));
         },
         [&](int step, Vec values, bool owned) {
           if (!owned) return;
@@ -82,36 +89,37 @@ class Forward {
           }
           UNROLL for (int lane = 0; lane < kLanes; ++lane) moments[lane % kOwn].add(values[lane]);
         },
+        Nothing{},
         [&](int steps_done) {
           float count = float(greater(lesser(steps_done, tile.own_steps), 1)) * (kLanes / kOwn);
           float inverse_count = __fdividef(1.f, count);
           UNROLL for (auto& accumulator : moments) accumulator.recentre(count, inverse_count);
         });
-    if (norm == Op::kNorms - 1 || kMeasured == 1) prefetch(0);
+    if (g.hints & 8) prefetch();
     Pair results[kOwn];
     UNROLL for (int own = 0; own < kOwn; ++own) results[own] = moments[own].result();
-    team.template publish<Moments>(norm, results);
+    team.template publish<Kind::kMoments>(norm, results);
   }
 
-  // Memory would idle while the team adds up. Ask, a dose at a time, for what it will read next:
-  // a residual that has not been touched yet, or else the next slice.
-  DEVICE void prefetch(int dose) const {
-    const int first = dose * g.prefetch_steps;
+  // Memory would idle while the team meets. Ask for what will be read next: a residual that has
+  // not been touched yet, or else the next slice.
+  DEVICE void prefetch() const {
+    if (g.hints & 1 && threadIdx.x & 3) return;
     if constexpr (Op::kHasResidual && kMeasured == 1) {
       const void* untouched = io.tensors[is_measured(0)];
-      ROLLED for (int i = first; i < lesser(first + g.prefetch_steps, tile.own_steps); ++i) {
-        prefetch_to_l2(Vec::address(untouched, tile.at(g, tile.own_steps - 1 - i)));
+      ROLLED for (int step = greater(tile.own_steps - g.prefetch_steps, 0); step < tile.own_steps; ++step) {
+        prefetch_to_l2(Vec::address(untouched, tile.at(g, step)));
       }
     } else if (g.prefetch_steps) {
       const Tile next(g, slice + g.teams, g.summed);
-      ROLLED for (int step = first; step < lesser(first + g.prefetch_steps, next.own_steps); ++step) {
+      ROLLED for (int step = 0; step < lesser(g.prefetch_steps, next.own_steps); ++step) {
         prefetch_to_l2(Vec::address(io.tensors[0], next.at(g, step)));
       }
     }
   }
 
   DEVICE void report_moments() const {
-    team.template collect<Moments>(0, [&](int channel, Pair total) {
+    team.template collect<Kind::kMoments>(0, [&](int channel, Pair total) {
       float* out = static_cast<float*>(io.output) + tile.first_channel + channel;
       out[0] = g.count;
       out[g.channels] = total.first;
@@ -119,36 +127,31 @@ class Forward {
     });
   }
 
-  DEVICE void finalize(int index) const {
+  DEVICE void finalize(int index, Parameters own) const {
+    if (is_measured(index)) {  // hand each total to the thread that holds its parameters
+      team.template collect<Kind::kMoments>(index, [&](int channel, Pair total) {
+        table(g, index, kMean, channel) = total.first;
+        table(g, index, kInvstd, channel) = total.second;
+      });
+      __syncthreads();
+    }
+    const int channel = threadIdx.x, at = tile.first_channel + channel;
+    if (channel >= tile.channels) return;
     const Norm& norm = io.norms[index];
-    auto settle = [&](int channel, float mean, float invstd) {
-      const int at = tile.first_channel + channel;
-      set_affine(g, index, channel, mean, invstd, norm.weight_of(at), norm.bias_of(at));
-      if (tile.member != 0) return;
+    float mean = own.mean, invstd = norm.var ? rsqrtf(own.var + norm.eps) : 1.f;
+    if (Op::is_batch(index)) {
+      const Moments batch =
+          is_measured(index)
+              ? Moments{table(g, index, kMean, channel), table(g, index, kInvstd, channel), g.count}
+              : norm.merged_parts(at, g.channels);
+      mean = batch.mean;
+      invstd = rsqrtf(__fdividef(batch.squares, fmaxf(batch.count, 1.f)) + norm.eps);
+      if (tile.member == 0) norm.update_running(at, own, batch);
+    }
+    set_affine(g, index, channel, mean, invstd, own.weight, own.bias);
+    if (tile.member == 0) {
       reserve.mean(index, at) = mean;
       reserve.invstd(index, at) = invstd;
-    };
-    auto settle_batch = [&](int channel, Moments batch) {
-      float var = __fdividef(batch.squares, greater(batch.count, 1.f));
-      settle(channel, batch.mean, rsqrtf(var + norm.eps));
-      if (tile.member == 0) norm.update_running(tile.first_channel + channel, batch);
-    };
-
-    if (is_measured(index)) {
-      if (index == 0 || kMeasured == 1) prefetch(2);
-      team.template collect<Moments>(index, [&](int channel, Pair total) {
-        settle_batch(channel, {total.first, total.second, g.count});
-      });
-      return;
-    }
-    ROLLED for (int channel = threadIdx.x; channel < tile.channels; channel += blockDim.x) {
-      const int at = tile.first_channel + channel;
-      if (Op::is_batch(index)) {
-        settle_batch(channel, norm.merged_parts(at, g.channels));
-      } else {
-        settle(channel, norm.mean ? norm.mean[at] : 0.f,
-               norm.var ? rsqrtf(norm.var[at] + norm.eps) : 1.f);
-      }
     }
   }
 
@@ -158,7 +161,6 @@ class Forward {
     };
     constexpr int kTensors = 1 + Op::kHasResidual;
     const CachePolicy last_use = CachePolicy::keep_if(g.hints & 2);
-    const CachePolicy written = CachePolicy::keep_if(g.hints & 4);
     const Mask<kLanes> mask{reserve.after_statistics()};
 
     sweep<batch_for<Vec>(kTensors), true>(
@@ -181,8 +183,10 @@ class Forward {
             results[lane] = Activation::apply(value, g.slope);
             if constexpr (Op::kGate == Gate::kMask) bits |= u32(Activation::passes(value)) << lane;
           }
+          // Once L2 holds nothing more to reread, the output may stay there for the next layer.
+          const CachePolicy written = CachePolicy::keep_if(step < g.held_steps && !(g.hints & 4));
           if (owned) Vec::rounded(results).store(io.output, tile.at(g, step), written);
-          if constexpr (Op::kGate == Gate::kMask) mask.store(tile.at(g, step), bits, owned);
+          if constexpr (Op::kGate == Gate::kMask) mask.store(tile.at(g, step), bits, owned && !(g.hints & 16));
         });
   }
 };

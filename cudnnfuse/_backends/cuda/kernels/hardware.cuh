@@ -103,6 +103,8 @@ DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+DEVICE void increment(long long* counter) { atomicAdd(reinterpret_cast<u64*>(counter), 1); }
+
 // ---- Barriers between blocks, split so that there is time to prefetch in between ----
 
 DEVICE void cluster_arrive() {
@@ -128,8 +130,8 @@ DEVICE u32* grid_counter() {
 }
 
 // The arrivals of one barrier add up to 2^31: the top bit flips, and the rest is as it was.
+// The block must have synchronised since the writes that it wants seen.
 DEVICE u32 grid_arrive() {
-  __syncthreads();
   u32 ticket = 0;
   if (threadIdx.x == 0) {
     u32 share = blockIdx.x == 0 ? 0x80000000u - (gridDim.x - 1) : 1;

@@ -3,6 +3,25 @@
 #include "sums.cuh"
 #include "tile.cuh"
 
+struct Moments {
+  float mean, squares, count;
+
+  // Chan's update. The products are ordered so that an empty side gives 0, never inf * 0.
+  DEVICE void merge(Moments other) {
+    float total = count + other.count;
+    float share = other.count == 0.f ? 0.f : count == 0.f ? 1.f : other.count / total;
+    float gap = other.mean - mean;
+    mean = fmaf(gap, share, mean);
+    squares += fmaf(gap * share * count, gap, other.squares);
+    count = total;
+  }
+};
+
+// One channel of a Norm.
+struct Parameters {
+  float weight, bias, mean, var;
+};
+
 // Mirrors `pack_norm` in operands.py. Any pointer may be null.
 struct Norm {
   const float *weight, *bias;
@@ -12,14 +31,9 @@ struct Norm {
   int parts, part_stride;
   float momentum, eps;
 
-  DEVICE float weight_of(int channel) const { return weight ? weight[channel] : 1.f; }
-  DEVICE float bias_of(int channel) const { return bias ? bias[channel] : 0.f; }
-
-  DEVICE void prefetch(int channel) const {
-    const float* vectors[] = {weight, bias, mean, var};
-    UNROLL for (const float* vector : vectors) {
-      if (vector) prefetch_to_l2(vector + channel);
-    }
+  DEVICE Parameters load(int channel, bool with_buffers) const {
+    return {weight ? weight[channel] : 1.f, bias ? bias[channel] : 0.f,
+            with_buffers && mean ? mean[channel] : 0.f, with_buffers && var ? var[channel] : 0.f};
   }
 
   DEVICE Moments merged_parts(int channel, int channels) const {
@@ -32,13 +46,12 @@ struct Norm {
   }
 
   // Exactly one thread of a launch calls this for each channel.
-  DEVICE void update_running(int channel, Moments batch) const {
-    if (counter && channel == 0) ++*counter;
+  DEVICE void update_running(int channel, Parameters old, Moments batch) const {
+    if (counter && channel == 0) increment(counter);
     if (!mean || batch.count == 0.f) return;
-    float unbiased = batch.squares / greater(batch.count - 1.f, 1.f);
-    float old_mean = mean[channel], old_var = var[channel];
-    mean[channel] = fmaf(momentum, batch.mean, (1.f - momentum) * old_mean);
-    var[channel] = fmaf(momentum, unbiased, (1.f - momentum) * old_var);
+    float unbiased = __fdividef(batch.squares, fmaxf(batch.count - 1.f, 1.f));
+    mean[channel] = fmaf(momentum, batch.mean, (1.f - momentum) * old.mean);
+    var[channel] = fmaf(momentum, unbiased, (1.f - momentum) * old.var);
   }
 };
 
@@ -57,10 +70,11 @@ struct Reserve {
 
 enum Coefficient { kMean, kScale, kBias, kInvstd, kSlope, kLevel, kCoefficients };
 
-// A slice's coefficients in shared memory. Threads read them eight channels apart, hence the skew.
+// A slice's coefficients in shared memory, skewed against bank conflicts. A block has a thread
+// for each channel of its slice.
 DEVICE float& table(const Geometry& g, int norm, Coefficient which, int channel) {
   float* entries = reinterpret_cast<float*>(shared_memory());
-  return entries[(norm * kCoefficients + which) * g.table_pitch + channel + (channel >> 5)];
+  return entries[(norm * kCoefficients + which) * g.table_pitch + channel + (channel >> 5) * 4];
 }
 
 DEVICE void set_affine(const Geometry& g, int norm, int channel, float mean, float invstd,
@@ -74,24 +88,36 @@ DEVICE void set_affine(const Geometry& g, int norm, int channel, float mean, flo
 // The table's entries for a thread's own channels. The compiler drops those that go unused.
 template <class Op>
 struct Coefficients {
-  static constexpr int kOwn = Op::Tile::kChannels;
-  float values[Op::kNorms][kCoefficients][kOwn];
+  using Tile = typename Op::Tile;
+  static constexpr int kOwn = Tile::kChannels;
 
-  DEVICE Coefficients(const Geometry& g, const typename Op::Tile& tile) {
+  struct alignas(lesser(4 * kOwn, 16)) Run {
+    float of[kOwn];
+  };
+  Run values[Op::kNorms][kCoefficients] = {};
+
+  Coefficients() = default;
+
+  DEVICE Coefficients(const Geometry& g, const Tile& tile) {
     __syncthreads();
-    tile.for_each_channel(g, [&](int own, int channel) {
-      UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
-        UNROLL for (int which = 0; which < kCoefficients; ++which) {
-          values[norm][which][own] = table(g, norm, Coefficient(which), channel);
+    UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
+      UNROLL for (int which = 0; which < kCoefficients; ++which) {
+        auto entry = [&](int own) { return &table(g, norm, Coefficient(which), tile.channel_of(g, own)); };
+        if constexpr (Tile::kInterleaved) {
+          UNROLL for (int own = 0; own < kOwn; ++own) values[norm][which].of[own] = *entry(own);
+        } else {
+          values[norm][which] = *reinterpret_cast<const Run*>(entry(0));
         }
       }
-      if constexpr (Op::kNorms == 2) values[0][kBias][own] += values[1][kBias][own];
-    });
+    }
+    if constexpr (Op::kNorms == 2) {
+      UNROLL for (int own = 0; own < kOwn; ++own) values[0][kBias].of[own] += values[1][kBias].of[own];
+    }
     __syncthreads();  // the table may be written again
   }
 
   DEVICE float operator()(int norm, Coefficient which, int lane) const {
-    return values[norm][which][lane % kOwn];
+    return values[norm][which].of[lane % kOwn];
   }
 
   DEVICE float centred(int norm, float value, int lane) const {

@@ -1,12 +1,13 @@
 // Which elements a thread owns.
 //
 // Channels are cut into slices. A team of blocks takes one slice at a time and walks down it in
-// steps; at each step, every thread has one vector. Two walks cover every layout:
+// steps; at each step, every thread has one vector. Three walks cover every layout:
 //
-//   Columns  The tensor is a matrix whose rows are `fold` x channels x `plane` elements long, and
-//            a thread keeps to one column of vectors. This serves channels-last (plane = 1), odd
-//            channel counts (several rows folded into one) and small channels-first planes.
-//   Planes   A slice is one channel of a channels-first tensor, and its planes are laid end to end.
+//   Columns      Channels-last. A thread keeps to one column of vectors, and a lane to a channel.
+//   Interleaved  The same on rows of `fold` x channels x `plane` elements, where several lanes feed
+//                each channel: odd channel counts, with rows folded into one until whole vectors
+//                fit, and small channels-first planes.
+//   Planes       Channels-first. A slice is one channel, and its planes are laid end to end.
 #pragma once
 #include "vector.cuh"
 
@@ -17,11 +18,17 @@ struct Rows {
 
 enum class Barrier : int { kNone, kCluster, kGrid };
 
+// Division of a number below 2^31 by a constant of the plan, in three instructions.
+struct Divider {
+  u32 multiplier, shift;
+
+  DEVICE u32 operator()(u32 number) const { return (__umulhi(number, multiplier) + number) >> shift; }
+};
+
 // Mirrors `Geometry` in geometry.py.
 struct Geometry {
   u64 row_vectors;            // Columns: in a row. Planes: in a plane.
-  u32 divide_multiplier;      // Planes: divides by row_vectors
-  int divide_shift;
+  Divider by_row_vectors, by_width, by_team_size, by_plane, by_slice_channels;
   int channels, plane, fold;
   int slice_channels, slices;
   int width, height;          // a block's threads, as vector columns by rows
@@ -32,28 +39,28 @@ struct Geometry {
   Barrier barrier;
   int sums, applies;          // the phases of this launch: both, unless a launch is the barrier
   int table_pitch, totals_offset, scratch_offset, stash_offset;  // of shared memory
+  int row_sharers, spread_sharers, member_sharers;  // log2 of the threads that share a sum
   int hints;
+  float members_in_last_step;
   float count;                // values per channel
   float slope;                // leaky_relu's
 };
 
-// The part of a tile that both walks share.
+// The part of a tile that all walks share.
 struct Place {
   int member, column, row;  // the block in its team; the thread in its block
   int first_channel, channels;
   int steps, own_steps;     // the block's loop count, and how many of those the thread takes
 
-  DEVICE Place(const Geometry& g, int slice, Rows rows, int lanes_per_column)
-      : member(blockIdx.x % g.team_size), column(threadIdx.x % g.width), row(threadIdx.x / g.width) {
+  DEVICE Place(const Geometry& g, int slice, Rows rows, int lanes_per_column) {
+    member = blockIdx.x - g.by_team_size(blockIdx.x) * g.team_size;
+    row = g.by_width(threadIdx.x);
+    column = threadIdx.x - row * g.width;
     first_channel = slice * g.slice_channels;
     channels = slice < g.slices ? lesser(g.slice_channels, g.channels - first_channel) : 0;
     steps = channels ? rows.whole_steps + (rows.in_last_step > 0) : 0;
     bool inside = row < g.height && column * lanes_per_column < channels * g.plane * g.fold;
-    own_steps = inside ? steps_of_row(g, rows, row) : 0;
-  }
-
-  DEVICE int steps_of_row(const Geometry& g, Rows rows, int block_row) const {
-    return rows.whole_steps + (member * g.height + block_row < rows.in_last_step);
+    own_steps = inside ? rows.whole_steps + (member * g.height + row < rows.in_last_step) : 0;
   }
 
   template <class Index>
@@ -65,6 +72,7 @@ struct Place {
 template <class Index, int kLanes>
 struct Columns : Place {
   static constexpr int kChannels = kLanes;  // that a thread's lanes can belong to
+  static constexpr bool kInterleaved = false;
   Index first_column, origin, stride;
 
   DEVICE Columns(const Geometry& g, int slice, Rows rows) : Place(g, slice, rows, kLanes) {
@@ -75,45 +83,50 @@ struct Columns : Place {
 
   DEVICE Index at(const Geometry&, int step) const { return origin + step * stride; }
 
-  // Calls visit(lane, channel in the slice), with one division for all the lanes.
-  template <class Visit>
-  DEVICE void for_each_channel(const Geometry& g, Visit visit) const {
-    int in_plane = column * kLanes % g.plane;
-    int channel = column * kLanes / g.plane % g.slice_channels;
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-      visit(lane, channel);
-      if (++in_plane == g.plane) {
-        in_plane = 0;
-        if (++channel == g.slice_channels) channel = 0;
-      }
-    }
+  DEVICE int channel_of(const Geometry&, int lane) const { return column * kLanes + lane; }
+};
+
+template <class Index, int kLanes>
+struct Interleaved : Columns<Index, kLanes> {
+  static constexpr bool kInterleaved = true;
+  using Columns<Index, kLanes>::Columns;
+
+  DEVICE int channel_of(const Geometry& g, int lane) const {
+    const u32 unfolded = g.by_plane(this->column * kLanes + lane);
+    return unfolded - g.by_slice_channels(unfolded) * g.slice_channels;
   }
 };
 
 template <class Index, int kLanes>
 struct Planes : Place {
   static constexpr int kChannels = 1;
+  static constexpr bool kInterleaved = false;
 
   DEVICE Planes(const Geometry& g, int slice, Rows rows) : Place(g, slice, rows, 1) {}
 
   DEVICE Index at(const Geometry& g, int step) const {
     Index vector = row_at<Index>(g, step), image;
     if constexpr (sizeof(Index) == 4) {
-      image = (__umulhi(vector, g.divide_multiplier) + vector) >> g.divide_shift;
+      image = g.by_row_vectors(vector);
     } else {
       image = vector / g.row_vectors;
     }
     return vector + (image * (g.channels - 1) + first_channel) * Index(g.row_vectors);
   }
 
-  template <class Visit>
-  DEVICE void for_each_channel(const Geometry&, Visit visit) const { visit(0, 0); }
+  DEVICE int channel_of(const Geometry&, int) const { return 0; }
+};
+
+struct Nothing {
+  DEVICE void operator()(int) const {}
 };
 
 // Walks `steps` steps in batches: every load of a batch is in flight before the first is used.
 // `use(step, item, owned)` runs on all threads, so it may shuffle; `owned` says if the item is real.
-template <int kBatch, bool kBackwards = false, class Fetch, class Use, class AfterBatch>
-DEVICE void sweep(int steps, int own_steps, Fetch fetch, Use use, AfterBatch after_batch) {
+// `before` and `after` surround a batch's uses, and are told how many steps are done.
+template <int kBatch, bool kBackwards = false, class Fetch, class Use, class Before = Nothing,
+          class After = Nothing>
+DEVICE void sweep(int steps, int own_steps, Fetch fetch, Use use, Before before = {}, After after = {}) {
   ROLLED for (int done = 0; done < steps; done += kBatch) {
     auto step_of = [&](int i) { return kBackwards ? steps - 1 - done - i : done + i; };
     auto owns = [&](int i) { return u32(step_of(i)) < u32(own_steps); };
@@ -121,16 +134,12 @@ DEVICE void sweep(int steps, int own_steps, Fetch fetch, Use use, AfterBatch aft
     UNROLL for (int i = 0; i < kBatch; ++i) {
       if (owns(i)) items[i] = fetch(step_of(i));
     }
+    before(done);
     UNROLL for (int i = 0; i < kBatch; ++i) {
       if (done + i < steps) use(step_of(i), items[i], owns(i));
     }
-    after_batch(done + kBatch);
+    after(done + kBatch);
   }
-}
-
-template <int kBatch, bool kBackwards = false, class Fetch, class Use>
-DEVICE void sweep(int steps, int own_steps, Fetch fetch, Use use) {
-  sweep<kBatch, kBackwards>(steps, own_steps, fetch, use, [](int) {});
 }
 
 // Rows per batch, so that a thread has about 128 bytes in flight.
