@@ -72,7 +72,6 @@ def test_sync_batch_norm():
     assert_ran_where_it_should(output)
 
 
-QUICK_ARGUMENTS = {}
 OTHER_SAMPLES = [
     path.stem for path in sorted(ROOT.glob("samples/*.py")) if f"test_{path.stem}" not in globals()
 ]
@@ -80,4 +79,4 @@ OTHER_SAMPLES = [
 
 @pytest.mark.parametrize("sample", OTHER_SAMPLES)
 def test_other_samples(sample):
-    assert run(sample, *QUICK_ARGUMENTS.get(sample, ())).strip()
+    assert run(sample).strip()
