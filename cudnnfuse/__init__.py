@@ -1,5 +1,8 @@
 """Fused batch norm + add + activation for PyTorch. Importing it touches no GPU."""
 
+import typing as _typing
+from importlib import import_module as _import_module
+
 from ._api.functional import batch_norm_act
 from ._api.modules import BatchNormAct, apply_bn
 from ._api.plans import plan_for
@@ -17,19 +20,37 @@ __all__ = [
     "bn_finalize",
     "bn_stats",
     "cache_info",
+    "explain",
+    "fuse",
     "plan_for",
     "record",
     "resnet_unit",
+    "save_manifest",
     "scale_bias_add_relu",
+    "unfuse",
     "use_backend",
+    "warmup",
 ]
 
+# These load on first use, because they bring in TorchDynamo, which takes a second.
+_LAZY = {
+    "explain": "._rewrite",
+    "fuse": "._rewrite",
+    "unfuse": "._rewrite",
+    "save_manifest": "._warmup",
+    "warmup": "._warmup",
+}
 
-def __getattr__(name: str) -> object:
-    from importlib import import_module
+if _typing.TYPE_CHECKING:
+    from ._rewrite import explain, fuse, unfuse
+    from ._warmup import save_manifest, warmup
+else:
 
-    if name in ("fuse", "unfuse", "explain"):
-        return getattr(import_module("._rewrite", __name__), name)
-    if name in ("warmup", "save_manifest"):
-        return getattr(import_module("._warmup", __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_import_module(_LAZY[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -16,8 +16,8 @@ def pytest_configure(config):
         os.environ["CUDNNFUSE_CACHE_DIR"] = folder.name
     else:
         torch.set_num_threads(1)
-    for name in ("CUDNNFUSE_BACKEND", "CUDNNFUSE_ON_MISS", "CUDNNFUSE_SPARE_SMS"):
-        os.environ.pop(name, None)
+    for name in ("BACKEND", "ON_MISS", "SPARE_SMS", "CACHE_MAX_MB"):
+        os.environ.pop(f"CUDNNFUSE_{name}", None)
 
 
 def pytest_collection_modifyitems(items):

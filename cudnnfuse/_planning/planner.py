@@ -81,9 +81,17 @@ class CachedPlan:
         if refused in self._tuned:
             later = self._tuned[self._tuned.index(refused) + 1 :]
             return later[0] if later else self._untuned_choice()
-        if refused.backend != "cudnn":
-            raise RuntimeError(f"cannot run {self._problem}: {refusal}") from refusal
-        return Choice(_successor(self._problem), f"cuDNN refused: {refusal}")
+        if refused.backend == "cudnn" and not refused.is_last_resort:
+            reason = f"cuDNN refused: {refusal}"
+            return Choice(_successor(self._problem), reason, is_last_resort=True)
+        if (
+            self._settings.backend == "auto"
+            and refusal.about_machine
+            and not refused.is_last_resort
+        ):
+            return Choice("cudnn", f"the kernels cannot run here: {refusal}", is_last_resort=True)
+        earlier = f" ({refused.reason})" if refused.is_last_resort else ""
+        raise RuntimeError(f"cannot run {self._problem}: {refusal}{earlier}") from refusal
 
     def _tuned_choices(self) -> list[Choice]:
         settings = self._settings

@@ -12,6 +12,7 @@ class Choice(NamedTuple):
     backend: str
     reason: str
     knobs: Knobs | None = None
+    is_last_resort: bool = False  # the other GPU backend has refused already
 
 
 def torch_only(problem: Problem) -> Choice | None:

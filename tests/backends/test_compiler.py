@@ -27,6 +27,8 @@ PROBLEMS = [
     *(problem(direction=direction, **fusion) for fusion in FUSIONS for direction in DIRECTIONS),
     problem(direction="backward", activation=RELU, residual="plain", two_gradients=True),
     problem(direction="backward", activation=RELU, stage="sums"),
+    *(problem(direction=d, shape=(8, 58, 28, 28)) for d in DIRECTIONS),
+    *(problem(direction=d, shape=(8, 3, 65, 65), channels_last=False) for d in DIRECTIONS),
     *every_stage(),
 ]
 

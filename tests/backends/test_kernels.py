@@ -31,7 +31,8 @@ CASES = [
     replace(LAST, residual="training", training=False, activation="hardswish"),
     replace(LAST, shape=(3, 24, 13, 12), pool=Window((3, 3), (2, 2), (1, 1)), twin=True),
     replace(FIRST, residual="plain"),
-    replace(FIRST, shape=(3, 3, 23, 25), residual="plain", activation="silu"),  # odd planes
+    replace(FIRST, shape=(3, 3, 23, 25), residual="plain", activation="silu"),  # scalar accesses
+    replace(FIRST, shape=(12, 3, 23, 25), residual="plain"),  # lanes gathered from four images
 ]
 
 
@@ -82,6 +83,7 @@ def random_schedules(barrier, rng):
                 threads=rng.choice([32, 64, 128, 512]),
                 shared_kb=rng.choice([0, 8, 16, 48]),
                 prefetch_steps=rng.randint(0, 2),
+                guards_l2=rng.random() < 0.5,
             )
             try:
                 Geometry(job, schedule, limits)
@@ -132,7 +134,7 @@ def test_variance_comes_from_centred_sums(kernels, data, channels_last):
     kernels.assert_ran(ran)
     var, mean = torch.var_mean(input.double(), (0, 2, 3), correction=0)
     assert_rounded_once(stats.mean, mean, "mean", scale=var.sqrt() * 100)
-    assert_rounded_once(stats.var, var, "var", scale=var * 10)
+    assert_rounded_once(stats.var, var, "var", scale=var)
 
 
 def test_the_three_stages_make_a_batch_norm(kernels, guards):

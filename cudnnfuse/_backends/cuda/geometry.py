@@ -1,18 +1,17 @@
 """From a schedule to a launch: blocks, threads, shared memory, and the kernel's `Geometry`."""
 
-import math
 from struct import Struct
 from typing import Literal, NamedTuple
 
-from ..._problem import Problem
 from ..plan import Refusal
-from .walk import MOST_THREADS, WARP, Walk, walk_for
+from .job import Job, ceil_div, round_up
+from .walk import MOST_THREADS, WARP
 
 MOST_CLUSTER_BLOCKS = 8
 
 _PAIR_BYTES = 8
 _COEFFICIENTS = 6  # kCoefficients in norm.cuh
-_GEOMETRY = Struct("Q 10I 3i 2i 2i 2i 4i 2i i 2i 4i 3i i 3f 0Q")  # Geometry in tile.cuh
+_GEOMETRY = Struct("2Q 10I 3i 2i 2i 2i 4i 3i i 2i 4i 3i 3f 0Q")  # Geometry in tile.cuh
 _BARRIER_CODES = {"none": 0, "launch": 0, "cluster": 1, "grid": 2}
 
 
@@ -36,7 +35,7 @@ class Schedule(NamedTuple):
     threads: int = MOST_THREADS
     shared_kb: int = 0  # a block's share; what its sums leave of it holds rows
     prefetch_steps: int = 0
-    hints: int = 0
+    guards_l2: bool = False  # the second phase's reads leave L2 first
 
 
 class Grid(NamedTuple):
@@ -47,55 +46,12 @@ class Grid(NamedTuple):
     cluster: int = 1
 
 
-class Job(NamedTuple):
-    """A problem as the kernels see it."""
-
-    problem: Problem
-    walk: Walk
-    sums: bool  # whether blocks have totals to share
-    held_tensors: int  # read in both phases, and so worth holding on chip
-
-    @classmethod
-    def of(cls, problem: Problem) -> "Job":
-        batch_norms = problem.sources.count("batch")
-        is_backward = problem.routine == "gradient"
-        sums = problem.stage != "apply" and (is_backward or batch_norms > 0)
-        held = 2 + problem.keeps_residual if is_backward else batch_norms
-        reads_twice = problem.stage == "whole" and problem.routine != "moments" and batch_norms > 0
-        return cls(
-            problem, walk_for(problem), sums, held if reads_twice and not problem.window else 0
-        )
-
-    @property
-    def vector_bytes(self) -> int:
-        return self.walk.lanes * self.problem.dtype.itemsize
-
-    def slices(self, slice_channels: int) -> int:
-        return ceil_div(self.problem.channels, slice_channels)
-
-    def phase_rows(self) -> tuple[int, int]:
-        """Rows that are summed, and rows that are applied."""
-        problem, rows = self.problem, self.walk.rows
-        if problem.window is None:
-            return rows, rows
-        pooled = math.prod(problem.output_shape) // problem.channels
-        return (pooled, rows) if problem.direction == "backward" else (rows, pooled)
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
-
-
 class Geometry:
     """Everything that follows from a schedule. Refuses one that the job or the GPU rules out."""
 
     def __init__(self, job: Job, schedule: Schedule, limits: Limits) -> None:
         _check(job, schedule, limits)
-        self._job, self._schedule = job, schedule
+        self._job, self.schedule = job, schedule
         walk, norms = job.walk, len(job.problem.sources)
         slice_channels, team_size = schedule.slice_channels, schedule.team_size
 
@@ -112,11 +68,11 @@ class Geometry:
         self._totals_offset = round_up(4 * norms * _COEFFICIENTS * self._table_pitch, 16)
         block_totals_bytes = norms * round_up(slice_channels, 4) * _PAIR_BYTES
         self._scratch_offset = self._totals_offset + block_totals_bytes
-        cells = (1 if walk.kind == "Planes" else walk.lanes) * self.width * (self.height | 1)
+        cells = (1 if walk.is_planar else walk.lanes) * self.width * (self.height | 1)
         self._stash_offset = round_up(self._scratch_offset + job.sums * cells * _PAIR_BYTES, 16)
         if self._stash_offset > limits.shared_bytes:
             raise Refusal(f"{schedule} needs {self._stash_offset} bytes of shared memory")
-        step_bytes = threads * max(job.vector_bytes, 4) * job.held_tensors
+        step_bytes = threads * job.stashed_vector_bytes * job.held_tensors
         room = min(schedule.shared_kb * 1024, limits.shared_bytes) - self._stash_offset
         holds = step_bytes > 0 and schedule.barrier != "launch"
         self.held_steps = min(self.steps, max(room, 0) // step_bytes) if holds else 0
@@ -133,32 +89,31 @@ class Geometry:
 
     def launches(self) -> list[bytes]:
         """The kernel's `Geometry` for each launch: one, or one for each phase."""
-        if self._schedule.barrier == "launch":
+        if self.schedule.barrier == "launch":
             return [self._pack(sums=True, applies=False), self._pack(sums=False, applies=True)]
         return [self._pack(sums=True, applies=True)]
 
     def _pack(self, *, sums: bool, applies: bool) -> bytes:
-        problem, walk, schedule = self._job.problem, self._job.walk, self._schedule
+        problem, walk, schedule = self._job.problem, self._job.walk, self.schedule
         summed, applied = self._job.phase_rows()
         step_rows = schedule.team_size * self.height
         channels, spread = schedule.slice_channels, walk.plane * walk.fold
         divisors = walk.row_vectors, self.width, schedule.team_size, walk.plane, channels
         return _GEOMETRY.pack(
-            walk.row_vectors,
+            *(walk.row_vectors, problem.numel // walk.lanes),
             *(number for divisor in divisors for number in _divider(divisor)),
             *(problem.channels, walk.plane, walk.fold),
             *(schedule.slice_channels, self.slices),
             *(self.width, self.height),
             *(schedule.team_size, self.teams),
             *(*divmod(summed, step_rows), *divmod(applied, step_rows)),
-            *(self.held_steps, schedule.prefetch_steps),
+            *(self.held_steps, schedule.prefetch_steps, schedule.guards_l2),
             _BARRIER_CODES[schedule.barrier],
             *(sums, applies),
             *(self._table_pitch, self._totals_offset, self._scratch_offset, self._stash_offset),
             self._sharers(channels * spread, self.height),
             self._sharers(channels, spread),
             self._sharers(channels, schedule.team_size),
-            schedule.hints,
             summed % step_rows / self.height,
             *(problem.per_channel, problem.activation.slope),
         )
@@ -177,12 +132,13 @@ def _divider(divisor: int) -> tuple[int, int]:
 
 def _check(job: Job, schedule: Schedule, limits: Limits) -> None:
     """Schedules come back from files, and a wrong one must never reach a kernel."""
-    slice_channels, team_size, barrier, threads, *amounts = schedule
+    slice_channels, team_size, barrier, threads, *amounts, guards_l2 = schedule
     walk = job.walk
     numbers = (slice_channels, team_size, threads, *amounts)
     fits = (
         all(type(number) is int and 0 <= number < 2**16 for number in numbers)
-        and 0 < slice_channels <= (1 if walk.kind == "Planes" else job.problem.channels)
+        and type(guards_l2) is bool
+        and 0 < slice_channels <= (1 if walk.is_planar else job.problem.channels)
         and slice_channels % walk.slice_unit == 0
         and max(walk.width(slice_channels), slice_channels) <= threads <= MOST_THREADS
         and team_size > 0

@@ -10,7 +10,8 @@ from ..._problem import Gradients, Norm, Problem, ReserveLayout
 from ..plan import BuildOptions, Knobs, Plan, Refusal
 from . import driver, operands
 from .compiler import compiler_stamp
-from .geometry import Geometry, Grid, Job, Limits, Schedule, ceil_div
+from .geometry import Geometry, Grid, Limits, Schedule
+from .job import Job, ceil_div
 from .operands import NO_NORM, address, pack_norm
 from .schedules import alternatives, default_schedule
 from .variant import finalize_variant, variant_for

@@ -1,34 +1,159 @@
-"""Choosing a schedule."""
+"""Chooses a schedule: lists the sensible ones for a GPU, and ranks them by estimated time.
 
-from collections.abc import Iterator
+The estimate's constants are fitted to timings of some 3,000 schedules of 170 layers on an H100,
+where its choice averages within about 2% of the best. They are in bytes for one multiprocessor to move,
+not in seconds, so that they carry over to GPUs of other sizes and speeds.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from ..plan import Refusal
-from .geometry import Geometry, Job, Limits, Schedule, ceil_div, round_up
+from .geometry import Geometry, Limits, Schedule
+from .job import Job, ceil_div, round_up
+from .walk import MOST_THREADS
 
+_MOST_SLICE_CHANNELS = 256  # every block reads each teammate's total for each of them
+_SLICE_BYTES = (32, 64, 128, 256, 512, 1024, 2048)
+_MOST_ROUNDS = 64
+_TUNED_SHAPES = 8
 
-def slice_options(job: Job) -> list[int]:
-    walk, channels = job.walk, job.problem.channels
-    if walk.kind == "Planes":
-        return [1]
-    column_bytes = walk.plane * walk.fold * job.problem.dtype.itemsize
-    wanted = (
-        ceil_div(row_bytes, column_bytes) for row_bytes in (32, 64, 128, 256, 512, 1024, 2048)
-    )
-    return sorted({min(round_up(min(count, 256), walk.slice_unit), channels) for count in wanted})
+# With no more than this to read, a block of 256 threads adds up about 1 µs sooner than one of 512.
+_SMALL_BLOCK_BYTES = 100_000
+_FEWEST_KB_FOR_LARGE_BLOCKS = 96  # their sums can take 70
+_PREFETCH_STEPS = 4  # 2 gains less, and 8 delays the barrier
+_L1_KB = 32  # left to L1 where accesses straddle lines: up to 4% faster
+
+_MICROSECOND = 21_000  # an H100 multiprocessor's share of 2.8 TB/s
+_ROUND_COST = 3.1 * _MICROSECOND
+_BARRIER_MICROSECONDS = {"none": 0, "cluster": 0.8, "grid": 1.6, "launch": 4}
+_COLLECT_COST = 0.0002 * _MICROSECOND  # for each total that a block collects
+_ACCESS_COST = 0.15 * _MICROSECOND  # for each vector that a thread moves, if memory were instant
+_L2_SHARE = 0.5  # of L2, which still holds rows when they are read again
+_L2_HIT_COST = 0.36  # of a read from memory
+_SATURATING_SHARE = 0.66  # of the multiprocessors, which can use all the bandwidth
+_WASTEFUL_RUN_BYTES = 30  # runs this short move twice their size
+_SECTOR_BYTES = 32
+_SPLIT_MASK_COST = 31  # in tensors, over a slice's channels: mask sectors revisited in each round
 
 
 def default_schedule(job: Job, limits: Limits) -> Schedule:
-    options = slice_options(job)
-    slice_channels = options[min(2 + (job.problem.gate == "mask"), len(options) - 1)]
-    slices = job.slices(slice_channels)
-    held = job.problem.numel * job.problem.dtype.itemsize * job.held_tensors
-    rounds = max(1, ceil_div(held, 52_000_000))
-    if rounds > slices:
-        rounds = 1
-    team_size = max(1, min(limits.sms // ceil_div(slices, rounds), ceil_div(job.walk.rows * job.walk.width(slice_channels), 1024)))
-    barrier = "none" if team_size == 1 or not job.sums else "grid" if limits.cooperative else "launch"
-    return Schedule(slice_channels, team_size, barrier, 512, 227)
+    return _ranked(job, limits)[0]
 
 
 def alternatives(job: Job, limits: Limits) -> list[Schedule]:
-    return [default_schedule(job, limits)]
+    """What the tuner times: the likeliest shapes of launch, and variations on the first two."""
+    ranked = _ranked(job, limits)[:_TUNED_SHAPES]
+    found = list(ranked)
+    for schedule in ranked[:2]:
+        found += (
+            schedule._replace(threads=256 if schedule.threads > 256 else MOST_THREADS),
+            schedule._replace(shared_kb=max(schedule.shared_kb - _L1_KB, 0)),
+            schedule._replace(prefetch_steps=0 if schedule.prefetch_steps else _PREFETCH_STEPS),
+            schedule._replace(guards_l2=not schedule.guards_l2),
+        )
+    return [geometry.schedule for geometry in _valid(job, limits, dict.fromkeys(found))]
+
+
+def _ranked(job: Job, limits: Limits) -> list[Schedule]:
+    estimates = [_Estimate(job, limits, each) for each in _valid(job, limits, _shapes(job, limits))]
+    return [estimate.refined() for estimate in sorted(estimates, key=_Estimate.cost)]
+
+
+def _valid(job: Job, limits: Limits, schedules: Iterable[Schedule]) -> Iterator[Geometry]:
+    for schedule in schedules:
+        with suppress(Refusal):
+            yield Geometry(job, schedule, limits)
+
+
+def _slice_sizes(job: Job) -> list[int]:
+    walk, channels = job.walk, job.problem.channels
+    if walk.is_planar:
+        return [1]
+    channel_bytes = walk.plane * walk.fold * job.problem.dtype.itemsize
+    wanted = (min(ceil_div(size, channel_bytes), _MOST_SLICE_CHANNELS) for size in _SLICE_BYTES)
+    return sorted({min(round_up(count, walk.slice_unit), channels) for count in wanted})
+
+
+def _shapes(job: Job, limits: Limits) -> Iterator[Schedule]:
+    """Every way to share out the slices that keeps the multiprocessors busy."""
+    is_small = job.tensor_bytes * job.tensors_read <= _SMALL_BLOCK_BYTES * limits.sms
+    shared_kb = limits.shared_bytes // 1024
+    is_small |= shared_kb < _FEWEST_KB_FOR_LARGE_BLOCKS
+    if job.walk.kind != "Columns" and shared_kb > 4 * _L1_KB:
+        shared_kb -= _L1_KB
+    for size in _slice_sizes(job):
+        slices, width = job.slices(size), job.walk.width(size)
+        threads = 256 if is_small and max(width, size) <= 256 else MOST_THREADS
+        most_members = ceil_div(job.walk.rows * width, threads)  # with a step for each
+        if not job.sums:  # blocks are independent: one wave of them, or enough to even out
+            wanted = (
+                2 * limits.sms // slices if slices < limits.sms / 4 else 16 * limits.sms // slices
+            )
+            members = max(min(wanted, most_members), 1)
+            yield Schedule(size, members, "none", max(256, width, size))
+            continue
+        yield Schedule(size, 1, "none", threads, shared_kb)
+        yield Schedule(size, 2, "cluster", threads, shared_kb)  # larger ones leave SMs unused
+        # Rounds pay only by keeping rows on chip, and only a resident grid can do that.
+        most_rounds = min(slices, _MOST_ROUNDS) if job.held_tensors and limits.cooperative else 1
+        teams = {ceil_div(slices, rounds) for rounds in range(1, most_rounds + 1)}
+        for members in sorted({min(limits.sms // count, most_members) for count in teams} - {0, 1}):
+            yield Schedule(
+                size, members, "grid" if limits.cooperative else "launch", threads, shared_kb
+            )
+
+
+class _Estimate:
+    def __init__(self, job: Job, limits: Limits, geometry: Geometry) -> None:
+        self._job, self._limits, self._geometry = job, limits, geometry
+        schedule = geometry.schedule
+        self._resident = min(geometry.grid.blocks, limits.sms)
+        self._rounds = ceil_div(geometry.slices * schedule.team_size, self._resident)
+        self._channels_at_once = self._resident * schedule.slice_channels / schedule.team_size
+        # Of the rows that are read twice: the share not held, and how much of that L2 has lost.
+        self._streamed = 1 - geometry.held_steps / geometry.steps
+        in_play = min(self._channels_at_once / job.problem.channels, 1)
+        streamed_bytes = job.tensor_bytes * job.held_tensors * in_play * self._streamed
+        self._missed = max(1 - _L2_SHARE * limits.l2_bytes / max(streamed_bytes, 1), 0)
+
+    def cost(self) -> float:
+        job, geometry, schedule = self._job, self._geometry, self._geometry.schedule
+        tensors = job.tensors_read + job.tensors_written
+        reread_cost = self._missed + (1 - self._missed) * _L2_HIT_COST
+        traffic = tensors + job.held_tensors * self._streamed * reread_cost
+        if job.problem.gate == "mask" and self._rounds > 1 and self._channels_at_once < 256:
+            traffic += _SPLIT_MASK_COST / schedule.slice_channels
+        busy_sms = min(self._resident / _SATURATING_SHARE, self._limits.sms)
+        moving = job.tensor_bytes * traffic * self._waste() / busy_sms
+        waiting = self._rounds * geometry.steps * (tensors + job.held_tensors) * _ACCESS_COST
+
+        totals = len(job.problem.sources) * schedule.team_size * schedule.slice_channels
+        adding = _ROUND_COST + (schedule.team_size > 1) * totals * _COLLECT_COST
+        adding += _BARRIER_MICROSECONDS[schedule.barrier] * _MICROSECOND
+        return max(moving, waiting) + job.sums * self._rounds * adding
+
+    def _waste(self) -> float:
+        """Bytes moved for each one wanted, when a slice is a short run in every row."""
+        walk, geometry = self._job.walk, self._geometry
+        if geometry.slices == 1:
+            return 1
+        vector_bytes = walk.lanes * self._job.problem.dtype.itemsize
+        row = walk.row_vectors * vector_bytes
+        run = row if walk.is_planar else geometry.width * vector_bytes
+        straddles = row % (2 * _SECTOR_BYTES) > 0 or run % (2 * _SECTOR_BYTES) > 0
+        return 1 + (_WASTEFUL_RUN_BYTES / run) ** 2 + straddles * _SECTOR_BYTES / run
+
+    def refined(self) -> Schedule:
+        """The schedule, with the settings that follow from what fits on chip."""
+        job, schedule = self._job, self._geometry.schedule
+        has_next_slice = self._geometry.slices > self._geometry.teams
+        has_unread_residual = (
+            job.problem.direction == "forward" and job.problem.residual is not None
+        )
+        prefetches = job.sums and (has_next_slice or has_unread_residual)
+        return schedule._replace(
+            prefetch_steps=_PREFETCH_STEPS if prefetches else 0,
+            # Up to 3% faster either way: with it where L2 keeps most rows, without where it cannot.
+            guards_l2=job.held_tensors > 0 and self._missed < 0.6,
+        )

@@ -30,11 +30,12 @@ def variant_for(problem: Problem, walk: Walk) -> Variant:
     if window := problem.window:
         pool = f"MaxPool<{', '.join(map(str, window.size + window.stride + window.padding))}>"
     largest = max(problem.numel, torch.Size(problem.output_shape).numel())
+    indexed_together = 1 if walk.kind == "OddPlanes" else walk.lanes
     arguments = (
         _ELEMENTS[problem.dtype],
         str(walk.lanes),
         walk.kind,
-        "u32" if largest // walk.lanes < 2**31 else "u64",
+        "u32" if largest // indexed_together < 2**31 else "u64",
         f"activation::{problem.activation.name}",
         f"Branch::{_BRANCHES[problem.source]}",
         f"Branch::{_BRANCHES[problem.residual]}",

@@ -8,12 +8,13 @@ from ..._problem import Problem
 MOST_THREADS = 512  # kMostThreads in op.cuh
 WARP = 32
 
-_MOST_FOLDED_CHANNELS = 512  # a folded row is one slice, whose table must fit in shared memory
+_MOST_FOLDED_CHANNELS = 256  # a folded row is one slice, whose table must fit in shared memory
 _FEWEST_PLANE_VECTORS = 32  # below a warp's worth, neighbouring channels make the longer runs
+_MOST_GATHERED_LANES = 4  # each takes a register, and a vector has four
 
 
 class Walk(NamedTuple):
-    kind: Literal["Columns", "Interleaved", "Planes"]
+    kind: Literal["Columns", "Interleaved", "Planes", "OddPlanes"]
     lanes: int  # elements in a vector
     row_vectors: int  # for Planes, in a plane
     rows: int  # after folding; for Planes, a channel's vectors
@@ -21,9 +22,13 @@ class Walk(NamedTuple):
     fold: int = 1
     slice_unit: int = 1  # a slice has a multiple of this many channels
 
+    @property
+    def is_planar(self) -> bool:
+        return self.kind in ("Planes", "OddPlanes")
+
     def width(self, slice_channels: int) -> int:
         """Vectors across a slice."""
-        if self.kind == "Planes":
+        if self.is_planar:
             return 1
         return slice_channels * self.plane * self.fold // self.lanes
 
@@ -51,6 +56,8 @@ def _channels_last(problem: Problem, lanes: int, plane: int) -> Walk | None:
 def _channels_first(problem: Problem, lanes: int, plane: int) -> Walk | None:
     batch, channels = problem.shape[:2]
     if plane % lanes == 0 and plane // lanes >= _FEWEST_PLANE_VECTORS:
+        if lanes == 1 and (images := math.gcd(batch, _MOST_GATHERED_LANES)) > 1:
+            return Walk("OddPlanes", images, plane, batch // images * plane)
         return Walk("Planes", lanes, plane // lanes, batch * plane // lanes)
     unit = lanes // math.gcd(plane, lanes)
     if channels % unit or unit * plane > MOST_THREADS * lanes:

@@ -16,11 +16,14 @@ def is_fused(problem: Problem, index: int) -> bool:
     return problem.sources[index] == "batch" and problem.stage == "whole"
 
 
+def _is_all_fused(problem: Problem) -> bool:
+    return all(is_fused(problem, index) for index in range(len(problem.sources)))
+
+
 def has_reductions(problem: Problem) -> bool:
     if problem.routine != "gradient":
         return problem.routine in ("moments", "convolve_with_sums")
-    is_all_fused = all(is_fused(problem, index) for index in range(len(problem.sources)))
-    return problem.stage != "apply" and not is_all_fused
+    return problem.stage != "apply" and not _is_all_fused(problem)
 
 
 def _activation(b: Builder, value: Node) -> Node:
@@ -123,10 +126,12 @@ def _gated_gradient(b: Builder) -> Node:
         return grad
     if problem.gate == "mask":
         mask = b.tensor("mask", b.cudnn.data_type.BOOLEAN)
-        if problem.activation.name == "leaky_relu":
+        if not _selects(problem):
             gated = g.binary_select(grad, g.mul(grad, b.scalar("slope")), mask)
+        elif _is_all_fused(problem):
+            gated = g.mul(grad, mask)  # here, and only here, inf at a closed gate gives 0
         else:
-            gated = g.mul(grad, mask)  # acts as a select: inf at a closed gate gives 0
+            gated = g.relu_backward(grad, g.identity(mask))
     elif problem.gate == "output":
         gated = _activation_gradient(b, grad, b.tensor("output"))
     else:

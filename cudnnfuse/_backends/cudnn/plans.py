@@ -141,7 +141,7 @@ def _gradient(
 
 def _moments(problem: Problem, engine: Engine, input: Tensor) -> Tensor:
     """Twice over: about each channel's first value to find the mean, and then about the mean."""
-    first = input[(0, slice(None), *[0] * (input.dim() - 2))]
+    first = input.as_strided((problem.channels,), (input.stride(1),))
     mean = _vector(problem).copy_(first)
     for _ in range(2):
         total, squares = _vector(problem, 0.0), _vector(problem, 0.0)

@@ -31,7 +31,7 @@ struct BackwardOperands {
 template <class Op>
 class Backward {
   using Vec = typename Op::Vec;
-  using Index = typename Op::Index;
+  using Position = typename Op::Tile::Position;
   using Tile = typename Op::Tile;
   using Activation = typename Op::Activation;
   static constexpr int kLanes = Op::kLanes, kOwn = Tile::kChannels, kNorms = Op::kNorms;
@@ -78,7 +78,7 @@ class Backward {
     const Saved saved = load_saved();
     if (Op::kStage != Stage::kApply && g.sums) {
       sum(saved);
-      team.meet([&] { if (!(g.hints & 8)) prefetch_next_slice(); });
+      team.meet([&] { prefetch_next_slice(); });
     } else {
       fill_table(saved);
       __syncthreads();
@@ -88,7 +88,7 @@ class Backward {
     if constexpr (Op::kPools) {
       const Coefficients<Op> coefficients(g, tile);
       Pooling<Op>(g, io.image, slice, reserve)
-          .backward(io.tensors[0], io.grads[0], [&](Index at, Vec input, float (&grad)[kLanes]) {
+          .backward(io.tensors[0], io.grads[0], [&](Position at, Vec input, float (&grad)[kLanes]) {
             const Item item{{input, input}};
             apply_gate(item, coefficients, grad);
             write_gradients(at, item, grad, coefficients);
@@ -108,8 +108,7 @@ class Backward {
 
   // Memory would idle while the team meets.
   DEVICE void prefetch_next_slice() const {
-    if (g.prefetch_steps == 0) return;
-    if (g.hints & 1 && threadIdx.x & 3) return;
+    if (!asks_ahead(g)) return;
     const Tile next(g, slice + g.teams, g.summed);
     ROLLED for (int step = 0; step < lesser(g.prefetch_steps, next.own_steps); ++step) {
       prefetch_to_l2(Vec::address(summed_tensor(0), next.at(g, step)));
@@ -149,12 +148,12 @@ class Backward {
     table(g, norm, kLevel, channel) = -scale * grad_mean;
   }
 
-  DEVICE void load_gate(Item& item, Index at, CachePolicy policy) const {
+  DEVICE void load_gate(Item& item, Position at, CachePolicy policy) const {
     if constexpr (kGate == Gate::kMask) item.mask_byte = *mask.address(at);
     if constexpr (kGate == Gate::kOutput) item.output = Vec::load(io.output, at, policy);
   }
 
-  DEVICE void load_grads(Item& item, Index at, CachePolicy policy) const {
+  DEVICE void load_grads(Item& item, Position at, CachePolicy policy) const {
     item.grads[0] = Vec::load(io.grads[0], at, policy);
     if constexpr (Op::kTwoGradients) item.grads[1] = Vec::load(io.grads[1], at, policy);
     load_gate(item, at, policy);
@@ -191,7 +190,7 @@ class Backward {
     sweep<batch_for<Vec>(kReads)>(
         tile.steps, tile.own_steps,
         [&](int step) {
-          const Index at = tile.at(g, step);
+          const Position at = tile.at(g, step);
           Item item{};
           UNROLL for (int i = 0; i < kTensors; ++i) {
             item.tensors[i] = Vec::load(summed_tensor(i), at, CachePolicy::keep_if(is_reread(step)));
@@ -203,7 +202,7 @@ class Backward {
           if (!owned) return;
           const Vec arrived = incoming(item);
           float grad[kLanes];
-          arrived.unpack(grad);
+          unpack(arrived, grad);
           apply_gate(item, coefficients, grad);
           UNROLL for (int lane = 0; lane < kLanes; ++lane) {
             sums[0][lane % kOwn].first += grad[lane];
@@ -212,7 +211,7 @@ class Backward {
               dot = fmaf(grad[lane], coefficients.centred(norm, item.tensors[norm][lane], lane), dot);
             }
           }
-          const Index at = tile.at(g, step);
+          const Position at = tile.at(g, step);
           if constexpr (kOnePass) write_gradients(at, item, grad, coefficients);
           const Vec kept = kKeepsGated ? Vec::rounded(grad) : arrived;
           if (kRereadsGated) kept.store(io.tensor_grads[1], at, CachePolicy::keep_if(is_reread(step)));
@@ -226,7 +225,6 @@ class Backward {
           fill_table(saved);
           coefficients = Coefficients<Op>(g, tile);
         });
-    if (g.hints & 8) prefetch_next_slice();
     UNROLL for (int norm = 0; norm < kNorms; ++norm) {
       UNROLL for (int own = 0; own < kOwn; ++own) sums[norm][own].first = sums[0][own].first;
       team.template publish<Kind::kGradient>(norm, sums[norm]);
@@ -247,12 +245,12 @@ class Backward {
   }
 
   DEVICE void apply(const Coefficients<Op>& coefficients) const {
-    const CachePolicy last_use = CachePolicy::keep_if(g.hints & 2);
+    const CachePolicy last_use = CachePolicy::keep_if(!g.guards_l2);
     auto is_held = [&](int step) { return kTwoPasses && step < g.held_steps; };
     sweep<batch_for<Vec>(kRereadsGated ? kTensors + 1 : kReads), true>(
         tile.steps, tile.own_steps,
         [&](int step) {
-          const Index at = tile.at(g, step);
+          const Position at = tile.at(g, step);
           Item item{};
           if (is_held(step)) {
             UNROLL for (int i = 0; i < kTensors; ++i) item.tensors[i] = stash(step, i);
@@ -274,15 +272,14 @@ class Backward {
           if (!owned) return;
           const bool is_fresh = !kRereadsGated && !is_held(step);
           float grad[kLanes];
-          (is_fresh ? incoming(item) : item.grads[0]).unpack(grad);
+          unpack(is_fresh ? incoming(item) : item.grads[0], grad);
           if (is_fresh || !kKeepsGated) apply_gate(item, coefficients, grad);
-          write_gradients(tile.at(g, step), item, grad, coefficients, is_held(step) && !(g.hints & 4));
+          write_gradients(tile.at(g, step), item, grad, coefficients);
         });
   }
 
-  DEVICE void write_gradients(Index at, const Item& item, const float (&grad)[kLanes],
-                              const Coefficients<Op>& c, bool stays_in_l2 = false) const {
-    const CachePolicy written = CachePolicy::keep_if(stays_in_l2);
+  DEVICE void write_gradients(Position at, const Item& item, const float (&grad)[kLanes],
+                              const Coefficients<Op>& c) const {
     UNROLL for (int norm = 0; norm < kNorms; ++norm) {
       float results[kLanes];
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {
@@ -291,9 +288,9 @@ class Backward {
             Op::is_batch(norm) ? fmaf(centred, c(norm, kSlope, lane), c(norm, kLevel, lane)) : 0.f;
         results[lane] = fmaf(grad[lane], c(norm, kScale, lane), correction);
       }
-      Vec::rounded(results).store(io.tensor_grads[norm], at, written);
+      Vec::rounded(results).store(io.tensor_grads[norm], at);
     }
-    if (kPassesGradOn && !kRereadsGated) Vec::rounded(grad).store(io.tensor_grads[1], at, written);
+    if (kPassesGradOn && !kRereadsGated) Vec::rounded(grad).store(io.tensor_grads[1], at);
   }
 };
 

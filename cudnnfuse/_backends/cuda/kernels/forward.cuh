@@ -53,7 +53,7 @@ class Forward {
       UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
         if (is_measured(norm)) measure(norm);
       }
-      team.meet([&] { if (!(g.hints & 8)) prefetch(); });
+      team.meet([&] { prefetch(); });
     }
     if (!g.applies) return;
     if constexpr (Op::kStage == Stage::kSums) {
@@ -86,6 +86,8 @@ class Forward {
           if (step < g.held_steps) stash(step, stash_slot(norm)) = values;
           if (step == 0) {
             UNROLL for (int own = 0; own < kOwn; ++own) moments[own].centre = values[own];
+            // With one channel to a vector, a batch is too many values to trust to any one of them.
+            if constexpr (kLanes / kOwn > 2) moments[0].centre = median(values[0], values[1], values[2]);
           }
           UNROLL for (int lane = 0; lane < kLanes; ++lane) moments[lane % kOwn].add(values[lane]);
         },
@@ -95,7 +97,6 @@ class Forward {
           float inverse_count = __fdividef(1.f, count);
           UNROLL for (auto& accumulator : moments) accumulator.recentre(count, inverse_count);
         });
-    if (g.hints & 8) prefetch();
     Pair results[kOwn];
     UNROLL for (int own = 0; own < kOwn; ++own) results[own] = moments[own].result();
     team.template publish<Kind::kMoments>(norm, results);
@@ -104,13 +105,13 @@ class Forward {
   // Memory would idle while the team meets. Ask for what will be read next: a residual that has
   // not been touched yet, or else the next slice.
   DEVICE void prefetch() const {
-    if (g.hints & 1 && threadIdx.x & 3) return;
+    if (!asks_ahead(g)) return;
     if constexpr (Op::kHasResidual && kMeasured == 1) {
       const void* untouched = io.tensors[is_measured(0)];
       ROLLED for (int step = greater(tile.own_steps - g.prefetch_steps, 0); step < tile.own_steps; ++step) {
         prefetch_to_l2(Vec::address(untouched, tile.at(g, step)));
       }
-    } else if (g.prefetch_steps) {
+    } else {
       const Tile next(g, slice + g.teams, g.summed);
       ROLLED for (int step = 0; step < lesser(g.prefetch_steps, next.own_steps); ++step) {
         prefetch_to_l2(Vec::address(io.tensors[0], next.at(g, step)));
@@ -160,7 +161,7 @@ class Forward {
       Vec tensors[2];
     };
     constexpr int kTensors = 1 + Op::kHasResidual;
-    const CachePolicy last_use = CachePolicy::keep_if(g.hints & 2);
+    const CachePolicy last_use = CachePolicy::keep_if(!g.guards_l2);
     const Mask<kLanes> mask{reserve.after_statistics()};
 
     sweep<batch_for<Vec>(kTensors), true>(
@@ -183,10 +184,8 @@ class Forward {
             results[lane] = Activation::apply(value, g.slope);
             if constexpr (Op::kGate == Gate::kMask) bits |= u32(Activation::passes(value)) << lane;
           }
-          // Once L2 holds nothing more to reread, the output may stay there for the next layer.
-          const CachePolicy written = CachePolicy::keep_if(step < g.held_steps && !(g.hints & 4));
-          if (owned) Vec::rounded(results).store(io.output, tile.at(g, step), written);
-          if constexpr (Op::kGate == Gate::kMask) mask.store(tile.at(g, step), bits, owned && !(g.hints & 16));
+          if (owned) Vec::rounded(results).store(io.output, tile.at(g, step));
+          if constexpr (Op::kGate == Gate::kMask) mask.store(tile.at(g, step), bits, owned);
         });
   }
 };

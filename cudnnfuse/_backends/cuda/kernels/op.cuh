@@ -22,9 +22,9 @@ template <class Element, int kLanes_, template <class, int> class Walk, class In
           class Activation_, Branch kInput, Branch kResidual, Gate kGate_, Stage kStage_,
           bool kTwoGradients_, class Pool_>
 struct Op {
-  using Vec = Vector<Element, kLanes_>;
   using Index = Index_;
   using Tile = Walk<Index, kLanes_>;
+  using Vec = typename Tile::template VectorOf<Element>;
   using Activation = Activation_;
   using Pool = Pool_;
 

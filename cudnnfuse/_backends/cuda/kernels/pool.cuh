@@ -39,7 +39,6 @@ class Pooling {
                                          size.places_offset)) {}
 
   DEVICE void forward(const void* input, void* output, const Coefficients<Op>& coefficients) const {
-    const CachePolicy written = CachePolicy::keep_if(false);
     ROLLED for (int step = tile.own_steps - 1; step >= 0; --step) {
       const Pixel pooled = pixel_at(step, size.pooled_height, size.pooled_width);
       const int top = pooled.y * Pool::kStrideY - Pool::kPadY;
@@ -80,8 +79,8 @@ class Pooling {
         chosen.of_lane[lane] = u8(best_place[lane]);
       }
       const Index at = tile.at(g, step);
-      Vec::rounded(best).store(output, at, written);
-      Vec::rounded(winner).store(winners, at, written);
+      Vec::rounded(best).store(output, at);
+      Vec::rounded(winner).store(winners, at);
       places[at] = chosen;
     }
   }

@@ -1,13 +1,14 @@
 // Which elements a thread owns.
 //
 // Channels are cut into slices. A team of blocks takes one slice at a time and walks down it in
-// steps; at each step, every thread has one vector. Three walks cover every layout:
+// steps; at each step, every thread has one vector. Four walks cover every layout:
 //
 //   Columns      Channels-last. A thread keeps to one column of vectors, and a lane to a channel.
 //   Interleaved  The same on rows of `fold` x channels x `plane` elements, where several lanes feed
 //                each channel: odd channel counts, with rows folded into one until whole vectors
 //                fit, and small channels-first planes.
 //   Planes       Channels-first. A slice is one channel, and its planes are laid end to end.
+//   OddPlanes    The same where no vector fits a plane: the lanes come from different images.
 #pragma once
 #include "vector.cuh"
 
@@ -27,7 +28,8 @@ struct Divider {
 
 // Mirrors `Geometry` in geometry.py.
 struct Geometry {
-  u64 row_vectors;            // Columns: in a row. Planes: in a plane.
+  u64 row_vectors;  // for Planes and OddPlanes, in a plane
+  u64 lane_stride;  // OddPlanes: elements from one lane's image to the next's
   Divider by_row_vectors, by_width, by_team_size, by_plane, by_slice_channels;
   int channels, plane, fold;
   int slice_channels, slices;
@@ -35,12 +37,12 @@ struct Geometry {
   int team_size, teams;
   Rows summed, applied;       // differ only around a max-pool
   int held_steps;             // the first steps stay in shared memory between the phases
-  int prefetch_steps;
+  int prefetch_steps;         // asked for while the team meets
+  int guards_l2;              // the second phase's reads go first out, to spare what is yet unread
   Barrier barrier;
   int sums, applies;          // the phases of this launch: both, unless a launch is the barrier
   int table_pitch, totals_offset, scratch_offset, stash_offset;  // of shared memory
   int row_sharers, spread_sharers, member_sharers;  // log2 of the threads that share a sum
-  int hints;
   float members_in_last_step;
   float count;                // values per channel
   float slope;                // leaky_relu's
@@ -71,6 +73,9 @@ struct Place {
 
 template <class Index, int kLanes>
 struct Columns : Place {
+  template <class Element>
+  using VectorOf = Vector<Element, kLanes>;
+  using Position = Index;
   static constexpr int kChannels = kLanes;  // that a thread's lanes can belong to
   static constexpr bool kInterleaved = false;
   Index first_column, origin, stride;
@@ -99,6 +104,9 @@ struct Interleaved : Columns<Index, kLanes> {
 
 template <class Index, int kLanes>
 struct Planes : Place {
+  template <class Element>
+  using VectorOf = Vector<Element, kLanes>;
+  using Position = Index;
   static constexpr int kChannels = 1;
   static constexpr bool kInterleaved = false;
 
@@ -116,6 +124,21 @@ struct Planes : Place {
 
   DEVICE int channel_of(const Geometry&, int) const { return 0; }
 };
+
+template <class Index, int kLanes>
+struct OddPlanes : Planes<Index, kLanes> {
+  template <class Element>
+  using VectorOf = Gathered<Element, kLanes>;
+  using Position = Strided<Index>;
+  using Planes<Index, kLanes>::Planes;
+
+  DEVICE Position at(const Geometry& g, int step) const {
+    return {Planes<Index, kLanes>::at(g, step), Index(g.lane_stride)};
+  }
+};
+
+// One thread in four prefetches: more of them measured no faster.
+DEVICE bool asks_ahead(const Geometry& g) { return g.prefetch_steps && threadIdx.x % 4 == 0; }
 
 struct Nothing {
   DEVICE void operator()(int) const {}

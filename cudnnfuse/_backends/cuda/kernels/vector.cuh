@@ -40,10 +40,6 @@ struct alignas(kLanes * Element::kBytes < 4 ? 4 : kLanes * Element::kBytes) Vect
 
   DEVICE float operator[](int lane) const { return Element::get(words, lane); }
 
-  DEVICE void unpack(float (&values)[kLanes]) const {
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) values[lane] = (*this)[lane];
-  }
-
   static DEVICE Vector rounded(const float (&values)[kLanes]) {
     Vector result;
     UNROLL for (int w = 0; w < kWords; ++w) {
@@ -80,7 +76,59 @@ struct alignas(kLanes * Element::kBytes < 4 ? 4 : kLanes * Element::kBytes) Vect
   }
 
   template <class Index>
-  DEVICE void store(void* tensor, Index at, CachePolicy policy) const {
+  DEVICE void store(void* tensor, Index at, CachePolicy policy = CachePolicy::keep_if(false)) const {
     store_words<kBytes>(const_cast<u8*>(address(tensor, at)), words, policy);
   }
 };
+
+// Where a Gathered vector lies, in elements.
+template <class Index>
+struct Strided {
+  Index first, stride;
+};
+
+// A Vector whose lanes lie apart in memory. It takes an access for each, but still shares the
+// index arithmetic among them.
+template <class Element, int kLanes>
+struct alignas(4 * kLanes) Gathered {
+  using Single = Vector<Element, 1>;
+  static constexpr int kWords = kLanes;
+  Single singles[kLanes];
+
+  DEVICE float operator[](int lane) const { return singles[lane][0]; }
+
+  static DEVICE Gathered rounded(const float (&values)[kLanes]) {
+    Gathered result;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      result.singles[lane] = Single::rounded({values[lane]});
+    }
+    return result;
+  }
+
+  template <class Index>
+  static DEVICE const u8* address(const void* tensor, Strided<Index> at) {
+    return Single::address(tensor, at.first);
+  }
+
+  template <class Index>
+  static DEVICE Gathered load(const void* tensor, Strided<Index> at, CachePolicy policy) {
+    Gathered result;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      result.singles[lane] = Single::load(tensor, at.first + lane * at.stride, policy);
+    }
+    return result;
+  }
+
+  // Such accesses share sectors with their neighbours, so they are never marked to go first.
+  template <class Index>
+  DEVICE void store(void* tensor, Strided<Index> at, CachePolicy = {}) const {
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      singles[lane].store(tensor, at.first + lane * at.stride, CachePolicy::keep_if(true));
+    }
+  }
+};
+
+template <class Vec, int kLanes>
+DEVICE void unpack(const Vec& vector, float (&values)[kLanes]) {
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) values[lane] = vector[lane];
+}

@@ -1,0 +1,70 @@
+"""Imports only go down the layers, and importing the package loads no GPU library."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import cudnnfuse
+
+PACKAGE = Path(cudnnfuse.__file__).parent
+LAYERS = [  # top first
+    "__main__",
+    "_cli",
+    "__init__",
+    "_warmup",
+    "_rewrite",
+    "_api",
+    "_autograd",
+    "_planning",
+    "_backends",
+    "_store",
+    "_problem",
+    "_torch_private",
+]
+
+
+def imported_modules(file):
+    package = ".".join(file.relative_to(PACKAGE.parent).parts[:-1])
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    "file", sorted(PACKAGE.rglob("*.py")), ids=lambda file: str(file.relative_to(PACKAGE))
+)
+def test_imports_only_go_down(file):
+    own = LAYERS.index(file.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+    for module in imported_modules(file):
+        top, _, rest = module.partition(".")
+        if top == "cudnnfuse":
+            name = rest.partition(".")[0]
+            layer = name if name in LAYERS else "__init__"
+            assert LAYERS.index(layer) >= own, f"{module} is above {LAYERS[own]}"
+
+
+def test_importing_loads_no_gpu_library_and_no_compiler():
+    program = (
+        "import sys, torch; before = set(sys.modules); import cudnnfuse;"
+        "print(torch.cuda.is_initialized(), *(set(sys.modules) - before))"
+    )
+    run = subprocess.run(
+        [sys.executable, "-c", program], cwd=PACKAGE.parent, capture_output=True, text=True
+    )
+    is_initialised, *modules = run.stdout.split()
+    assert is_initialised == "False"
+    assert [m for m in modules if m.split(".")[0] in ("cuda", "cudnn") or "_dynamo" in m] == []
+
+
+def test_only_the_documented_names_are_public():
+    public = {name for name in dir(cudnnfuse) if not name.startswith("_")}
+    assert public == set(cudnnfuse.__all__)
+    manual = "".join(page.read_text("utf-8") for page in PACKAGE.parent.glob("docs/*.md"))
+    assert [name for name in public if name not in manual] == []
