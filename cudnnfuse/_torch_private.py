@@ -23,7 +23,11 @@ __all__ = [
     "is_jit_tracing",
     "is_plain_tensor",
     "is_transforming",
+    "norm_tensors",
 ]
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+_STOCK_NORMS = (nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def current_stream(device_index: int) -> int:
@@ -57,7 +61,7 @@ def is_jit_tracing() -> bool:
 
 def is_plain_tensor(tensor: Tensor) -> bool:
     """True if the tensor's values lie at its data pointer: no subclass, no batching wrapper."""
-    return type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+    return type(tensor) in _PLAIN_TYPES and torch._C._has_storage(tensor)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -78,6 +82,27 @@ def has_global_hooks() -> bool:
         or _module._global_backward_hooks
         or _module._global_backward_pre_hooks
     )
+
+
+def norm_tensors(bn: BatchNorm) -> tuple[Tensor | None, ...]:
+    """Weight, bias, running mean, running variance and counter.
+
+    Straight from the module's tables where it has no other place for them, because each trip
+    through `nn.Module.__getattr__` costs a microsecond.
+    """
+    parameters, buffers = bn._parameters, bn._buffers
+    if type(bn) in _STOCK_NORMS:
+        try:
+            return (
+                parameters["weight"],
+                parameters["bias"],
+                buffers["running_mean"],
+                buffers["running_var"],
+                buffers["num_batches_tracked"],
+            )
+        except KeyError:  # pruning, sharding and replication keep plain attributes instead
+            pass
+    return bn.weight, bn.bias, bn.running_mean, bn.running_var, bn.num_batches_tracked
 
 
 def check_input_rank(bn: BatchNorm, input: Tensor) -> None:

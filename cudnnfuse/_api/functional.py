@@ -58,6 +58,6 @@ def check_call(
     shape, device = input.shape, input.device
     if residual is not None:
         checks.check_residual(residual, shape, device)
-    for norm, prefix in zip(norms, prefixes, strict=False):
-        checks.check_norm(norm, shape[1], device, prefix)
+    for index, norm in enumerate(norms):
+        checks.check_norm(norm, shape[1], device, prefixes[index])
         checks.check_batch(norm, shape)

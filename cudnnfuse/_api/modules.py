@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._backends.torch import formulas
 from .._problem import IDENTITY, Norm, Source, parse_activation
-from .._torch_private import BatchNorm, check_input_rank
+from .._torch_private import BatchNorm, check_input_rank, norm_tensors
 from . import checks, routing
 from .activations import ActivationLike, finish, is_customised, split_activation
 from .functional import check_call
@@ -38,16 +38,15 @@ def process_group(bn: nn.SyncBatchNorm) -> "ProcessGroup | None":
 
 def read_norm(bn: BatchNorm) -> Norm:
     """What the module's own forward would do in its present mode."""
-    mean, var = bn.running_mean, bn.running_var
+    weight, bias, mean, var, counter = norm_tensors(bn)
     if not bn.training:
         source: Source = "batch" if mean is None and var is None else "running"
-        return Norm(source, bn.weight, bn.bias, mean, var, None, 0.0, bn.eps)
-    counter = bn.num_batches_tracked
+        return Norm(source, weight, bias, mean, var, None, 0.0, bn.eps)
     if not bn.track_running_stats:
         mean = var = counter = None
     momentum = 0.0 if bn.momentum is None and counter is None else bn.momentum
     group = process_group(bn) if isinstance(bn, nn.SyncBatchNorm) else None
-    return Norm("batch", bn.weight, bn.bias, mean, var, counter, momentum, bn.eps, None, group)
+    return Norm("batch", weight, bias, mean, var, counter, momentum, bn.eps, None, group)
 
 
 def apply_bn(
@@ -72,7 +71,7 @@ def apply_bn(
             checks.check_residual(residual, input.shape, input.device)
         output = _one_by_one(modules, (input, residual))
         return finish(formulas.activate(output, fused).to(input.dtype), unfused)
-    norms = tuple([read_norm(module) for module in modules])
+    norms = tuple(map(read_norm, modules))
     check_call(input, residual, norms, PREFIXES)
     for module in modules:
         check_input_rank(module, input)

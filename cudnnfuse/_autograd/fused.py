@@ -59,30 +59,34 @@ def fused_norm(
     dtype = problem.compute_dtype
     # One module on both branches updates twice, in order, which one launch does not promise.
     defer = len(norms) == 2 and _share_buffers(*norms)
+    if not defer and running.are_ready(norms, dtype):
+        return run_problem(problem, input, residual, norms, twin)
     prepared = [running.for_plan(norm, dtype, defer=defer) for norm in norms]
-    plan_norms = tuple([norm for norm, _ in prepared])
-    settings = current_settings()
-    result: Any
-    if torch.is_grad_enabled():
-        parameters = [tensor for norm in plan_norms for tensor in _differentiable(norm)]
-        result = _apply((problem, settings, plan_norms, twin), input, residual, *parameters)
-    else:
-        output = passes.forward(problem, settings, input, residual, plan_norms)[0]
-        result = (output, output) if twin else output
+    result = run_problem(problem, input, residual, tuple([norm for norm, _ in prepared]), twin)
     for norm, (stand_in, is_deferred) in zip(norms, prepared, strict=True):
         if is_deferred:
             running.commit(norm, stand_in)
     return result
 
 
+def run_problem(
+    problem: Problem, input: Tensor, residual: Tensor | None, norms: tuple[Norm, ...], twin: bool
+) -> Any:
+    """Run the op on operands that a plan can take as they are."""
+    settings = current_settings()
+    if not torch.is_grad_enabled():
+        output = passes.forward(problem, settings, input, residual, norms)[0]
+        return (output, output) if twin else output
+    parameters: tuple[Tensor | None, ...] = ()
+    for norm in norms:
+        parameters += norm.weight, norm.bias, norm.mean if norm.source == "given" else None
+    return _apply((problem, settings, norms, twin), input, residual, *parameters)
+
+
 def _share_buffers(first: Norm, second: Norm) -> bool:
     return (first.mean is not None and first.mean is second.mean) or (
         first.counter is not None and first.counter is second.counter
     )
-
-
-def _differentiable(norm: Norm) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    return norm.weight, norm.bias, norm.mean if norm.source == "given" else None
 
 
 class FusedNorm(torch.autograd.Function):
@@ -113,20 +117,17 @@ class FusedNorm(torch.autograd.Function):
         return output, output.detach()
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        grads = tuple([grad for grad in incoming if grad is not None])
-        if not grads:
-            return (None,) * len(ctx.needs_input_grad)
+    def backward(ctx: Any, *grads: Any) -> Any:
+        if grads[0] is None or grads[-1] is None:  # an alias that nothing differentiable used
+            grads = tuple([grad for grad in grads if grad is not None])
+            if not grads:
+                return (None,) * len(ctx.needs_input_grad)
         problem, settings, descriptions = ctx.call
         input, residual, output, reserve, *parameters = ctx.saved_tensors
-        norms = tuple(
-            [
-                Norm(source, weight, bias, mean, None, None, 0.0, eps, moments, group)
-                for (source, eps, moments, group), (weight, bias, mean) in zip(
-                    descriptions, (parameters[:3], parameters[3:]), strict=False
-                )
-            ]
-        )
+        norms: tuple[Norm, ...] = ()
+        for source, eps, moments, group in descriptions:
+            weight, bias, mean, *parameters = parameters
+            norms += (Norm(source, weight, bias, mean, None, None, 0.0, eps, moments, group),)
         operands = grads, input, residual, output, reserve, norms
         if torch.is_grad_enabled() or not (
             is_plain_tensor(grads[0]) and is_plain_tensor(grads[-1])

@@ -74,7 +74,7 @@ def _with_moments(norm: Norm, tensor: Tensor | None, problem: Problem, settings:
 
 
 def backward_problem(forward: Problem, alignment: int, two_gradients: bool) -> Problem:
-    op, _, shape, dtype, device, channels_last, _, activation, source, residual, window, *_ = (
+    op, _, shape, dtype, device, channels_last, _, activation, source, residual, window, _, _ = (
         forward
     )
     return Problem(
@@ -107,7 +107,8 @@ def backward(
     """Gradients for one or two incoming ones. The residual's is None where it equals `grads[0]`."""
     # Saved tensors too may be in another format by now: hooks can move and copy them.
     channels_last = forward.channels_last
-    grads = tuple([as_dense(grad, channels_last) for grad in grads])
+    first = as_dense(grads[0], channels_last)
+    grads = (first, as_dense(grads[1], channels_last)) if len(grads) == 2 else (first,)
     input = as_dense(input, channels_last)
     if residual is not None:
         residual = as_dense(residual, channels_last)
@@ -118,18 +119,22 @@ def backward(
     problem = backward_problem(
         forward, alignment_of(input, residual, output, *grads), len(grads) == 2
     )
-
-    def run(problem: Problem, means: Tensor | None = None) -> Gradients:
-        plan = prepare(problem, settings)
-        check_reserve(problem, reserve, plan.info.reserve_bytes)
-        gradients: Gradients = plan.run(grads, input, residual, output, reserve, norms, means)
-        return gradients
-
+    operands = grads, input, residual, output, reserve, norms
     if not is_synchronised(norms):
-        return run(problem)
-    local = run(problem._replace(stage="sums")).parameters
-    means = collectives.batch_means(norms, local)
-    return run(problem._replace(stage="apply"), means)._replace(parameters=local)
+        return _run_backward(problem, settings, reserve, (*operands, None))
+    sums = _run_backward(problem._replace(stage="sums"), settings, reserve, (*operands, None))
+    means = collectives.batch_means(norms, sums.parameters)
+    applied = _run_backward(problem._replace(stage="apply"), settings, reserve, (*operands, means))
+    return applied._replace(parameters=sums.parameters)
+
+
+def _run_backward(
+    problem: Problem, settings: Settings, reserve: Tensor, operands: tuple[object, ...]
+) -> Gradients:
+    plan = prepare(problem, settings)
+    check_reserve(problem, reserve, plan.info.reserve_bytes)
+    gradients: Gradients = plan.run(*operands)
+    return gradients
 
 
 def is_synchronised(norms: tuple[Norm, ...]) -> bool:

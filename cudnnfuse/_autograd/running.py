@@ -27,6 +27,17 @@ def as_plain(vector: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return vector.to(dtype).contiguous()
 
 
+def are_ready(norms: tuple[Norm, ...], dtype: torch.dtype) -> bool:
+    """True in the usual case, where `for_plan` would change nothing."""
+    for _, weight, bias, mean, var, counter, momentum, _, _, _ in norms:
+        if momentum is None or not (counter is None or counter.dtype is torch.int64):
+            return False
+        for vector in (weight, bias, mean, var):
+            if not (vector is None or (vector.dtype is dtype and vector.is_contiguous())):
+                return False
+    return not is_inside_backward()
+
+
 def for_plan(norm: Norm, dtype: torch.dtype, *, defer: bool = False) -> tuple[Norm, bool]:
     """The norm to hand to a plan, and whether `commit` must follow the run."""
     if not (_is_plain(norm.weight, dtype) and _is_plain(norm.bias, dtype)):

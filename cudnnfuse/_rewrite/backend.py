@@ -8,10 +8,8 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from .._api import routing
-from .._autograd import registered
-from .._torch_private import BatchNorm, group_named
-from . import calls, checkpoints, dynamo, patterns
+from .._torch_private import BatchNorm
+from . import calls, checkpoints, dynamo, lowering, patterns
 
 Annotate = Callable[[GraphModule, dict[Node, str]], None]
 """Sees each rewritten graph, and the norms left alone in it, before its calls are lowered."""
@@ -88,22 +86,7 @@ def rewrite(module: GraphModule, *, eager: bool, annotate: Annotate | None = Non
         annotate(module, left_alone)
     if eager:
         for node in fused:
-            _lower(node)
+            lowering.lower(node)
     graph.lint()
     module.recompile()
     return has_calls
-
-
-def _lower(node: Node) -> None:
-    """Call past the dispatcher and the argument checks, which the rewrite has made already."""
-    call, graph = calls.read(node), node.graph
-    with graph.inserting_before(node):
-        norms: Any = tuple(
-            norm._replace(group=graph.call_function(group_named, (norm.group.group_name,)))  # type: ignore[arg-type]
-            if norm.group
-            else norm
-            for norm in call.norms
-        )
-    arguments: Any = (*call._replace(norms=norms), node.target is registered.FUSED_NORM_TWICE)
-    node.args = arguments
-    node.target = routing.normalize

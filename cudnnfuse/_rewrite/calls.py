@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from .._autograd import registered
-from .._problem import IDENTITY, Activation, Norm, Window
+from .._autograd import passes, registered
+from .._problem import IDENTITY, Activation, Norm, Problem, Window, is_channels_last
+from .._problem.layout import VECTOR_BYTES
 from . import dynamo
 
 _OWNERS = "cudnnfuse_owners"
@@ -30,6 +31,14 @@ class Call(NamedTuple):
         fields: list[Any] = [field for norm in self.norms for field in norm[3:6]]
         return [field for field in fields if field is not None]
 
+    def problem(self) -> Problem:
+        """What the call will run if its operands are as traced, and aligned."""
+        input, has_residual = dynamo.example(self.input), self.residual is not None
+        layout = is_channels_last(input), VECTOR_BYTES
+        return passes.forward_problem(
+            input, *layout, has_residual, self.norms, self.activation, self.pool
+        )
+
 
 def is_call(node: Node) -> bool:
     return node.target in (registered.FUSED_NORM, registered.FUSED_NORM_TWICE)
@@ -37,6 +46,11 @@ def is_call(node: Node) -> bool:
 
 def read(node: Node) -> Call:
     return Call(*registered.unpack(node.args))
+
+
+def with_examples(norm: Norm) -> Norm:
+    """The norm with fake tensors in place of nodes."""
+    return Norm(*map(dynamo.example, norm))
 
 
 def owners(node: Node) -> tuple[int | None, ...]:

@@ -16,6 +16,7 @@ from .._api.modules import PREFIXES, STOCK_FORWARDS, process_group, read_norm
 from .._problem import IDENTITY
 from .._torch_private import BatchNorm, check_input_rank, has_dispatch_mode, has_global_hooks
 from . import dynamo
+from .backend import activity
 
 _serial_numbers = itertools.count()
 
@@ -40,23 +41,47 @@ def obstacle_to_capture() -> str | None:
     return "a TorchDispatchMode is active" if has_dispatch_mode() else None
 
 
+def _entry(model: nn.Module, args: Any, kwargs: Any, started: list[bool]) -> Any:
+    started.append(True)  # happens only once this frame has been traced, and runs
+    return dynamo.call_as_written(model, args, kwargs)
+
+
 class Capture:
     """One model's compiled call. It holds no reference to the model."""
 
     def __init__(self, backend: Callable[..., Any], splits_for_ddp: bool = False) -> None:
-        # Dynamo keeps graphs, their limit and the sizes it has seen by function: each gets its own.
-        template = dynamo.call_as_written
-        name = f"fused_call_{next(_serial_numbers)}"
-        entry = FunctionType(template.__code__.replace(co_name=name), template.__globals__)
-        self._compiled = torch.compile(entry, backend=backend)
+        self.failure: str | None = None  # why Dynamo was given up on
+        self._backend = backend
+        self._compiled = self._fresh_entry()
         self._splits_for_ddp = splits_for_ddp
         self._lock = threading.Lock()
         self._calls_running = 0
         self._patched: list[BatchNorm] = []
 
+    def _fresh_entry(self) -> Callable[..., Any]:
+        """Dynamo keeps graphs, their limit and the sizes it has seen by function: share none."""
+        code = _entry.__code__.replace(co_name=f"fused_call_{next(_serial_numbers)}")
+        return torch.compile(FunctionType(code, globals()), backend=self._backend)
+
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with dynamo.capture_settings(self._splits_for_ddp), self._traceable_norms(model):
-            return self._compiled(model, args, kwargs)
+        failure = self.failure
+        if failure is None:
+            started: list[bool] = []
+            graphs_before = activity.fused_graphs_run
+            try:
+                with dynamo.capture_settings(self._splits_for_ddp), self._traceable_norms(model):
+                    return self._compiled(model, args, kwargs, started)
+            except Exception as error:
+                if started and activity.fused_graphs_run == graphs_before:
+                    # Dynamo never again traces a function that raised while it was being traced.
+                    self._compiled = self._fresh_entry()
+                if started or not dynamo.is_tracing_error(error):
+                    raise
+                failure = "TorchDynamo failed on it: " + str(error).partition("\n")[0]
+        # Nothing has run. If the input is at fault, this raises the model's own error.
+        result = dynamo.call_as_written(model, args, kwargs)
+        self.failure = failure
+        return result
 
     @contextmanager
     def _traceable_norms(self, model: nn.Module) -> Iterator[None]:

@@ -10,6 +10,7 @@ import torch
 import torch._dynamo
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule as CompiledModule
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
@@ -66,6 +67,11 @@ class _CaptureSettings:
 
 
 capture_settings = _CaptureSettings()
+
+
+def is_tracing_error(error: Exception) -> bool:
+    """True for what Dynamo raises as it traces, its rewording of the model's errors included."""
+    return isinstance(error, TorchDynamoException) and not isinstance(error, BackendCompilerFailed)
 
 
 def compile_with_inductor(

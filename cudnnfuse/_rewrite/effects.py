@@ -76,6 +76,15 @@ def can_delay(node: Node, until: Node) -> bool:
     return True
 
 
+def may_change_after(node: Node, tensor: Node) -> bool:
+    later = node.next
+    while later.op != "output":
+        if not only_reads(later, tensor):
+            return True
+        later = later.next
+    return False
+
+
 def is_private(tensor: Node) -> bool:
     """True if the graph made the tensor for its one user, so that no one else sees it change."""
     if len(tensor.users) != 1 or not tensor.op.startswith("call_"):

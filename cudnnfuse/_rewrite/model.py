@@ -16,6 +16,11 @@ from .capture import Capture, checked_model, obstacle_to_capture
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_NOTHING_CAPTURED = (
+    "TorchDynamo captured no batch norm that can be fused, or has reached its recompile limit; "
+    "cudnnfuse.explain(model, *inputs) lists the batch norms"
+)
+
 
 def fuse(model: Model, *, inductor: bool = False) -> Model:
     """Make `model(...)` run its batch norms, with the adds and activations after them, fused.
@@ -84,11 +89,7 @@ class FusedCall:
         before = activity.fused_graphs_run
         result = self._capture(model, args, kwargs)
         if activity.fused_graphs_run == before:
-            self._warn_once(
-                model,
-                "TorchDynamo captured no batch norm that can be fused, or has reached its "
-                "recompile limit. cudnnfuse.explain(model, *inputs) has the details",
-            )
+            self._warn_once(model, self._capture.failure or _NOTHING_CAPTURED)
         return result
 
     def _warn_once(self, model: nn.Module, reason: str) -> None:

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from .._api import routing
 from .._api.functional import check_call
 from .._autograd import registered
-from .._problem import IDENTITY, Norm, is_channels_last
+from .._problem import IDENTITY, RELU, is_channels_last
 from . import calls, effects, spellings
 from .calls import Call
 from .dynamo import example, set_example, stands_for_plain_tensor
@@ -50,13 +50,9 @@ def _follow_in_place_operations(graph: Graph) -> None:
                 user.replace_input_with(operand, node)
 
 
-def _with_examples(norm: Norm) -> Norm:
-    return Norm(*map(example, norm))
-
-
 def _reason_to_leave(node: Node) -> str | None:
     input_node, norm = spellings.batch_norm(node)
-    input, norm = example(input_node), _with_examples(norm)
+    input, norm = example(input_node), calls.with_examples(norm)
     if not all(stands_for_plain_tensor(each) for each in (input, *norm[1:5]) if each is not None):
         return "an operand is a tensor subclass, is being transformed, or has a data-dependent size"
     try:
@@ -104,6 +100,8 @@ def _absorb(node: Node, user: Node) -> Node | None:
         call, norms = _with_addend(node, user, *addends)
     elif call.activation == IDENTITY and (activation := spellings.activation(user)):
         call = call._replace(activation=activation)
+        if _would_save_what_changes(call, user):
+            return None
     elif (pool := spellings.max_pool(user)) and routing.can_fuse_pool(
         example(call.input), example(call.residual), call.norms[0], pool
     ):
@@ -114,6 +112,17 @@ def _absorb(node: Node, user: Node) -> Node | None:
     return (
         calls.replace(user, call, norms) if keeps_dtype and effects.can_delay(node, user) else None
     )
+
+
+def _would_save_what_changes(call: Call, activation: Node) -> bool:
+    """After an add, backward may need a tensor that torch's does not, and so may be changed."""
+    if call.residual is None or not example(activation).requires_grad:
+        return False
+    problem = call.problem()
+    if problem.gate == "output" and call.activation != RELU:  # torch's ReLU saves its output too
+        return effects.may_change_after(activation, activation)
+    saves_residual = problem.gate == "input" and problem.residual == "plain"
+    return saves_residual and effects.may_change_after(activation, call.residual)
 
 
 def _can_fuse_add(node: Node, add: Node, left: Node, right: Node) -> bool:

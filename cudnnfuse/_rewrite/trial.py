@@ -46,8 +46,7 @@ def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Re
     """
     checked_model(model)
     if obstacle := obstacle_to_capture():
-        names = [name for name, module in _named_modules(model) if isinstance(module, BatchNorm)]
-        return Report(tuple(Row(name, "", "", obstacle) for name in names), ())
+        return _all_left(model, obstacle)
     copies: Any = map_aggregate(
         (example_inputs, example_kwargs), lambda x: x.clone() if isinstance(x, Tensor) else x
     )
@@ -55,8 +54,11 @@ def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Re
     with _scratch_buffers(model), _scratch_random_state(), torch.no_grad(), record() as plans:
         _trial.plans = plans
         try:
-            Capture(_observing_backend)(model, copies[0], dict(copies[1]))
-            return _report(model, sightings)
+            capture = Capture(_observing_backend)
+            capture(model, copies[0], dict(copies[1]))
+            return (
+                _all_left(model, capture.failure) if capture.failure else _report(model, sightings)
+            )
         finally:
             del _trial.sightings, _trial.plans
 
@@ -111,6 +113,11 @@ def _sight(vectors: Sequence[Tensor | None], owner: int | None, reason: str | No
 
 def _named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name or type(model).__name__, module) for name, module in model.named_modules()]
+
+
+def _all_left(model: nn.Module, reason: str) -> Report:
+    names = [name for name, module in _named_modules(model) if isinstance(module, BatchNorm)]
+    return Report(tuple(Row(name, "", "", reason) for name in names), ())
 
 
 def _report(model: nn.Module, sightings: list[_Sighting]) -> Report:

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cudnnfuse
 from cudnnfuse._rewrite import dynamo
+from tests.support.oracle import assert_rounded_once, laid_out
 
 from .twins import (
     BLOCK,
@@ -127,13 +128,35 @@ def test_an_empty_batch():
     assert_same_state(*twins)
 
 
-def test_bad_input_raises_and_moves_no_statistics():
-    twins = Twins(Net(block))
-    with pytest.raises((ValueError, RuntimeError), match="more than 1 value per channel"):
-        twins.model(sample((1, CHANNELS, 1, 1)))
-    assert torch.equal(twins.model.a.running_mean.double(), twins.stock.a.running_mean)
-    twins.stock.a.num_batches_tracked.copy_(twins.model.a.num_batches_tracked)
+@pytest.mark.parametrize(
+    ("shape", "error", "message"),
+    [
+        ((1, CHANNELS, 1, 1), ValueError, "more than 1 value per channel"),
+        ((2, 5, 3, 3), RuntimeError, "should contain 5 elements"),
+        ((2, CHANNELS, 3), ValueError, "expected 4D input"),
+    ],
+)
+def test_bad_input_raises_the_models_own_error(shape, error, message):
+    twins, x = Twins(Net(block)), sample(shape)
+    for net in twins:
+        with pytest.raises(error, match=message):
+            net(x.to(net.a.weight.dtype))
+    assert_same_state(*twins)
     assert patterns(twins.check(sample())) == BLOCK
+
+
+def test_a_model_that_dynamo_fails_on_runs_as_before():
+    @torch.compiler.allow_in_graph
+    def real_tensors_only(tensor):
+        if type(tensor) is not torch.Tensor:
+            raise ZeroDivisionError("not on fakes")
+        return tensor * 2
+
+    twins = Twins(Net(lambda n, x: real_tensors_only(block(n, x))))
+    with pytest.warns(UserWarning, match="runs unfused") as caught:
+        assert twins.check(sample()) == twins.check(sample()) == []
+    assert len(caught) == 1
+    assert cudnnfuse.explain(twins.model, sample()).fused == 0
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
@@ -300,6 +323,37 @@ def test_a_gradient_penalty_and_a_second_backward(target):
             (loss + grad.square().sum()).backward()
     target.assert_ran(plans)
     assert_same_state(*twins)
+
+
+def test_operands_that_guards_do_not_cover(target):
+    """Alignment is not guarded, and a residual in the other format is copied at each call."""
+    twins = Twins(Net(lambda n, x, other: (n.a(x) + other).relu()).to(target.device))
+    for offsets, channels_last in [((0, 0), True), ((1, 0), True), ((0, 1), True), ((0, 0), False)]:
+        x = laid_out(sample(device=target.device), True, offsets[0])
+        other = laid_out(sample(device=target.device), channels_last, offsets[1])
+        with cudnnfuse.record() as plans:
+            assert_close(twins.model(x, other), twins.stock(x.double(), other.double()))
+        target.assert_ran(plans)
+        assert plans[0]._problem.alignment == (4 if any(offsets) else 16)
+    assert_same_state(*twins)
+
+
+@pytest.mark.parametrize("kind", ["autocast", "half module"])
+def test_low_precision_rounds_once(target, kind):
+    dtype = torch.bfloat16 if kind == "autocast" else torch.float16
+    net = Net(lambda n, x, other: (n.a(x) + other).relu()).to(target.device)
+    model, stock = Twins(net if kind == "autocast" else net.half())
+    x, other = (sample(device=target.device, dtype=dtype) for _ in range(2))
+    with (
+        torch.autocast(target.device, dtype, enabled=kind == "autocast"),
+        cudnnfuse.record() as plans,
+    ):
+        output = model(x, other)
+    output.sum().backward()
+    target.assert_ran(plans)
+    assert (output.dtype, model.a.weight.grad.dtype) == (dtype, model.a.weight.dtype)
+    assert_rounded_once(output, stock(x.double(), other.double()))
+    assert_rounded_once(model.a.running_var, stock.a.running_var)
 
 
 def test_nan_stays_in_its_channel(target):

@@ -197,6 +197,19 @@ def test_a_norm_is_not_moved_past_a_change_to_its_input(body):
         check(body, {"bn": 1})
 
 
+def residual_changed_later(n, x):
+    return F.silu(n.a(x * 2) + x), x.mul_(3)
+
+
+def output_changed_later(n, x):
+    return F.leaky_relu(n.a(x) + x).mul_(3)
+
+
+@pytest.mark.parametrize("body", [residual_changed_later, output_changed_later])
+def test_backward_needs_nothing_that_the_model_changes_later(body):
+    check(body, {"bn+add": 1}, sample(channels_last=False))
+
+
 def test_a_promoting_add_keeps_its_dtype():
     net = cudnnfuse.fuse(Net(lambda n, x, wide: (n.a(x) + wide, plus_equals(n.b(x), wide))))
     with cudnnfuse.record() as plans:

@@ -58,16 +58,21 @@ def check_ddp(rank, device, wrap):
     """Two calls before backward, between which DDP rewrites the buffers."""
     torch.manual_seed(0)
     net = Net(projecting).to(device)
-    stock = DistributedDataParallel(copy.deepcopy(net).double())
+    stock = copy.deepcopy(net).double()
     model = wrap(net)
     torch.manual_seed(rank)
     for _ in range(2):
         batches = [sample(device=device) for _ in range(2)]
         with cudnnfuse.record() as plans:
             sum(model(x).sin().sum() for x in batches).backward()
-        sum(stock(x.double()).sin().sum() for x in batches).backward()
+        for x in batches:  # by hand: under DDP, stock batch norm can fail autograd's version check
+            for buffer in stock.buffers():
+                dist.broadcast(buffer, 0)
+            stock(x.double()).sin().sum().backward()
+        for parameter in stock.parameters():
+            dist.all_reduce(parameter.grad.div_(RANKS))
         assert fused_calls(plans) == dict.fromkeys(PATTERNS, 2)
-        assert_same_state(net, stock.module)
+        assert_same_state(net, stock)
 
 
 def with_the_api(n, x):
@@ -88,6 +93,9 @@ def run_rank(rank, device, store):
     check(lambda net: whole_graph(convert(net)), [(3, 2)], with_the_api)
     check_ddp(rank, device, lambda net: DistributedDataParallel(fuse(net)))
     check_ddp(rank, device, lambda net: fuse(DistributedDataParallel(net)))
+    check_ddp(
+        rank, device, lambda net: torch.compile(DistributedDataParallel(net), backend="cudnnfuse")
+    )
     dist.barrier()
     dist.destroy_process_group()
 

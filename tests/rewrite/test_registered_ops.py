@@ -153,6 +153,11 @@ FUSIONS = {
 }
 
 
+def assert_opcheck(op, arguments):
+    with cudnnfuse.use_backend("cuda"):  # it compares reserves bit for bit; cuDNN's sums can vary
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
 def vector(device, requires_grad=False):
     return (torch.rand(CHANNELS, device=device) + 0.5).requires_grad_(requires_grad)
 
@@ -171,8 +176,7 @@ def test_opcheck_normalize(device, name, channels_last):
     described = [(source, 1e-5, "") for source in sources]
     fusion = json.dumps(Fusion(channels_last, has_residual, activation, pool, described))
     inputs = x.requires_grad_(), residual.requires_grad_() if has_residual else None
-    results = torch.library.opcheck(ops.normalize.default, (*inputs, *vectors, fusion))
-    assert set(results.values()) == {"SUCCESS"}
+    assert_opcheck(ops.normalize.default, (*inputs, *vectors, fusion))
 
 
 @pytest.mark.parametrize("gradients", [1, 2])
@@ -182,8 +186,7 @@ def test_opcheck_normalize_backward(device, gradients):
     fusion = json.dumps(Fusion(True, True, RELU, None, [("batch", 1e-5, "")]))
     reserve = ops.normalize(x, residual, *vectors, fusion)[1]
     arguments = grads, x, None, None, reserve, None, vectors, fusion
-    results = torch.library.opcheck(ops.normalize_backward.default, arguments)
-    assert set(results.values()) == {"SUCCESS"}
+    assert_opcheck(ops.normalize_backward.default, arguments)
 
 
 def test_opcheck_the_other_ops(device):
@@ -196,7 +199,7 @@ def test_opcheck_the_other_ops(device):
         ops.update_running.default: (a, b, counter, c, d, None, None),
         ops.fused_norm.default: registered.pack(x, None, (norm,), RELU, None),
     }.items():
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+        assert_opcheck(op, arguments)
 
 
 @every_call
@@ -241,6 +244,17 @@ def test_export_sees_plain_operations(body, training, strict):
     program = torch.export.export(twins.model, (x,), strict=strict)
     assert not any("cudnnfuse" in str(node.target) for node in program.graph.nodes)
     assert_close(program.module()(x), twins.stock(x.double()))
+
+
+@pytest.mark.slow
+def test_onnx_export_sees_plain_operations():
+    from onnx.reference import ReferenceEvaluator
+
+    twins, x = twins_of(on_modules, cudnnfuse.fuse, training=False), sample()
+    exported = torch.onnx.export(twins.model, (x,), input_names=["x"], verbose=False).model_proto
+    assert {node.domain for node in exported.graph.node} == {""}
+    (output,) = ReferenceEvaluator(exported).run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(output), twins.stock(x.double()))
 
 
 def test_jit_trace_sees_plain_operations():

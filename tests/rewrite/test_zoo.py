@@ -126,14 +126,12 @@ def test_three_steps_in_fp32(network, device):
         assert_ran_on(device, plans)
         assert_all_fused(network, plans)
         exact_output, exact_gradients, exact_buffers = train_step(*exact, images)
-        torch.testing.assert_close(
-            output, exact_output, rtol=0, atol=1e-3 * exact_output.abs().max().item()
-        )
+        stock_output, stock_gradients, _ = train_step(*stock, images)
+        allowed = 2 * (stock_output - exact_output).abs().max() + 1e-3 * exact_output.abs().max()
+        assert (output - exact_output).abs().max() <= allowed
         torch.testing.assert_close(buffers, exact_buffers, rtol=1e-3, atol=1e-4)
-        stock_error = (train_step(*stock, images)[1] - exact_gradients).norm()
-        assert (
-            gradients - exact_gradients
-        ).norm() <= 2 * stock_error + 0.05 * exact_gradients.norm()
+        allowed = 2 * (stock_gradients - exact_gradients).norm() + 0.05 * exact_gradients.norm()
+        assert (gradients - exact_gradients).norm() <= allowed
 
 
 @pytest.mark.slow

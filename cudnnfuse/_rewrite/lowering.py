@@ -1,0 +1,80 @@
+"""Makes a fused call cheap to run from Python: no dispatcher, and no check made twice."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from .._api import routing
+from .._autograd import passes, registered, run_problem, running
+from .._problem import Norm, Problem
+from .._problem.layout import VECTOR_BYTES
+from .._torch_private import group_named, has_dispatch_mode, is_inside_backward, is_transforming
+from . import calls, effects
+from .calls import Call
+from .dynamo import example
+
+
+def lower(node: Node) -> None:
+    call, twin = calls.read(node), node.target is registered.FUSED_NORM_TWICE
+    arguments: Any
+    if problem := _fixed_problem(call):
+        node.target = _specialised(problem, example(call.input).stride(), twin)
+        arguments = call.input, call.residual, call.norms
+    else:
+        node.target = routing.normalize
+        norms = tuple(_with_group_looked_up(norm, node) for norm in call.norms)
+        arguments = *call._replace(norms=norms), twin
+    node.args = arguments
+
+
+def _with_group_looked_up(norm: Norm, node: Node) -> Norm:
+    """Generated code cannot spell a process group, only its name."""
+    if norm.group is None:
+        return norm
+    with node.graph.inserting_before(node):
+        group: Any = node.graph.call_function(group_named, (norm.group.group_name,))
+    return norm._replace(group=group)
+
+
+def _fixed_problem(call: Call) -> Problem | None:
+    """The problem, if Dynamo's guards fix it and the norms' operands need no preparing."""
+    input, norms = example(call.input), tuple(map(calls.with_examples, call.norms))
+    vectors: list[Any] = [
+        vector for norm in call.norms for vector in norm[1:6] if vector is not None
+    ]
+    if (
+        not all(isinstance(number, int) for number in (*input.shape, *input.stride()))
+        or not all(vector.op == "placeholder" for vector in vectors)
+        or passes.is_synchronised(norms)
+        or any(effects.may_alias([a], call.buffers[:i]) for i, a in enumerate(call.buffers))
+    ):
+        return None
+    problem = call.problem()
+    is_dense = (input.movedim(1, -1) if problem.channels_last else input).is_contiguous()
+    return problem if is_dense and running.are_ready(norms, problem.compute_dtype) else None
+
+
+def _specialised(problem: Problem, strides: tuple[int, ...], twin: bool) -> Callable[..., Any]:
+    dtype = problem.dtype
+
+    def is_as_traced(tensor: Tensor) -> bool:
+        """Guards cover a graph's inputs. What it computes was only predicted."""
+        return (
+            type(tensor) is Tensor
+            and tensor.dtype is dtype
+            and tensor.stride() == strides
+            and tensor.data_ptr() % VECTOR_BYTES == 0
+        )
+
+    def normalize(input: Tensor, residual: Tensor | None, norms: tuple[Norm, ...]) -> Any:
+        if (
+            not (is_inside_backward() or has_dispatch_mode() or is_transforming())
+            and is_as_traced(input)
+            and (residual is None or is_as_traced(residual))
+        ):
+            return run_problem(problem, input, residual, norms, twin)
+        return routing.normalize(input, residual, norms, problem.activation, problem.window, twin)
+
+    return normalize
