@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _autograd
-from .._problem import Window
+from .._problem import Norm, Window
 from .._torch_private import check_input_rank
 from . import checks, routing
 from .activations import ActivationLike, finish, is_customised, split_activation
@@ -48,6 +48,7 @@ def resnet_unit(
         )
 
     norms = [read_norm(module) for module in modules]
+    _check_ahead(conv, input, residual if residual_conv is None else None, norms)
     output, moments = _convolve(conv, input, norms[0].source == "batch")
     norms[0] = norms[0]._replace(moments=moments)
     if residual_conv is not None and residual is not None:
@@ -64,6 +65,19 @@ def resnet_unit(
 def _check_convolution(name: str, conv: object) -> None:
     if not isinstance(conv, nn.Module):
         raise TypeError(f"{name} must be a convolution module, got {type(conv).__name__}")
+
+
+def _check_ahead(
+    conv: nn.Module, input: Tensor, residual: Tensor | None, norms: list[Norm]
+) -> None:
+    """Refuse operands that will not fit the convolution's output, where its shape is known."""
+    window = window_of(conv) if input.dim() == 4 else None
+    if window is None:
+        return
+    if residual is not None:
+        checks.check_residual(residual, window.output_shape(tuple(input.shape)), input.device)
+    for norm, prefix in zip(norms, PREFIXES, strict=False):
+        checks.check_norm(norm, window.filters, input.device, prefix)
 
 
 def window_of(conv: nn.Module) -> Window | None:

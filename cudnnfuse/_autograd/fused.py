@@ -84,9 +84,10 @@ def run_problem(
 
 
 def _share_buffers(first: Norm, second: Norm) -> bool:
-    return (first.mean is not None and first.mean is second.mean) or (
-        first.counter is not None and first.counter is second.counter
-    )
+    for own, other in zip(first[3:6], second[3:6], strict=True):
+        if own is not None and other is not None and own.data_ptr() == other.data_ptr():
+            return True
+    return False
 
 
 class FusedNorm(torch.autograd.Function):

@@ -93,8 +93,10 @@ def assert_all_fused(network, plans):
 def test_three_steps_in_fp64(network):
     stock = network.build().to(torch.float64, memory_format=torch.channels_last)
     fused, reference = with_optimizers(cudnnfuse.fuse(copy.deepcopy(stock)), stock)
+    # With three values per channel in its last block, even stock DenseNet does not repeat itself.
+    side = 64 if "densenet" in network.name else 40
     for _ in range(3):
-        images = sample((3, 3, 40, 40))
+        images = sample((3, 3, side, side))
         with cudnnfuse.record() as plans:
             results = train_step(*fused, images)
         assert_all_fused(network, plans)
