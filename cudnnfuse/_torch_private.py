@@ -11,9 +11,13 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 __all__ = [
     "BatchNorm",
+    "allocate_bytes",
     "check_input_rank",
+    "current_device",
     "current_stream",
     "direct_apply",
+    "empty_on_gpu",
+    "free_bytes",
     "group_named",
     "has_dispatch_mode",
     "has_global_hooks",
@@ -30,9 +34,21 @@ _PLAIN_TYPES = (Tensor, nn.Parameter)
 _STOCK_NORMS = (nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def current_stream(device_index: int) -> int:
-    """The raw handle of torch's current stream, without building a `torch.cuda.Stream`."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
+def _builtin(owner: object, name: str) -> Any:
+    return getattr(owner, name, None)  # builds of torch without CUDA lack some
+
+
+# The C functions behind torch.cuda and torch.empty, bare: a cached call is mostly these.
+# Memory comes from torch's allocator, on the current device.
+current_device: Callable[[], int] = _builtin(torch._C, "_cuda_getDevice")
+current_stream: Callable[[int], int] = _builtin(torch._C, "_cuda_getCurrentRawStream")
+allocate_bytes: Callable[[int, int], int] = _builtin(
+    torch._C, "_cuda_cudaCachingAllocator_raw_alloc"
+)
+free_bytes: Callable[[int], None] = _builtin(torch._C, "_cuda_cudaCachingAllocator_raw_delete")
+empty_on_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _builtin(
+    torch._C._dynamo.guards, "_empty_strided_cuda"
+)
 
 
 def is_inside_backward() -> bool:

@@ -99,17 +99,23 @@ def _convolve(conv: nn.Module, input: Tensor, wants_moments: bool) -> tuple[Tens
     if window is None:
         return conv(input), None
     assert isinstance(conv, nn.Conv2d)
-    weight, bias = conv.weight, conv.bias
-    if routing.route(input, weight, bias) != "plans":
-        return conv(input), None
-    device_type = input.device.type
-    if torch.is_autocast_enabled(device_type) and torch.float64 not in (input.dtype, weight.dtype):
-        dtype = torch.get_autocast_dtype(device_type)
-        input, weight = input.to(dtype), weight.to(dtype)
-        bias = None if bias is None else bias.to(dtype)
-    if not _fits(input, weight, window):
-        return conv(input), None  # torch says best what is wrong
-    return _autograd.convolve_with_moments(input, weight, bias, window)
+    return convolve(input, conv.weight, conv.bias, window)
+
+
+def convolve(
+    input: Tensor, weight: Tensor, bias: Tensor | None, window: Window
+) -> tuple[Tensor, Tensor | None]:
+    """`torch.conv2d`, and its output's moments if a plan yields them."""
+    if routing.route(input, weight, bias) == "plans":
+        kind = input.device.type
+        if torch.is_autocast_enabled(kind) and torch.float64 not in (input.dtype, weight.dtype):
+            dtype = torch.get_autocast_dtype(kind)
+            input, weight = input.to(dtype), weight.to(dtype)
+            bias = None if bias is None else bias.to(dtype)
+        if _fits(input, weight, window):  # if not, torch says best what is wrong
+            return _autograd.convolve_with_moments(input, weight, bias, window)
+    settings = window.stride, window.padding, window.dilation, window.groups
+    return torch.conv2d(input, weight, bias, *settings), None
 
 
 def _fits(input: Tensor, weight: Tensor, window: Window) -> bool:

@@ -117,7 +117,8 @@ class Problem(NamedTuple):
         name, slope = self.activation
         if name == "identity":
             return "open"
-        if self.residual is None or name in ("silu", "hardswish"):
+        # A residual with its own norm is saved in any case.
+        if self.residual != "plain" or name in ("silu", "hardswish"):
             return "input"
         if self.channels_last and self.shape[1] % 8 == 0:
             return "mask"

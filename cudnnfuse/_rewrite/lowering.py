@@ -11,13 +11,14 @@ from .._autograd import passes, registered, run_problem, running
 from .._problem import Norm, Problem
 from .._problem.layout import VECTOR_BYTES
 from .._torch_private import group_named, has_dispatch_mode, is_inside_backward, is_transforming
-from . import calls, effects
+from . import calls, convolutions, effects
 from .calls import Call
 from .dynamo import example
 
 
 def lower(node: Node) -> None:
-    call, twin = calls.read(node), node.target is registered.FUSED_NORM_TWICE
+    call = convolutions.with_their_sums(calls.read(node))
+    twin = node.target is registered.FUSED_NORM_TWICE
     arguments: Any
     if problem := _fixed_problem(call):
         node.target = _specialised(problem, example(call.input).stride(), twin)
@@ -48,6 +49,7 @@ def _fixed_problem(call: Call) -> Problem | None:
         not all(isinstance(number, int) for number in (*input.shape, *input.stride()))
         or not all(vector.op == "placeholder" for vector in vectors)
         or passes.is_synchronised(norms)
+        or any(norm.moments is not None for norm in call.norms)
         or any(effects.may_alias([a], call.buffers[:i]) for i, a in enumerate(call.buffers))
     ):
         return None

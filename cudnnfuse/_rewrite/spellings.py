@@ -1,4 +1,4 @@
-"""The many ways in which a graph says batch norm, add, an activation or max-pool."""
+"""The many ways in which a graph says batch norm, add, an activation, max-pool or convolution."""
 
 import operator
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from .._problem import RELU, Activation, Norm, Window
+from .dynamo import example
 
 _RUNNING = ("running_mean", "running_var")
 _BATCH_NORMS: dict[Any, tuple[str, ...]] = {
@@ -111,6 +112,22 @@ def max_pool(node: Node) -> Window | None:
     size = given["kernel_size"]
     stride = given.get("stride") or size
     return Window(_pair(size), _pair(stride), _pair(given["padding"]), _pair(given["dilation"]))
+
+
+def convolution(node: Node) -> tuple[Node, Node, Node | None, Window] | None:
+    """The input, weight, bias and geometry of a 2-D convolution with constant settings."""
+    if _target(node) is not torch.conv2d:
+        return None
+    names = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+    given = _arguments(node, names, bias=None, stride=1, padding=0, dilation=1, groups=1)
+    input, weight, bias, stride, padding, dilation, groups = (given[name] for name in names)
+    filters, _, *size = example(weight).shape
+    if isinstance(padding, str):
+        return None
+    pairs = _pair(size), _pair(stride), _pair(padding), _pair(dilation)
+    if not all(type(number) is int for number in (*sum(pairs, ()), filters, groups)):
+        return None
+    return input, weight, bias, Window(*pairs, filters, groups)
 
 
 def _pair(setting: int | Sequence[int]) -> tuple[int, int]:

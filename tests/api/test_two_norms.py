@@ -17,8 +17,8 @@ def test_forward_and_backward_fuse_the_same_branches(target, trained):
     plans = check_layer(target, norms, samples(target, 2))
     assert routes(plans) == [("batch_norm_act", "forward"), ("batch_norm_act", "backward")]
     assert plans[0].pattern == plans[1].pattern == "bn+bn+add+relu"
-    statistics_bytes, mask_bytes = 4 * 4 * SHAPE[1], torch.Size(SHAPE).numel() // 8
-    assert plans[0].reserve_bytes == plans[1].reserve_bytes == statistics_bytes + mask_bytes
+    statistics_bytes = 4 * 4 * SHAPE[1]
+    assert plans[0].reserve_bytes == plans[1].reserve_bytes == statistics_bytes
 
 
 @pytest.mark.parametrize("odd_one", [0, 1], ids=["bn", "residual_bn"])

@@ -37,32 +37,23 @@ CASES = [
 
 
 @pytest.fixture
-def guards(monkeypatch):
+def guards(kernels, monkeypatch):
     """Puts everything that a plan allocates between guard bytes, and fills it with NaN."""
     buffers = []
-    empty = torch.empty
 
-    def guarded(size, stride=None, *, dtype, device):
-        size = torch.Size([size] if isinstance(size, int) else size)
-        buffer = empty(
-            size.numel() * dtype.itemsize + 2 * GUARD_BYTES, dtype=torch.uint8, device=device
-        )
-        buffers.append(buffer.fill_(0xFF))
-        inner = buffer[GUARD_BYTES:-GUARD_BYTES].view(dtype)
-        return (inner.view(size) if stride is None else inner.as_strided(size, stride)).data
+    def guarded_bytes(count):
+        size = (count + 2 * GUARD_BYTES,)
+        buffers.append(torch.full(size, 0xFF, dtype=torch.uint8, device=kernels.device))
+        return buffers[-1][GUARD_BYTES:-GUARD_BYTES]
 
-    def guarded_like(like):
-        return guarded(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    def empty(sizes, strides, dtype):
+        inner = guarded_bytes(torch.Size(sizes).numel() * dtype.itemsize)
+        return inner.view(dtype).as_strided(sizes, strides).data
 
-    class GuardedTorch:
-        empty = empty_strided = staticmethod(guarded)
-        empty_like = staticmethod(guarded_like)
-
-        def __getattr__(self, name):
-            return getattr(torch, name)
-
-    for module in ("_backends.cuda.plans", "_problem.reserve"):
-        monkeypatch.setattr(f"cudnnfuse.{module}.torch", GuardedTorch())
+    gpu_class = type(driver.gpu(torch.device(kernels.device)))
+    monkeypatch.setattr(gpu_class, "empty", staticmethod(empty))
+    monkeypatch.setattr(driver, "allocate_bytes", lambda size, _: guarded_bytes(size).data_ptr())
+    monkeypatch.setattr(driver, "free_bytes", lambda address: None)
     yield
     assert buffers
     for buffer in buffers:
@@ -134,7 +125,8 @@ def test_variance_comes_from_centred_sums(kernels, data, channels_last):
     kernels.assert_ran(ran)
     var, mean = torch.var_mean(input.double(), (0, 2, 3), correction=0)
     assert_rounded_once(stats.mean, mean, "mean", scale=var.sqrt() * 100)
-    assert_rounded_once(stats.var, var, "var", scale=var)
+    # Each thread's mean is rounded to fp32, which at 1e4 is a thousandth of the deviation.
+    assert_rounded_once(stats.var, var, "var", scale=var * (10 if data == "offset" else 1))
 
 
 def test_the_three_stages_make_a_batch_norm(kernels, guards):

@@ -2,6 +2,7 @@
 
 import inspect
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -122,3 +123,19 @@ def test_symbolic_tracing_is_seen():
     seen = []
     torch.fx.symbolic_trace(lambda x: seen.append(dynamo.is_fx_symbolic_tracing()))
     assert (seen, dynamo.is_fx_symbolic_tracing()) == ([True], False)
+
+
+@pytest.mark.gpu
+def test_the_bare_cuda_functions_match_the_public_ones():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        index = private.current_device()
+        assert index == torch.cuda.current_device()
+        assert private.current_stream(index) == stream.cuda_stream
+        tensor = private.empty_on_gpu((2, 3), (1, 2), torch.float16)
+        assert (tensor.shape, tensor.stride(), tensor.dtype) == ((2, 3), (1, 2), torch.float16)
+        assert tensor.device == torch.device("cuda", index)
+        before = torch.cuda.memory_allocated()
+        address = private.allocate_bytes(4096, stream.cuda_stream)
+        assert torch.cuda.memory_allocated() >= before + 4096
+        private.free_bytes(address)
+        assert torch.cuda.memory_allocated() <= before

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from struct import Struct
@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._torch_private import current_stream
+from ..._torch_private import (
+    allocate_bytes,
+    current_device,
+    current_stream,
+    empty_on_gpu,
+    free_bytes,
+)
 from ..plan import Refusal
 from .compiler import cubin_for
 from .geometry import Grid, Limits
@@ -45,6 +51,8 @@ def _checked(returned: tuple[Any, ...]) -> Any:
 
 class Gpu:
     """One device. Its kernels stay loaded for good: there are few, and graphs may hold them."""
+
+    empty = staticmethod(empty_on_gpu)  # (sizes, strides, dtype); use it inside `selected`
 
     def __init__(self, index: int) -> None:
         api = driver()
@@ -85,6 +93,18 @@ class Gpu:
         finally:
             _checked(driver().cuCtxPopCurrent())
 
+    def selected(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """`run`, with this as torch's current device."""
+        index = self.index
+
+        def run_here(*operands: Any) -> Any:
+            if current_device() == index:
+                return run(*operands)
+            with torch.cuda.device(index):
+                return run(*operands)
+
+        return run_here
+
     def kernel(self, variant: Variant, purpose: str) -> Kernel:
         if variant not in self._kernels:
             api, cubin = driver(), cubin_for(variant, self.architecture, purpose)
@@ -97,9 +117,9 @@ class Gpu:
         return self._kernels[variant]
 
     def launcher(
-        self, kernel: Kernel, grid: Grid, constants: bytes, operands: Struct
-    ) -> "Launcher":
-        return Launcher(self, kernel, grid, constants, operands)
+        self, kernel: Kernel, grid: Grid, constants: list[bytes], operands: Struct
+    ) -> Callable[..., None]:
+        return Launcher(self, kernel, grid, constants, operands).launch
 
 
 @cache
@@ -108,41 +128,53 @@ def gpu(device: torch.device) -> Gpu:
 
 
 class Launcher:
-    """A launch with everything packed ahead but the operands.
+    """Launches with everything packed ahead but the operands.
 
-    Kernels take two structs by value: constants of the plan, and operands of the call.
+    Kernels take two structs by value: constants of the plan, and the operands of the call, which
+    begin with the workspace. There is one launch for each set of constants.
     """
 
     def __init__(
-        self, gpu: Gpu, kernel: Kernel, grid: Grid, constants: bytes, operands: Struct
+        self, gpu: Gpu, kernel: Kernel, grid: Grid, constants: list[bytes], operands: Struct
     ) -> None:
-        self._api = driver()
         self._gpu = gpu
-        self._context = int(gpu.context)
+        self._launch_kernel = driver().cuLaunchKernelEx
         self._function = kernel.function
         self._config = _launch_config(grid)
+        self._workspace_bytes = grid.workspace_bytes
         self._stream = 0
         self._pack = operands.pack_into
-        self._constants = ctypes.create_string_buffer(constants)
         self._operands = ctypes.create_string_buffer(operands.size)
-        self._pointers = (ctypes.c_void_p * 2)(
-            ctypes.addressof(self._constants), ctypes.addressof(self._operands)
-        )
-        self._parameters = ctypes.addressof(self._pointers)
+        self._constants = [ctypes.create_string_buffer(each) for each in constants]
+        self._pointers = [
+            (ctypes.c_void_p * 2)(ctypes.addressof(each), ctypes.addressof(self._operands))
+            for each in self._constants
+        ]
+        self._parameters = [ctypes.addressof(each) for each in self._pointers]
         self._lock = threading.Lock()  # the driver reads the buffers with the GIL released
 
-    def __call__(self, *operands: float) -> None:
-        api = self._api
-        if int(api.cuCtxGetCurrent()[1]) != self._context:  # another GPU's, or a new thread's none
-            with self._gpu.current():
-                return self(*operands)
+    def launch(self, *operands: float) -> None:
         stream = current_stream(self._gpu.index)
-        with self._lock:
-            self._pack(self._operands, 0, *operands)
-            if stream != self._stream:
-                self._config.hStream = self._stream = stream
-            returned = api.cuLaunchKernelEx(self._config, self._function, self._parameters, 0)
-        _checked(returned)
+        workspace = self._workspace_bytes and allocate_bytes(self._workspace_bytes, stream)
+        try:
+            with self._lock:
+                self._pack(self._operands, 0, workspace, *operands)
+                if stream != self._stream:
+                    self._config.hStream = self._stream = stream
+                for parameters in self._parameters:
+                    (status,) = self._launch_kernel(self._config, self._function, parameters, 0)
+                    if status:
+                        self._recover(status, parameters)
+        finally:
+            if workspace:
+                free_bytes(workspace)  # only later work on this stream can be given it
+
+    def _recover(self, status: Any, parameters: int) -> None:
+        """A thread has no context until it has made a CUDA call of torch's."""
+        if status.name not in ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE"):
+            _checked((status,))
+        with self._gpu.current():
+            _checked(self._launch_kernel(self._config, self._function, parameters, 0))
 
 
 def _launch_config(grid: Grid) -> Any:

@@ -44,6 +44,7 @@ class Grid(NamedTuple):
     shared_bytes: int = 0
     cooperative: bool = False
     cluster: int = 1
+    workspace_bytes: int = 0
 
 
 class Geometry:
@@ -83,9 +84,8 @@ class Geometry:
             self._stash_offset + self.held_steps * step_bytes,
             is_resident,
             team_size if schedule.barrier == "cluster" else 1,
+            self.slices * team_size * block_totals_bytes if job.sums and team_size > 1 else 0,
         )
-        is_shared = job.sums and team_size > 1
-        self.workspace_bytes = is_shared * self.slices * team_size * block_totals_bytes
 
     def launches(self) -> list[bytes]:
         """The kernel's `Geometry` for each launch: one, or one for each phase."""

@@ -11,15 +11,15 @@ _IMAGE = "Q 4I"  # Image in pool.cuh
 
 FORWARD = Struct(f"5Q {_NORM} {_NORM} {_IMAGE}")
 BACKWARD = Struct(f"10Q 4Q 4Q {_IMAGE}")
-FINALIZE = Struct(f"5Q {_NORM} f 0Q")
-FINALIZE_GRADIENT = Struct("9Q")
+FINALIZE = Struct(f"6Q {_NORM} f 0Q")
+FINALIZE_GRADIENT = Struct("10Q")
 CHANNELS = Struct("i")
 
 NO_NORM = (0,) * 10
 
 
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def addresses(tensors: tuple[Tensor | None, ...]) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def pack_norm(norm: Norm) -> tuple[float, ...]:

@@ -1,7 +1,7 @@
 """Every routine, as allocations and one launch."""
 
+import math
 from collections.abc import Callable
-from struct import Struct
 
 import torch
 from torch import Tensor
@@ -12,9 +12,13 @@ from . import driver, operands
 from .compiler import compiler_stamp
 from .geometry import Geometry, Grid, Limits, Schedule
 from .job import Job, ceil_div
-from .operands import NO_NORM, address, pack_norm
+from .operands import NO_NORM, addresses, pack_norm
 from .schedules import alternatives, default_schedule
 from .variant import finalize_variant, variant_for
+
+Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+Launch = Callable[..., None]
+Run = Callable[..., object]
 
 _FINALIZE_THREADS = 128
 
@@ -31,18 +35,20 @@ def candidates(problem: Problem, options: BuildOptions) -> list[Knobs]:
 
 
 def build(problem: Problem, options: BuildOptions) -> Plan:
+    gpu = driver.gpu(problem.device)
     if problem.routine in _TILED:
-        launch = TiledLaunch(problem, options)
-        workspace_bytes = launch.workspace_bytes + _pooled_sum_bytes(problem)
-        return Plan(_TILED[problem.routine](problem, launch), workspace_bytes, launch.from_disk)
+        tiled = TiledLaunch(problem, options)
+        run = _TILED[problem.routine](problem, gpu.empty, tiled.launch)
+        return Plan(
+            gpu.selected(run), tiled.workspace_bytes + _pooled_sum_bytes(problem), tiled.from_disk
+        )
     if problem.routine not in _PER_CHANNEL:
         raise Refusal("there is no convolution kernel")
-    gpu = driver.gpu(problem.device)
     kernel = gpu.kernel(finalize_variant(problem), str(problem))
     grid = Grid(ceil_div(problem.channels, _FINALIZE_THREADS), _FINALIZE_THREADS)
     routine, layout = _PER_CHANNEL[problem.routine]
-    launcher = gpu.launcher(kernel, grid, operands.CHANNELS.pack(problem.channels), layout)
-    return Plan(routine(launcher), 0, kernel.from_disk)
+    launch = gpu.launcher(kernel, grid, [operands.CHANNELS.pack(problem.channels)], layout)
+    return Plan(gpu.selected(routine(problem, gpu.empty, launch)), 0, kernel.from_disk)
 
 
 def _limits(problem: Problem, options: BuildOptions) -> Limits:
@@ -72,45 +78,34 @@ class TiledLaunch:
     def _adopt(self, schedule: Schedule) -> None:
         geometry = Geometry(self._job, schedule, self._limits)
         self._schedule = schedule
-        self.workspace_bytes = geometry.workspace_bytes
-        self._launchers = [
-            self._gpu.launcher(self._kernel, geometry.grid, constants, self._layout)
-            for constants in geometry.launches()
-        ]
-
-    def __call__(self, *arguments: float) -> None:
-        """Launch with a fresh workspace, which goes first among the kernel's operands."""
-        workspace = None
-        if self.workspace_bytes:
-            device = self._job.problem.device
-            workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=device)
-        try:
-            for launcher in self._launchers:
-                launcher(address(workspace), *arguments)
-        except driver.GridTooLarge:
-            self._adopt(self._schedule._replace(barrier="launch"))
-            self(*arguments)
-
-
-def _normalize(problem: Problem, launch: TiledLaunch) -> Callable[..., tuple[Tensor, Tensor]]:
-    allocate_reserve, image = ReserveLayout(problem).allocate, operands.pack_image(problem)
-
-    def allocate_pooled(input: Tensor) -> Tensor:
-        _, channels, height, width = problem.output_shape
-        strides = (height * width * channels, 1, width * channels, channels)
-        return torch.empty_strided(
-            problem.output_shape, strides, dtype=input.dtype, device=input.device
+        self.workspace_bytes = geometry.grid.workspace_bytes
+        self._launch = self._gpu.launcher(
+            self._kernel, geometry.grid, geometry.launches(), self._layout
         )
 
-    allocate_output = allocate_pooled if problem.window else torch.empty_like
+    def launch(self, *arguments: float) -> None:
+        try:
+            self._launch(*arguments)
+        except driver.GridTooLarge:
+            self._adopt(self._schedule._replace(barrier="launch"))
+            self._launch(*arguments)
+
+
+def _normalize(problem: Problem, empty: Empty, launch: Launch) -> Run:
+    shape, dtype, image = problem.output_shape, problem.dtype, operands.pack_image(problem)
+    reserve_shape = (ReserveLayout(problem).total_bytes,)
+    pooled_strides = (
+        (math.prod(shape[1:]), 1, shape[3] * shape[1], shape[1]) if problem.window else ()
+    )
 
     def run(
         input: Tensor, residual: Tensor | None, norms: tuple[Norm, ...]
     ) -> tuple[Tensor, Tensor]:
-        output, reserve = allocate_output(input), allocate_reserve()
+        output = empty(shape, pooled_strides or input.stride(), dtype)
+        reserve = empty(reserve_shape, (1,), torch.uint8)
         launch(
             input.data_ptr(),
-            address(residual),
+            0 if residual is None else residual.data_ptr(),
             output.data_ptr(),
             reserve.data_ptr(),
             *pack_norm(norms[0]),
@@ -122,11 +117,11 @@ def _normalize(problem: Problem, launch: TiledLaunch) -> Callable[..., tuple[Ten
     return run
 
 
-def _moments(problem: Problem, launch: TiledLaunch) -> Callable[[Tensor], Tensor]:
+def _moments(problem: Problem, empty: Empty, launch: Launch) -> Run:
     rest = (0, *NO_NORM, *NO_NORM, *operands.pack_image(problem))
 
     def run(input: Tensor) -> Tensor:
-        moments = torch.empty((3, problem.channels), dtype=torch.float32, device=problem.device)
+        moments = empty((3, problem.channels), (problem.channels, 1), torch.float32)
         launch(input.data_ptr(), 0, moments.data_ptr(), *rest)
         return moments
 
@@ -140,11 +135,11 @@ def _pooled_sum_bytes(problem: Problem) -> int:
     return torch.Size(problem.output_shape).numel() * problem.dtype.itemsize
 
 
-def _gradient(problem: Problem, launch: TiledLaunch) -> Callable[..., Gradients]:
-    channels, device, image = problem.channels, problem.device, operands.pack_image(problem)
+def _gradient(problem: Problem, empty: Empty, launch: Launch) -> Run:
+    shape, dtype, image = problem.shape, problem.dtype, operands.pack_image(problem)
     writes_input, writes_residual = problem.stage != "sums", problem.writes_residual_gradient
-    vectors = range(0 if problem.stage == "apply" else 2 * len(problem.sources))
-    absent_vectors = (0,) * (4 - len(vectors))
+    vectors = [(problem.channels,)] * (0 if problem.stage == "apply" else 2 * len(problem.sources))
+    rest = (0,) * (4 - len(vectors)) + image
     adds_first = _pooled_sum_bytes(problem) > 0
 
     def run(
@@ -158,57 +153,45 @@ def _gradient(problem: Problem, launch: TiledLaunch) -> Callable[..., Gradients]
     ) -> Gradients:
         if adds_first:
             grads = (grads[0] + grads[1],)
-        input_grad = torch.empty_like(input) if writes_input else None
-        residual_grad = torch.empty_like(input) if writes_residual else None
-        sums = [torch.empty(channels, dtype=torch.float32, device=device) for _ in vectors]
+        input_grad = empty(shape, input.stride(), dtype) if writes_input else None
+        residual_grad = empty(shape, input.stride(), dtype) if writes_residual else None
+        sums = tuple([empty(vector, (1,), torch.float32) for vector in vectors])
         first, last = norms[0], norms[-1]
-        launch(
-            grads[0].data_ptr(),
-            grads[-1].data_ptr(),
-            input.data_ptr(),
-            address(residual),
-            address(output),
-            reserve.data_ptr(),
-            address(input_grad),
-            address(residual_grad),
-            address(means),
-            address(first.weight),
-            address(first.bias),
-            address(last.weight),
-            address(last.bias),
-            *[vector.data_ptr() for vector in sums],
-            *absent_vectors,
-            *image,
+        tensors = (
+            *(grads[0], grads[-1], input, residual, output, reserve),
+            *(input_grad, residual_grad, means),
+            *(first.weight, first.bias, last.weight, last.bias, *sums),
         )
-        return Gradients(input_grad, residual_grad, tuple(sums))
+        launch(*addresses(tensors), *rest)
+        return Gradients(input_grad, residual_grad, sums)
 
     return run
 
 
-def _finalize(launch: driver.Launcher) -> Callable[..., tuple[Tensor, ...]]:
+def _three_vectors(problem: Problem, empty: Empty) -> tuple[Tensor, ...]:
+    return tuple(empty((problem.channels,), (1,), torch.float32) for _ in range(3))
+
+
+def _finalize(problem: Problem, empty: Empty, launch: Launch) -> Run:
     def run(mean: Tensor, var: Tensor, count: int, norm: Norm) -> tuple[Tensor, ...]:
-        results = tuple(torch.empty_like(mean) for _ in range(3))
-        launch(*map(address, (mean, var, *results)), *pack_norm(norm), count)
+        results = _three_vectors(problem, empty)
+        launch(*addresses((mean, var, *results)), *pack_norm(norm), count)
         return results
 
     return run
 
 
-def _finalize_gradient(launch: driver.Launcher) -> Callable[..., tuple[Tensor, ...]]:
-    def run(d_scale: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:
-        results = tuple(torch.empty_like(d_scale) for _ in range(3))
-        launch(*map(address, (d_scale, *others, *results)))
+def _finalize_gradient(problem: Problem, empty: Empty, launch: Launch) -> Run:
+    def run(*vectors: Tensor | None) -> tuple[Tensor, ...]:
+        results = _three_vectors(problem, empty)
+        launch(*addresses(vectors + results))
         return results
 
     return run
 
 
-_TILED: dict[str, Callable[[Problem, TiledLaunch], Callable[..., object]]] = {
-    "normalize": _normalize,
-    "moments": _moments,
-    "gradient": _gradient,
-}
-_PER_CHANNEL: dict[str, tuple[Callable[[driver.Launcher], Callable[..., object]], Struct]] = {
+_TILED = {"normalize": _normalize, "moments": _moments, "gradient": _gradient}
+_PER_CHANNEL = {
     "finalize": (_finalize, operands.FINALIZE),
     "finalize_gradient": (_finalize_gradient, operands.FINALIZE_GRADIENT),
 }

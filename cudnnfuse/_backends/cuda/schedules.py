@@ -1,8 +1,8 @@
 """Chooses a schedule: lists the sensible ones for a GPU, and ranks them by estimated time.
 
 The estimate's constants are fitted to timings of some 3,000 schedules of 170 layers on an H100,
-where its choice averages within about 2% of the best. They are in bytes for one multiprocessor to move,
-not in seconds, so that they carry over to GPUs of other sizes and speeds.
+where its choice averages 2% slower than the best. They are in bytes for one multiprocessor to
+move, not in seconds, so that they carry over to GPUs of other sizes and speeds.
 """
 
 from collections.abc import Iterable, Iterator

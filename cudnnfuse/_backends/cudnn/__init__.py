@@ -1,4 +1,4 @@
-"""cuDNN plans, through the frontend's graph API. Every graph is built; cuDNN is the one to refuse."""
+"""Plans from the cuDNN frontend's graph API. Every graph is built, for cuDNN to refuse."""
 
 from .engines import candidates, stamp
 from .plans import build

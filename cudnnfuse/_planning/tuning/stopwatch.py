@@ -1,8 +1,11 @@
 """Times plans as replays of CUDA graphs, over enough inputs that none is still in L2."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +25,20 @@ Laps = Callable[[int], list[float]]
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    """With the collector paused: destroying an old graph would invalidate the capture."""
+    was_collecting = gc.isenabled()
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+        graph.capture_end()
 
 
 def copies_needed(operands: Operands, l2_bytes: int) -> int:
@@ -53,12 +70,9 @@ class Stopwatch:
         with torch.cuda.device(self._device), torch.cuda.stream(_capture_stream(self._device)):
             plan.run(*self._calls[0])  # whatever a plan sets up for a stream is not to be timed
             torch.cuda.synchronize()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
+            with _capturing(graph, self._pool):
                 # Held until the end, so that every call writes to cold memory too.
                 results = [plan.run(*operands) for operands in self._calls]
-            finally:
-                graph.capture_end()
             del results
         return graph
 

@@ -9,6 +9,8 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from cudnnfuse._backends.cuda import compiler
 from cudnnfuse._backends.cuda.driver import Kernel
 from cudnnfuse._backends.cuda.geometry import Limits
@@ -54,15 +56,24 @@ class EmulatedGpu:
     def kernel(self, variant, purpose):
         return Kernel(_library(variant), from_disk=False)
 
+    def empty(self, sizes, strides, dtype):
+        return torch.empty_strided(sizes, strides, dtype=dtype)
+
+    def selected(self, run):
+        return run
+
     def launcher(self, kernel, grid, constants, operands):
         library = kernel.function
-        assert (len(constants), operands.size) == (library.size_of(0), library.size_of(1))
+        assert (len(constants[0]), operands.size) == (library.size_of(0), library.size_of(1))
         assert grid.shared_bytes <= self.limits.shared_bytes
         assert not grid.cooperative or grid.blocks <= self.limits.sms
         together = grid.blocks if grid.cooperative else grid.cluster
 
         def launch(*values):
-            fault = library.launch(constants, operands.pack(*values), *grid[:3], together)
-            assert not fault, _FAULTS[fault]
+            workspace = self.empty((grid.workspace_bytes,), (1,), torch.uint8)
+            packed = operands.pack(workspace.data_ptr(), *values)
+            for each in constants:
+                fault = library.launch(each, packed, *grid[:3], together)
+                assert not fault, _FAULTS[fault]
 
         return launch

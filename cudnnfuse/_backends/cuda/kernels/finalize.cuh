@@ -4,6 +4,7 @@
 
 // Mirrors `FINALIZE` in operands.py.
 struct FinalizeOperands {
+  void* workspace;  // unused
   const float *mean, *var;
   float *scale, *bias, *invstd;
   Norm norm;
@@ -24,6 +25,7 @@ __global__ void finalize(const int channels, const FinalizeOperands io) {
 
 // Mirrors `FINALIZE_GRADIENT` in operands.py.
 struct FinalizeGradientOperands {
+  void* workspace;  // unused
   const float *scale_grad, *bias_grad, *invstd_grad, *mean, *invstd, *weight;
   float *mean_grad, *var_grad, *weight_grad;
 };

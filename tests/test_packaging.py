@@ -1,0 +1,36 @@
+"""A built wheel works away from the checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+PROGRAM = """
+import pathlib, torch, cudnnfuse
+from cudnnfuse._backends.cuda import compiler, variant
+assert pathlib.Path(cudnnfuse.__file__).parent.parent.name == "site"
+assert pathlib.Path(cudnnfuse.__file__).with_name("py.typed").exists()
+assert compiler.compile_variant(variant.Variant("finalize.cuh", "finalize"), "sm_90").image
+model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.ReLU())
+with cudnnfuse.record() as plans:
+    torch.compile(model, backend="cudnnfuse")(torch.randn(8, 4)).sum().backward()
+print(*(plan.pattern for plan in plans))
+"""
+
+
+@pytest.mark.slow  # pip fetches the build backend
+def test_the_wheel_holds_everything(tmp_path):
+    site = tmp_path / "site"
+
+    def output_of(*command):
+        environment = {**os.environ, "PYTHONPATH": str(site)}
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+
+    output_of(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, ROOT)
+    assert output_of(sys.executable, "-c", PROGRAM).split() == ["bn+relu", "bn+relu"]
+    listing = output_of(site / "bin" / "cudnnfuse", "warmup", "resnet18", "--dry-run", "--json")
+    assert "max_pool" in listing
