@@ -22,9 +22,12 @@ __all__ = [
     "has_dispatch_mode",
     "has_global_hooks",
     "has_hooks",
+    "has_storage",
+    "is_deterministic",
     "is_exporting",
     "is_inside_backward",
     "is_jit_tracing",
+    "is_ordinary_call",
     "is_plain_tensor",
     "is_transforming",
     "norm_tensors",
@@ -49,6 +52,8 @@ free_bytes: Callable[[int], None] = _builtin(torch._C, "_cuda_cudaCachingAllocat
 empty_on_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _builtin(
     torch._C._dynamo.guards, "_empty_strided_cuda"
 )
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 
 
 def is_inside_backward() -> bool:
@@ -69,6 +74,16 @@ def is_exporting() -> bool:
 def has_dispatch_mode() -> bool:
     """True under fake tensors, selective checkpointing and any other `TorchDispatchMode`."""
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_ordinary_call() -> bool:
+    """True outside recomputation, dispatch modes and transforms: three of the above in one call."""
+    return not (
+        torch._C._current_graph_task_id() != -1
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 def is_jit_tracing() -> bool:

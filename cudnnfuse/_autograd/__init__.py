@@ -1,7 +1,8 @@
 """Decides what to save for backward, and owns the running-statistics update."""
 
 from .convolution import convolve_with_moments
-from .fused import describe, fused_norm, run_problem
+from .fixed import FixedCall
+from .fused import describe, fused_norm
 from .stages import finalize, moments
 
-__all__ = ["convolve_with_moments", "describe", "finalize", "fused_norm", "moments", "run_problem"]
+__all__ = ["FixedCall", "convolve_with_moments", "describe", "finalize", "fused_norm", "moments"]

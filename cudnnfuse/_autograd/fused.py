@@ -60,16 +60,16 @@ def fused_norm(
     # One module on both branches updates twice, in order, which one launch does not promise.
     defer = len(norms) == 2 and _share_buffers(*norms)
     if not defer and running.are_ready(norms, dtype):
-        return run_problem(problem, input, residual, norms, twin)
+        return _run(problem, input, residual, norms, twin)
     prepared = [running.for_plan(norm, dtype, defer=defer) for norm in norms]
-    result = run_problem(problem, input, residual, tuple([norm for norm, _ in prepared]), twin)
+    result = _run(problem, input, residual, tuple([norm for norm, _ in prepared]), twin)
     for norm, (stand_in, is_deferred) in zip(norms, prepared, strict=True):
         if is_deferred:
             running.commit(norm, stand_in)
     return result
 
 
-def run_problem(
+def _run(
     problem: Problem, input: Tensor, residual: Tensor | None, norms: tuple[Norm, ...], twin: bool
 ) -> Any:
     """Run the op on operands that a plan can take as they are."""
@@ -119,24 +119,29 @@ class FusedNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        if grads[0] is None or grads[-1] is None:  # an alias that nothing differentiable used
-            grads = tuple([grad for grad in grads if grad is not None])
-            if not grads:
-                return (None,) * len(ctx.needs_input_grad)
-        problem, settings, descriptions = ctx.call
-        input, residual, output, reserve, *parameters = ctx.saved_tensors
-        norms: tuple[Norm, ...] = ()
-        for source, eps, moments, group in descriptions:
-            weight, bias, mean, *parameters = parameters
-            norms += (Norm(source, weight, bias, mean, None, None, 0.0, eps, moments, group),)
-        operands = grads, input, residual, output, reserve, norms
-        if torch.is_grad_enabled() or not (
-            is_plain_tensor(grads[0]) and is_plain_tensor(grads[-1])
-        ):
-            gradients = differentiable_backward(problem, *operands)
-        else:
-            gradients = passes.backward(problem, settings, *operands)
-        return None, *operand_gradients(problem, grads, norms, gradients)
+        return backward_from_saved(ctx.call, ctx.saved_tensors, grads)
+
+
+def backward_from_saved(
+    call: tuple[Problem, Settings, list[Any]], saved: tuple[Any, ...], grads: tuple[Any, ...]
+) -> tuple[Tensor | None, ...]:
+    """A gradient for each input of `FusedNorm`."""
+    problem, settings, descriptions = call
+    if grads[0] is None or grads[-1] is None:  # an alias that nothing differentiable used
+        grads = tuple([grad for grad in grads if grad is not None])
+        if not grads:
+            return (None,) * (3 + 3 * len(descriptions))
+    input, residual, output, reserve, *parameters = saved
+    norms: tuple[Norm, ...] = ()
+    for source, eps, moments, group in descriptions:
+        weight, bias, mean, *parameters = parameters
+        norms += (Norm(source, weight, bias, mean, None, None, 0.0, eps, moments, group),)
+    operands = grads, input, residual, output, reserve, norms
+    if torch.is_grad_enabled() or not (is_plain_tensor(grads[0]) and is_plain_tensor(grads[-1])):
+        gradients = differentiable_backward(problem, *operands)
+    else:
+        gradients = passes.backward(problem, settings, *operands)
+    return None, *operand_gradients(problem, grads, norms, gradients)
 
 
 def operand_gradients(

@@ -1,7 +1,7 @@
 """From a problem to a plan: choose a backend, build once, and report what ran."""
 
 from .cache import CacheInfo
-from .planner import CachedPlan, cache_info, clear_plans, prepare
+from .planner import CachedPlan, Slot, cache_info, clear_plans, prepare
 from .report import PlanInfo, record
 from .settings import Settings, current_settings, use_backend
 
@@ -10,6 +10,7 @@ __all__ = [
     "CachedPlan",
     "PlanInfo",
     "Settings",
+    "Slot",
     "cache_info",
     "clear_plans",
     "current_settings",

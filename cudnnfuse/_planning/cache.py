@@ -25,6 +25,7 @@ class LruCache(Generic[Key, Value]):
     def __init__(self, make: Callable[[Key], Value], max_size: int) -> None:
         self.max_size = max_size
         self.hits = 0
+        self.drops = 0  # goes up whenever a value may have left
         self._make = make
         self._values: OrderedDict[Key, Value] = OrderedDict()
         self._lock = threading.Lock()
@@ -45,16 +46,17 @@ class LruCache(Generic[Key, Value]):
                     self._values[key] = value
                     while len(self._values) > self.max_size:
                         self._values.popitem(last=False)
+                        self.drops += 1
             return value
 
     def discard(self, is_unwanted: Callable[[Key], bool]) -> None:
         with self._lock:
             for key in list(filter(is_unwanted, self._values)):
                 del self._values[key]
+            self.drops += 1
 
     def clear(self) -> None:
-        with self._lock:
-            self._values.clear()
+        self.discard(lambda key: True)
 
     def _find(self, key: Key) -> Value | None:
         with self._lock:

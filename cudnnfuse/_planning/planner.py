@@ -4,10 +4,9 @@ import time
 from collections import Counter
 from typing import Any
 
-import torch
-
 from .._backends import BuildOptions, Refusal
 from .._problem import Problem, ReserveLayout
+from .._torch_private import is_deterministic
 from . import rules, tuned
 from .backends import build, remember
 from .cache import CacheInfo, LruCache
@@ -119,7 +118,23 @@ _plans: LruCache[_Key, CachedPlan] = LruCache(CachedPlan, MAX_PLANS)
 
 
 def prepare(problem: Problem, settings: Settings) -> CachedPlan:
-    return _plans.get((problem, settings, torch.are_deterministic_algorithms_enabled()))
+    return _plans.get((problem, settings, is_deterministic()))
+
+
+class Slot:
+    """Remembers the plan of one problem, for a caller that never asks for another."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self._held: tuple[object, CachedPlan] | None = None
+
+    def plan(self, settings: Settings) -> CachedPlan:
+        held, conditions = self._held, (settings, is_deterministic(), _plans.drops)
+        if held is None or held[0] != conditions:
+            held = self._held = conditions, prepare(self.problem, settings)
+        else:
+            _plans.hits += 1
+        return held[1]
 
 
 def cache_info() -> CacheInfo:

@@ -7,10 +7,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from .._api import routing
-from .._autograd import passes, registered, run_problem, running
+from .._autograd import FixedCall, passes, registered, running
 from .._problem import Norm, Problem
-from .._problem.layout import VECTOR_BYTES
-from .._torch_private import group_named, has_dispatch_mode, is_inside_backward, is_transforming
+from .._torch_private import group_named, is_ordinary_call
 from . import calls, convolutions, effects
 from .calls import Call
 from .dynamo import example
@@ -21,7 +20,9 @@ def lower(node: Node) -> None:
     twin = node.target is registered.FUSED_NORM_TWICE
     arguments: Any
     if problem := _fixed_problem(call):
-        node.target = _specialised(problem, example(call.input).stride(), twin)
+        output = example(node)[0] if twin else example(node)
+        strides = example(call.input).stride(), output.stride()
+        node.target = _specialised(FixedCall(problem, *strides, call.norms, twin))
         arguments = call.input, call.residual, call.norms
     else:
         node.target = routing.normalize
@@ -39,6 +40,12 @@ def _with_group_looked_up(norm: Norm, node: Node) -> Norm:
     return norm._replace(group=group)
 
 
+def _is_fixed(norm: Norm) -> bool:
+    has_parameters = norm.weight is not None and norm.bias is not None
+    is_plain = norm.source != "given" and norm.moments is None
+    return has_parameters and is_plain and not isinstance(norm.eps, Node)
+
+
 def _fixed_problem(call: Call) -> Problem | None:
     """The problem, if Dynamo's guards fix it and the norms' operands need no preparing."""
     input, norms = example(call.input), tuple(map(calls.with_examples, call.norms))
@@ -49,7 +56,7 @@ def _fixed_problem(call: Call) -> Problem | None:
         not all(isinstance(number, int) for number in (*input.shape, *input.stride()))
         or not all(vector.op == "placeholder" for vector in vectors)
         or passes.is_synchronised(norms)
-        or any(norm.moments is not None for norm in call.norms)
+        or not all(map(_is_fixed, call.norms))
         or any(effects.may_alias([a], call.buffers[:i]) for i, a in enumerate(call.buffers))
     ):
         return None
@@ -58,25 +65,15 @@ def _fixed_problem(call: Call) -> Problem | None:
     return problem if is_dense and running.are_ready(norms, problem.compute_dtype) else None
 
 
-def _specialised(problem: Problem, strides: tuple[int, ...], twin: bool) -> Callable[..., Any]:
-    dtype = problem.dtype
-
-    def is_as_traced(tensor: Tensor) -> bool:
-        """Guards cover a graph's inputs. What it computes was only predicted."""
-        return (
-            type(tensor) is Tensor
-            and tensor.dtype is dtype
-            and tensor.stride() == strides
-            and tensor.data_ptr() % VECTOR_BYTES == 0
-        )
+def _specialised(site: FixedCall) -> Callable[..., Any]:
+    problem = site.problem
 
     def normalize(input: Tensor, residual: Tensor | None, norms: tuple[Norm, ...]) -> Any:
-        if (
-            not (is_inside_backward() or has_dispatch_mode() or is_transforming())
-            and is_as_traced(input)
-            and (residual is None or is_as_traced(residual))
-        ):
-            return run_problem(problem, input, residual, norms, twin)
-        return routing.normalize(input, residual, norms, problem.activation, problem.window, twin)
+        # Guards cover a graph's inputs. What it computes was only predicted, so the site checks.
+        if is_ordinary_call() and (result := site.run(input, residual, norms)) is not None:
+            return result
+        return routing.normalize(
+            input, residual, norms, problem.activation, problem.window, site.twin
+        )
 
     return normalize

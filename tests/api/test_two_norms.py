@@ -3,7 +3,6 @@
 from itertools import product
 
 import pytest
-import torch
 
 import cudnnfuse
 from tests.api.operands import SHAPE, norm, routes, sample, samples

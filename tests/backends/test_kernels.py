@@ -1,6 +1,7 @@
 """The kernels under every kind of schedule, between guard bytes."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from cudnnfuse._backends.cuda import driver, plans, variant
 from cudnnfuse._backends.cuda.geometry import Geometry, Schedule
 from cudnnfuse._planning import clear_plans
 from cudnnfuse._problem import Window
+from tests.support.backends import CUDA
 from tests.support.oracle import Case, assert_rounded_once, check_case, random_norm
 
 GUARD_BYTES = 512
@@ -153,18 +155,27 @@ def test_the_three_stages_make_a_batch_norm(kernels, guards):
         assert_rounded_once(actual, wanted)
 
 
-def test_a_grid_that_does_not_fit_is_launched_in_two_phases(kernels, monkeypatch):
-    gpu_class = type(driver.gpu(torch.device(kernels.device)))
-    real_launcher, refused = gpu_class.launcher, []
+@pytest.mark.gpu
+def test_a_grid_that_does_not_fit_is_launched_in_two_phases(monkeypatch, fresh_plans):
+    """Under MPS a process gets fewer multiprocessors than the device reports."""
+    gpu = driver.gpu(torch.device("cuda", torch.cuda.current_device()))
+    monkeypatch.setattr(gpu, "limits", gpu.limits._replace(sms=4000))
+    monkeypatch.setattr(plans, "default_schedule", lambda *_: Schedule(64, 4000, "grid"))
+    cooperative, launcher = [], gpu.launcher
 
-    def launcher(self, kernel, grid, *rest):
-        def too_large(*operands):
-            refused.append(grid)
-            raise driver.GridTooLarge
+    def spy(kernel, grid, *rest):
+        cooperative.append(grid.cooperative)
+        return launcher(kernel, grid, *rest)
 
-        return too_large if grid.cooperative else real_launcher(self, kernel, grid, *rest)
+    monkeypatch.setattr(gpu, "launcher", spy)
+    with cudnnfuse.use_backend("cuda"):
+        check_case(Case((64, 64, 64, 64)), CUDA)
+    assert cooperative == [True, False, True, False]
 
-    monkeypatch.setattr(gpu_class, "launcher", launcher)
-    monkeypatch.setattr(plans, "default_schedule", random_schedules("grid", random.Random(0)))
-    check_case(LAST, kernels)
-    assert len(refused) == 2
+
+@pytest.mark.gpu
+def test_a_thread_that_has_never_used_cuda_can_launch():
+    input = LAST.sample("cuda")
+    with cudnnfuse.use_backend("cuda"), ThreadPoolExecutor(1) as new_thread:
+        expected = cudnnfuse.bn_stats(input).mean
+        assert torch.equal(new_thread.submit(cudnnfuse.bn_stats, input).result().mean, expected)

@@ -14,8 +14,9 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import cudnnfuse
-from cudnnfuse._autograd import passes, registered
+from cudnnfuse._autograd import registered
 from cudnnfuse._autograd.registered.fused import Fusion
+from cudnnfuse._planning import planner
 from cudnnfuse._problem import IDENTITY, RELU, Activation, Norm, Window
 from tests.support.oracle import assert_rounded_once
 
@@ -126,15 +127,16 @@ def test_an_empty_batch_leaves_the_statistics_alone():
 
 @pytest.mark.parametrize("wrap", [whole_graph, cudnnfuse.fuse], ids=["compile", "fuse"])
 def test_backward_follows_the_setting_that_forward_saw(wrap, device, monkeypatch):
-    seen, prepare = [], passes.prepare
+    seen, look_up = [], planner._plans.get
 
-    def spying(problem, settings):
+    def spying(key):
+        problem, settings, _ = key
         seen.append((problem.direction, settings.backend))
-        return prepare(problem, settings)
+        return look_up(key)
 
     call = wrap(Net(on_modules).to(device))
     call(sample(device=device))
-    monkeypatch.setattr(passes, "prepare", spying)
+    monkeypatch.setattr(planner._plans, "get", spying)
     with cudnnfuse.use_backend("torch"):
         output = call(sample(device=device))
     with cudnnfuse.use_backend("cuda"):

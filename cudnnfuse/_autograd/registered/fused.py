@@ -1,13 +1,16 @@
 """The fused op and its gradient as pure ops."""
 
 import json
+import zlib
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib import resources
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ... import _problem
 from ..._planning import current_settings
 from ..._problem import (
     Activation,
@@ -39,6 +42,7 @@ class Fusion(NamedTuple):
     activation: Activation
     pool: Window | None
     sources: Sequence[tuple[Source, float, str]]  # each with its eps and its group's name
+    layout_digest: int = 0
 
     def norms(self, vectors: Vectors) -> tuple[Norm, ...]:
         return tuple(
@@ -49,15 +53,24 @@ class Fusion(NamedTuple):
         )
 
     def problem(self, input: Tensor, norms: tuple[Norm, ...], alignment: int = 0) -> Problem:
-        channels_last, has_residual, activation, pool, _ = self
+        channels_last, has_residual, activation, pool, _, _ = self
         return passes.forward_problem(
             input, channels_last, alignment, has_residual, norms, activation, pool
         )
 
 
+@cache
+def _layout_digest() -> int:
+    """Inductor's disk cache keeps the reserve's size, so its key must change with the layout."""
+    folder = resources.files(_problem)
+    return zlib.crc32(
+        b"".join((folder / file).read_bytes() for file in ("problem.py", "reserve.py"))
+    )
+
+
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> Fusion:
-    channels_last, has_residual, activation, pool, sources = json.loads(text)
+    channels_last, has_residual, activation, pool, sources, _ = json.loads(text)
     window = pool and Window(*map(tuple, pool[:4]))  # type: ignore[arg-type]
     return Fusion(channels_last, has_residual, Activation(*activation), window, sources)
 
@@ -77,7 +90,9 @@ def fused_norm(
         read = norm[1:3] if norm.source == "batch" else norm[1:5]
         vectors[4 * index : 4 * index + len(read)] = [as_plain(vector, dtype) for vector in read]
     sources = [(n.source, float(n.eps), n.group.group_name if n.group else "") for n in norms]
-    fusion = Fusion(is_channels_last(input), residual is not None, activation, pool, sources)
+    fusion = Fusion(
+        is_channels_last(input), residual is not None, activation, pool, sources, _layout_digest()
+    )
     run = _NormalizeTwice.apply if twin else normalize
     output, _, statistics, *second = run(input, residual, *vectors, json.dumps(fusion))
     for index, norm in enumerate(norms):

@@ -25,13 +25,7 @@ from .variant import Variant
 
 OLDEST_CAPABILITY = (7, 5)
 
-
-class DriverError(RuntimeError):
-    pass
-
-
-class GridTooLarge(DriverError):
-    """Not all the blocks of a cooperative launch fit, as under MPS. Nothing was launched."""
+Launch = Callable[..., None]
 
 
 class Kernel(NamedTuple):
@@ -45,8 +39,7 @@ def _checked(returned: tuple[Any, ...]) -> Any:
         return returned[-1]
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise torch.OutOfMemoryError("CUDA out of memory while loading or launching a kernel")
-    too_large = status.name == "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE"
-    raise (GridTooLarge if too_large else DriverError)(f"the CUDA driver failed: {status.name}")
+    raise RuntimeError(f"the CUDA driver failed: {status.name}")
 
 
 class Gpu:
@@ -117,9 +110,14 @@ class Gpu:
         return self._kernels[variant]
 
     def launcher(
-        self, kernel: Kernel, grid: Grid, constants: list[bytes], operands: Struct
-    ) -> Callable[..., None]:
-        return Launcher(self, kernel, grid, constants, operands).launch
+        self,
+        kernel: Kernel,
+        grid: Grid,
+        constants: list[bytes],
+        operands: Struct,
+        if_too_large: Callable[[], Launch] | None = None,
+    ) -> Launch:
+        return Launcher(self, kernel, grid, constants, operands, if_too_large).launch
 
 
 @cache
@@ -132,12 +130,20 @@ class Launcher:
 
     Kernels take two structs by value: constants of the plan, and the operands of the call, which
     begin with the workspace. There is one launch for each set of constants.
+    `if_too_large` gives a stand-in for a cooperative grid that does not fit, as under MPS.
     """
 
     def __init__(
-        self, gpu: Gpu, kernel: Kernel, grid: Grid, constants: list[bytes], operands: Struct
+        self,
+        gpu: Gpu,
+        kernel: Kernel,
+        grid: Grid,
+        constants: list[bytes],
+        operands: Struct,
+        if_too_large: Callable[[], Launch] | None,
     ) -> None:
         self._gpu = gpu
+        self._if_too_large = if_too_large
         self._launch_kernel = driver().cuLaunchKernelEx
         self._function = kernel.function
         self._config = _launch_config(grid)
@@ -164,17 +170,19 @@ class Launcher:
                 for parameters in self._parameters:
                     (status,) = self._launch_kernel(self._config, self._function, parameters, 0)
                     if status:
-                        self._recover(status, parameters)
+                        self._recover(status, parameters, operands)
         finally:
             if workspace:
                 free_bytes(workspace)  # only later work on this stream can be given it
 
-    def _recover(self, status: Any, parameters: int) -> None:
-        """A thread has no context until it has made a CUDA call of torch's."""
-        if status.name not in ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE"):
+    def _recover(self, status: Any, parameters: int, operands: tuple[float, ...]) -> None:
+        if status.name in ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE"):
+            with self._gpu.current():  # a new thread has none until torch makes a CUDA call on it
+                (status,) = self._launch_kernel(self._config, self._function, parameters, 0)
+        if status.name == "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE" and self._if_too_large:
+            self._if_too_large()(*operands)
+        else:
             _checked((status,))
-        with self._gpu.current():
-            _checked(self._launch_kernel(self._config, self._function, parameters, 0))
 
 
 def _launch_config(grid: Grid) -> Any:

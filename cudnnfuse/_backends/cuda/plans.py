@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from ..._problem import Gradients, Norm, Problem, ReserveLayout
 from ..plan import BuildOptions, Knobs, Plan, Refusal
 from . import driver, operands
 from .compiler import compiler_stamp
+from .driver import Launch
 from .geometry import Geometry, Grid, Limits, Schedule
 from .job import Job, ceil_div
 from .operands import NO_NORM, addresses, pack_norm
@@ -17,7 +19,6 @@ from .schedules import alternatives, default_schedule
 from .variant import finalize_variant, variant_for
 
 Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
-Launch = Callable[..., None]
 Run = Callable[..., object]
 
 _FINALIZE_THREADS = 128
@@ -37,11 +38,7 @@ def candidates(problem: Problem, options: BuildOptions) -> list[Knobs]:
 def build(problem: Problem, options: BuildOptions) -> Plan:
     gpu = driver.gpu(problem.device)
     if problem.routine in _TILED:
-        tiled = TiledLaunch(problem, options)
-        run = _TILED[problem.routine](problem, gpu.empty, tiled.launch)
-        return Plan(
-            gpu.selected(run), tiled.workspace_bytes + _pooled_sum_bytes(problem), tiled.from_disk
-        )
+        return _tiled_plan(problem, options, gpu)
     if problem.routine not in _PER_CHANNEL:
         raise Refusal("there is no convolution kernel")
     kernel = gpu.kernel(finalize_variant(problem), str(problem))
@@ -59,36 +56,26 @@ def _limits(problem: Problem, options: BuildOptions) -> Limits:
     )
 
 
-class TiledLaunch:
+def _tiled_plan(problem: Problem, options: BuildOptions, gpu: driver.Gpu) -> Plan:
     """The forward or the backward kernel, under one schedule."""
+    job, limits = Job.of(problem), _limits(problem, options)
+    try:
+        schedule = Schedule(**options.knobs) if options.knobs else default_schedule(job, limits)
+    except TypeError as error:
+        raise Refusal(f"{options.knobs} is not a schedule") from error
+    geometry = Geometry(job, schedule, limits)
+    kernel = gpu.kernel(variant_for(problem, job.walk), str(problem))
+    layout = operands.BACKWARD if problem.routine == "gradient" else operands.FORWARD
 
-    def __init__(self, problem: Problem, options: BuildOptions) -> None:
-        self._job, self._limits = Job.of(problem), _limits(problem, options)
-        self._gpu = driver.gpu(problem.device)
-        self._layout = operands.BACKWARD if problem.routine == "gradient" else operands.FORWARD
-        try:
-            knobs = options.knobs
-            schedule = Schedule(**knobs) if knobs else default_schedule(self._job, self._limits)
-        except TypeError as error:
-            raise Refusal(f"{options.knobs} is not a schedule") from error
-        self._kernel = self._gpu.kernel(variant_for(problem, self._job.walk), str(problem))
-        self.from_disk = self._kernel.from_disk
-        self._adopt(schedule)
+    @cache
+    def in_two_launches() -> Launch:
+        split = Geometry(job, schedule._replace(barrier="launch"), limits)
+        return gpu.launcher(kernel, split.grid, split.launches(), layout)
 
-    def _adopt(self, schedule: Schedule) -> None:
-        geometry = Geometry(self._job, schedule, self._limits)
-        self._schedule = schedule
-        self.workspace_bytes = geometry.grid.workspace_bytes
-        self._launch = self._gpu.launcher(
-            self._kernel, geometry.grid, geometry.launches(), self._layout
-        )
-
-    def launch(self, *arguments: float) -> None:
-        try:
-            self._launch(*arguments)
-        except driver.GridTooLarge:
-            self._adopt(self._schedule._replace(barrier="launch"))
-            self._launch(*arguments)
+    launch = gpu.launcher(kernel, geometry.grid, geometry.launches(), layout, in_two_launches)
+    run = _TILED[problem.routine](problem, gpu.empty, launch)
+    workspace_bytes = geometry.grid.workspace_bytes + _pooled_sum_bytes(problem)
+    return Plan(gpu.selected(run), workspace_bytes, kernel.from_disk)
 
 
 def _normalize(problem: Problem, empty: Empty, launch: Launch) -> Run:

@@ -62,7 +62,7 @@ class EmulatedGpu:
     def selected(self, run):
         return run
 
-    def launcher(self, kernel, grid, constants, operands):
+    def launcher(self, kernel, grid, constants, operands, if_too_large=None):
         library = kernel.function
         assert (len(constants[0]), operands.size) == (library.size_of(0), library.size_of(1))
         assert grid.shared_bytes <= self.limits.shared_bytes
