@@ -11,6 +11,7 @@ import torch
 from ..._problem import Activation, Norm, Window
 from ..._torch_private import group_named
 from .fused import fused_norm
+from .revision import REVISION
 
 _NORM = (
     "str {0}source, Tensor? {0}weight, Tensor? {0}bias, Tensor({0}m!)? {0}mean, "
@@ -63,5 +64,5 @@ def _define(name: str, returns: str, twin: bool) -> Any:
     return getattr(torch.ops.cudnnfuse, name).default
 
 
-FUSED_NORM = _define("fused_norm", "Tensor", twin=False)
-FUSED_NORM_TWICE = _define("fused_norm_twice", "(Tensor, Tensor)", twin=True)
+FUSED_NORM = _define(f"fused_norm_{REVISION:08x}", "Tensor", twin=False)
+FUSED_NORM_TWICE = _define(f"fused_norm_twice_{REVISION:08x}", "(Tensor, Tensor)", twin=True)

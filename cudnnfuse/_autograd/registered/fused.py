@@ -1,16 +1,13 @@
 """The fused op and its gradient as pure ops."""
 
 import json
-import zlib
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from importlib import resources
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ... import _problem
 from ..._planning import current_settings
 from ..._problem import (
     Activation,
@@ -29,6 +26,7 @@ from .. import passes
 from ..fused import differentiable_backward, operand_gradients
 from ..running import as_plain
 from . import state
+from .revision import REVISION
 
 Vectors = Sequence[Tensor | None]
 """Weight, bias, mean and variance of the input's norm, then of the residual's."""
@@ -42,7 +40,7 @@ class Fusion(NamedTuple):
     activation: Activation
     pool: Window | None
     sources: Sequence[tuple[Source, float, str]]  # each with its eps and its group's name
-    layout_digest: int = 0
+    revision: int = REVISION
 
     def norms(self, vectors: Vectors) -> tuple[Norm, ...]:
         return tuple(
@@ -57,15 +55,6 @@ class Fusion(NamedTuple):
         return passes.forward_problem(
             input, channels_last, alignment, has_residual, norms, activation, pool
         )
-
-
-@cache
-def _layout_digest() -> int:
-    """Inductor's disk cache keeps the reserve's size, so its key must change with the layout."""
-    folder = resources.files(_problem)
-    return zlib.crc32(
-        b"".join((folder / file).read_bytes() for file in ("problem.py", "reserve.py"))
-    )
 
 
 @lru_cache(maxsize=1024)
@@ -90,9 +79,7 @@ def fused_norm(
         read = norm[1:3] if norm.source == "batch" else norm[1:5]
         vectors[4 * index : 4 * index + len(read)] = [as_plain(vector, dtype) for vector in read]
     sources = [(n.source, float(n.eps), n.group.group_name if n.group else "") for n in norms]
-    fusion = Fusion(
-        is_channels_last(input), residual is not None, activation, pool, sources, _layout_digest()
-    )
+    fusion = Fusion(is_channels_last(input), residual is not None, activation, pool, sources)
     run = _NormalizeTwice.apply if twin else normalize
     output, _, statistics, *second = run(input, residual, *vectors, json.dumps(fusion))
     for index, norm in enumerate(norms):
