@@ -30,6 +30,7 @@ __all__ = [
     "is_ordinary_call",
     "is_plain_tensor",
     "is_transforming",
+    "materialised",
     "norm_tensors",
 ]
 
@@ -91,8 +92,13 @@ def is_jit_tracing() -> bool:
 
 
 def is_plain_tensor(tensor: Tensor) -> bool:
-    """True if the tensor's values lie at its data pointer: no subclass, no batching wrapper."""
-    return type(tensor) in _PLAIN_TYPES and torch._C._has_storage(tensor)
+    """True if its values lie at its data pointer: no subclass, wrapper or implicit zeros."""
+    return type(tensor) in _PLAIN_TYPES and has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def materialised(grad: Tensor) -> Tensor:
+    """Some derivatives, such as that of `sgn`, are zeros with no memory behind them."""
+    return grad.clone() if grad._is_zerotensor() else grad
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -42,7 +42,8 @@ class FixedCall:
                 type(tensor) is not Tensor
                 or tensor.dtype is not self.problem.dtype
                 or tensor.stride() != self.strides
-                or tensor.data_ptr() % VECTOR_BYTES
+                or (address := tensor.data_ptr()) % VECTOR_BYTES
+                or not address
             ):
                 return None
         if not torch.is_grad_enabled():
@@ -104,7 +105,8 @@ def _is_as_expected(site: FixedCall, grads: tuple[Any, ...], saved: tuple[Any, .
             type(grad) is not Tensor
             or not has_storage(grad)
             or grad.stride() != site.output_strides
-            or grad.data_ptr() % VECTOR_BYTES
+            or (address := grad.data_ptr()) % VECTOR_BYTES
+            or not address  # implicit zeros
         ):
             return False
     for tensor in saved[:3]:  # hooks can move and copy them

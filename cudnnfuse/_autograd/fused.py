@@ -18,7 +18,7 @@ from .._problem import (
     as_dense,
     is_channels_last,
 )
-from .._torch_private import direct_apply, is_plain_tensor
+from .._torch_private import direct_apply, is_plain_tensor, materialised
 from . import passes, running
 
 
@@ -65,7 +65,7 @@ def fused_norm(
     result = _run(problem, input, residual, tuple([norm for norm, _ in prepared]), twin)
     for norm, (stand_in, is_deferred) in zip(norms, prepared, strict=True):
         if is_deferred:
-            running.commit(norm, stand_in)
+            running.commit(norm, stand_in, norm.group is not None or problem.numel == 0)
     return result
 
 
@@ -127,10 +127,10 @@ def backward_from_saved(
 ) -> tuple[Tensor | None, ...]:
     """A gradient for each input of `FusedNorm`."""
     problem, settings, descriptions = call
-    if grads[0] is None or grads[-1] is None:  # an alias that nothing differentiable used
-        grads = tuple([grad for grad in grads if grad is not None])
-        if not grads:
-            return (None,) * (3 + 3 * len(descriptions))
+    # None stands for an alias that nothing differentiable used.
+    grads = tuple([materialised(grad) for grad in grads if grad is not None])
+    if not grads:
+        return (None,) * (3 + 3 * len(descriptions))
     input, residual, output, reserve, *parameters = saved
     norms: tuple[Norm, ...] = ()
     for source, eps, moments, group in descriptions:

@@ -60,11 +60,14 @@ def for_plan(norm: Norm, dtype: torch.dtype, *, defer: bool = False) -> tuple[No
     return norm._replace(mean=mean, var=var, counter=None, momentum=1.0), True
 
 
-def commit(norm: Norm, stand_in: Norm) -> None:
+def commit(norm: Norm, stand_in: Norm, may_be_empty: bool = False) -> None:
     """Count the batch, and blend in the statistics that a plan left in the stand-in."""
     with torch.no_grad():
         if norm.counter is not None:
             norm.counter.add_(1)
         if stand_in.mean is not None and stand_in.var is not None:
             momentum = formulas.momentum_of(norm, stand_in.mean.dtype)
+            if may_be_empty:  # the plan left the stand-in alone, and blending it would round
+                moved = (stand_in.mean != norm.mean) | (stand_in.var != norm.var)
+                momentum = torch.zeros_like(stand_in.mean).add_(moved) * momentum
             formulas.blend_running(norm, stand_in.mean, stand_in.var, momentum)

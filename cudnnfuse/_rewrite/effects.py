@@ -77,12 +77,15 @@ def can_delay(node: Node, until: Node) -> bool:
 
 
 def may_change_after(node: Node, tensor: Node) -> bool:
+    """A tensor that comes into the graph or leaves it may be changed by the caller."""
+    if may_alias(node.graph.find_nodes(op="placeholder"), [tensor]):
+        return True
     later = node.next
     while later.op != "output":
         if not only_reads(later, tensor):
             return True
         later = later.next
-    return False
+    return may_alias(later.all_input_nodes, [tensor])
 
 
 def is_private(tensor: Node) -> bool:

@@ -59,9 +59,18 @@ def _reason_to_leave(node: Node) -> str | None:
         check_call(input, None, (norm,))
     except (TypeError, ValueError) as error:
         return str(error)
-    if input.dim() < 4 and not input.is_contiguous():
-        return "its input is a transposed or sliced sequence, and fusing could change the strides"
+    if _may_change_strides(input):
+        return "its input is transposed, or a sliced sequence, and fusing could change the strides"
     return None
+
+
+def _may_change_strides(input: Tensor) -> bool:
+    """Torch's output is channels-last only for images whose strides fall in that very order."""
+    if input.is_contiguous() or input.dim() < 4:
+        return not input.is_contiguous()
+    ordered = input.movedim(1, -1)
+    strides = [step for size, step in zip(ordered.shape, ordered.stride(), strict=True) if size > 1]
+    return is_channels_last(input) and not all(map(operator.ge, strides, strides[1:]))
 
 
 def _adopt(node: Node) -> None:
@@ -132,7 +141,8 @@ def _can_fuse_add(node: Node, add: Node, left: Node, right: Node) -> bool:
         return True
     # The sum takes its left operand's format, and `+=` its memory too.
     own_format = is_channels_last(example(calls.read(node).input))
-    return is_channels_last(example(left)) == own_format and (
+    total = example(add)
+    return (total.movedim(1, -1) if own_format else total).is_contiguous() and (
         spellings.overwritten(add) is None or effects.is_private(left)
     )
 

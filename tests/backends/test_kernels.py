@@ -1,5 +1,6 @@
 """The kernels under every kind of schedule, between guard bytes."""
 
+import copy
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,11 +9,13 @@ import pytest
 import torch
 
 import cudnnfuse
+from cudnnfuse._api import routing
+from cudnnfuse._api.modules import read_norm
 from cudnnfuse._backends import Refusal
 from cudnnfuse._backends.cuda import driver, plans, variant
 from cudnnfuse._backends.cuda.geometry import Geometry, Schedule
-from cudnnfuse._planning import clear_plans
-from cudnnfuse._problem import Window
+from cudnnfuse._planning import clear_plans, planner
+from cudnnfuse._problem import RELU, Window
 from tests.support.backends import CUDA
 from tests.support.oracle import Case, assert_rounded_once, check_case, random_norm
 
@@ -20,6 +23,7 @@ GUARD_BYTES = 512
 
 LAST = Case((6, 40, 9, 8))
 FIRST = Case((5, 6, 20, 16), channels_last=False)
+POOLED = Case((3, 24, 13, 12), pool=Window((3, 3), (2, 2), (1, 1)), twin=True)
 CASES = [
     LAST,
     replace(LAST, shape=(8, 35, 5, 7)),  # folded rows
@@ -31,7 +35,7 @@ CASES = [
     replace(LAST, residual="plain", dtype=torch.float16, activation="relu6", offset=1),
     replace(LAST, residual="training", twin=True),
     replace(LAST, residual="training", training=False, activation="hardswish"),
-    replace(LAST, shape=(3, 24, 13, 12), pool=Window((3, 3), (2, 2), (1, 1)), twin=True),
+    POOLED,
     replace(FIRST, residual="plain"),
     replace(FIRST, shape=(3, 3, 23, 25), residual="plain", activation="silu"),  # scalar accesses
     replace(FIRST, shape=(12, 3, 23, 25), residual="plain"),  # lanes gathered from four images
@@ -179,3 +183,58 @@ def test_a_thread_that_has_never_used_cuda_can_launch():
     with cudnnfuse.use_backend("cuda"), ThreadPoolExecutor(1) as new_thread:
         expected = cudnnfuse.bn_stats(input).mean
         assert torch.equal(new_thread.submit(cudnnfuse.bn_stats, input).result().mean, expected)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_the_reserve_can_cross_to_another_backend(kernels, direction, monkeypatch):
+    """A mask that only the kernels could read would pass every test that stays on them."""
+    build = planner.build
+
+    def crossing(problem, backend, options):
+        return build(problem, backend if problem.direction == direction else "torch", options)
+
+    monkeypatch.setattr(planner, "build", crossing)
+    for case in (replace(LAST, residual="plain"), POOLED):
+        check_case(case, kernels)
+
+
+def test_nan_passes_the_relu_both_ways(kernels):
+    input, residual = (LAST.sample(kernels.device).requires_grad_() for _ in range(2))
+    residual.detach()[1, 2, 3, 4] = torch.nan
+    with cudnnfuse.record() as ran:
+        output = cudnnfuse.apply_bn(random_norm(4, 40, kernels.device), input, residual=residual)
+        output.backward(torch.ones_like(output))
+    kernels.assert_ran(ran)
+    assert output.isnan().nonzero().tolist() == [[1, 2, 3, 4]]
+    assert residual.grad[1, 2, 3, 4] == 1
+
+
+def test_moments_from_uneven_parts_are_merged(kernels):
+    input = LAST.sample(kernels.device)
+    input[4:] += 3
+    parts = [cudnnfuse.bn_stats(part) for part in (input[:4], input[4:])]
+    rows = [torch.stack([torch.full_like(p.mean, p.count), p.mean, p.var]) for p in parts]
+    bn = random_norm(4, 40, kernels.device)
+    stock = copy.deepcopy(bn).double()
+    norm = read_norm(bn)._replace(moments=torch.stack([torch.zeros_like(rows[0]), *rows]))
+    with cudnnfuse.record() as ran:
+        output = routing.normalize(input, None, (norm,), RELU)
+    kernels.assert_ran(ran)
+    assert_rounded_once(output, stock(input.double()).relu())
+    assert_rounded_once(bn.running_var, stock.running_var)
+
+
+@pytest.mark.parametrize("way", ["apply_bn", "fuse", "stages"])
+def test_zeros_with_no_memory_never_reach_a_kernel(kernels, way):
+    bn, input = random_norm(4, 6, kernels.device), FIRST.sample(kernels.device).requires_grad_()
+    with cudnnfuse.record() as ran:
+        if way == "stages":
+            stats = cudnnfuse.bn_stats(input)
+            outputs = [stats.mean, cudnnfuse.bn_finalize(stats, None, None).scale]
+        elif way == "fuse":
+            outputs = [cudnnfuse.fuse(torch.nn.Sequential(bn, torch.nn.ReLU()))(input)]
+        else:
+            outputs = [cudnnfuse.apply_bn(bn, input)]
+        sum(output.sgn().sum() for output in outputs).backward()
+    kernels.assert_ran(ran)
+    assert not input.grad.any()

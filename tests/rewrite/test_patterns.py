@@ -105,7 +105,7 @@ def test_a_small_resnet_on_each_backend(target, channels_last, training):
 )
 def test_ranks(shape):
     x = sample(shape, channels_last=False)
-    check(lambda n, x: F.silu(n.a(x) + x), {"bn+add+silu": 1}, x, rank=len(shape))
+    check(lambda n, x: F.silu(n.a(x) + x.sin()), {"bn+add+silu": 1}, x, rank=len(shape))
 
 
 @pytest.mark.parametrize("settings", [{"affine": False}, {"track_running_stats": False}], ids=str)

@@ -80,6 +80,23 @@ def with_the_api(n, x):
     return cudnnfuse.apply_bn(n.b, n.conv(y), residual=y, residual_bn=n.c)
 
 
+def check_one_synchronised_norm_of_two(rank, device, compiled):
+    torch.manual_seed(0)
+    stock = nn.BatchNorm2d(CHANNELS, device=device, dtype=torch.float64)
+    shared, local = convert(copy.deepcopy(stock).float()), copy.deepcopy(stock).float()
+    x, z, grad = (sample((6, CHANNELS, 3, 2), device).detach() for _ in range(3))
+    wide = [tensor.double().requires_grad_() for tensor in (x, z)]
+    (stock(wide[0]) + torch.cat([stock(part) for part in wide[1].chunk(RANKS)])).backward(grad)
+
+    def call(x, z):
+        return cudnnfuse.apply_bn(shared, x, residual=z, residual_bn=local, activation=None)
+
+    own = [tensor.chunk(RANKS)[rank].clone().requires_grad_() for tensor in (x, z)]
+    compiled(call)(*own).backward(grad.chunk(RANKS)[rank])
+    for ours, theirs in zip(own, wide, strict=True):
+        assert_close(ours.grad, theirs.grad.chunk(RANKS)[rank])
+
+
 def run_rank(rank, device, store):
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
@@ -91,6 +108,7 @@ def run_rank(rank, device, store):
     check(lambda net: fuse(convert(net)), [(3, 2), (4, 0)])
     check(lambda net: convert(fuse(net), dist.new_group()), [(1, 1)])
     check(lambda net: whole_graph(convert(net)), [(3, 2)], with_the_api)
+    check_one_synchronised_norm_of_two(rank, device, whole_graph)
     check_ddp(rank, device, lambda net: DistributedDataParallel(fuse(net)))
     check_ddp(rank, device, lambda net: fuse(DistributedDataParallel(net)))
     check_ddp(

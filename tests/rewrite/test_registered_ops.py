@@ -199,7 +199,7 @@ def test_opcheck_the_other_ops(device):
         ops.moments.default: (x.clone().requires_grad_(),),
         ops.moments_backward.default: (a, b, x, c),
         ops.update_running.default: (a, b, counter, c, d, None, None),
-        ops.fused_norm.default: registered.pack(x, None, (norm,), RELU, None),
+        registered.FUSED_NORM: registered.pack(x, None, (norm,), RELU, None),
     }.items():
         assert_opcheck(op, arguments)
 

@@ -168,7 +168,7 @@ def normalize_backward(
     norms = call.norms(vectors)
     if statistics is not None:
         norms = tuple(
-            norm if norm.group is None else norm._replace(moments=statistics[index, None])
+            norm._replace(moments=statistics[index, None]) if norm.source == "batch" else norm
             for index, norm in enumerate(norms)
         )
     operands = tuple(grads), input, residual, output, reserve, norms

@@ -51,7 +51,7 @@ class _Buffers:
     def commit(self) -> None:
         for buffer, updated in ((self._norm.mean, self._mean), (self._norm.var, self._var)):
             if buffer is not None and buffer is not updated:
-                buffer.data.copy_(updated)
+                formulas.overwrite(buffer, updated)
         if self._norm.counter is not None:
             self._norm.counter.add_(1)
 

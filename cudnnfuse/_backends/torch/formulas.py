@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._problem import Activation, Norm
+from ..._torch_private import has_dispatch_mode, is_jit_tracing, is_transforming
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -39,11 +40,17 @@ def merge_moments(moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return count, mean, (shares * variances + (shares.sqrt() * (means - mean)).square()).sum(0)
 
 
+def overwrite(buffer: Tensor, value: Tensor) -> None:
+    """With no new version, as in torch's own kernels: a pending stock backward would refuse it."""
+    is_traced = torch.compiler.is_compiling() or is_jit_tracing() or is_transforming()
+    (buffer if is_traced or has_dispatch_mode() else buffer.data).copy_(value)
+
+
 def blend_running(norm: Norm, mean: Tensor, unbiased_var: Tensor, momentum: Tensor | float) -> None:
     """Move the running buffers towards a batch's statistics, rounding once to their dtype."""
     for running, value in ((norm.mean, mean), (norm.var, unbiased_var)):
         if running is not None:
-            running.copy_(running.to(value.dtype) * (1 - momentum) + value * momentum)
+            overwrite(running, running.to(value.dtype) * (1 - momentum) + value * momentum)
 
 
 def update_running(norm: Norm, mean: Tensor, var: Tensor, count: Tensor | int) -> None:

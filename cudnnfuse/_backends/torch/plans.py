@@ -51,8 +51,7 @@ def _normalize(
     for norm, draft in zip(norms, drafts, strict=True):
         for name in _BUFFERS:
             if getattr(draft, name) is not getattr(norm, name):
-                # Through .data, as torch's own kernels do not bump the buffers' versions.
-                getattr(norm, name).data.copy_(getattr(draft, name))
+                formulas.overwrite(getattr(norm, name), getattr(draft, name))
     return output, reserve
 
 
