@@ -1,6 +1,7 @@
 """Seeded random calls against fp64.
 
-CUDNNFUSE_TEST_EXAMPLES sets the examples in each of a backend's twelve tests.
+CUDNNFUSE_TEST_EXAMPLES sets the examples in each of a backend's twelve tests, and
+CUDNNFUSE_TEST_SIZES the sizes at which each is run: further sizes mostly reuse its kernels.
 """
 
 import os
@@ -84,6 +85,7 @@ def shapes(draw):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_random_calls(target, activation, channels_last):
     examples = int(os.environ.get("CUDNNFUSE_TEST_EXAMPLES", QUICK_EXAMPLES[target.device]))
+    sizes = int(os.environ.get("CUDNNFUSE_TEST_SIZES", 1))
     shrinks = [Phase.shrink] if target.device == "cpu" else []
 
     @seed(2 * ACTIVATIONS.index(activation) + channels_last)
@@ -105,7 +107,12 @@ def test_random_calls(target, activation, channels_last):
         functional=st.booleans(),
         values_seed=st.integers(0, 2**16),
     )
-    def check(
+    def check(shape, **example):
+        batch, channels, *sides = shape
+        for step in range(sizes):
+            check_size((batch + 8 * (step % 4), channels + 8 * (step // 4), *sides), **example)
+
+    def check_size(
         shape, dtype, inputs, norms, grad_layout, mean_and_deviation, functional, values_seed
     ):
         torch.manual_seed(values_seed)

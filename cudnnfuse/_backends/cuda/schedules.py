@@ -38,12 +38,13 @@ _SPLIT_MASK_COST = 31  # in tensors, over a slice's channels: mask sectors revis
 
 
 def default_schedule(job: Job, limits: Limits) -> Schedule:
-    return _ranked(job, limits)[0]
+    return min(_estimates(job, limits), key=_Estimate.cost).refined()
 
 
 def alternatives(job: Job, limits: Limits) -> list[Schedule]:
     """What the tuner times: the likeliest shapes of launch, and variations on the first two."""
-    ranked = _ranked(job, limits)[:_TUNED_SHAPES]
+    likeliest = sorted(_estimates(job, limits), key=_Estimate.cost)[:_TUNED_SHAPES]
+    ranked = [estimate.refined() for estimate in likeliest]
     found = list(ranked)
     for schedule in ranked[:2]:
         found += (
@@ -55,9 +56,8 @@ def alternatives(job: Job, limits: Limits) -> list[Schedule]:
     return [geometry.schedule for geometry in _valid(job, limits, dict.fromkeys(found))]
 
 
-def _ranked(job: Job, limits: Limits) -> list[Schedule]:
-    estimates = [_Estimate(job, limits, each) for each in _valid(job, limits, _shapes(job, limits))]
-    return [estimate.refined() for estimate in sorted(estimates, key=_Estimate.cost)]
+def _estimates(job: Job, limits: Limits) -> list["_Estimate"]:
+    return [_Estimate(job, limits, each) for each in _valid(job, limits, _shapes(job, limits))]
 
 
 def _valid(job: Job, limits: Limits, schedules: Iterable[Schedule]) -> Iterator[Geometry]:

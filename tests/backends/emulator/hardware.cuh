@@ -92,7 +92,8 @@ inline void run_together(u32 first_block, u32 count, u32 shared_bytes) {
     bool moved = false;
     for (u32 i = 0; i < resident_threads; ++i) {
       fibre = &fibres[turn % 2 ? resident_threads - 1 - i : i];
-      if (fibre->done || (fibre->waits_at && fibre->waits_at->generation == fibre->ticket)) continue;
+      if (fibre->done || (fibre->waits_at && fibre->waits_at->generation == fibre->ticket))
+        continue;
       block = &blocks[fibre->block];
       blockIdx.x = first_block + fibre->block;
       threadIdx.x = fibre->thread;
@@ -120,7 +121,8 @@ int launch(void (*function)(Constants, Operands), const void* constants, const v
   gridDim.x = blocks;
   blockDim.x = threads;
   fault = kNone;
-  for (u32 start = 0; start < blocks; start += together) run_together(start, together, shared_bytes);
+  for (u32 start = 0; start < blocks; start += together)
+    run_together(start, together, shared_bytes);
   return fault;
 }
 
@@ -149,7 +151,9 @@ T __shfl_xor_sync(u32, T value, int distance) {
   return result;
 }
 
-inline u32 grid_arrive() { return emulator::arrive(emulator::residents, emulator::resident_threads); }
+inline u32 grid_arrive() {
+  return emulator::arrive(emulator::residents, emulator::resident_threads);
+}
 inline void grid_wait(u32 ticket) { emulator::wait(emulator::residents, ticket); }
 inline void cluster_arrive() { emulator::fibre->ticket = grid_arrive(); }
 inline void cluster_wait() { grid_wait(emulator::fibre->ticket); }

@@ -40,7 +40,8 @@ class Backward {
   static constexpr bool kWhole = Op::kStage == Stage::kWhole;
   static constexpr bool kOnePass = kWhole && Op::kBatchNorms == 0 && !Op::kPools;
   static constexpr bool kTwoPasses = kWhole && !kOnePass;
-  static constexpr int kTensors = kNorms == 2 || (Op::kHasResidual && kGate == Gate::kInput) ? 2 : 1;
+  static constexpr int kTensors =
+      kNorms == 2 || (Op::kHasResidual && kGate == Gate::kInput) ? 2 : 1;
   static constexpr int kReads = kTensors + 1 + Op::kTwoGradients + (kGate == Gate::kOutput);
   static constexpr bool kPassesGradOn =
       Op::kPlainResidual && (kGate != Gate::kOpen || Op::kTwoGradients);
@@ -71,8 +72,14 @@ class Backward {
 
  public:
   DEVICE Backward(const Geometry& g, const BackwardOperands& io, int slice)
-      : g(g), io(io), slice(slice), tile(g, slice, g.summed), team(g, tile, slice, io.workspace),
-        stash(g), reserve(g, io.reserve), mask{reserve.after_statistics()} {}
+      : g(g),
+        io(io),
+        slice(slice),
+        tile(g, slice, g.summed),
+        team(g, tile, slice, io.workspace),
+        stash(g),
+        reserve(g, io.reserve),
+        mask{reserve.after_statistics()} {}
 
   DEVICE void run() const {
     const Saved saved = load_saved();
@@ -144,7 +151,8 @@ class Backward {
   // The terms that come from the statistics depending on the input.
   DEVICE void set_correction(int norm, int channel, float weight_grad_mean, float grad_mean) const {
     const float scale = table(g, norm, kScale, channel);
-    table(g, norm, kSlope, channel) = -scale * (weight_grad_mean * table(g, norm, kInvstd, channel));
+    table(g, norm, kSlope, channel) =
+        -scale * (weight_grad_mean * table(g, norm, kInvstd, channel));
     table(g, norm, kLevel, channel) = -scale * grad_mean;
   }
 
@@ -193,7 +201,8 @@ class Backward {
           const Position at = tile.at(g, step);
           Item item{};
           UNROLL for (int i = 0; i < kTensors; ++i) {
-            item.tensors[i] = Vec::load(summed_tensor(i), at, CachePolicy::keep_if(is_reread(step)));
+            item.tensors[i] =
+                Vec::load(summed_tensor(i), at, CachePolicy::keep_if(is_reread(step)));
           }
           load_grads(item, at, CachePolicy::keep_if(is_reread(step) && !kRereadsGated));
           return item;
@@ -208,15 +217,18 @@ class Backward {
             sums[0][lane % kOwn].first += grad[lane];
             UNROLL for (int norm = 0; norm < kNorms; ++norm) {
               float& dot = sums[norm][lane % kOwn].second;
-              dot = fmaf(grad[lane], coefficients.centred(norm, item.tensors[norm][lane], lane), dot);
+              dot =
+                  fmaf(grad[lane], coefficients.centred(norm, item.tensors[norm][lane], lane), dot);
             }
           }
           const Position at = tile.at(g, step);
           if constexpr (kOnePass) write_gradients(at, item, grad, coefficients);
           const Vec kept = kKeepsGated ? Vec::rounded(grad) : arrived;
-          if (kRereadsGated) kept.store(io.tensor_grads[1], at, CachePolicy::keep_if(is_reread(step)));
+          if (kRereadsGated)
+            kept.store(io.tensor_grads[1], at, CachePolicy::keep_if(is_reread(step)));
           if (kTwoPasses && step < g.held_steps) {
-            UNROLL for (int i = 0; i < kTensors; ++i) stash(step, i) = item.tensors[i];
+            UNROLL for (int i = 0; i < kTensors; ++i)
+              stash(step, i) = item.tensors[i];
             stash(step, kTensors) = kept;
           }
         },
@@ -226,7 +238,8 @@ class Backward {
           coefficients = Coefficients<Op>(g, tile);
         });
     UNROLL for (int norm = 0; norm < kNorms; ++norm) {
-      UNROLL for (int own = 0; own < kOwn; ++own) sums[norm][own].first = sums[0][own].first;
+      UNROLL for (int own = 0; own < kOwn; ++own)
+        sums[norm][own].first = sums[0][own].first;
       team.template publish<Kind::kGradient>(norm, sums[norm]);
     }
   }
@@ -253,7 +266,8 @@ class Backward {
           const Position at = tile.at(g, step);
           Item item{};
           if (is_held(step)) {
-            UNROLL for (int i = 0; i < kTensors; ++i) item.tensors[i] = stash(step, i);
+            UNROLL for (int i = 0; i < kTensors; ++i)
+              item.tensors[i] = stash(step, i);
             item.grads[0] = stash(step, kTensors);
             if constexpr (!kKeepsGated) load_gate(item, at, last_use);
             return item;

@@ -37,8 +37,13 @@ class Forward {
 
  public:
   DEVICE Forward(const Geometry& g, const ForwardOperands& io, int slice)
-      : g(g), io(io), slice(slice), tile(g, slice, g.summed), team(g, tile, slice, io.workspace),
-        stash(g), reserve(g, io.reserve) {}
+      : g(g),
+        io(io),
+        slice(slice),
+        tile(g, slice, g.summed),
+        team(g, tile, slice, io.workspace),
+        stash(g),
+        reserve(g, io.reserve) {}
 
   DEVICE void run() const {
     // Asked for now and used after the sums, so that nothing waits for them.
@@ -59,7 +64,8 @@ class Forward {
     if constexpr (Op::kStage == Stage::kSums) {
       if (tile.member == 0) report_moments();
     } else {
-      UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) finalize(norm, parameters[norm]);
+      UNROLL for (int norm = 0; norm < Op::kNorms; ++norm)
+        finalize(norm, parameters[norm]);
       const Coefficients<Op> coefficients(g, tile);
       if constexpr (Op::kPools) {
         Pooling<Op>(g, io.image, slice, reserve).forward(io.tensors[0], io.output, coefficients);
@@ -85,20 +91,25 @@ class Forward {
           if (!owned) return;
           if (step < g.held_steps) stash(step, stash_slot(norm)) = values;
           if (step == 0) {
-            UNROLL for (int own = 0; own < kOwn; ++own) moments[own].centre = values[own];
+            UNROLL for (int own = 0; own < kOwn; ++own)
+              moments[own].centre = values[own];
             // With one channel to a vector, a batch is too many values to trust to any one of them.
-            if constexpr (kLanes / kOwn > 2) moments[0].centre = median(values[0], values[1], values[2]);
+            if constexpr (kLanes / kOwn > 2)
+              moments[0].centre = median(values[0], values[1], values[2]);
           }
-          UNROLL for (int lane = 0; lane < kLanes; ++lane) moments[lane % kOwn].add(values[lane]);
+          UNROLL for (int lane = 0; lane < kLanes; ++lane)
+            moments[lane % kOwn].add(values[lane]);
         },
         Nothing{},
         [&](int steps_done) {
           float count = float(greater(lesser(steps_done, tile.own_steps), 1)) * (kLanes / kOwn);
           float inverse_count = __fdividef(1.f, count);
-          UNROLL for (auto& accumulator : moments) accumulator.recentre(count, inverse_count);
+          UNROLL for (auto& accumulator : moments)
+            accumulator.recentre(count, inverse_count);
         });
     Pair results[kOwn];
-    UNROLL for (int own = 0; own < kOwn; ++own) results[own] = moments[own].result();
+    UNROLL for (int own = 0; own < kOwn; ++own)
+      results[own] = moments[own].result();
     team.template publish<Kind::kMoments>(norm, results);
   }
 
@@ -108,7 +119,8 @@ class Forward {
     if (!asks_ahead(g)) return;
     if constexpr (Op::kHasResidual && kMeasured == 1) {
       const void* untouched = io.tensors[is_measured(0)];
-      ROLLED for (int step = greater(tile.own_steps - g.prefetch_steps, 0); step < tile.own_steps; ++step) {
+      ROLLED for (int step = greater(tile.own_steps - g.prefetch_steps, 0); step < tile.own_steps;
+                  ++step) {
         prefetch_to_l2(Vec::address(untouched, tile.at(g, step)));
       }
     } else {
@@ -141,10 +153,9 @@ class Forward {
     const Norm& norm = io.norms[index];
     float mean = own.mean, invstd = norm.var ? rsqrtf(own.var + norm.eps) : 1.f;
     if (Op::is_batch(index)) {
-      const Moments batch =
-          is_measured(index)
-              ? Moments{table(g, index, kMean, channel), table(g, index, kInvstd, channel), g.count}
-              : norm.merged_parts(at, g.channels);
+      const Moments batch = is_measured(index) ? Moments{table(g, index, kMean, channel),
+                                                         table(g, index, kInvstd, channel), g.count}
+                                               : norm.merged_parts(at, g.channels);
       mean = batch.mean;
       invstd = rsqrtf(__fdividef(batch.squares, fmaxf(batch.count, 1.f)) + norm.eps);
       if (tile.member == 0) norm.update_running(at, own, batch);

@@ -19,7 +19,9 @@ struct Mask {
   }
 
   template <class Index>
-  DEVICE const u8* address(Index at) const { return bytes + at / kSharers; }
+  DEVICE const u8* address(Index at) const {
+    return bytes + at / kSharers;
+  }
 
   static DEVICE bool passes(u32 byte, int lane) {
     return byte >> (threadIdx.x % kSharers * kLanes) & 1u << lane;

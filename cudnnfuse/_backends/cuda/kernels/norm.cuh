@@ -61,7 +61,8 @@ struct Reserve {
   float* statistics;
   int pitch;
 
-  DEVICE Reserve(const Geometry& g, float* bytes) : statistics(bytes), pitch((g.channels + 3) & ~3) {}
+  DEVICE Reserve(const Geometry& g, float* bytes)
+      : statistics(bytes), pitch((g.channels + 3) & ~3) {}
 
   DEVICE float& mean(int norm, int channel) const { return statistics[2 * norm * pitch + channel]; }
   DEVICE float& invstd(int norm, int channel) const { return mean(norm, channel + pitch); }
@@ -102,16 +103,20 @@ struct Coefficients {
     __syncthreads();
     UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
       UNROLL for (int which = 0; which < kCoefficients; ++which) {
-        auto entry = [&](int own) { return &table(g, norm, Coefficient(which), tile.channel_of(g, own)); };
+        auto entry = [&](int own) {
+          return &table(g, norm, Coefficient(which), tile.channel_of(g, own));
+        };
         if constexpr (Tile::kInterleaved) {
-          UNROLL for (int own = 0; own < kOwn; ++own) values[norm][which].of[own] = *entry(own);
+          UNROLL for (int own = 0; own < kOwn; ++own)
+            values[norm][which].of[own] = *entry(own);
         } else {
           values[norm][which] = *reinterpret_cast<const Run*>(entry(0));
         }
       }
     }
     if constexpr (Op::kNorms == 2) {
-      UNROLL for (int own = 0; own < kOwn; ++own) values[0][kBias].of[own] += values[1][kBias].of[own];
+      UNROLL for (int own = 0; own < kOwn; ++own)
+        values[0][kBias].of[own] += values[1][kBias].of[own];
     }
     __syncthreads();  // the table may be written again
   }

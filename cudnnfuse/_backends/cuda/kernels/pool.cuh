@@ -34,7 +34,10 @@ class Pooling {
 
  public:
   DEVICE Pooling(const Geometry& g, const Image& size, int slice, const Reserve<1>& reserve)
-      : g(g), size(size), tile(g, slice, g.applied), winners(reserve.after_statistics()),
+      : g(g),
+        size(size),
+        tile(g, slice, g.applied),
+        winners(reserve.after_statistics()),
         places(reinterpret_cast<Places*>(reinterpret_cast<u8*>(reserve.statistics) +
                                          size.places_offset)) {}
 
@@ -111,14 +114,16 @@ class Pooling {
           kWindows, kWindows,
           [&](int i) {
             const int up = i / kAcross, back = i % kAcross;
-            const Pixel pooled{pixel.image, int(y / Pool::kStrideY) - up, int(x / Pool::kStrideX) - back};
+            const Pixel pooled{pixel.image, int(y / Pool::kStrideY) - up,
+                               int(x / Pool::kStrideX) - back};
             const int row = y % Pool::kStrideY + up * Pool::kStrideY;
             const int column = x % Pool::kStrideX + back * Pool::kStrideX;
             Window window{{}, {}, -1};
-            if (row < Pool::kHeight && column < Pool::kWidth && u32(pooled.y) < size.pooled_height &&
-                u32(pooled.x) < size.pooled_width) {
+            if (row < Pool::kHeight && column < Pool::kWidth &&
+                u32(pooled.y) < size.pooled_height && u32(pooled.x) < size.pooled_width) {
               const Index at = index_of(pooled, size.pooled_height, size.pooled_width);
-              window = {Vec::load_shared_by_neighbours(grad, at), places[at], row * Pool::kWidth + column};
+              window = {Vec::load_shared_by_neighbours(grad, at), places[at],
+                        row * Pool::kWidth + column};
             }
             return window;
           },

@@ -73,9 +73,11 @@ class Team {
 
   DEVICE int pairs_per_norm() const { return ((g.slice_channels + 3) & ~3) * g.team_size; }
 
-  // Four channels, then the next member: a block writes whole sectors, and a warp reads whole lines.
+  // Four channels, then the next member: a block writes whole sectors, and a warp reads whole
+  // lines.
   DEVICE Pair& total_of(int norm, int channel, int member) const {
-    return (totals + (norm * pairs_per_norm() + (channel & ~3) * g.team_size + (channel & 3)))[4 * member];
+    return (totals +
+            (norm * pairs_per_norm() + (channel & ~3) * g.team_size + (channel & 3)))[4 * member];
   }
 
   const Geometry& g;

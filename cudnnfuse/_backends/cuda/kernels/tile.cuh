@@ -23,7 +23,9 @@ enum class Barrier : int { kNone, kCluster, kGrid };
 struct Divider {
   u32 multiplier, shift;
 
-  DEVICE u32 operator()(u32 number) const { return (__umulhi(number, multiplier) + number) >> shift; }
+  DEVICE u32 operator()(u32 number) const {
+    return (__umulhi(number, multiplier) + number) >> shift;
+  }
 };
 
 // Mirrors `Geometry` in geometry.py.
@@ -33,26 +35,26 @@ struct Geometry {
   Divider by_row_vectors, by_width, by_team_size, by_plane, by_slice_channels;
   int channels, plane, fold;
   int slice_channels, slices;
-  int width, height;          // a block's threads, as vector columns by rows
+  int width, height;  // a block's threads, as vector columns by rows
   int team_size, teams;
-  Rows summed, applied;       // differ only around a max-pool
-  int held_steps;             // the first steps stay in shared memory between the phases
-  int prefetch_steps;         // asked for while the team meets
-  int guards_l2;              // the second phase's reads go first out, to spare what is yet unread
+  Rows summed, applied;  // differ only around a max-pool
+  int held_steps;        // the first steps stay in shared memory between the phases
+  int prefetch_steps;    // asked for while the team meets
+  int guards_l2;         // the second phase's reads go first out, to spare what is yet unread
   Barrier barrier;
-  int sums, applies;          // the phases of this launch: both, unless a launch is the barrier
+  int sums, applies;  // the phases of this launch: both, unless a launch is the barrier
   int table_pitch, totals_offset, scratch_offset, stash_offset;  // of shared memory
   int row_sharers, spread_sharers, member_sharers;  // log2 of the threads that share a sum
   float members_in_last_step;
-  float count;                // values per channel
-  float slope;                // leaky_relu's
+  float count;  // values per channel
+  float slope;  // leaky_relu's
 };
 
 // The part of a tile that all walks share.
 struct Place {
   int member, column, row;  // the block in its team; the thread in its block
   int first_channel, channels;
-  int steps, own_steps;     // the block's loop count, and how many of those the thread takes
+  int steps, own_steps;  // the block's loop count, and how many of those the thread takes
 
   DEVICE Place(const Geometry& g, int slice, Rows rows, int lanes_per_column) {
     member = blockIdx.x - g.by_team_size(blockIdx.x) * g.team_size;
@@ -145,11 +147,12 @@ struct Nothing {
 };
 
 // Walks `steps` steps in batches: every load of a batch is in flight before the first is used.
-// `use(step, item, owned)` runs on all threads, so it may shuffle; `owned` says if the item is real.
-// `before` and `after` surround a batch's uses, and are told how many steps are done.
+// `use(step, item, owned)` runs on all threads, so it may shuffle; `owned` says if the item is
+// real. `before` and `after` surround a batch's uses, and are told how many steps are done.
 template <int kBatch, bool kBackwards = false, class Fetch, class Use, class Before = Nothing,
           class After = Nothing>
-DEVICE void sweep(int steps, int own_steps, Fetch fetch, Use use, Before before = {}, After after = {}) {
+DEVICE void sweep(int steps, int own_steps, Fetch fetch, Use use, Before before = {},
+                  After after = {}) {
   ROLLED for (int done = 0; done < steps; done += kBatch) {
     auto step_of = [&](int i) { return kBackwards ? steps - 1 - done - i : done + i; };
     auto owns = [&](int i) { return u32(step_of(i)) < u32(own_steps); };

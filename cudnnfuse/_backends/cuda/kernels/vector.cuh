@@ -6,10 +6,14 @@
 #define ROLLED _Pragma("unroll 1")  // code that runs once a slice is paid for by its size
 
 template <class T>
-DEVICE constexpr T lesser(T a, T b) { return a < b ? a : b; }
+DEVICE constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
 
 template <class T>
-DEVICE constexpr T greater(T a, T b) { return a < b ? b : a; }
+DEVICE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
 
 struct Float32 {
   static constexpr int kBytes = 4;
@@ -33,7 +37,7 @@ struct BFloat16 {
 };
 
 template <class Element, int kLanes>
-struct alignas(kLanes * Element::kBytes < 4 ? 4 : kLanes * Element::kBytes) Vector {
+struct alignas(kLanes* Element::kBytes < 4 ? 4 : kLanes * Element::kBytes) Vector {
   static constexpr int kBytes = kLanes * Element::kBytes;
   static constexpr int kWords = (kBytes + 3) / 4;
   u32 words[kWords];
@@ -76,7 +80,8 @@ struct alignas(kLanes * Element::kBytes < 4 ? 4 : kLanes * Element::kBytes) Vect
   }
 
   template <class Index>
-  DEVICE void store(void* tensor, Index at, CachePolicy policy = CachePolicy::keep_if(false)) const {
+  DEVICE void store(void* tensor, Index at,
+                    CachePolicy policy = CachePolicy::keep_if(false)) const {
     store_words<kBytes>(const_cast<u8*>(address(tensor, at)), words, policy);
   }
 };
@@ -130,5 +135,6 @@ struct alignas(4 * kLanes) Gathered {
 
 template <class Vec, int kLanes>
 DEVICE void unpack(const Vec& vector, float (&values)[kLanes]) {
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) values[lane] = vector[lane];
+  UNROLL for (int lane = 0; lane < kLanes; ++lane)
+    values[lane] = vector[lane];
 }
