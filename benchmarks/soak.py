@@ -33,7 +33,7 @@ CHANNELS = (16, 58, 64, 256)
 CHECK_EVERY = 20
 
 # Growth allowed over the second half, in MB. Allocators keep some of what is freed.
-GROWTH_LIMITS = {"host": 64, "tensors": 1, "reserved": 128}
+GROWTH_LIMITS = {"host": 64, "tensors": 1, "reserved": 32}
 
 
 class Usage(NamedTuple):
@@ -52,6 +52,8 @@ def usage(device):
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     sizes = [pages * os.sysconf("SC_PAGE_SIZE"), 0, 0, 0]
     if device.type == "cuda":
+        # Torch keeps the most that the threads ever needed at once, which is a matter of chance.
+        torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         tensors = torch.cuda.memory_stats()["requested_bytes.all.current"]
         sizes[1:] = tensors, torch.cuda.memory_reserved(), total - free

@@ -139,14 +139,14 @@ class Trainer:
 class Yardstick:
     """The first step in fp32, and how far from it eager lands in bf16."""
 
-    def __init__(self, model, batch, size, device):
+    def __init__(self, model, batch, size, device, searches_convolutions):
         eager = Result(model, batch, "eager")
         trainer = Trainer(eager, size, device, autocast=False)
         generator = torch.cuda if device.type == "cuda" else torch
         random_state = generator.get_rng_state()
         torch.backends.cudnn.benchmark = False  # not worth its seconds for one step
         self.exact = trainer.first_step()[2]
-        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.benchmark = searches_convolutions
         self.is_random = not torch.equal(random_state, generator.get_rng_state())
         self.eager_errors = self.errors(Trainer(eager, size, device).first_step()[2])
 
@@ -243,7 +243,7 @@ def measure_kernels(result, trainer, shown):
 def measure_all(results, options, device):
     trainers = []
     for (model, batch), peers in itertools.groupby(results, lambda r: (r.model, r.batch)):
-        yardstick = Yardstick(model, batch, options.size, device)
+        yardstick = Yardstick(model, batch, options.size, device, not options.quick_start)
         trainers += [attempt(result, measure_clock, options, device, yardstick) for result in peers]
     # Last, because launches stay slower once the profiler has attached to the process.
     for result, trainer in zip(results, trainers, strict=True):
@@ -282,6 +282,7 @@ def parse_options(arguments, on_gpu):
     add("--peers", nargs="+", choices=PEERS, default=default_peers)
     add("--size", type=int, default=224 if on_gpu else 32, help="the images' side")
     add("--steps", type=int, default=10 if on_gpu else 1, help=f"in each of {ROUNDS} rounds")
+    add("--quick-start", action="store_true", help="leave cudnn.benchmark off, for every peer")
     add("--profile", type=int, nargs="?", const=20, default=0, metavar="N", help="top N kernels")
     add("--json", type=Path, metavar="FILE", help="also write every figure here")
     mode = parser.add_mutually_exclusive_group().add_argument

@@ -1,0 +1,45 @@
+"""Draws a suite from `benchmarks.layers --json` against the floor. Needs matplotlib."""
+
+import argparse
+import json
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+PEERS = {
+    "eager": ("eager", "#b8b8b8"),
+    "compile": ("torch.compile", "#e69f00"),
+    "cudnn": ("cuDNN", "#56b4e9"),
+    "auto": ("cudnnfuse", "#00694f"),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("figures", type=Path, help="the JSON file")
+    parser.add_argument("picture", type=Path)
+    parser.add_argument("--suite", default="batch256")
+    options = parser.parse_args()
+    figures = json.loads(options.figures.read_text())
+    rows = figures["tables"][options.suite]
+    peers = [peer for peer in PEERS if peer in rows[0]["peers"]]
+
+    _, axes = plt.subplots(figsize=(10, 4.2), layout="constrained")
+    width = 0.8 / len(peers)
+    for index, peer in enumerate(peers):
+        label, colour = PEERS[peer]
+        places = [at - 0.4 + (index + 0.5) * width for at in range(len(rows))]
+        ratios = [row["peers"][peer]["time"] / row["floor"] for row in rows]
+        axes.bar(places, ratios, width, label=label, color=colour)
+    axes.axhline(1, color="black", linestyle="--", linewidth=1, label="floor")
+    axes.set_xticks(range(len(rows)), [row["label"] for row in rows], rotation=30, ha="right")
+    axes.set_ylabel("time over the floor (lower is better)")
+    axes.set_title(f"Forward + backward: {figures['machine']}", fontsize=10)
+    axes.set_ylim(top=axes.get_ylim()[1] * 1.1)
+    axes.legend(ncols=len(peers) + 1, loc="upper center", frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    plt.savefig(options.picture, dpi=110)
+
+
+if __name__ == "__main__":
+    main()
