@@ -5,6 +5,7 @@ from before the first step must still work after their plans have been evicted.
 """
 
 import argparse
+import ctypes
 import gc
 import os
 import random
@@ -49,6 +50,7 @@ class Usage(NamedTuple):
 def usage(device):
     gc.collect()
     plans = sum(type(thing) is CachedPlan for thing in gc.get_objects())
+    ctypes.CDLL(None).malloc_trim(0)  # each thread's heap keeps what a compile once needed
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     sizes = [pages * os.sysconf("SC_PAGE_SIZE"), 0, 0, 0]
     if device.type == "cuda":

@@ -46,7 +46,11 @@ def test_compiles_without_warnings(problem, architecture):
     assert cubin.image.startswith(b"\x7fELF")
     assert "warning" not in cubin.log
     if architecture == "sm_90":
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", cubin.log)) == {"0"}
+        # The backward of two norms holds 72 coefficients, and spills a dozen registers. It still
+        # measured 6% faster than a form that read a mask and spilled none.
+        is_crowded = problem.direction == "backward" and problem.residual == "batch"
+        spilled = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", cubin.log))
+        assert max(spilled) <= (48 if is_crowded else 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
