@@ -42,7 +42,8 @@ def variant_of(problem):
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize("problem", PROBLEMS, ids=str)
 def test_compiles_without_warnings(problem, architecture):
-    cubin = compiler.compile_variant(variant_of(problem), architecture, "--ptxas-options=-v")
+    options = "--ptxas-options=-v", "--no-cache"  # a hit in the driver's cache has no report
+    cubin = compiler.compile_variant(variant_of(problem), architecture, *options)
     assert cubin.image.startswith(b"\x7fELF")
     assert "warning" not in cubin.log
     if architecture == "sm_90":
