@@ -8,11 +8,14 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "BatchNorm",
+    "add_to_each",
     "allocate_bytes",
     "check_input_rank",
+    "copy_each",
     "current_device",
     "current_stream",
     "direct_apply",
@@ -32,6 +35,9 @@ __all__ = [
     "is_transforming",
     "materialised",
     "norm_tensors",
+    "scale_each",
+    "tree_leaves",
+    "tree_map_only",
 ]
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -55,6 +61,11 @@ empty_on_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] 
 )
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
+
+# In place on a list of tensors, in one launch.
+copy_each: Callable[..., object] = torch._foreach_copy_
+scale_each: Callable[..., object] = torch._foreach_mul_
+add_to_each: Callable[..., object] = torch._foreach_add_
 
 
 def is_inside_backward() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from .._torch_private import BatchNorm
-from . import calls, checkpoints, dynamo, lowering, patterns
+from . import calls, casts, checkpoints, dynamo, lowering, patterns
 
 Annotate = Callable[[GraphModule, dict[Node, str]], None]
 """Sees each rewritten graph, and the norms left alone in it, before its calls are lowered."""
@@ -85,6 +85,7 @@ def rewrite(module: GraphModule, *, eager: bool, annotate: Annotate | None = Non
     if annotate:
         annotate(module, left_alone)
     if eager:
+        casts.group_casts(graph)
         for node in fused:
             lowering.lower(node)
     graph.lint()

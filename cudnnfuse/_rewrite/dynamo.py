@@ -137,6 +137,11 @@ def may_hide_writes(target: object) -> bool:
     return isinstance(target, HigherOrderOperator)
 
 
+def is_usage_log(node: Node) -> bool:
+    """Torchvision's operators each begin with this call, which does nothing by default."""
+    return node.target is torch._C._log_api_usage_once
+
+
 def is_checkpoint(node: Node) -> bool:
     return node.target is torch.ops.higher_order.tag_activation_checkpoint
 

@@ -1,27 +1,28 @@
 """What nodes may do to tensors besides reading them. Where in doubt, the answer is the safe one."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from . import calls, spellings
-from .dynamo import example, may_hide_writes, storage_id
+from .dynamo import example, is_usage_log, may_hide_writes, storage_id
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def _tensors(value: object) -> Iterator[Tensor]:
+def tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (tuple, list)):
         for item in value:
-            yield from _tensors(item)
+            yield from tensors_in(item)
 
 
 def _storages(nodes: Iterable[Node]) -> set[int | None]:
-    return {storage_id(tensor) for node in nodes for tensor in _tensors(example(node))}
+    return {storage_id(tensor) for node in nodes for tensor in tensors_in(example(node))}
 
 
 def may_alias(first: Iterable[Node], second: Iterable[Node]) -> bool:
@@ -29,8 +30,14 @@ def may_alias(first: Iterable[Node], second: Iterable[Node]) -> bool:
     return bool(these and those and (these & those or None in these | those))
 
 
+def sharing_memory(nodes: Sequence[Node]) -> set[Node]:
+    """Those of the nodes that alias another of them."""
+    owners = Counter(storage for node in nodes for storage in _storages([node]))
+    return {node for node in nodes if any(owners[storage] > 1 for storage in _storages([node]))}
+
+
 def yields_tensors(node: Node) -> bool:
-    return next(_tensors(example(node)), None) is not None
+    return next(tensors_in(example(node)), None) is not None
 
 
 def _is_run_for_its_effect(node: Node) -> bool:
@@ -49,6 +56,13 @@ def _is_opaque(node: Node) -> bool:
         or package.startswith("torch.autograd")
         or may_hide_writes(node.target)
     )
+
+
+def is_barrier(node: Node) -> bool:
+    """True if the node may change a mode, or a tensor that it is not given."""
+    if not node.op.startswith("call_") or calls.is_call(node) or is_usage_log(node):
+        return False
+    return _is_run_for_its_effect(node) or _is_opaque(node)
 
 
 def only_reads(node: Node, tensor: Node) -> bool:

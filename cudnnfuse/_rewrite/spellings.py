@@ -17,6 +17,11 @@ _BATCH_NORMS: dict[Any, tuple[str, ...]] = {
     torch.batch_norm: ("input", "weight", "bias", *_RUNNING, "training", "momentum", "eps"),
 }
 
+_CONVOLUTIONS = (
+    *(torch.conv1d, torch.conv2d, torch.conv3d),
+    *(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
+)
+
 # Methods appear in a graph by name.
 _ADDS = (operator.add, torch.add, "add")
 _ADDS_IN_PLACE = (operator.iadd, "add_")
@@ -128,6 +133,14 @@ def convolution(node: Node) -> tuple[Node, Node, Node | None, Window] | None:
     if not all(type(number) is int for number in (*sum(pairs, ()), filters, groups)):
         return None
     return input, weight, bias, Window(*pairs, filters, groups)
+
+
+def convolution_parameters(node: Node) -> list[Node]:
+    """The weight and any bias of a convolution of any kind. Empty for another node."""
+    if _target(node) not in _CONVOLUTIONS:
+        return []
+    given = _arguments(node, ("input", "weight", "bias"), bias=None)
+    return [given[name] for name in ("weight", "bias") if given[name] is not None]
 
 
 def _pair(setting: int | Sequence[int]) -> tuple[int, int]:

@@ -45,6 +45,14 @@ def test_dispatch_modes_and_global_hooks_are_seen():
         assert private.has_global_hooks()
 
 
+def test_the_list_operations_work_in_place(device):
+    wide, narrow = (torch.ones(3, device=device, dtype=t) for t in (torch.float32, torch.bfloat16))
+    private.scale_each([wide], 3)
+    private.add_to_each([wide], [torch.ones_like(wide)], alpha=2)
+    private.copy_each([narrow], [wide])
+    assert narrow.tolist() == [5, 5, 5]
+
+
 def test_a_group_is_found_by_its_name():
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1

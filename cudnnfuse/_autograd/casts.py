@@ -1,0 +1,53 @@
+"""Autocast's casts of several weights, as one autograd node and one launch each way."""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage
+
+from .._torch_private import copy_each, direct_apply, is_ordinary_call, is_plain_tensor
+
+# A model that is called again and again before backward must not keep a copy for each call.
+_awaiting_backward: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()
+
+
+def cast_together(*weights: Tensor) -> tuple[Tensor, ...]:
+    """The fp32 weights as autocast would cast them, or as they are, which leaves that to it."""
+    kind, key = weights[0].device.type, id(weights[0])
+    if not torch.is_autocast_enabled(kind) or not is_ordinary_call():
+        return weights
+    if key in _awaiting_backward or _has_other_ranks():
+        return weights
+    cast: tuple[Tensor, ...] = _apply(torch.get_autocast_dtype(kind), *weights)
+    _awaiting_backward[key] = cast[0].untyped_storage()
+    return cast
+
+
+def _has_other_ranks() -> bool:
+    """Collectives overlap with backward only if gradients reach them one by one."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def _converted(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    results = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
+    copy_each(results, tensors)
+    return results
+
+
+class Casts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(_converted(weights, dtype))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() or not all(map(is_plain_tensor, grads)):
+            return None, *grads  # autograd converts each to its weight's dtype
+        return None, *_converted(grads, torch.float32)
+
+
+_apply = direct_apply(Casts)

@@ -1,0 +1,99 @@
+"""Casts the convolutions' weights in groups, where autocast would cast each by itself.
+
+A cast of one weight is a few microseconds of the GPU's time and many of the host's.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Graph, Node
+
+from .._autograd import cast_together, history
+from . import effects, spellings
+from .dynamo import example, set_example, stands_for_plain_tensor
+
+MAX_GROUP_BYTES = 32 << 20  # a group's gradients all wait for its first convolution's
+MIN_GROUP_SIZE = 4  # fewer casts cost less than the Python call that would replace them
+
+
+def group_casts(graph: Graph) -> None:
+    dependants = _dependants(graph)
+    for stretch in _stretches(graph):
+        alike: dict[object, list[Node]] = defaultdict(list)
+        for weight in stretch:
+            # Weights behind different results must not meet: one may get no gradient at all.
+            if results := dependants.get(id(example(weight))):
+                alike[example(weight).device, tuple(results)].append(weight)
+        for weights in alike.values():
+            for group in _within_limit(weights):
+                if len(group) >= MIN_GROUP_SIZE:
+                    _insert_cast(group)
+
+
+def _dependants(graph: Graph) -> dict[int, list[int]]:
+    """For the `id` of each leaf, the results whose backward reaches it, by number."""
+    ends = (*graph.output_node().all_input_nodes, *graph.find_nodes(op="placeholder"))
+    results = [tensor for end in ends for tensor in effects.tensors_in(example(end))]
+    dependants: dict[int, list[int]] = defaultdict(list)
+    for number, result in enumerate(results):
+        for leaf in history.leaves_of(history.nodes_behind([result])):
+            dependants[id(leaf)].append(number)
+    return dependants
+
+
+def _stretches(graph: Graph) -> Iterator[list[Node]]:
+    """The weights to cast, in order of use, between nodes that no cast may be moved past."""
+    shared = effects.sharing_memory(graph.find_nodes(op="placeholder"))
+    stretch: list[Node] = []
+    for node in graph.nodes:
+        if effects.is_barrier(node):
+            yield stretch
+            stretch = []
+        for weight in spellings.convolution_parameters(node):
+            if weight not in shared and _is_autocast_for_training(weight):
+                stretch.append(weight)
+    yield stretch
+
+
+def _is_autocast_for_training(weight: Node) -> bool:
+    """Without gradients, autocast's own cache may spare the casts altogether."""
+    value, result = example(weight), example(_convolution(weight))
+    return (
+        weight.op == "placeholder"
+        and len(weight.users) == 1
+        and stands_for_plain_tensor(value)
+        and value.dtype == torch.float32
+        and value.requires_grad
+        and all(type(size) is int for size in value.shape)
+        and result.requires_grad
+        and result.dtype in (torch.bfloat16, torch.float16)
+    )
+
+
+def _convolution(weight: Node) -> Node:
+    return next(iter(weight.users))
+
+
+def _within_limit(weights: list[Node]) -> Iterator[list[Node]]:
+    group: list[Node] = []
+    total = 0
+    for weight in weights:
+        size = example(weight).nbytes
+        if total + size > MAX_GROUP_BYTES:
+            yield group
+            group, total = [], 0
+        group.append(weight)
+        total += size
+    yield group
+
+
+def _insert_cast(weights: list[Node]) -> None:
+    graph, convolutions = weights[0].graph, list(map(_convolution, weights))
+    with graph.inserting_before(convolutions[0]):
+        together = graph.call_function(cast_together, tuple(weights))
+        for index, (weight, convolution) in enumerate(zip(weights, convolutions, strict=True)):
+            cast = graph.call_function(operator.getitem, (together, index))
+            set_example(cast, example(weight))  # only its shape is read
+            convolution.replace_input_with(weight, cast)
