@@ -125,6 +125,22 @@ def test_an_empty_batch_leaves_the_statistics_alone():
     assert net.a.num_batches_tracked == before.num_batches_tracked + 2
 
 
+@pytest.mark.parametrize("momentum", [0.1, 0.9, None])
+@pytest.mark.parametrize("wrap", [whole_graph, lambda net: net], ids=["compile", "eager"])
+def test_infinite_running_statistics_stay_infinite(target, wrap, momentum):
+    net = Net(lambda n, x: cudnnfuse.apply_bn(n.a, x), settings={"momentum": momentum})
+    net.a.running_var[0], net.a.running_mean[1] = torch.inf, -torch.inf
+    net.a.num_batches_tracked += 3
+    stock, x = copy.deepcopy(net.a).double(), sample()
+    stock(x.double())
+    with cudnnfuse.record() as plans:
+        wrap(net.to(target.device))(x.to(target.device))
+    target.assert_ran(plans)
+    assert (stock.running_var[0], stock.running_mean[1]) == (torch.inf, -torch.inf)
+    for ours, theirs in zip(net.a.buffers(), stock.buffers(), strict=True):
+        torch.testing.assert_close(ours.cpu(), theirs.to(ours.dtype))
+
+
 @pytest.mark.parametrize("wrap", [whole_graph, cudnnfuse.fuse], ids=["compile", "fuse"])
 def test_backward_follows_the_setting_that_forward_saw(wrap, device, monkeypatch):
     seen, look_up = [], planner._plans.get

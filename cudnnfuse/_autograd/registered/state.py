@@ -8,7 +8,7 @@ from torch import Tensor, UntypedStorage
 from ..._backends.torch import formulas
 from ..._planning import Settings, current_settings
 from ..._problem import Norm
-from ..._torch_private import is_inside_backward
+from ..._torch_private import add_to_each, is_inside_backward, scale_each
 
 # Kept beside the graph: as a constant the setting would go stale, and a CPU tensor among the
 # outputs would keep the op out of Inductor's CUDA graphs.
@@ -53,8 +53,9 @@ def update_running(
     share = formulas.momentum_of(norm, mean.dtype)
     if count is not None:
         formulas.blend_running(norm, mean, unbiased_var, share * count.clamp(max=1))
-    elif running_mean.dtype == running_var.dtype == mean.dtype:
-        running_mean.lerp_(mean, share)
-        running_var.lerp_(unbiased_var, share)
+    elif running_mean.dtype == running_var.dtype == mean.dtype and not isinstance(share, Tensor):
+        # The same in two launches. `lerp_` would turn an infinite buffer into NaN.
+        scale_each((running_mean, running_var), 1 - share)
+        add_to_each((running_mean, running_var), (mean, unbiased_var), alpha=share)
     else:
         formulas.blend_running(norm, mean, unbiased_var, share)
