@@ -1,8 +1,7 @@
 """`explain`: run the model once as `fuse` would, and note what becomes of each batch norm."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from .._api.scratch import scratch_buffers, scratch_random_state
 from .._planning import PlanInfo, record
 from .._torch_private import BatchNorm
 from . import calls, spellings
@@ -51,7 +51,7 @@ def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Re
         (example_inputs, example_kwargs), lambda x: x.clone() if isinstance(x, Tensor) else x
     )
     sightings = _trial.sightings = []
-    with _scratch_buffers(model), _scratch_random_state(), torch.no_grad(), record() as plans:
+    with scratch_buffers(model), scratch_random_state(), torch.no_grad(), record() as plans:
         _trial.plans = plans
         try:
             capture = Capture(_observing_backend)
@@ -61,30 +61,6 @@ def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Re
             )
         finally:
             del _trial.sightings, _trial.plans
-
-
-@contextmanager
-def _scratch_buffers(model: nn.Module) -> Iterator[None]:
-    originals = [
-        (module, name, buffer)
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-    ]
-    if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
-        raise ValueError("model has lazy modules that are not initialised: call it once first")
-    copies = {id(buffer): buffer.clone() for _, _, buffer in originals}
-    try:
-        for module, name, buffer in originals:
-            setattr(module, name, copies[id(buffer)])
-        yield
-    finally:
-        for module, name, buffer in originals:
-            setattr(module, name, buffer)
-
-
-def _scratch_random_state() -> Any:
-    in_use = torch.cuda.is_initialized()
-    return torch.random.fork_rng(devices=range(torch.cuda.device_count() if in_use else 0))
 
 
 def _observing_backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

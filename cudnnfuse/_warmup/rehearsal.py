@@ -1,26 +1,25 @@
-"""Runs one step of a model to learn its problems, and puts back what the step changed."""
+"""Runs one step of a model to learn its problems, leaving its buffers and gradients alone."""
 
 import copy
-import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._api.scratch import scratch_buffers
+from .._autograd import history
 from .._planning import record
 from .._problem import Problem
+from .._torch_private import tree_leaves, tree_map_only
 
 
 def rehearse(model: nn.Module, inputs: tuple[Any, ...]) -> list[Problem]:
     """The problem of each launch of a forward pass and, if it has one, of its backward pass."""
     inputs = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), inputs)
     with ExitStack() as stack:
-        stack.enter_context(_buffers_kept(model))
+        stack.enter_context(scratch_buffers(model))
         if isinstance(model, nn.parallel.DistributedDataParallel):
             stack.enter_context(model.no_sync())
         plans = stack.enter_context(record())
@@ -35,46 +34,13 @@ def fused_twin(model: nn.Module) -> nn.Module:
     return fuse(copy.copy(model))
 
 
-@contextmanager
-def random_state_kept() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(list(gpus), device_type="cuda"):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
-@contextmanager
-def _buffers_kept(model: nn.Module) -> Iterator[None]:
-    buffers = [
-        (module, name, buffer)
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-    ]
-    if any(map(is_lazy, [*model.parameters(), *model.buffers()])):
-        raise ValueError("the model has lazy modules: call it once before warming it up")
-    values = [buffer.detach().clone() for _, _, buffer in buffers]
-    try:
-        yield
-    finally:
-        for (module, name, buffer), value in zip(buffers, values, strict=True):
-            setattr(module, name, buffer)  # a module may rebind its buffer
-            if buffer.shape == value.shape:
-                buffer.data.copy_(value)  # unseen by autograd, as a batch norm's update is
-            else:
-                buffer.data = value
-
-
 def _run_backward(model: nn.Module, result: object) -> None:
     outputs = [tensor for tensor in _tensors_in(result) if tensor.grad_fn is not None]
     if not outputs:
         return
     grads = [torch.ones_like(output) for output in outputs]
-    nodes = _nodes_behind(outputs)
-    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    nodes = history.nodes_behind(outputs)
+    leaves = history.leaves_of(nodes)
     # grad() runs no accumulation hook, where an optimizer may sit. Reentrant checkpoints refuse it.
     if not any(node.name() == "CheckpointFunctionBackward" for node in nodes):
         torch.autograd.grad(outputs, leaves, grads, allow_unused=True)
@@ -95,14 +61,3 @@ def _tensors_in(result: object) -> Iterator[Tensor]:
             yield leaf
         elif hasattr(leaf, "__dataclass_fields__"):
             yield from _tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])
-
-
-def _nodes_behind(outputs: list[Tensor]) -> set[Any]:
-    nodes: set[Any] = set()
-    pending: list[Any] = [output.grad_fn for output in outputs]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            pending += (parent for parent, _ in node.next_functions)
-    return nodes

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._api.scratch import scratch_random_state
 from .._planning import PlanInfo, current_settings, prepare, tuning
 from .._problem import Problem
 from .._torch_private import BatchNorm
-from .rehearsal import fused_twin, random_state_kept, rehearse
+from .rehearsal import fused_twin, rehearse
 
 
 class Warmed(NamedTuple):
@@ -59,7 +60,7 @@ def warmup(model: nn.Module, *example_inputs: Any, tune: bool = False) -> list[P
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    with random_state_kept():
+    with scratch_random_state():
         problems = rehearse(model, example_inputs)
         if not problems and any(isinstance(module, BatchNorm) for module in model.modules()):
             problems = rehearse(fused_twin(model), example_inputs)

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..._backends import BuildOptions, Plan
 from ..._backends import torch as torch_backend
 from ..._backends.torch import encodings, formulas
 from ..._problem import Gradients, Problem, ReserveLayout
+from ..._torch_private import tree_leaves, tree_map_only
 from .operands import Operands, Sampler, copied
 
 # What fp32 arithmetic may add to the one rounding, as a share of the terms behind a result.

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..._backends.torch import formulas
 from ..._problem import Norm, Problem, ReserveLayout, Source
 from ..._problem.layout import VECTOR_BYTES
+from ..._torch_private import tree_map_only
 
 Operands = tuple[Any, ...]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..._backends import Plan
 from ..._problem import Problem
+from ..._torch_private import tree_leaves
 from .operands import Operands, copied
 
 COLD_BYTES = 200 << 20
