@@ -16,6 +16,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -33,10 +34,10 @@ PEERS = {
     "eager": lambda model: model,
     "compile": lambda model: torch.compile(model, dynamic=False),
     "fused": lambda model: cudnnfuse.fuse(model),
+    "fused-untuned": lambda model: cudnnfuse.fuse(model),
     "fused+inductor": lambda model: cudnnfuse.fuse(model, inductor=True),
 }
 CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "CUDNNFUSE_CACHE_DIR")
-ROUNDS = 5
 PROFILED_STEPS = 3
 
 
@@ -47,6 +48,7 @@ class Result:
     peer: str
     first_step_s: float = math.nan
     clock_ms: float = math.nan
+    rounds_ms: list = field(default_factory=list)  # the clock is their median
     gpu_ms: float = math.nan
     peak_gb: float = math.nan
     errors: dict = field(default_factory=dict)  # of the first step, relative to fp32
@@ -74,7 +76,11 @@ class Trainer:
 
     def step(self):
         self.optimizer.zero_grad()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
+        untuned = self.peer == "fused-untuned"
+        with (
+            torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast),
+            cudnnfuse.use_backend("auto", tuned=False) if untuned else nullcontext(),
+        ):
             output = self.call(self.images)
             logits = output[0] if isinstance(output, tuple) else output  # auxiliary heads
             loss = F.cross_entropy(logits, self.labels)
@@ -106,14 +112,12 @@ class Trainer:
         }
         return seconds, plans, joined
 
-    def clock_ms(self, steps):
-        rounds = []
-        for _ in range(ROUNDS + 1):
-            start = self.now()
-            for _ in range(steps):
-                self.step()
-            rounds.append((self.now() - start) * 1e3 / steps)
-        return statistics.median(rounds[1:])
+    def round_ms(self, steps):
+        self.step()  # another peer has had the caches
+        start = self.now()
+        for _ in range(steps):
+            self.step()
+        return (self.now() - start) * 1e3 / steps
 
     def peak_gb(self, others_bytes):
         torch.cuda.reset_peak_memory_stats()
@@ -156,7 +160,7 @@ class Yardstick:
     def check(self, result, values):
         result.errors = self.errors(values)
         # Inductor draws other random numbers, so there only NaN and infinity can be caught.
-        is_comparable = not self.is_random or result.peer in ("eager", "fused")
+        is_comparable = not self.is_random or result.peer in ("eager", "fused", "fused-untuned")
         for name, error in result.errors.items():
             allowed = 2 * self.eager_errors[name] + 1e-3 if is_comparable else math.inf
             if not error < allowed:
@@ -212,20 +216,24 @@ def first_step_in_fresh_process(result, options, device):
         result.first_step_s = json.loads(answer.read_text())["results"][0]["first_step_s"]
 
 
-def measure_clock(result, options, device, yardstick):
+def start_and_check(result, options, device, yardstick):
     others_bytes = torch.cuda.memory_allocated() if device.type == "cuda" else 0
     trainer, values = start(result, options, device)
     yardstick.check(result, values)
-    result.clock_ms = trainer.clock_ms(options.steps)
     if device.type == "cuda":
         result.peak_gb = trainer.peak_gb(others_bytes)
     errors = ", ".join(f"{name} {error:.2g}" for name, error in result.errors.items())
     print(
-        f"{result}: {result.clock_ms:.2f} ms, peak {number(result.peak_gb, 2)} GB, first step "
+        f"{result}: peak {number(result.peak_gb, 2)} GB, first step "
         f"{result.first_step_s:.1f} s, plans {result.backends}; against fp32: {errors}",
         flush=True,
     )
     return trainer
+
+
+def measure_round(result, trainer, steps):
+    result.rounds_ms.append(trainer.round_ms(steps))
+    result.clock_ms = statistics.median(result.rounds_ms)
 
 
 def measure_kernels(result, trainer, shown):
@@ -241,13 +249,18 @@ def measure_kernels(result, trainer, shown):
 
 
 def measure_all(results, options, device):
-    trainers = []
+    started = []
     for (model, batch), peers in itertools.groupby(results, lambda r: (r.model, r.batch)):
         yardstick = Yardstick(model, batch, options.size, device, not options.quick_start)
-        trainers += [attempt(result, measure_clock, options, device, yardstick) for result in peers]
+        group = [(r, attempt(r, start_and_check, options, device, yardstick)) for r in peers]
+        # Peers take turns, because a host's speed drifts by more than they may differ.
+        for _, (result, trainer) in itertools.product(range(options.rounds), group):
+            if not result.failure:
+                attempt(result, measure_round, trainer, options.steps)
+        started += group
     # Last, because launches stay slower once the profiler has attached to the process.
-    for result, trainer in zip(results, trainers, strict=True):
-        if trainer is not None:
+    for result, trainer in started:
+        if not result.failure:
             attempt(result, measure_kernels, trainer, options.profile)
 
 
@@ -281,7 +294,8 @@ def parse_options(arguments, on_gpu):
     default_peers = ["eager", "compile", "fused"] if on_gpu else ["eager", "fused"]
     add("--peers", nargs="+", choices=PEERS, default=default_peers)
     add("--size", type=int, default=224 if on_gpu else 32, help="the images' side")
-    add("--steps", type=int, default=10 if on_gpu else 1, help=f"in each of {ROUNDS} rounds")
+    add("--steps", type=int, default=10 if on_gpu else 1, help="in each round")
+    add("--rounds", type=int, default=5, help="for each peer; more steady a host-bound step")
     add("--quick-start", action="store_true", help="leave cudnn.benchmark off, for every peer")
     add("--profile", type=int, nargs="?", const=20, default=0, metavar="N", help="top N kernels")
     add("--json", type=Path, metavar="FILE", help="also write every figure here")
@@ -297,8 +311,8 @@ def parse_options(arguments, on_gpu):
     known = torchvision.models.list_models(torchvision.models)
     if unknown := [name for name in options.models if name not in known]:
         parser.error(f"not a torchvision classifier: {', '.join(unknown)}")
-    if min(*options.batches, options.size, options.steps) < 1:
-        parser.error("--batches, --size and --steps must be positive")
+    if min(*options.batches, options.size, options.steps, options.rounds) < 1:
+        parser.error("--batches, --size, --steps and --rounds must be positive")
     return options
 
 
