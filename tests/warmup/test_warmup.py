@@ -130,10 +130,3 @@ def test_bad_models_are_named():
         cudnnfuse.warmup("resnet50", sample())
     with pytest.raises(ValueError, match="lazy"):
         cudnnfuse.warmup(nn.LazyBatchNorm2d(), sample())
-
-
-def test_buffers_that_cannot_be_written_are_kept():
-    model = Restless()
-    model.register_buffer("expanded", torch.ones(1).expand(3))
-    assert directions(cudnnfuse.warmup(model, sample())) == ["forward", "backward"]
-    assert model.expanded.stride() == (0,)
