@@ -74,10 +74,8 @@ class FixedNorm(torch.autograd.Function):
             reserve,
             *parameters,
         )
-        if not site.twin:
-            return output
         ctx.set_materialize_grads(False)
-        return output, output.detach()
+        return (output, output.detach()) if site.twin else output
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:

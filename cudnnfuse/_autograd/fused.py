@@ -112,10 +112,8 @@ class FusedNorm(torch.autograd.Function):
             reserve,
             *parameters,
         )
-        if not twin:
-            return output
         ctx.set_materialize_grads(False)
-        return output, output.detach()
+        return (output, output.detach()) if twin else output
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -127,21 +125,30 @@ def backward_from_saved(
 ) -> tuple[Tensor | None, ...]:
     """A gradient for each input of `FusedNorm`."""
     problem, settings, descriptions = call
-    # None stands for an alias that nothing differentiable used.
-    grads = tuple([materialised(grad) for grad in grads if grad is not None])
-    if not grads:
-        return (None,) * (3 + 3 * len(descriptions))
     input, residual, output, reserve, *parameters = saved
     norms: tuple[Norm, ...] = ()
     for source, eps, moments, group in descriptions:
         weight, bias, mean, *parameters = parameters
         norms += (Norm(source, weight, bias, mean, None, None, 0.0, eps, moments, group),)
+    grads = incoming_gradients(grads, input, norms)
+    if not grads:
+        return (None,) * (3 + 3 * len(norms))
     operands = grads, input, residual, output, reserve, norms
     if torch.is_grad_enabled() or not (is_plain_tensor(grads[0]) and is_plain_tensor(grads[-1])):
         gradients = differentiable_backward(problem, *operands)
     else:
         gradients = passes.backward(problem, settings, *operands)
     return None, *operand_gradients(problem, grads, norms, gradients)
+
+
+def incoming_gradients(
+    grads: tuple[Tensor | None, ...], input: Tensor, norms: tuple[Norm, ...]
+) -> tuple[Tensor, ...]:
+    """Those that exist. No gradient must not become zeros, on which an optimiser would act."""
+    present = tuple([materialised(grad) for grad in grads if grad is not None])
+    if not present and passes.is_synchronised(norms):
+        return (torch.zeros_like(input),)  # the other ranks wait for this one's sums
+    return present
 
 
 def operand_gradients(

@@ -16,6 +16,14 @@ def _needs_formulas(*grads: Tensor) -> bool:
     return torch.is_grad_enabled() or not all(map(is_plain_tensor, grads))
 
 
+def completed(grads: tuple[Tensor | None, ...]) -> list[Tensor]:
+    """Gradients of one shape, with zeros for those missing, or none if all are missing."""
+    known = next((grad for grad in grads if grad is not None), None)
+    if known is None:
+        return []
+    return [torch.zeros_like(known) if grad is None else grad for grad in grads]
+
+
 def moments(input: Tensor) -> tuple[Tensor, Tensor]:
     """Each channel's mean and biased variance."""
     channels_last = is_channels_last(input)
@@ -65,10 +73,14 @@ class Moments(torch.autograd.Function):
         ctx.call = channels_last, current_settings()
         mean, var = run_moments(input, *ctx.call)
         ctx.save_for_backward(input, mean)
+        ctx.set_materialize_grads(False)
         return mean, var
 
     @staticmethod
-    def backward(ctx: Any, d_mean: Tensor, d_var: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, None]:
+        if not (grads := completed(incoming)):
+            return None, None
+        d_mean, d_var = grads
         if _needs_formulas(d_mean, d_var):
             return differentiable_moments_backward(d_mean, d_var, *ctx.saved_tensors), None
         return run_moments_backward(d_mean, d_var, *ctx.saved_tensors, *ctx.call), None
@@ -116,17 +128,20 @@ class Finalize(torch.autograd.Function):
         ctx.settings = current_settings()
         scale, folded_bias, invstd = prepare(ctx.problem, ctx.settings).run(mean, var, count, norm)
         ctx.save_for_backward(mean, invstd, weight)
+        ctx.set_materialize_grads(False)
         return scale, folded_bias, invstd
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not (grads := completed(incoming)):
+            return (None,) * 5
         if _needs_formulas(*grads):
             d_mean, d_var, d_weight = formulas.fold_gradient(*grads, *ctx.saved_tensors)
         else:
             plan = prepare(ctx.problem._replace(direction="backward"), ctx.settings)
             dense = (grad.contiguous() for grad in grads)
             d_mean, d_var, d_weight = plan.run(*dense, *ctx.saved_tensors)
-        results = None, d_mean, d_var, d_weight, grads[1]
+        results = None, d_mean, d_var, d_weight, incoming[1]
         return tuple(
             grad if is_needed else None
             for grad, is_needed in zip(results, ctx.needs_input_grad, strict=True)

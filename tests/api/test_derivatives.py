@@ -1,6 +1,7 @@
 """Backward more than once, second derivatives, and torch.func."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from tests.api.reference import (
     wide,
 )
 from tests.support.backends import TORCH
+from tests.support.bystanders import DropsGradient, WatchesOps
 from tests.support.oracle import ACTIVATIONS
 
 
@@ -54,6 +56,17 @@ def test_backward_twice_with_retain_graph(target, norms, inputs):
     for grad, gradients in zip(grads, results, strict=True):
         reference.assert_gradients(grad, gradients)
     reference.assert_buffers(modules)
+
+
+@pytest.mark.parametrize("call", [in_stock_torch, through_apply_bn, through_stages])
+@pytest.mark.parametrize("context", [nullcontext, WatchesOps])
+def test_no_gradient_does_not_become_zeros(target, call, context):
+    """Weight decay would move a parameter whose gradient is zeros."""
+    bn, tensors = norm(target), samples(target, 2, dtype=torch.float32)
+    with context():
+        output = call([bn], tensors)
+    DropsGradient.apply(output).sum().backward()
+    assert [leaf.grad for leaf in (*tensors, bn.weight, bn.bias)] == [None] * 4
 
 
 def test_an_input_changed_in_place_is_noticed(target):

@@ -1,5 +1,6 @@
 """The synchronised path forced on a group of one: over NCCL on a GPU, over gloo on the CPU."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ import cudnnfuse
 from tests.api.device import no_host_sync
 from tests.api.operands import norm, routes, sample
 from tests.api.ranks import FORMAT_MIXES, check_rank, counting_collectives, synchronised
+from tests.support.bystanders import DropsGradient, WatchesOps
 
 
 @pytest.fixture
@@ -45,6 +47,17 @@ def test_the_gradients_format_is_not_taken_for_the_inputs(target, forced, sizes)
 
 def test_a_group_of_one_needs_no_collective(target, one_rank):
     assert len(check_rank(target, [4], collectives={})) == 2
+
+
+@pytest.mark.parametrize("context", [nullcontext, WatchesOps])
+def test_a_rank_without_a_gradient_joins_the_collective(target, forced, context):
+    input = sample(target)
+    with context():
+        output = cudnnfuse.apply_bn(synchronised(norm(target)), input)
+    with counting_collectives() as counts:
+        DropsGradient.apply(output).sum().backward()
+    assert counts.total() == 1
+    assert not input.grad.any()
 
 
 def test_a_second_derivative_is_refused(target, forced):

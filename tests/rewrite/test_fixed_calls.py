@@ -9,6 +9,7 @@ from torch import nn
 import cudnnfuse
 from cudnnfuse._autograd import fixed
 from cudnnfuse._planning import clear_plans
+from tests.support.bystanders import DropsGradient
 from tests.support.oracle import assert_rounded_once, away_from_kinks, laid_out, random_norm
 
 SHAPE = (4, 16, 5, 3)
@@ -56,6 +57,15 @@ def test_backward_is_right_on_and_off_the_short_cut(target, surprise, has_second
     assert len(detours) == (surprise is not None)
     for ours, theirs in zip(actual, expected, strict=True):
         assert_rounded_once(ours, theirs)
+
+
+@pytest.mark.parametrize("has_second_norm", [False, True])
+def test_no_gradient_does_not_become_zeros(target, has_second_norm):
+    model, inputs = cudnnfuse.fuse(Block(target.device, has_second_norm)), operands(target.device)
+    output = model(*inputs)
+    DropsGradient.apply(output).sum().backward()
+    assert type(output.grad_fn).__name__ == "FixedNormBackward"
+    assert all(leaf.grad is None for leaf in (*inputs, *model.parameters()))
 
 
 def test_a_held_plan_follows_the_settings_and_the_cache(target):

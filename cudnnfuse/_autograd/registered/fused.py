@@ -23,7 +23,7 @@ from ..._problem import (
 )
 from ..._torch_private import group_named
 from .. import passes
-from ..fused import differentiable_backward, operand_gradients
+from ..fused import differentiable_backward, incoming_gradients, operand_gradients
 from ..running import as_plain
 from . import state
 from .revision import REVISION
@@ -210,13 +210,13 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
-    grads = tuple(each for each in (grad, *others[2:]) if each is not None)
     results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    if not grads:
-        return tuple(results)
     input, residual, output, reserve, statistics, *vectors = ctx.saved_tensors
     call = _parse(ctx.fusion)
     norms = call.norms(vectors)
+    grads = incoming_gradients((grad, *others[2:]), input, norms)
+    if not grads:
+        return tuple(results)
     problem = call.problem(input, norms)
     operands = grads, input, residual, output, reserve
     if torch.is_grad_enabled():

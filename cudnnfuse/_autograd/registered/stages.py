@@ -43,11 +43,14 @@ def _(d_mean: Tensor, d_var: Tensor, input: Tensor, mean: Tensor) -> Tensor:
 
 def _save(ctx: Any, inputs: tuple[Tensor], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(inputs[0], output[0])
+    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, d_mean: Tensor, d_var: Tensor) -> Any:
+def _backward(ctx: Any, *incoming: Tensor | None) -> Any:
+    if not (grads := stages.completed(incoming)):
+        return None
     run = stages.differentiable_moments_backward if torch.is_grad_enabled() else moments_backward
-    return run(d_mean, d_var, *ctx.saved_tensors)
+    return run(*grads, *ctx.saved_tensors)
 
 
 moments.register_autograd(_backward, setup_context=_save)
