@@ -46,7 +46,7 @@ class Casts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() or not all(map(is_plain_tensor, grads)):
-            return None, *grads  # autograd converts each to its weight's dtype
+            return None, *(None if grad is None else grad.float() for grad in grads)
         return None, *_converted(grads, torch.float32)
 
 

@@ -4,7 +4,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
@@ -13,6 +13,13 @@ from . import calls, casts, checkpoints, dynamo, lowering, patterns
 
 Annotate = Callable[[GraphModule, dict[Node, str]], None]
 """Sees each rewritten graph, and the norms left alone in it, before its calls are lowered."""
+
+
+class Options(NamedTuple):
+    """What `fuse` and the backend both let a user choose."""
+
+    inductor: bool = False
+    group_casts: bool = True
 
 
 class _Activity(threading.local):
@@ -31,11 +38,11 @@ def backend(
     """`torch.compile(model, backend="cudnnfuse")`.
 
     With `options={"inductor": True}`, Inductor compiles the rewritten graph, and gets the mode and
-    the other options.
+    the other options. `"group_casts"` is as in `fuse`.
     """
     others = dict(options or {})
-    inductor = others.pop("inductor", False)
-    if not inductor and (mode or others):
+    own = Options(**{name: others.pop(name) for name in Options._fields if name in others})
+    if not own.inductor and (mode or others):
         raise ValueError(
             "the cudnnfuse backend takes a mode or further options only with "
             f"options={{'inductor': True}}, got mode={mode!r} and options={options!r}"
@@ -46,20 +53,20 @@ def backend(
             "ranks, so it runs unfused. cudnnfuse.fuse(model) fuses both.",
             stacklevel=1,
         )
-    return compile_graph(module, example_inputs, inductor, mode, others)
+    return compile_graph(module, example_inputs, own, mode, others)
 
 
 def compile_graph(
     module: GraphModule,
     example_inputs: Sequence[Any],
-    inductor: bool,
+    options: Options,
     mode: str | None = None,
-    options: dict[str, Any] | None = None,
+    inductor_options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    has_calls = rewrite(module, eager=not inductor)
+    has_calls = rewrite(module, options)
     compiled = (
-        dynamo.compile_with_inductor(module, example_inputs, mode, options or {})
-        if inductor
+        dynamo.compile_with_inductor(module, example_inputs, mode, inductor_options or {})
+        if options.inductor
         else None
     )
 
@@ -70,9 +77,9 @@ def compile_graph(
     return run
 
 
-def rewrite(module: GraphModule, *, eager: bool, annotate: Annotate | None = None) -> bool:
+def rewrite(module: GraphModule, options: Options, annotate: Annotate | None = None) -> bool:
     """Rewrite the graph and its checkpointed blocks. True if it now holds a fused call."""
-    graph = module.graph
+    graph, eager = module.graph, not options.inductor
     left_alone = patterns.fuse_patterns(graph)
     fused = [node for node in graph.nodes if calls.is_call(node)]
     has_calls = bool(fused)
@@ -81,11 +88,12 @@ def rewrite(module: GraphModule, *, eager: bool, annotate: Annotate | None = Non
         for node, body in blocks.items():
             checkpoints.make_real(node, checkpoints.saved_operands(body))
     for body in dict.fromkeys(blocks.values()):
-        has_calls |= rewrite(body, eager=eager, annotate=annotate)
+        has_calls |= rewrite(body, options, annotate)
     if annotate:
         annotate(module, left_alone)
     if eager:
-        casts.group_casts(graph)
+        if options.group_casts:
+            casts.group_casts(graph)
         for node in fused:
             lowering.lower(node)
     graph.lint()

@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from torch.fx import GraphModule
 
 from .._torch_private import is_exporting, is_jit_tracing, is_transforming
 from . import dynamo
-from .backend import activity, compile_graph
+from .backend import Options, activity, compile_graph
 from .capture import Capture, checked_model, obstacle_to_capture
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -22,7 +23,7 @@ _NOTHING_CAPTURED = (
 )
 
 
-def fuse(model: Model, *, inductor: bool = False) -> Model:
+def fuse(model: Model, *, inductor: bool = False, group_casts: bool = True) -> Model:
     """Make `model(...)` run its batch norms, with the adds and activations after them, fused.
 
     The model is changed in place and returned. It keeps its class, parameters, state-dict keys and
@@ -31,12 +32,17 @@ def fuse(model: Model, *, inductor: bool = False) -> Model:
 
     Args:
         inductor: have Inductor compile the rest of the graph, as `torch.compile` would.
+        group_casts: under autocast, cast several convolutions' weights at once. Asking autograd for
+            one's gradient then runs the backward of them all, so turn it off to differentiate a
+            model part by part.
     """
-    if not isinstance(inductor, bool):
-        raise TypeError(f"inductor must be True or False, got {inductor!r}")
+    options = Options(inductor, group_casts)
+    for name, value in options._asdict().items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
     current = dynamo.call_override(checked_model(model))
-    if not (isinstance(current, FusedCall) and current.inductor == inductor):
-        dynamo.set_call_override(model, FusedCall(unfuse(model), inductor))
+    if not (isinstance(current, FusedCall) and current.options == options):
+        dynamo.set_call_override(model, FusedCall(unfuse(model), options))
     return model
 
 
@@ -48,13 +54,12 @@ def unfuse(model: Model) -> Model:
     return model
 
 
-# Functions, because Dynamo reuses a graph only for the very same backend.
-def _eager_backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    return compile_graph(module, inputs, inductor=False)
+@cache  # Dynamo reuses a graph only for the very same backend
+def _backend_with(options: Options) -> Callable[..., Any]:
+    def fused_backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return compile_graph(module, inputs, options)
 
-
-def _inductor_backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    return compile_graph(module, inputs, inductor=True)
+    return fused_backend
 
 
 def _is_being_traced() -> bool:
@@ -70,12 +75,12 @@ def _is_being_traced() -> bool:
 class FusedCall:
     """What a fused model runs when it is called."""
 
-    def __init__(self, model: nn.Module, inductor: bool) -> None:
-        self.inductor = inductor
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self.options = options
         self.replaced = dynamo.call_override(model)
         self._model = weakref.ref(model)  # a cycle would keep a dropped model's memory in use
         # An eager backward overlaps with DDP's collectives by itself; a compiled one needs pieces.
-        self._capture = Capture(_inductor_backend if inductor else _eager_backend, inductor)
+        self._capture = Capture(_backend_with(options), options.inductor)
         self._has_warned = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from .._api.scratch import scratch_buffers, scratch_random_state
 from .._planning import PlanInfo, record
 from .._torch_private import BatchNorm
 from . import calls, spellings
-from .backend import rewrite
+from .backend import Options, rewrite
 from .capture import Capture, checked_model, obstacle_to_capture
 from .report import Report, Row
 
@@ -64,7 +64,7 @@ def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Re
 
 
 def _observing_backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    rewrite(module, eager=True, annotate=_insert_sightings)
+    rewrite(module, Options(group_casts=False), _insert_sightings)
     return module
 
 

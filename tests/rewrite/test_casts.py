@@ -1,7 +1,7 @@
-"""Weights are cast in groups, to the bits that autocast gives, and only where no one can tell."""
+"""Weights are cast in groups, to the bits that autocast gives."""
 
 import copy
-from unittest import mock
+from functools import partial
 
 import pytest
 import torch
@@ -53,8 +53,7 @@ def under_autocast(model, device, dtype=torch.bfloat16):
     return torch.autocast(device, dtype)(model.__call__)
 
 
-def one_by_one():
-    return mock.patch.object(casts, "group_casts", lambda graph: None)
+one_by_one = partial(cudnnfuse.fuse, group_casts=False)
 
 
 def assert_same_bits(ours, theirs):
@@ -65,8 +64,7 @@ def compared_groups(model, x, dtype=torch.bfloat16):
     """The groups' sizes, once a step has proved equal to one in which autocast casts."""
     device = x.device.type
     twin = copy.deepcopy(model.to(device))
-    with one_by_one():
-        expected = forward_and_backward(under_autocast(cudnnfuse.fuse(twin), device, dtype), [x])
+    expected = forward_and_backward(under_autocast(one_by_one(twin), device, dtype), [x])
     actual = forward_and_backward(under_autocast(cudnnfuse.fuse(model), device, dtype), [x])
     assert cast_groups(expected[0]) == []
     assert_same_bits(actual, expected)
@@ -230,14 +228,49 @@ def last_gradient(output, weights):
 def test_other_derivatives(device, differentiate):
     model, x = Stack().to(device), sample(device=device)
     twin = copy.deepcopy(model)
-    with one_by_one():
-        expected = under_autocast(cudnnfuse.fuse(twin), device)(x)
+    expected = under_autocast(one_by_one(twin), device)(x)
     output = under_autocast(cudnnfuse.fuse(model), device)(x)
     assert (cast_groups(output), cast_groups(expected)) == ([8], [])
     assert_same_bits(
         differentiate(output, [*model.early.parameters(), *model.late.parameters()]),
         differentiate(expected, [*twin.early.parameters(), *twin.late.parameters()]),
     )
+
+
+def test_differentiable_gradients_are_fp32_whatever_a_weight_accepts():
+    model = Stack()
+    weight = model.late[0].weight
+    weight.grad_dtype = None
+    output = under_autocast(cudnnfuse.fuse(model), "cpu")(sample())
+    assert torch.autograd.grad(output.sum(), weight, create_graph=True)[0].dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        one_by_one,
+        lambda model: one_by_one(cudnnfuse.fuse(model)),
+        partial(torch.compile, backend="cudnnfuse", options={"group_casts": False}),
+    ],
+    ids=["fuse", "fused before", "backend"],
+)
+def test_without_groups_backward_can_run_branch_by_branch(wrap):
+    def branches(net, x):
+        x = net.bn(x).detach()
+        return net.early(x) + net.late(x)
+
+    model, x = Stack(branches), sample()
+    twin = copy.deepcopy(model)
+    under_autocast(cudnnfuse.fuse(twin), "cpu")(x).sum().backward()
+    loss = under_autocast(wrap(model), "cpu")(x).sum()
+    for branch in (model.early, model.late):
+        loss.backward(inputs=list(branch.parameters()))
+    assert_same_bits([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+
+
+def test_the_switch_must_be_a_bool():
+    with pytest.raises(TypeError, match="group_casts must be True or False, got 'no'"):
+        cudnnfuse.fuse(Stack(), group_casts="no")
 
 
 def test_torchvision_s_usage_log_parts_no_group():

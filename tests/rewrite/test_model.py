@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.optim import swa_utils
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import cudnnfuse
 from cudnnfuse._rewrite import dynamo
+from tests.support.bystanders import WatchesOps
 from tests.support.oracle import assert_rounded_once, laid_out
 
 from .twins import (
@@ -459,13 +459,9 @@ def test_the_counter_is_folded_into_the_call():
 
 
 def test_a_dispatch_mode_sees_the_stock_model():
-    class Passing(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            return function(*args, **kwargs or {})
-
     twins, x = Twins(Net(block)), sample()
     twins.check(x)
     twins.stock(x.double())
-    with Passing(), pytest.warns(UserWarning, match="TorchDispatchMode"):
+    with WatchesOps(), pytest.warns(UserWarning, match="TorchDispatchMode"):
         assert patterns_of(twins.model, x) == {}
     assert patterns(twins.check(x)) == BLOCK
