@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .._planning import Settings, Slot, current_settings
-from .._problem import Norm, Problem
+from .._problem import Norm, Problem, ReserveLayout
 from .._problem.layout import VECTOR_BYTES
-from .._torch_private import direct_apply, has_storage
+from .._torch_private import direct_apply
 from . import passes
 from .fused import backward_from_saved
 
@@ -29,7 +29,7 @@ class FixedCall:
         twin: bool,
     ) -> None:
         self.problem, self.strides, self.output_strides = problem, strides, output_strides
-        self.twin = twin
+        self.twin, self.reserve_bytes = twin, ReserveLayout(problem).total_bytes
         self.keeps_residual, self.keeps_output = problem.keeps_residual, problem.gate == "output"
         self.descriptions = [(norm.source, norm.eps, None, None) for norm in norms]
         self.forward = Slot(problem)
@@ -84,12 +84,10 @@ class FixedNorm(torch.autograd.Function):
         input, residual, output, reserve, weight, bias, *second = saved
         if not _is_as_expected(site, grads, saved):
             return _general_backward(site, settings, grads, saved)
-        plan = site.backward.plan(settings)
-        passes.check_reserve(site.backward.problem, reserve, plan.info.reserve_bytes)
         norms: tuple[Norm, ...] = (Norm(site.problem.source, weight, bias),)
         if second:
             norms += (Norm(site.problem.residual, *second),)
-        input_grad, residual_grad, sums = plan.run(
+        input_grad, residual_grad, sums = site.backward.plan(settings).run(
             grads, input, residual, output, reserve, norms, None
         )
         if residual_grad is None and site.problem.residual:
@@ -98,21 +96,28 @@ class FixedNorm(torch.autograd.Function):
 
 
 def _is_as_expected(site: FixedCall, grads: tuple[Any, ...], saved: tuple[Any, ...]) -> bool:
-    for grad in grads:
-        if (
-            type(grad) is not Tensor
-            or not has_storage(grad)
-            or grad.stride() != site.output_strides
-            or (address := grad.data_ptr()) % VECTOR_BYTES
-            or not address  # implicit zeros
-        ):
-            return False
-    for tensor in saved[:3]:  # hooks can move and copy them
+    try:
+        for grad in grads:
+            if (
+                type(grad) is not Tensor
+                or grad.stride() != site.output_strides
+                or (address := grad.data_ptr()) % VECTOR_BYTES
+                or not address  # implicit zeros
+            ):
+                return False
+    except RuntimeError:  # a batched gradient has no address
+        return False
+    input, residual, output, reserve = saved[:4]
+    for tensor in (input, residual, output):  # hooks can move and copy them
         if tensor is not None and (
             tensor.stride() != site.strides or tensor.data_ptr() % VECTOR_BYTES
         ):
             return False
-    return not (torch.is_grad_enabled() or saved[3].data_ptr() % VECTOR_BYTES)
+    return not (
+        torch.is_grad_enabled()
+        or reserve.nbytes != site.reserve_bytes
+        or reserve.data_ptr() % VECTOR_BYTES
+    )
 
 
 def _general_backward(

@@ -59,6 +59,26 @@ def test_backward_is_right_on_and_off_the_short_cut(target, surprise, has_second
         assert_rounded_once(ours, theirs)
 
 
+def test_batched_gradients_leave_the_short_cut(target):
+    model, inputs = cudnnfuse.fuse(Block(target.device, False)), operands(target.device)
+    output = model(*inputs)
+    grads = torch.stack([torch.randn_like(output).movedim(1, -1) for _ in range(2)]).movedim(-1, 2)
+    assert grads[0].stride() == output.stride()
+    (batched,) = torch.autograd.grad(output, inputs[1], grads, is_grads_batched=True)
+    assert torch.equal(batched, grads * (output > 0))
+
+
+def test_a_reserve_of_another_size_is_refused(target):
+    def shortened(tensor):
+        return tensor[:-1] if tensor.dtype == torch.uint8 else tensor
+
+    model = cudnnfuse.fuse(Block(target.device, False))
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, shortened):
+        output = model(*operands(target.device))
+    with pytest.raises(RuntimeError, match="the reserve space has"):
+        output.backward(torch.ones_like(output))
+
+
 @pytest.mark.parametrize("has_second_norm", [False, True])
 def test_no_gradient_does_not_become_zeros(target, has_second_norm):
     model, inputs = cudnnfuse.fuse(Block(target.device, has_second_norm)), operands(target.device)

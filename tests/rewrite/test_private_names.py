@@ -45,6 +45,24 @@ def test_dispatch_modes_and_global_hooks_are_seen():
         assert private.has_global_hooks()
 
 
+def test_a_direct_function_is_entered_straight_from_the_engine():
+    callers = []
+
+    class Doubles(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            callers.append(inspect.stack()[1].function)
+            return 2 * grad
+
+    x = torch.ones((), requires_grad=True)
+    private.direct_apply(Doubles)(x).backward()
+    assert (x.grad, callers) == (2, ["_engine_run_backward"])
+
+
 def test_the_list_operations_work_in_place(device):
     wide, narrow = (torch.ones(3, device=device, dtype=t) for t in (torch.float32, torch.bfloat16))
     private.scale_each([wide], 3)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -125,8 +126,9 @@ def _pooled_sum_bytes(problem: Problem) -> int:
 def _gradient(problem: Problem, empty: Empty, launch: Launch) -> Run:
     shape, dtype, image = problem.shape, problem.dtype, operands.pack_image(problem)
     writes_input, writes_residual = problem.stage != "sums", problem.writes_residual_gradient
-    vectors = [(problem.channels,)] * (0 if problem.stage == "apply" else 2 * len(problem.sources))
-    rest = (0,) * (4 - len(vectors)) + image
+    sum_count = 0 if problem.stage == "apply" else 2 * len(problem.sources)
+    vectors = [((problem.channels,), (1,), torch.float32)] * sum_count
+    rest = (0,) * (4 - sum_count) + image
     adds_first = _pooled_sum_bytes(problem) > 0
 
     def run(
@@ -142,14 +144,25 @@ def _gradient(problem: Problem, empty: Empty, launch: Launch) -> Run:
             grads = (grads[0] + grads[1],)
         input_grad = empty(shape, input.stride(), dtype) if writes_input else None
         residual_grad = empty(shape, input.stride(), dtype) if writes_residual else None
-        sums = tuple([empty(vector, (1,), torch.float32) for vector in vectors])
+        sums = tuple(starmap(empty, vectors))
         first, last = norms[0], norms[-1]
-        tensors = (
-            *(grads[0], grads[-1], input, residual, output, reserve),
-            *(input_grad, residual_grad, means),
-            *(first.weight, first.bias, last.weight, last.bias, *sums),
+        launch(  # spelt out, because `addresses` would cost microseconds in every layer
+            grads[0].data_ptr(),
+            grads[-1].data_ptr(),
+            input.data_ptr(),
+            0 if residual is None else residual.data_ptr(),
+            0 if output is None else output.data_ptr(),
+            reserve.data_ptr(),
+            0 if input_grad is None else input_grad.data_ptr(),
+            0 if residual_grad is None else residual_grad.data_ptr(),
+            0 if means is None else means.data_ptr(),
+            0 if first.weight is None else first.weight.data_ptr(),
+            0 if first.bias is None else first.bias.data_ptr(),
+            0 if last.weight is None else last.weight.data_ptr(),
+            0 if last.bias is None else last.bias.data_ptr(),
+            *map(Tensor.data_ptr, sums),
+            *rest,
         )
-        launch(*addresses(tensors), *rest)
         return Gradients(input_grad, residual_grad, sums)
 
     return run
