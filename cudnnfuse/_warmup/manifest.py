@@ -14,8 +14,9 @@ from .._planning import PlanInfo, Problem, toml_text
 from .._planning.encoding import VERSION, Fields
 from .._planning.tuned import shipped_folder
 from .._runtime.store.atomic import write_atomically
-from .rows import Table, problems_of
+from .rows import problems_of
 from .spelling import InputError, nearest, parse_integer, shown, words
+from .table import Table
 
 if sys.version_info >= (3, 11):
     import tomllib
