@@ -18,6 +18,7 @@ from .capture.fusion import Fusion, obstacle_to_capture
 from .capture.regions import Outcome
 from .match import calls, patterns, spellings
 from .model import checked_model
+from .passes import observers
 from .report import Region, Report, Row
 
 _NOT_SEEN = "it was not called"
@@ -72,12 +73,11 @@ class _Trial(Fusion):
                 continue
             is_fused = calls.is_call(node)
             norms = calls.read(node).norms if is_fused else [spellings.batch_norm(node)[1]]
-            with module.graph.inserting_before(node.next):
-                for norm, owner in zip(norms, calls.owners(node), strict=True):
-                    if norm.source != "given":
-                        count += 1
-                        facts = (norm.mean, norm.weight), owner, is_fused, patterns.reason(node)
-                        module.graph.call_function(sight, facts)
+            for norm, owner in zip(norms, calls.owners(node), strict=True):
+                if norm.source != "given":
+                    count += 1
+                    facts = (norm.mean, norm.weight), owner, is_fused, patterns.reason(node)
+                    observers.observe(node, sight, *facts)
         return count
 
     def report(self, outcome: Outcome) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ..._api import registered, routing
 from ..._ops import IDENTITY, RELU, Norm
@@ -12,7 +12,12 @@ from ..match.calls import Call
 from . import convolutions
 
 
-def lower(node: Node) -> None:
+def lower_calls(graph: Graph) -> None:
+    for node in list(filter(calls.is_call, graph.nodes)):
+        _lower(node)
+
+
+def _lower(node: Node) -> None:
     call = convolutions.with_their_sums(calls.read(node))
     twin = node.target is registered.FUSED_NORM_TWICE
     undisturbed = _is_undisturbed(call, node, twin)
