@@ -42,7 +42,7 @@ def results_of(plan: Plan[Any], problem: Problem[Any]) -> list[Tensor]:
     operands = backends.sample_operands(problem)
     results = tree_leaves(plan.run(*operands))
     results += [x for x in tree_leaves(operands) if isinstance(x, Tensor) and x.dim() == 1]
-    return [result for result in results if result.is_floating_point()]
+    return [result for result in results if result is not None and result.is_floating_point()]
 
 
 def is_right(results: list[Tensor], expected: list[Tensor]) -> bool:

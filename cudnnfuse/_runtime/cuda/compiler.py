@@ -43,7 +43,7 @@ def architecture_for(capability: tuple[int, int]) -> str:
     """The GPU's own if NVRTC knows it, or else the nearest older one, whose PTX the driver runs."""
     own, (known,) = 10 * capability[0] + capability[1], _checked(nvrtc().nvrtcGetSupportedArchs())
     if own in known:
-        return f"sm_{own}"
+        return "sm_90a" if own == 90 else f"sm_{own}"  # "a" adds Hopper's own matrix instructions
     if older := [each for each in known if each < own]:
         return f"compute_{max(older)}"
     raise Refusal(f"this NVRTC no longer compiles for sm_{own}", about_machine=True)

@@ -36,11 +36,13 @@ def _library(variant):
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
             for file, text in compiler.headers().items():
                 Path(folder, file).write_bytes(text)
-            shutil.copy(Path(__file__).with_name("hardware.cuh"), folder)
+            for stand_in in Path(__file__).parent.glob("*.cuh"):
+                shutil.copy(stand_in, folder)
             Path(folder, "entry.cpp").write_text(
                 _ENTRY.format(stub=variant.stub, kernel=variant.kernel)
             )
-            flags = ["-std=c++20", "-O0", "-w", "-shared", "-fPIC", "-fvisibility-inlines-hidden"]
+            level = "-O1" if "Matrix" in variant.checks or "Cross" in variant.checks else "-O0"
+            flags = ["-std=c++20", level, "-w", "-shared", "-fPIC", "-fvisibility-inlines-hidden"]
             subprocess.run(["g++", *flags, "entry.cpp", "-o", "out.so"], cwd=folder, check=True)
             Path(folder, "out.so").replace(library)
     return ctypes.CDLL(str(library))
@@ -49,7 +51,7 @@ def _library(variant):
 class EmulatedGpu:
     """A small GPU, so that small tensors overflow its shared memory and take several rounds."""
 
-    name = "emulator"
+    name, capability = "emulator", (9, 0)
     limits = Limits(
         sms=4, shared_bytes=64 << 10, l2_bytes=64 << 10, cooperative=True, clusters=True
     )

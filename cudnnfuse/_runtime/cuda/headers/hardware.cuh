@@ -1,4 +1,4 @@
-// Everything that speaks PTX. The other headers are portable C++, so tests can run them on a CPU.
+// With tensor_cores.cuh, all the PTX. The rest is portable C++, so tests can run it on a CPU.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -10,7 +10,7 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 DEVICE u8* shared_memory() {
-  extern __shared__ __align__(16) u8 bytes[];
+  extern __shared__ __align__(1024) u8 bytes[];
   return bytes;
 }
 

@@ -1,0 +1,67 @@
+// The small matrices of the Gram route, in fp32. See docs/convolutions.md for the formulas.
+#pragma once
+#include "matrix.cuh"
+#include "norm.cuh"
+
+constexpr int kAlgebraThreads = 512;
+
+struct GramSize {
+  u32 rows, channels, filters;
+};
+
+// What forward leaves for backward.
+struct Reserve {
+  float *scale, *shift, *invstd;  // of each filter
+  float* means;                   // of the input's channels
+  float* covariances;             // of each filter's output with each channel
+
+  DEVICE Reserve(float* start, GramSize size)
+      : scale(start), shift(scale + size.filters), invstd(shift + size.filters),
+        means(invstd + size.filters), covariances(means + size.channels) {}
+};
+
+template <class Combine>
+DEVICE float across_warp(float value, Combine combine) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(~0u, value, distance));
+  }
+  return value;
+}
+
+DEVICE float warp_sum(float value) {
+  return across_warp(value, [](float a, float b) { return a + b; });
+}
+
+template <class Element>
+DEVICE float element_at(const void* matrix, u32 at) {
+  return Vector<Element, 1>::load_shared_by_neighbours(matrix, at)[0];
+}
+
+// A few rows times a matrix, by a whole block: `rows` is (depth, kRows), and `quad_at(step, quad)`
+// gives four of the matrix's columns. The result, (kRows, width), is at the start of `scratch`.
+template <int kRows, class QuadAt>
+DEVICE void few_rows_times(const float* rows, u32 depth, u32 width, float* scratch, QuadAt quad_at) {
+  using Quad = Vector<Float32, 4>;
+  const u32 quads = width / 4, slices = kAlgebraThreads / quads;
+  const u32 quad = threadIdx.x % quads, slice = threadIdx.x / quads;
+  if (slice < slices) {
+    float sums[kRows][4] = {};
+    _Pragma("unroll 8") for (u32 step = slice; step < depth; step += slices) {
+      const auto right = quad_at(step, quad);
+      const Quad* left = reinterpret_cast<const Quad*>(rows + step * kRows);
+      UNROLL for (int row = 0; row < kRows; ++row) UNROLL for (int lane = 0; lane < 4; ++lane) {
+        sums[row][lane] = fmaf(left[row / 4][row % 4], right[lane], sums[row][lane]);
+      }
+    }
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      reinterpret_cast<Quad*>(scratch)[(slice * kRows + row) * quads + quad] = Quad::rounded(sums[row]);
+    }
+  }
+  __syncthreads();
+  for (u32 at = threadIdx.x; at < kRows * width; at += kAlgebraThreads) {
+    float sum = 0.f;
+    for (u32 each = 0; each < slices; ++each) sum += scratch[each * kRows * width + at];
+    scratch[at] = sum;
+  }
+  __syncthreads();
+}

@@ -1,0 +1,102 @@
+// The product of one tall matrix's transpose with another, and the first one's column sums.
+//
+// The rows are cut into parts. A block takes one tile of one part, and `add_parts` adds the parts
+// in a fixed order. A part is the product, row by row, and then the sums.
+#pragma once
+#include "matrix.cuh"
+
+struct CrossSize {
+  u32 steps;  // of 64 rows, in a part
+};
+
+struct CrossOperands {
+  void* workspace;  // unused
+  Matrix left, right;
+  float* parts;
+};
+
+template <class Element, int kSquares, int kStages>
+__global__ void __launch_bounds__(kThreads, 1)
+    cross(const CrossSize size, const __grid_constant__ CrossOperands io) {
+  const u32 height = io.left.columns, width = io.right.columns, half = threadIdx.x / 128;
+  const u32 across = ceil_div(width, kSquares * kSide), tiles = across * ceil_div(height, kTileRows);
+  const u32 part = blockIdx.x / tiles, tile = blockIdx.x % tiles, first_step = part * size.steps;
+  const u32 top = tile / across * kTileRows, left = tile % across * kSquares * kSide;
+  const int steps = lesser(size.steps, ceil_div(io.left.rows, kSide) - first_step);
+
+  // The tensor cores round towards zero, which over a part would add up. So they sum one step.
+  Square totals[kSquares] = {}, latest[kSquares] = {};
+  float column_sums[2][8] = {};
+
+  auto fill = [&](Stage<kSquares>& stage, int step) {
+    const u32 row = (first_step + step) * kSide;
+    UNROLL for (int i = 0; i < 2; ++i) io.left.copy_to(stage.left[i], row, top + i * kSide);
+    UNROLL for (int i = 0; i < kSquares; ++i) io.right.copy_to(stage.right[i], row, left + i * kSide);
+  };
+  auto* stages = reinterpret_cast<Stage<kSquares>*>(shared_memory());
+  pipeline<kStages>(stages, steps, fill, [&](auto& stage, int, auto refill) {
+    multiply<Element, Depth::kDown, Depth::kDown>(latest, stage.left[half], stage.right, false);
+    refill();
+    if (left == 0) UNROLL for (int i = 0; i < 2; ++i) {
+      const int row = Matrix::own_row(), at = Matrix::own_chunk();
+      const Panel::Chunk upper = stage.left[i].chunk(row, at);
+      const Panel::Chunk lower = stage.left[i].chunk(row + Matrix::kRowsAtOnce, at);
+      UNROLL for (int lane = 0; lane < 8; ++lane) {
+        column_sums[i][lane] += Element::get(upper.words, lane) + Element::get(lower.words, lane);
+      }
+    }
+    await_products(latest);
+    UNROLL for (int i = 0; i < kSquares; ++i) UNROLL for (int at = 0; at < 32; ++at) {
+      totals[i].values[at] += latest[i].values[at];
+    }
+  });
+
+  float* result = io.parts + u64(part) * height * (width + 1);
+  UNROLL for (int i = 0; i < kSquares; ++i) UNROLL for (int at = 0; at < 32; at += 2) {
+    const u32 row = top + half * kSide + Square::row(at);
+    const u32 column = left + i * kSide + Square::column(at);
+    if (row < height && column < width) {
+      Vector<Float32, 2>::rounded({totals[i].values[at], totals[i].values[at + 1]})
+          .store(result, (row * width + column) / 2, CachePolicy::keep_if(true));
+    }
+  }
+  if (left != 0) return;
+  auto* shares = reinterpret_cast<float(*)[kTileRows]>(shared_memory());
+  UNROLL for (int i = 0; i < 2; ++i) UNROLL for (int lane = 0; lane < 8; ++lane) {
+    shares[Matrix::own_row()][i * kSide + 8 * Matrix::own_chunk() + lane] = column_sums[i][lane];
+  }
+  __syncthreads();
+  if (threadIdx.x < kTileRows && top + threadIdx.x < height) {
+    float sum = 0.f;
+    UNROLL for (int row = 0; row < Matrix::kRowsAtOnce; ++row) sum += shares[row][threadIdx.x];
+    result[height * width + top + threadIdx.x] = sum;
+  }
+}
+
+struct PartsSize {
+  u32 parts, quads;  // a part has so many times four numbers
+};
+
+struct PartsOperands {
+  void* workspace;  // unused
+  const float* parts;
+  float* totals;
+};
+
+// Eight threads share a quad, so that few loads wait for each other.
+__global__ void add_parts(const PartsSize size, const PartsOperands io) {
+  using Quad = Vector<Float32, 4>;
+  const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
+  const u32 quad = thread / 32 * 4 + thread % 4, sharer = thread % 32 / 4;
+  float sums[4] = {};
+  if (quad < size.quads) _Pragma("unroll 8") for (u32 part = sharer; part < size.parts; part += 8) {
+    const Quad share = Quad::load_shared_by_neighbours(io.parts, u64(part) * size.quads + quad);
+    UNROLL for (int lane = 0; lane < 4; ++lane) sums[lane] += share[lane];
+  }
+  UNROLL for (int distance = 4; distance < 32; distance *= 2) UNROLL for (float& sum : sums) {
+    sum += __shfl_xor_sync(~0u, sum, distance);
+  }
+  if (quad < size.quads && sharer == 0) {
+    Quad::rounded(sums).store(io.totals, quad, CachePolicy::keep_if(true));
+  }
+}

@@ -1,0 +1,76 @@
+"""The Gram route's two problems, and when it pays."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._planning.encoding import Fields
+from ..._planning.problem import Choice, Problem
+from ..._runtime.plan import Run
+from ..operands import Norm
+
+Measure = Callable[[Tensor, Tensor, Norm], Tensor]
+"""From the input, the weight and the norm, whose buffers it moves, to the reserve."""
+
+Gradients = Callable[[Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
+"""From the gradient of the norm's output, the input, the weight and the reserve, to the gradients
+of the input, the weight, and the norm's weight and bias."""
+
+# What a block's shared memory holds on an H100.
+MAX_CHANNELS, MAX_FILTERS = 1024, 4096
+
+_HOPPER = (9, 0)
+_MIN_WIDENING = 2
+_MIN_OUTPUT_BYTES = 32 << 20
+_MIN_ROWS_PER_CHANNEL = 64
+
+
+def pays(device: torch.device, rows: int, channels: int, filters: int) -> bool:
+    """The figures behind the thresholds are in docs/performance.md. Other GPUs are not measured."""
+    return (
+        device.type == "cuda"
+        and torch.cuda.get_device_capability(device) == _HOPPER
+        and filters >= _MIN_WIDENING * channels
+        and 2 * rows * filters >= _MIN_OUTPUT_BYTES
+        and rows >= _MIN_ROWS_PER_CHANNEL * channels
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GramProblem(Problem[Run]):
+    op, pattern = "gram", "gram"
+
+    filters: int
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.shape[0], self.filters, *self.shape[2:]
+
+    @property
+    def reserve_sizes(self) -> tuple[int, ...]:
+        """In fp32: the filters' scales, shifts and inverse deviations, the channels' means, and
+        the covariance of each filter's output with each channel."""
+        return *[self.filters] * 3, self.channels, self.filters * self.channels
+
+    @property
+    def reserve_bytes(self) -> int:
+        return 4 * sum(self.reserve_sizes)
+
+    def rule(self) -> Choice:
+        return Choice("cuda", "cuDNN has no graph for the Gram route")
+
+    def own_fields(self) -> Fields:
+        return {"filters": self.filters}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GramForward(GramProblem[Measure]):
+    def backward(self) -> "GramBackward":
+        return GramBackward(**self.values())
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GramBackward(GramProblem[Gradients]):
+    direction = "backward"

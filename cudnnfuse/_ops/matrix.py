@@ -1,0 +1,81 @@
+"""Channels-last images as matrices with a row for each pixel. The C++ is kernels/matrix.cuh."""
+
+import torch
+from torch import Tensor
+
+from .._planning.problem import VECTOR_BYTES
+from .._runtime import Refusal
+from .._runtime.cuda.driver import Gpu
+from .._runtime.cuda.structs import CStruct
+
+MATRIX = CStruct(
+    "Matrix",
+    **dict.fromkeys(("data", "pixel_bytes", "line_bytes", "image_bytes"), "Q"),
+    **dict.fromkeys(("rows", "columns", "width", "height"), "I"),
+)
+NO_MATRIX = (0,) * 8
+ELEMENTS = {torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+
+CHUNK = 8  # elements; a matrix's columns come in whole chunks
+SIDE, PANEL_BYTES, TILE_ROWS, THREADS = 64, 8192, 128, 256
+MAX_ROWS = 2**31 - 1
+
+
+def squares_for(columns: int) -> int:
+    """The width of a tile."""
+    return 1 if columns <= SIDE else 2
+
+
+def stage_bytes(squares: int) -> int:
+    return (2 + squares) * PANEL_BYTES
+
+
+def check_shared_memory(gpu: Gpu, needed: int) -> None:
+    """Every GPU with the tensor-core instructions of sm_80 has 99 KB for a block."""
+    if needed > gpu.limits.shared_bytes:
+        raise Refusal(
+            f"its products need {needed} bytes of shared memory, and {gpu.name} has "
+            f"{gpu.limits.shared_bytes}"
+        )
+
+
+def pack_images(images: Tensor) -> tuple[int, ...]:
+    batch, channels, height, width = images.shape
+    rows = batch * height * width
+    if images.is_contiguous(memory_format=torch.channels_last):
+        return images.data_ptr(), 2 * channels, 0, 0, rows, channels, 0, 0
+    image, _, line, pixel = images.stride()
+    return images.data_ptr(), 2 * pixel, 2 * line, 2 * image, rows, channels, width, height
+
+
+def pack_dense(address: int, rows: int, columns: int) -> tuple[int, ...]:
+    return address, 2 * columns, 0, 0, rows, columns, 0, 0
+
+
+def aligned_dense(images: Tensor) -> Tensor:
+    """The tensor, or a copy, that is channels-last with no gaps."""
+    is_dense = images.is_contiguous(memory_format=torch.channels_last)
+    if is_dense and images.data_ptr() % VECTOR_BYTES == 0:
+        return images
+    return images.clone(memory_format=torch.channels_last)
+
+
+def in_chunks(images: Tensor) -> Tensor:
+    """The same, but pixels may lie apart: as in a slice of channels, or every second pixel."""
+    image, channel, line, pixel = images.stride()
+    is_readable = channel == 1 and (image | line | pixel) % CHUNK == 0
+    return images if is_readable and images.data_ptr() % VECTOR_BYTES == 0 else aligned_dense(images)
+
+
+def every(stride: tuple[int, int], images: Tensor) -> Tensor:
+    """The pixels that a 1x1 convolution of that stride reads."""
+    return images if stride == (1, 1) else images[:, :, :: stride[0], :: stride[1]]
+
+
+def as_matrix(images: Tensor) -> Tensor:
+    """In fp32, for torch's own operations."""
+    return images.float().movedim(1, -1).reshape(-1, images.shape[1])
+
+
+def as_images(matrix: Tensor, like: Tensor) -> Tensor:
+    return matrix.view(like.shape[0], *like.shape[2:], matrix.shape[1]).movedim(-1, 1)

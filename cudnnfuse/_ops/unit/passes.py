@@ -1,0 +1,311 @@
+"""The unit's passes over plans, with no autograd in them.
+
+A unit's 1x1 *follower* does not compute its input's gradient. It hands the gradient of its own
+output back through the unit's *tap*, an output with no data, and the unit's backward multiplies,
+adds and gates in one kernel.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._planning import Settings, prepare
+from ..._planning.problem import VECTOR_BYTES
+from .. import running
+from ..epilogue import IDENTITY, Activation, Window
+from ..formulas import scale_of
+from ..gram import reference as gram_reference
+from ..gram.problem import GramForward
+from ..layout import check_operand, fitted_vector
+from ..matrix import aligned_dense, as_images, every, in_chunks
+from ..op import Op, Tensors
+from ..operands import VECTOR_NAMES, Norm
+from . import reference
+from .problem import Branch, Gate, Incoming, UnitBackward, UnitForward, Width
+
+
+class Unit(NamedTuple):
+    """All of a call but its tensors. It has one or two outputs, for different readers."""
+
+    window: Window
+    dtype: torch.dtype
+    activation: Activation = IDENTITY
+    narrow: bool = True  # there is a first output, in 16 bits
+    second: Width | None = None
+    spread: int = 1  # the second output has only every so many pixels
+
+
+class Operands(NamedTuple):
+    branches: tuple[Branch, ...]
+    residual: Tensor | None = None
+    sample_scale: Tensor | None = None
+    tap: Tensor | None = None  # of the unit that this one follows
+    follower: Tensor | None = None  # its weight
+
+    def flat(self) -> Tensors:
+        own = [(x, weight, norm.weight, norm.bias) for x, weight, _, norm in self.branches]
+        return *self[1:], *(tensor for branch in own for tensor in branch)
+
+
+def _width(tensor: Tensor | None) -> Width | None:
+    return None if tensor is None else "wide" if tensor.dtype == torch.float32 else "narrow"
+
+
+def _needs_gradient(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def convolution_gradients(
+    grad: Tensor, input: Tensor, weight: Tensor, window: Window, needs: Sequence[bool]
+) -> Tensors:
+    """Torch's, of those of the input, the weight and the bias that are needed."""
+    if not any(needs):
+        return None, None, None
+    settings = window.stride, window.padding, window.dilation, False, (0, 0), window.groups
+    found = torch.ops.aten.convolution_backward(grad, input, weight, [window.filters], *settings, needs)
+    return [each if is_needed else None for each, is_needed in zip(found, needs, strict=True)]
+
+
+class UnitOp(Op):
+    """Its operands have been checked. Its norms are all in training, or it has one that is frozen
+    and learns nothing, whose convolution's bias learns nothing either."""
+
+    def __init__(self, unit: Unit, operands: Operands, settings: Settings) -> None:
+        self.unit, self.settings = unit, settings
+        self.norms = tuple(branch.norm for branch in operands.branches)
+        self.is_frozen, self.bias = self.norms[0].source != "batch", operands.branches[0].bias
+        self.needs = list(map(_needs_gradient, operands.flat()))
+        self.has_tap = operands.tap is not None
+        self.follower_shape = None if operands.follower is None else operands.follower.shape
+        first, *others = (branch.input for branch in operands.branches)
+        data = tuple(first.shape), unit.dtype, first.device
+        self.problem = UnitForward(
+            *data,
+            window=unit.window,
+            activation=unit.activation,
+            sample_scale=operands.sample_scale is not None,
+            projection=others[0].shape[1] if others else 0,
+            residual=_width(operands.residual),
+            outputs="narrow" if unit.second != "wide" else "both" if unit.narrow else "wide",
+            mask=any(self.needs) and unit.activation.row.passes is not None,
+        )
+        self.grams = [
+            GramForward(tuple(input.shape), *data[1:], filters=unit.window.filters)
+            for input in (() if self.is_frozen else (first, *others))
+        ]
+
+    def prepare(self) -> None:
+        for problem in (*self.grams, self.problem):
+            prepare(problem, self.settings)
+
+    def forward(self, operands: Tensors) -> Tensors:
+        """The plan's results, then each training norm's reserve."""
+        residual, sample_scale = operands[:2]
+        inputs, weights = map(in_chunks, operands[4::4]), map(aligned_dense, operands[5::4])
+        branches = [Branch(*each) for each in zip(inputs, weights, (None, None), self.norms)]  # noqa: B905
+        reserves = []
+        if self.is_frozen:
+            branches[0] = self._frozen(branches[0])
+        for at, problem in enumerate(self.grams):
+            input, weight, _, norm = branches[at]
+            with running.prepared((norm,), _per_filter(problem)) as (ready,):
+                reserves.append(prepare(problem, self.settings).run(input, weight, ready))
+            branches[at] = branches[at]._replace(norm=self._given(reserves[-1]))
+        residual = None if residual is None else aligned_dense(residual)
+        run = prepare(self.problem, self.settings).run
+        return *run(tuple(branches), residual, sample_scale), *reserves
+
+    def _frozen(self, branch: Branch) -> Branch:
+        problem = _per_filter(self.problem)
+        fields = {
+            field: fitted_vector(name, getattr(branch.norm, field), problem)
+            for field, name in VECTOR_NAMES.items()
+        }
+        bias = fitted_vector("the convolution's bias", self.bias, problem)
+        return branch._replace(bias=bias, norm=branch.norm._replace(**fields))
+
+    def _given(self, reserve: Tensor) -> Norm:
+        filters = self.unit.window.filters
+        return Norm("given", reserve[:filters], reserve[filters : 2 * filters])
+
+    def outputs(self, results: Tensors) -> tuple[Tensor, ...]:
+        unit, (narrow, wide) = self.unit, results[:2]
+        outputs = [narrow] * unit.narrow
+        if unit.second:
+            outputs.append(every((unit.spread,) * 2, narrow).detach() if wide is None else wide)
+        if self.follower_shape:
+            shape = narrow.shape[0], self.follower_shape[0], *narrow.shape[2:]
+            outputs.append(narrow.new_empty(()).expand(shape).detach())
+        return tuple(outputs)
+
+    def saved(self, operands: Tensors, results: Tensors) -> Tensors:
+        """The mask, the samples' scale and the follower's weight. Then for each branch the input,
+        the weight, the norm's weight, and the reserve or a frozen norm's scale."""
+        saved = [results[2], operands[1], operands[3]]
+        if self.is_frozen:
+            needs_input, needs_weight = self.needs[4:6]
+            kept = operands[4] if needs_weight else None, operands[5] if needs_input else None
+            return *saved, *kept, None, results[3]
+        for at, reserve in enumerate(results[4:], 1):
+            saved += *operands[4 * at : 4 * at + 3], reserve
+        return saved
+
+    def completed(self, grads: Tensors, saved: Tensors) -> Sequence[Tensor]:
+        """An empty tensor stands for a gradient that is absent."""
+        known = next((grad for grad in grads if grad is not None), None)
+        return [] if known is None else [known.new_empty(0) if g is None else g for g in grads]
+
+    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        problem, incoming, gate, branches = self._unpacked(grads, saved)
+        first, second, follower = incoming
+        if problem.recomputes:
+            input, weight, _, reserve = branches[0]
+            branch = Branch(in_chunks(input), aligned_dense(weight), None, self._given(reserve))
+            gate = gate._replace(branch=branch)
+        incoming = Incoming(
+            None if first is None else aligned_dense(first),
+            None if second is None else aligned_dense(second),
+            follower and (in_chunks(follower[0]), aligned_dense(follower[1])),
+        )
+        gated, scaled = incoming.first, None
+        if problem.pattern or gated is None:  # else one gradient has nothing to go through
+            gated, scaled = prepare(problem, self.settings).run(incoming, gate)
+        if self.is_frozen:
+            return self._through_convolution(gated, scaled, *branches[0][:2])
+        results = [gated if self.needs[0] else None, None, None, None]
+        for at, (input, weight, _, reserve) in enumerate(branches):
+            grad: Any = gated if at or scaled is None else scaled
+            run = prepare(self.grams[at].backward(), self.settings).run
+            results += run(grad, in_chunks(input), aligned_dense(weight), reserve)
+        return results
+
+    def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        problem, incoming, gate, branches = self._unpacked(grads, saved)
+        if self.is_frozen:
+            gated, scaled = reference.gradient(problem, incoming, gate)
+            return self._through_convolution(gated, scaled, *branches[0][:2])
+        value, coefficients = None, []
+        for (input, weight, gain, reserve), norm in zip(branches, self.norms, strict=True):
+            centred = gram_reference.centred_output(input, weight)
+            invstd = (centred.square().mean(0) + norm.eps).rsqrt()
+            scale = scale_of(norm._replace(weight=gain), invstd)
+            coefficients.append((scale, invstd))
+            if problem.recomputes:
+                bias = _bias_as_it_was(self.grams[0], norm, weight, reserve)
+                value = as_images(centred * scale + bias, input)
+        gated, scaled = reference.gradient(problem, incoming, gate, value)
+        results = [gated if self.needs[0] else None, None, None, None]
+        for at, (input, weight, _, _) in enumerate(branches):
+            grad: Any = gated if at or scaled is None else scaled
+            results += gram_reference.gradients(grad, input, weight, *coefficients[at])
+        return results
+
+    def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
+        return [each if needs else None for each, needs in zip(results, self.needs, strict=True)]
+
+    def _through_convolution(self, gated: Any, grad: Any, input: Any, weight: Any) -> Tensors:
+        """What was not saved is only looked at for its shape and format."""
+        problem, needs = self.problem, (self.needs[4] and not self.has_tap, self.needs[5], False)
+        own: Tensors = None, None
+        if any(needs):
+            input = _blank(problem, problem.shape) if input is None else input
+            weight = _blank(problem, problem.weight_shape) if weight is None else weight
+            own = convolution_gradients(grad, input, weight, problem.window, needs)[:2]
+        return gated, None, grad if self.has_tap else None, None, *own, None, None
+
+    def _unpacked(
+        self, grads: Sequence[Tensor], saved: Tensors
+    ) -> tuple[UnitBackward, Incoming, Gate, list[Tensors]]:
+        forward, unit, present = self.problem, self.unit, iter(grads)
+        slots = unit.narrow, unit.second, self.follower_shape
+        first, second, tapped = (
+            grad if slot and (grad := next(present)).dim() == 4 else None for slot in slots
+        )
+        mask, sample_scale, follower, *rest = self._checked(saved)
+        branches = [rest[at : at + 4] for at in range(0, len(rest), 4)]
+        is_scaled = self.is_frozen and any(self.needs[4:6])
+        is_smooth = unit.activation != IDENTITY and not forward.mask
+        gated: Any = "narrow"
+        if self.is_frozen or (forward.sample_scale and not forward.projection):
+            gated = forward.residual if self.needs[0] else None
+        problem = UnitBackward(
+            forward.output_shape,
+            forward.dtype,
+            forward.device,
+            activation=unit.activation,
+            sample_scale=forward.sample_scale,
+            first=first is not None,
+            second=_width(second),
+            spread=1 if second is None else unit.spread,
+            follower=0 if tapped is None else tapped.shape[1],
+            recomputes=forward.channels if is_smooth else 0,
+            gated=gated,
+            channel_scale=is_scaled,
+        )
+        incoming = Incoming(first, second, None if tapped is None else (tapped, follower))
+        gate = Gate(mask, None, branches[0][3] if is_scaled else None, sample_scale)
+        return problem, incoming, gate, branches
+
+    def _checked(self, saved: Tensors) -> Tensors:
+        """Hooks, and assigning to `.data`, may have changed anything about the saved tensors."""
+        problem, filters, wide = self.problem, self.unit.window.filters, torch.float32
+        kinds: list[tuple[str, Any, torch.dtype]] = [
+            ("the mask", (problem.reserve_bytes,), torch.uint8),
+            ("the samples' scale", problem.shape[:1], wide),
+            ("the next convolution's weight", self.follower_shape, problem.dtype),
+        ]
+        shapes = [(problem.shape, problem.weight_shape, filters)] * self.is_frozen
+        shapes += [(g.shape, (filters, g.channels, 1, 1), g.reserve_bytes // 4) for g in self.grams]
+        for input, weight, reserve in shapes:
+            kinds += ("input", input, problem.dtype), ("weight", weight, problem.dtype)
+            kinds += ("the norm's weight", (filters,), wide), ("the reserve", (reserve,), wide)
+        return [
+            None if tensor is None else _as_kind(tensor, *kind, problem.device)
+            for tensor, kind in zip(saved, kinds, strict=True)
+        ]
+
+
+class FollowerOp(Op):
+    """Torch's convolution as a follower. Operands: the tap, the input, the weight and the bias."""
+
+    def __init__(self, window: Window, operands: Tensors) -> None:
+        self.window, self.needs = window, (False, *map(_needs_gradient, operands[2:]))
+
+    def forward(self, operands: Tensors) -> Sequence[Tensor]:
+        return [torch.conv2d(*operands[1:])]
+
+    def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
+        return operands[1:3]
+
+    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        return grads[0], *convolution_gradients(grads[0], *saved[:2], self.window, self.needs)  # type: ignore[call-arg,arg-type]
+
+    reference_backward = backward
+
+
+def _per_filter(problem: UnitForward | GramForward) -> UnitBackward:
+    """A problem whose channels are the norm's."""
+    return UnitBackward(problem.output_shape, problem.dtype, problem.device)
+
+
+def _blank(problem: UnitForward, shape: tuple[int, ...]) -> Tensor:
+    layout = torch.channels_last
+    return torch.empty(shape, dtype=problem.dtype, device=problem.device, memory_format=layout)
+
+
+def _as_kind(
+    tensor: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    check_operand(name, tensor, shape, device)
+    tensor = tensor.to(dtype)
+    is_odd = tensor.dim() == 1 and (tensor.stride(0) != 1 or tensor.data_ptr() % VECTOR_BYTES)
+    return tensor.clone(memory_format=torch.contiguous_format) if is_odd else tensor
+
+
+def _bias_as_it_was(problem: GramForward, norm: Norm, weight: Tensor, reserve: Tensor) -> Tensor:
+    """Torch does not save a norm's bias, so it may have changed. Only its history is taken."""
+    scale, shift, _, means, _ = reserve.split(list(problem.reserve_sizes))
+    bias: Tensor = shift + scale * (weight.detach().flatten(1) * means).sum(1)
+    return bias if norm.bias is None else bias + (norm.bias - norm.bias.detach())

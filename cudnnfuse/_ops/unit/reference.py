@@ -1,0 +1,139 @@
+"""The unit in torch operations. Backward is differentiable."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._runtime import BuildOptions, Plan
+from ..epilogue import Window
+from ..epilogue.reference import pack_mask, unpack_mask
+from ..formulas import per_channel, scale_of
+from ..samples import Sampler
+from .problem import (
+    Branch,
+    Convolve,
+    Gate,
+    Gradient,
+    Incoming,
+    Results,
+    UnitBackward,
+    UnitForward,
+    Width,
+)
+
+POINTWISE = Window((1, 1), (1, 1), (0, 0))
+
+
+def affine(branch: Branch) -> tuple[Tensor, Tensor]:
+    """The scale and the shift that follow the bare convolution."""
+    norm, zeros = branch.norm, branch.weight.new_zeros(len(branch.weight), dtype=torch.float32)
+    scale = scale_of(norm, zeros + 1 if norm.var is None else (norm.var + norm.eps).rsqrt())
+    before, mean, after = (zeros if x is None else x for x in (branch.bias, norm.mean, norm.bias))
+    return scale, torch.addcmul(after, before - mean, scale)
+
+
+def _convolved(input: Tensor, weight: Tensor, window: Window = POINTWISE) -> Tensor:
+    settings = window.stride, window.padding, window.dilation, window.groups
+    with torch.autocast(input.device.type, enabled=False):
+        return torch.conv2d(input.float(), weight.float(), None, *settings)
+
+
+def _value(branch: Branch, window: Window = POINTWISE) -> Tensor:
+    output = _convolved(branch.input, branch.weight, window)
+    scale, shift = (per_channel(vector, output) for vector in affine(branch))
+    return output * scale + shift
+
+
+def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
+    return value.to(dtype).movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
+    def run(
+        branches: tuple[Branch, ...], residual: Tensor | None, sample_scale: Tensor | None
+    ) -> Results:
+        value, passes = _value(branches[0], problem.window), problem.activation.row.passes
+        if sample_scale is not None:
+            value = value * sample_scale.view(-1, 1, 1, 1)
+        if problem.projection:
+            value = value + _value(branches[1])
+        if residual is not None:
+            value = value + residual
+        output = problem.activation.apply(value)
+        return Results(
+            None if problem.outputs == "wide" else _rounded(output, problem.dtype),
+            None if problem.outputs == "narrow" else _rounded(output, torch.float32),
+            pack_mask(passes(value)) if problem.mask and passes else None,
+            affine(branches[0])[0],
+        )
+
+    return Plan(run)
+
+
+def gradient(
+    problem: UnitBackward, incoming: Incoming, gate: Gate, value: Tensor | None = None
+) -> tuple[Tensor | None, Tensor | None]:
+    """`value` is what the activation saw, if the gate has no mask and no branch for it."""
+    terms = [] if incoming.first is None else [incoming.first.float()]
+    if incoming.follower:
+        grad, weight = incoming.follower
+        terms.append(_convolved(grad, weight.transpose(0, 1)))
+    if incoming.second is not None:
+        spread = incoming.second.new_zeros(problem.shape, dtype=torch.float32)
+        spread[:, :, :: problem.spread, :: problem.spread] = incoming.second
+        terms.append(spread)
+    total = sum(terms[1:], terms[0])
+    if gate.mask is not None:
+        total = problem.activation.gated(total, unpack_mask(gate.mask, total))
+    elif (value := _value(gate.branch) if gate.branch else value) is not None:
+        total = problem.activation.gradient(total, value)
+    scaled = total if gate.scale is None else total * per_channel(gate.scale, total)
+    if gate.sample_scale is not None:
+        scaled = scaled * gate.sample_scale.view(-1, 1, 1, 1)
+    gated_dtype = torch.float32 if problem.gated == "wide" else problem.dtype
+    return (
+        _rounded(total, gated_dtype) if problem.gated else None,
+        _rounded(scaled, problem.dtype) if problem.is_scaled else None,
+    )
+
+
+def backward(problem: UnitBackward, options: BuildOptions) -> Plan[Gradient]:
+    return Plan(lambda incoming, gate: gradient(problem, incoming, gate))
+
+
+def sample(problem: UnitForward | UnitBackward) -> tuple[Any, ...]:
+    """Weights are sparse signs, so that a convolution's stored output is exact too."""
+    sampler = Sampler(problem)
+    batch, filters, *sides = problem.output_shape
+
+    def data(shape: tuple[int, ...], width: Width | None = "narrow") -> Tensor | None:
+        return width and sampler.data(shape).to(torch.float32 if width == "wide" else problem.dtype)
+
+    def weight(*shape: int) -> Tensor:
+        values = sampler.data(shape)
+        return values.sign() * (values.abs() > 2.5)
+
+    def branch(shape: tuple[int, ...], *weight_shape: int) -> Branch:
+        return Branch(sampler.data(shape), weight(*weight_shape), None, sampler.norm("running"))
+
+    def pointwise(channels: int) -> Branch:
+        return branch((batch, channels, *sides), filters, channels, 1, 1)
+
+    sample_scale = None
+    if problem.sample_scale:
+        sample_scale = sampler.data((batch, 1, 1, 1)).float().flatten()
+    if isinstance(problem, UnitForward):
+        branches = [branch(problem.shape, *problem.weight_shape)]
+        branches += [pointwise(problem.projection)] if problem.projection else []
+        return tuple(branches), data(problem.output_shape, problem.residual), sample_scale
+    follower = None
+    if depth := problem.follower:
+        follower = sampler.data(problem.with_channels(depth)), weight(depth, filters, 1, 1)
+    first = data(problem.shape, "narrow" if problem.first else None)
+    return Incoming(first, data(problem.second_shape, problem.second), follower), Gate(
+        pack_mask(sampler.data(problem.shape) > 0) if problem.has_mask else None,
+        pointwise(problem.recomputes) if problem.recomputes else None,
+        sampler.vector() if problem.channel_scale else None,
+        sample_scale,
+    )

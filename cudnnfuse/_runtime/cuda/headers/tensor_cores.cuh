@@ -1,0 +1,119 @@
+// The PTX of matrix products, from sm_80 on: asynchronous copies, and the tensor cores.
+#pragma once
+#include "panel.cuh"
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Sixteen bytes, or zeros in their place.
+DEVICE void copy_async(void* to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// All but the thread's latest kPending groups of copies are then there for the tensor cores.
+template <int kPending>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(kPending) : "memory");
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+template <class Element>
+constexpr bool kIsBFloat = false;
+template <>
+constexpr bool kIsBFloat<BFloat16> = true;
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// Sixteen steps of a panel's depth: its address, 1024 bytes to the next eight rows, the swizzle.
+template <Depth kDepth>
+DEVICE u64 describe(const Panel& panel, int slice) {
+  const u32 start = shared_address(&panel) + slice * (kDepth == Depth::kAcross ? 32 : 2048);
+  return (start & 0x3ffff) >> 4 | 64ull << 16 | 64ull << 32 | 1ull << 62;
+}
+
+#define EIGHT(at)                                                                          \
+  "+f"(d[at]), "+f"(d[at + 1]), "+f"(d[at + 2]), "+f"(d[at + 3]), "+f"(d[at + 4]),         \
+      "+f"(d[at + 5]), "+f"(d[at + 6]), "+f"(d[at + 7])
+#define WGMMA(type)                                                                        \
+  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %34, 0;"                               \
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                 \
+               "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "   \
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, "    \
+               "%30, %31}, %32, %33, adds, 1, 1, %35, %36;}"                               \
+               : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24)                                  \
+               : "l"(a), "l"(b), "r"(int(adds || slice)), "n"(int(kLeft)), "n"(int(kRight)))
+
+// Keeps the compiler from touching the sums while the tensor cores own them.
+template <int kCount>
+DEVICE void pin(Square (&sums)[kCount]) {
+  UNROLL for (Square& square : sums) {
+    UNROLL for (float& value : square.values) asm volatile("" : "+f"(value) :: "memory");
+  }
+}
+
+// A warpgroup starts on sums[i] (+)= left * right[i], and may do other work until it awaits them.
+template <class Element, Depth kLeft, Depth kRight, int kCount>
+DEVICE void multiply(Square (&sums)[kCount], const Panel& left, const Panel* right, bool adds) {
+  pin(sums);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  UNROLL for (int slice = 0; slice < 4; ++slice) {
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      float(&d)[32] = sums[i].values;
+      const u64 a = describe<kLeft>(left, slice), b = describe<kRight>(right[i], slice);
+      if constexpr (kIsBFloat<Element>) WGMMA("bf16"); else WGMMA("f16");
+    }
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kCount>
+DEVICE void await_products(Square (&sums)[kCount]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin(sums);
+}
+
+#else
+
+#define LDMATRIX(how)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(address) : "memory")
+#define MMA(type)                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                  \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[half]), "r"(b[half + 2]))
+
+// Sixteen lines by sixteen steps of depth, as four 8 x 8 blocks: lines first, then depth.
+template <Depth kDepth>
+DEVICE void load_fragment(u32 (&w)[4], const Panel& panel, int lines, int slice) {
+  const int lane = threadIdx.x % 32, line = 2 * lines + lane / 8 % 2, step = 2 * slice + lane / 16;
+  const bool is_across = kDepth == Depth::kAcross;
+  const u32 address = shared_address(
+      &panel.chunk(8 * (is_across ? line : step) + lane % 8, is_across ? step : line));
+  if constexpr (kDepth == Depth::kAcross) LDMATRIX(""); else LDMATRIX(".trans");
+}
+
+template <class Element, Depth kLeft, Depth kRight, int kCount>
+DEVICE void multiply(Square (&sums)[kCount], const Panel& left, const Panel* right, bool adds) {
+  if (!adds) UNROLL for (Square& square : sums) square = {};
+  UNROLL for (int slice = 0; slice < 4; ++slice) {
+    u32 a[4], b[4];
+    load_fragment<kLeft>(a, left, threadIdx.x / 32 % 4, slice);
+    UNROLL for (int lines = 0; lines < 4 * kCount; ++lines) {
+      load_fragment<kRight>(b, right[lines / 4], lines % 4, slice);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        float* d = &sums[lines / 4].values[8 * (lines % 4) + 4 * half];
+        if constexpr (kIsBFloat<Element>) MMA("bf16"); else MMA("f16");
+      }
+    }
+  }
+}
+
+template <int kCount>
+DEVICE void await_products(Square (&)[kCount]) {}
+
+#endif
