@@ -13,6 +13,8 @@ from torch import Tensor
 
 from .._autograd.library import REVISION, Registered
 from .._ops import Activation, Norm, Window, running
+from .._ops.epilogue import Steps
+from .._ops.norm.joined import NO_OUTLETS, JoinedOp, joined_problem, step_vectors
 from .._ops.norm.passes import NormOp, traced_problem
 from .._ops.norm.traced import PureNorm
 from .._ops.stats.passes import PureStats, StatsOp
@@ -35,11 +37,35 @@ def fused_norm(
     op = NormOp(problem, current_settings(), norms, twin)
     pure, tensors = PureNorm.of(op, input, residual)
     outputs, results = _NORMALIZE.run(op, op.operands(input, residual), pure, tensors)
+    _count_batches(norms, results[2], input)
+    return outputs if twin else outputs[0]
+
+
+def joined_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    norms: tuple[Norm, ...],
+    activation: Activation,
+    pool: Window | None,
+    steps: Steps,
+) -> tuple[Tensor, ...]:
+    """The output and, with a pool, its input. It saves what `joins.normalize` does."""
+    plain = traced_problem(input, residual is not None, norms, activation, pool)
+    problem = joined_problem(plain, plain.epilogue.with_steps(steps), NO_OUTLETS, 0)
+    op, vectors = JoinedOp(problem, current_settings(), norms), step_vectors(steps, input)
+    addend = residual if steps.post_add is None else steps.post_add
+    pure, tensors = PureNorm.of(op, input, addend)
+    operands = *op.operands(input, addend), *vectors, None
+    outputs, results = _NORMALIZE.run(op, operands, pure, (*tensors, *vectors))
+    _count_batches(norms, results[2], input)
+    return outputs
+
+
+def _count_batches(norms: tuple[Norm, ...], statistics: Tensor, input: Tensor) -> None:
     for index, norm in enumerate(norms):
         if norm.source == "batch":
-            mean, var = results[2][index].unbind()
+            mean, var = statistics[index].unbind()
             count_batch(norm, mean, var, norm.group is not None or bool(input.numel() == 0))
-    return outputs if twin else outputs[0]
 
 
 def moments(input: Tensor) -> tuple[Tensor, ...]:
@@ -78,19 +104,28 @@ _NORM = (
 )
 _ARGUMENTS = (
     "Tensor input, Tensor? residual, str activation, float slope, int[] pool, "
-    f"{_NORM.format('')}, {_NORM.format('residual_')}"
+    f"{_NORM.format('')}, {_NORM.format('residual_')}, "
+    "Tensor? sample_scale, Tensor? post_add, Tensor? slopes"
 )
 _NO_NORM = ("", None, None, None, None, None, None, 0.0, "")
 
 
 def pack(
-    input: Any, residual: Any, norms: tuple[Norm, ...], activation: Activation, pool: Window | None
+    input: Any,
+    residual: Any,
+    norms: tuple[Norm, ...],
+    activation: Activation,
+    pool: Window | None,
+    sample_scale: Any = None,
+    post_add: Any = None,
+    slopes: Any = None,
 ) -> tuple[Any, ...]:
     """The ops' arguments. Graph nodes may stand in for tensors."""
     window = [] if pool is None else [*pool.size, *pool.stride, *pool.padding]
     second = _pack_norm(norms[1]) if len(norms) == 2 else _NO_NORM
     name, slope = activation
-    return input, residual, name, slope, window, *_pack_norm(norms[0]), *second
+    steps = sample_scale, post_add, slopes
+    return input, residual, name, slope, window, *_pack_norm(norms[0]), *second, *steps
 
 
 def _pack_norm(norm: Norm) -> tuple[Any, ...]:
@@ -102,7 +137,7 @@ def _pack_norm(norm: Norm) -> tuple[Any, ...]:
 def unpack(
     arguments: Sequence[Any],
 ) -> tuple[Any, Any, tuple[Norm, ...], Activation, Window | None]:
-    input, residual, name, slope, window, *rest = arguments
+    input, residual, name, slope, window, *rest = arguments[: -len(Steps._fields)]
     norms = tuple(
         Norm(*fields)._replace(group=group_named(group) if group else None)
         for *fields, group in (rest[: len(_NO_NORM)], rest[len(_NO_NORM) :])
@@ -111,6 +146,18 @@ def unpack(
     pairs = list(zip(window[::2], window[1::2], strict=True))
     pool = Window(pairs[0], pairs[1], pairs[2]) if pairs else None
     return input, residual, norms, Activation(name, slope), pool
+
+
+def unpack_steps(arguments: Sequence[Any]) -> Steps:
+    return Steps(*arguments[-len(Steps._fields) :])
+
+
+def _run_packed(*arguments: Any, twin: bool = False) -> Any:
+    steps = unpack_steps(arguments)
+    if all(operand is None for operand in steps):
+        return fused_norm(*unpack(arguments), twin=twin)
+    (output,) = joined_norm(*unpack(arguments), steps)
+    return (output, output) if twin else output
 
 
 _library = torch.library.Library("cudnnfuse", "FRAGMENT")
@@ -123,10 +170,10 @@ def _define(name: str, signature: str, function: Callable[..., Any]) -> Any:
     return getattr(torch.ops.cudnnfuse, name).default
 
 
-FUSED_NORM = _define("fused_norm", f"({_ARGUMENTS}) -> Tensor", lambda *a: fused_norm(*unpack(a)))
+FUSED_NORM = _define("fused_norm", f"({_ARGUMENTS}) -> Tensor", _run_packed)
 FUSED_NORM_TWICE = _define(
     "fused_norm_twice",
     f"({_ARGUMENTS}) -> (Tensor, Tensor)",
-    lambda *arguments: fused_norm(*unpack(arguments), twin=True),
+    lambda *arguments: _run_packed(*arguments, twin=True),
 )
 BN_STATS = _define("bn_stats", "(Tensor input) -> (Tensor, Tensor)", moments)

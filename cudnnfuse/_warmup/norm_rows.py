@@ -1,15 +1,17 @@
-"""The rows of the norm, whole and in stages."""
+"""The rows of the norm, whole and in stages, and of the concatenations that it writes into."""
 
 import math
 from typing import Any
 
 from .._ops import Epilogue, Window
+from .._ops.epilogue import PRELU
 from .._ops.epilogue.description import MAX_WINDOW_PLACES
 from .._ops.finalize.problem import FinalizeBackward, FinalizeForward
-from .._ops.norm.problem import NormForward
+from .._ops.norm.problem import MOST_PIECES, NormForward
+from .._ops.piece.problem import FACTORS, PieceBackward, PieceForward
 from .._ops.stats.problem import StatsBackward, StatsForward
 from .._planning import Problem
-from .spelling import words
+from .spelling import parse_integer, words
 from .table import (
     WINDOW_KEYS,
     Data,
@@ -22,7 +24,21 @@ from .table import (
     take_activation,
 )
 
-KEYS = ("activation", "slope", "statistics", "residual", "max_pool", "stage", "two_gradients")
+KEYS = (
+    "activation",
+    "slope",
+    "statistics",
+    "residual",
+    "max_pool",
+    "stage",
+    "two_gradients",
+    "sample_scale",
+    "post_add",
+    "learned_slope",
+    "pieces",
+    "cat",
+    "upsample",
+)
 
 _STATISTICS = words("statistics", "batch", "running")
 _RESIDUALS = {
@@ -52,9 +68,13 @@ def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Proble
     )
     residual: Any = table.take("residual", lambda value: _parse_residual(op, value), "none")
     activation, pool = take_activation(table), table.take("max_pool", _parse_max_pool, None)
-    epilogue = Epilogue(None if residual == "none" else residual, activation, pool)
+    steps = [table.take(key, parse_boolean, False) for key in Epilogue._fields[3:]]
+    epilogue = Epilogue(None if residual == "none" else residual, activation, pool, *steps)
+    pieces, cat = table.take("pieces", _parse_pieces, 0), table.take("cat", parse_boolean, False)
     stage: Any = table.take("stage", _STAGES, "whole")
-    forward = NormForward(*data, source=source, epilogue=epilogue, stage=stage)
+    forward = NormForward(
+        *data, source=source, epilogue=epilogue, stage=stage, pieces=pieces, cat=cat
+    )
     two_gradients = table.take("two_gradients", parse_boolean, False)
     if two_gradients:
         require(direction != "forward", "two_gradients does not apply to a forward pass")
@@ -68,7 +88,46 @@ def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Proble
             forward.channels_last and not epilogue.residual and stage == "whole",
             "max_pool needs channels_last, no residual and the stage 'whole'",
         )
+    _check_joins(forward, direction, two_gradients)
     return [forward, forward.backward(two_gradients).replace(stage=stage)]
+
+
+def _check_joins(problem: NormForward, direction: str, two_gradients: bool) -> None:
+    epilogue, pool, has_one_norm = (
+        problem.epilogue,
+        problem.epilogue.pool,
+        len(problem.sources) == 1,
+    )
+    if problem.has_extras:
+        is_whole = problem.stage == "whole" or direction == "forward"
+        require(is_whole, "a backward pass in stages takes no pieces and no further steps")
+    require(not (pool and epilogue.has_steps), "max_pool takes no further steps")
+    require(not (epilogue.post_add and epilogue.residual), "post_add needs no residual")
+    if epilogue.learned_slope:
+        is_prelu = epilogue.activation == PRELU and has_one_norm
+        require(is_prelu, "learned_slope needs one norm, and leaky_relu with a slope of 0")
+    if problem.cat:
+        require(problem.pitched and direction != "backward", "cat needs a pitched forward pass")
+    if problem.pieces:
+        require(
+            problem.channels_last and not two_gradients,
+            "pieces need channels_last, and replace two_gradients",
+        )
+        require(problem.pieces == 1 or direction == "backward", "a forward pass writes one piece")
+        require(not pool or pool.tiles(problem.shape), "with pieces, max_pool must tile the image")
+
+
+def _parse_pieces(value: object) -> int:
+    count = parse_integer(value, 0)
+    require(count <= MOST_PIECES, f"expected at most {MOST_PIECES}, got {count}")
+    return count
+
+
+def _take_piece(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+    factors = table.take("upsample", parse_pair, (1, 1))
+    require(set(factors) <= set(FACTORS), f"upsample: each factor must be one of {FACTORS}")
+    require(len(data.shape) == 4 and data.channels_last, "cat needs channels_last images")
+    return [PieceForward(*data, factors=factors), PieceBackward(*data, factors=factors)]
 
 
 def _parse_residual(op: str, value: object) -> str:
@@ -96,4 +155,5 @@ READERS = {
     "scale_bias_add_relu": _take_norm,
     "bn_stats": _take_stats,
     "bn_finalize": _take_finalize,
+    "cat": _take_piece,
 }

@@ -2,8 +2,10 @@
 
 import torch
 
-from cudnnfuse._ops import IDENTITY, Activation, Window
-from tests.support.fakes import problem
+from cudnnfuse._ops import IDENTITY, RELU, Activation, Epilogue, Window
+from cudnnfuse._ops.epilogue import PRELU
+from cudnnfuse._ops.piece.problem import PieceBackward, PieceForward
+from tests.support.fakes import CPU, problem
 
 POOL = Window((3, 3), (2, 2), (1, 1))
 _FUSIONS = [
@@ -29,8 +31,25 @@ TUNABLE = [
     problem(op="bn_stats", pitched=True),
     problem("backward", op="bn_stats"),
 ]
+_IMAGES = problem(shape=(4, 16, 6, 4))
+_JOINED = [
+    _IMAGES.replace(epilogue=Epilogue("plain", RELU, sample_scale=True)),
+    _IMAGES.replace(epilogue=Epilogue(None, PRELU, learned_slope=True)),
+    _IMAGES.replace(
+        epilogue=Epilogue(None, Activation("silu"), post_add=True), pieces=1, cat=True, pitched=True
+    ),
+    _IMAGES.replace(epilogue=Epilogue(None, RELU, Window((2, 2), (2, 2), (0, 0))), pieces=1),
+]
+JOINED = [*_JOINED, *(each.backward() for each in _JOINED), _JOINED[2].backward().replace(pieces=2)]
+PIECES = [
+    kind((4, 16, 6, 4), torch.bfloat16, CPU, pitched=True, factors=factors)
+    for kind in (PieceForward, PieceBackward)
+    for factors in ((1, 1), (2, 2))
+]
 EVERY_KIND = [
     *TUNABLE,
+    *JOINED,
+    *PIECES,
     *(
         problem(direction, (1, 8), op="bn_finalize", dtype=torch.float32)
         for direction in ("forward", "backward")

@@ -1,15 +1,21 @@
-"""The steps that end an op: `pool(activation(value + residual))`. Each is optional."""
+"""The steps that end an op. Each is optional.
 
-from .activations import IDENTITY, RELU, Activation, parse_activation
-from .description import Epilogue, Gate, Residual, Window
+`pool(activation(sample_scale * value + residual) + post_add)`
+"""
+
+from .activations import IDENTITY, PRELU, RELU, Activation, parse_activation
+from .description import NO_STEPS, Epilogue, Gate, Residual, Steps, Window
 
 __all__ = [
     "IDENTITY",
+    "NO_STEPS",
+    "PRELU",
     "RELU",
     "Activation",
     "Epilogue",
     "Gate",
     "Residual",
+    "Steps",
     "Window",
     "parse_activation",
 ]

@@ -193,6 +193,7 @@ class Activation(NamedTuple):
 
 
 IDENTITY, RELU = Activation("identity"), Activation("relu")
+PRELU = Activation("leaky_relu")  # with slopes for operands
 BY_NAME = {name: Activation(name, row.slope or 0.0) for name, row in ROWS.items()}
 del BY_NAME["identity"]  # users say None
 

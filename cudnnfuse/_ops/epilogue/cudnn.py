@@ -13,6 +13,8 @@ class EpilogueNodes:
         activation = epilogue.activation
         if epilogue.pool:
             raise Refusal("its batch-norm graphs cannot end in a max-pool")
+        if epilogue.has_steps:
+            raise Refusal("its batch-norm graphs take no scale for each sample, late add or PReLU")
         if activation.row.nodes is None:
             raise Refusal(f"it has no node for {activation.name}")
         self._nodes, self._slope, self._gate = activation.row.nodes, activation.slope, gate

@@ -1,7 +1,7 @@
 """The one description of an epilogue, and its forms in stored files and in C++."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..._planning.encoding import Fields
 from ..operands import Source
@@ -50,26 +50,65 @@ class Window(NamedTuple):
         items = list(self._asdict().items())[: None if self.filters else 3]
         return {key: list(value) if isinstance(value, tuple) else value for key, value in items}
 
+    def tiles(self, shape: Sequence[int]) -> bool:
+        """True if every pixel lies in exactly one window."""
+        is_even = all(side % size == 0 for side, size in zip(shape[2:], self.size, strict=True))
+        return is_even and self.size == self.stride and self.padding == (0, 0)
+
+
+class Steps(NamedTuple):
+    """The operands of the steps that only `fuse` asks for: tensors, or a graph's nodes."""
+
+    sample_scale: Any = None  # one value for each sample; it gets no gradient
+    post_add: Any = None
+    slopes: Any = None  # a PReLU's: one, or one for each channel
+
+
+NO_STEPS = Steps()
+
 
 class Epilogue(NamedTuple):
     residual: Residual | None = None
     activation: Activation = IDENTITY
     pool: Window | None = None
+    sample_scale: bool = False
+    post_add: bool = False  # there is then no residual, and plans take the addend in its place
+    learned_slope: bool = False
+
+    def with_steps(self, steps: Steps) -> "Epilogue":
+        return Epilogue(*self[:3], *(operand is not None for operand in steps))
+
+    @property
+    def has_steps(self) -> bool:
+        return self.sample_scale or self.post_add or self.learned_slope
+
+    @property
+    def adds(self) -> bool:
+        return self.residual is not None or self.post_add
 
     def gate(self, shape: Sequence[int], channels_last: bool) -> Gate:
         """Depends on the problem alone, so that any backend can follow any other's forward."""
         row = self.activation.row
         if self.activation == IDENTITY:
             return "open"
-        if self.residual != "plain" or not row.passes:  # a residual with a norm is saved anyway
+        if self.residual is None or self.learned_slope or not row.passes:
             return "input"
-        if channels_last and shape[1] % 8 == 0:
+        fits_mask = channels_last and shape[1] % 8 == 0
+        # A residual with a norm is saved anyway, but beside a scale its coefficients would spill.
+        if self.residual != "plain":
+            return "mask" if fits_mask and self.sample_scale else "input"
+        if fits_mask:
             return "mask"
         return "output" if row.output_passes and self.activation.slope >= 0 else "input"
 
     def words(self) -> list[str]:
-        steps = (self.residual, "add"), (self.activation != IDENTITY, self.activation.name)
-        return [word for is_present, word in (*steps, (self.pool, "maxpool")) if is_present]
+        steps = (
+            (self.residual, "add"),
+            (self.activation != IDENTITY, "prelu" if self.learned_slope else self.activation.name),
+            (self.post_add, "add"),
+            (self.pool, "maxpool"),
+        )
+        return [word for is_present, word in steps if is_present]
 
     def fields(self) -> Fields:
         name, slope = self.activation
@@ -78,6 +117,9 @@ class Epilogue(NamedTuple):
             "slope": None if self.activation.row.slope is None else slope,
             "residual": self.residual,
             "max_pool": self.pool and self.pool.fields(),
+            "sample_scale": self.sample_scale or None,
+            "post_add": self.post_add or None,
+            "learned_slope": self.learned_slope or None,
         }
         return {key: value for key, value in fields.items() if value is not None}
 
@@ -86,7 +128,8 @@ class Epilogue(NamedTuple):
         struct, pool = f"activation::{self.activation.name}", "NoPool"
         if window := self.pool:
             pool = f"MaxPool<{', '.join(map(str, window.size + window.stride + window.padding))}>"
+        steps = "".join(f", {has:d}" for has in self[3:] if self.has_steps)
         return (
-            f"Epilogue<{BRANCHES[self.residual]}, {struct}, Gate::k{gate.title()}, {pool}>",
+            f"Epilogue<{BRANCHES[self.residual]}, {struct}, Gate::k{gate.title()}, {pool}{steps}>",
             f"static_assert({struct}::kSelects == {self.activation.row.selects:d});\n",
         )

@@ -49,5 +49,6 @@ def unpool(grad: Tensor, places: Tensor, like: Tensor, window: Window) -> Tensor
     top, left = _corners(window, grad)
     places = places.long()
     index = (top + places // window.size[1]) * like.shape[3] + left + places % window.size[1]
-    spread = grad.new_zeros(like.flatten(2).shape).scatter_add(2, index.flatten(2), grad.flatten(2))
+    index = index.flatten(2)  # a batch of gradients cannot be flattened, only reshaped
+    spread = grad.new_zeros(like.flatten(2).shape).scatter_add(2, index, grad.reshape(index.shape))
     return spread.view(like.shape)

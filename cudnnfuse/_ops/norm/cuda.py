@@ -1,25 +1,38 @@
 """The norm's plans on the project's kernels: allocations and one launch."""
 
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..._runtime.cuda import driver
+from ..._runtime.cuda.structs import addresses
 from ..._runtime.plan import BuildOptions, Knobs, Plan, Run
-from ..copies import copying_slices_on_a_miss
+from ..copies import Build, copying_slices_on_a_miss
 from ..cuda import NO_NORM, pack_norm
 from ..layout import gap_of, strides_of
 from ..operands import Norm
-from .geometry import Geometry, Schedule
-from .problem import Gradient, Normalize, NormBackward, NormForward, NormProblem
+from .geometry import Geometry, Schedule, divider
+from .problem import (
+    MOST_PIECES,
+    NO_EXTRAS,
+    Extras,
+    Gradient,
+    Normalize,
+    NormBackward,
+    NormForward,
+    NormProblem,
+)
 from .schedules import alternatives, default_schedule
-from .variant import OPERANDS, variant_for
+from .tiling import tiling_for
+from .variant import OPERANDS, WITHOUT_EXTRAS, variant_for
 from .work import Work
+
+Either = TypeVar("Either", NormForward, NormBackward)
 
 
 class Launchable(NamedTuple):
@@ -50,7 +63,8 @@ def launchable(problem: NormProblem[Any], options: BuildOptions) -> Launchable:
     gpu, work, limits = driver.gpu(problem.device), Work.of(problem), _limits(problem, options)
     schedule = Schedule.of(options.knobs) if options.knobs else default_schedule(work, limits)
     geometry = Geometry(work, schedule, limits)
-    kernel, packer = gpu.kernel(variant_for(work), str(problem)), OPERANDS[problem.direction].packer
+    kernel, direction = gpu.kernel(variant_for(work), str(problem)), problem.direction
+    packer = OPERANDS[direction].packer if problem.has_extras else WITHOUT_EXTRAS[direction]
 
     @cache
     def in_two_launches() -> driver.Launch:
@@ -72,17 +86,46 @@ def gaps_of(*tensors: Tensor | None) -> list[int]:
     return [0 if x is None else (gap_of(x.shape, x.stride()) or 0) * x.itemsize for x in tensors]
 
 
-@copying_slices_on_a_miss
+def _extras_packer(problem: NormProblem[Any]) -> Callable[[Extras], Sequence[int]]:
+    if not problem.has_extras:
+        return lambda extras: ()
+    divisors = tiling_for(problem).rows // problem.shape[0], problem.shape[-1]
+    rest = [0] * 4 * (MOST_PIECES - problem.pieces)
+    rest += (number for divisor in divisors for number in (divisor, *divider(divisor)))
+
+    def pack(extras: Extras) -> list[int]:
+        values = addresses(extras.sample_scale, extras.slopes)
+        for tensor, first in extras.pieces:
+            channels, (gap,) = tensor.shape[1], gaps_of(tensor)
+            values += tensor.data_ptr(), channels * tensor.itemsize + gap, first, channels
+        return values + rest
+
+    return pack
+
+
+def _dense_on_a_miss(build: Build[Either, Run]) -> Build[Either, Run]:
+    """Extras are never copied, so a problem that has them needs its own kernel."""
+    either = copying_slices_on_a_miss(build)
+
+    @wraps(build)
+    def choose(problem: Either, options: BuildOptions) -> Plan[Run]:
+        return (build if problem.has_extras else either)(problem, options)
+
+    return choose
+
+
+@_dense_on_a_miss
 def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
     kernel, shape, dtype = launchable(problem, options), problem.output_shape, problem.dtype
     empty, launch, pitched = kernel.gpu.empty, kernel.launch, problem.pitched
     strides, image = strides_of(problem, shape), image_of(problem)
-    reserve_shape = (problem.reserve_bytes,)
+    reserve_shape, pack_extras = (problem.reserve_bytes,), _extras_packer(problem)
 
     def run(
         input: Tensor,
         residual: Tensor | None,
         norms: tuple[Norm, ...],
+        extras: Extras = NO_EXTRAS,
         *,
         out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -97,13 +140,14 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
             *(pack_norm(norms[1]) if len(norms) == 2 else NO_NORM),
             *image,
             *(gaps_of(input, residual, out) if pitched else (0, 0, 0)),
+            *pack_extras(extras),
         )
         return output, reserve
 
     return kernel.plan(run)
 
 
-@copying_slices_on_a_miss
+@_dense_on_a_miss
 def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
     kernel, shape, dtype = launchable(problem, options), problem.shape, problem.dtype
     empty, launch, pitched = kernel.gpu.empty, kernel.launch, problem.pitched
@@ -113,6 +157,7 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
     no_tensors, rest = (0,) * (2 - tensors), (0,) * (4 - vectors) + image_of(problem)
     # Up to four windows read each pooled gradient, so two of them are added beforehand.
     adds_first = problem.epilogue.pool is not None and problem.two_gradients
+    pack_extras = _extras_packer(problem)
 
     def run(
         grads: tuple[Tensor, ...],
@@ -122,6 +167,7 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
         output: Tensor | None,
         weights: Sequence[Tensor | None],
         means: Tensor | None = None,
+        extras: Extras = NO_EXTRAS,
         *,
         out: Tensor | None = None,
     ) -> list[Tensor]:
@@ -145,6 +191,7 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
             *map(Tensor.data_ptr, results[tensors:]),
             *rest,
             *(gaps_of(grads[0], grads[-1], input, residual, output, out) if pitched else (0,) * 6),
+            *pack_extras(extras),
         )
         return results
 

@@ -15,7 +15,7 @@ from ..cudnn import Buffers, aligned
 from ..layout import new_tensor, new_vector
 from ..operands import Norm
 from .graphs import Either, graph, is_fused
-from .problem import Gradient, Normalize, NormBackward, NormForward
+from .problem import NO_EXTRAS, Extras, Gradient, Normalize, NormBackward, NormForward
 from .reference import stored_statistics
 
 
@@ -43,6 +43,7 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
         input: Tensor,
         residual: Tensor | None,
         norms: tuple[Norm, ...],
+        extras: Extras = NO_EXTRAS,
         *,
         out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -87,6 +88,7 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
         output: Tensor | None,
         weights: Sequence[Tensor | None],
         means: Tensor | None = None,
+        extras: Extras = NO_EXTRAS,
         *,
         out: Tensor | None = None,
     ) -> list[Tensor]:

@@ -65,7 +65,8 @@ class Geometry:
     def __init__(self, work: Work, schedule: Schedule, limits: Limits) -> None:
         _check(work, schedule, limits)
         self._work, self.schedule = work, schedule
-        tiling, norms = work.tiling, len(work.problem.sources)
+        # The sum for learned slopes takes a norm's room.
+        tiling, norms = work.tiling, len(work.problem.sources) + work.problem.epilogue.learned_slope
         slice_channels, group_size = schedule.slice_channels, schedule.group_size
 
         self.width = tiling.width(slice_channels)
@@ -113,7 +114,7 @@ class Geometry:
         divisors = tiling.row_vectors, self.width, schedule.group_size, tiling.plane, channels
         return GEOMETRY.packer.pack(
             *(tiling.row_vectors, problem.numel // tiling.lanes),
-            *(number for divisor in divisors for number in _divider(divisor)),
+            *(number for divisor in divisors for number in divider(divisor)),
             *(problem.channels, tiling.plane, tiling.fold),
             *(schedule.slice_channels, self.slices),
             *(self.width, self.height),
@@ -136,7 +137,7 @@ class Geometry:
         return max(sharers, 1).bit_length() - 1
 
 
-def _divider(divisor: int) -> tuple[int, int]:
+def divider(divisor: int) -> tuple[int, int]:
     """m and s such that n // divisor == ((n * m >> 32) + n) >> s for every n below 2**31."""
     shift = (divisor - 1).bit_length()
     return (2**32 * (2**shift - divisor) // divisor + 1) % 2**32, shift

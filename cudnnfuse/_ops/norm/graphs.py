@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ..._runtime import Refusal
 from ..._runtime.cudnn.builder import Builder, Node
 from ..._runtime.cudnn.engines import Graph
 from ..epilogue.cudnn import EpilogueNodes
@@ -16,6 +17,8 @@ Either = NormProblem[Any]
 
 
 def graph(problem: Either) -> Graph:
+    if problem.pieces:
+        raise Refusal("its batch-norm graphs have one output, and take one gradient")
     epilogue = EpilogueNodes(problem.epilogue, problem.gate)
     is_backward = problem.direction == "backward"
     reduces = is_backward and problem.stage != "apply" and not _is_all_fused(problem)

@@ -274,7 +274,7 @@ class NormOp(Op):
 
     def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
         at = len(results) - 2 * len(self.norms)
-        residual = results[1] if at == 2 else grads[0] if self.problem.epilogue.residual else None
+        residual = results[1] if at == 2 else grads[0] if self.problem.epilogue.adds else None
         gradients = [results[0], residual]
         for norm in self.norms:
             weight, bias_grad = norm.weight, results[at + 1]

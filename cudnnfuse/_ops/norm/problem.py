@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -19,12 +19,34 @@ Stage = Literal["whole", "sums", "apply"]
 """A pass is split into "sums" and "apply" when its per-channel sums come from elsewhere."""
 
 
+MOST_PIECES = 2
+
+
+class Piece(NamedTuple):
+    """Some of the channels of a result or a gradient, as a channels-last tensor of their own."""
+
+    tensor: Tensor
+    first_channel: int = 0
+
+
+class Extras(NamedTuple):
+    """The operands that only some problems have. Vectors are dense, and in the compute dtype."""
+
+    sample_scale: Tensor | None = None
+    slopes: Tensor | None = None
+    pieces: tuple[Piece, ...] = ()
+
+
+NO_EXTRAS = Extras()
+
+
 class Normalize(Protocol):
     def __call__(
         self,
         input: Tensor,
         residual: Tensor | None,
         norms: tuple[Norm, ...],
+        extras: Extras = NO_EXTRAS,
         *,
         out: Tensor | None = None,
     ) -> Sequence[Tensor]:
@@ -41,6 +63,7 @@ class Gradient(Protocol):
         output: Tensor | None,
         weights: Sequence[Tensor | None],
         means: Tensor | None = None,
+        extras: Extras = NO_EXTRAS,
         *,
         out: Tensor | None = None,
     ) -> list[Tensor]:
@@ -58,6 +81,9 @@ class NormProblem(Problem[Run]):
     source: Source = "batch"
     epilogue: Epilogue = Epilogue()  # noqa: RUF009
     stage: Stage = "whole"
+    # Forward writes one piece besides its output, and backward adds pieces to its gradient.
+    # Around a pool they are of its input.
+    pieces: int = 0
 
     @property
     def op(self) -> str:
@@ -66,7 +92,19 @@ class NormProblem(Problem[Run]):
     @property
     def pattern(self) -> str:
         norms = ["scale" if source == "given" else "bn" for source in self.sources]
-        return "+".join(norms + self.epilogue.words())
+        norms[1:1] = ["mul"] * self.epilogue.sample_scale
+        words = norms + self.epilogue.words()
+        words[-1:-1] = ["skip"] * self.skips_pool
+        return "+".join(words)
+
+    @property
+    def skips_pool(self) -> bool:
+        """Whether the pool's input is a result too, as for a U-Net's skip connection."""
+        return self.epilogue.pool is not None and self.pieces > 0
+
+    @property
+    def has_extras(self) -> bool:
+        return self.epilogue.has_steps or self.pieces > 0
 
     @cached_property
     def output_shape(self) -> tuple[int, ...]:
@@ -97,7 +135,8 @@ class NormProblem(Problem[Run]):
 
     @cached_property
     def reserve(self) -> ReserveLayout:
-        return ReserveLayout(self, len(self.sources), self.gate, self.epilogue.pool is not None)
+        pools = self.epilogue.pool is not None
+        return ReserveLayout(self, len(self.sources), self.gate, pools, not self.skips_pool)
 
     @property
     def reserve_bytes(self) -> int:
@@ -106,15 +145,26 @@ class NormProblem(Problem[Run]):
     def own_fields(self) -> Fields:
         frozen = {"statistics": "running"} if self.source == "running" else {}
         stage = {} if self.stage == "whole" else {"stage": self.stage}
-        return self.epilogue.fields() | frozen | stage
+        pieces = {"pieces": self.pieces} if self.pieces else {}
+        return self.epilogue.fields() | frozen | stage | pieces
 
     def remarks(self) -> list[str]:
         stage = [f"{self.stage} alone"] * (self.stage != "whole")
-        return ["frozen"] * ("running" in self.sources) + stage + super().remarks()
+        pieces = [f"{self.pieces} more in pieces"] * (self.pieces > 0)
+        return ["frozen"] * ("running" in self.sources) + stage + pieces + super().remarks()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NormForward(NormProblem[Normalize]):
+    cat: bool = False  # its full-size result goes straight into a concatenation
+
+    @property
+    def pattern(self) -> str:
+        return super().pattern + "+cat" * self.cat
+
+    def own_fields(self) -> Fields:
+        return super().own_fields() | ({"cat": True} if self.cat else {})
+
     @cached_property
     def keeps_strides(self) -> bool:
         """On a GPU, torch's norm and ReLU6 hand on the strides of images that fit both formats."""
@@ -123,7 +173,9 @@ class NormForward(NormProblem[Normalize]):
         return is_image and fits_both_formats(self.shape) and self.epilogue in steps
 
     def backward(self, two_gradients: bool = False) -> "NormBackward":
-        return NormBackward(**self.replace(stage="whole").values(), two_gradients=two_gradients)
+        values = self.replace(stage="whole").values()
+        del values["cat"]
+        return NormBackward(**values, two_gradients=two_gradients)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -135,14 +187,15 @@ class NormBackward(NormProblem[Gradient]):
     @cached_property
     def tensor_gradients(self) -> int:
         """The input's, and the residual's unless that is the incoming one unchanged."""
-        residual = self.epilogue.residual
-        is_unchanged = residual == "plain" and self.gate == "open" and not self.two_gradients
-        return 0 if self.stage == "sums" else 1 if residual is None or is_unchanged else 2
+        epilogue = self.epilogue
+        is_ungated = epilogue.post_add or (epilogue.residual == "plain" and self.gate == "open")
+        is_unchanged = is_ungated and not (self.two_gradients or self.pieces)
+        return 0 if self.stage == "sums" else 2 if epilogue.adds and not is_unchanged else 1
 
     @property
     def vector_gradients(self) -> int:
-        """The weight's and the bias's, for each norm in turn."""
-        return 0 if self.stage == "apply" else 2 * len(self.sources)
+        """The weight's and the bias's, for each norm in turn, then any learned slopes'."""
+        return 0 if self.stage == "apply" else 2 * len(self.sources) + self.epilogue.learned_slope
 
     @cached_property
     def halves(self) -> tuple["NormBackward", "NormBackward"]:

@@ -11,13 +11,13 @@ from torch import Tensor
 from ..._runtime import BuildOptions, Plan
 from ..._torch_private import is_plain_tensor
 from .. import formulas, running
-from ..epilogue import Activation, Window
+from ..epilogue import NO_STEPS, Activation, Steps, Window
 from ..epilogue import reference as encodings
 from ..formulas import channel_sum, per_channel, widened
 from ..layout import new_tensor
 from ..operands import Norm
 from ..samples import Sampler
-from .problem import Gradient, Normalize, NormBackward, NormForward
+from .problem import NO_EXTRAS, Extras, Gradient, Normalize, NormBackward, NormForward, Piece
 
 Statistics = tuple[Tensor, Tensor]
 """Mean and inverse standard deviation."""
@@ -52,10 +52,31 @@ def _statistics(norm: Norm, input: Tensor, updates: list[Any]) -> Statistics:
     return mean, (var + norm.eps).rsqrt()
 
 
+def _scaled(value: Tensor, sample_scale: Tensor | None) -> Tensor:
+    return (
+        value
+        if sample_scale is None
+        else value * sample_scale.view(len(value), *[1] * (value.dim() - 1))
+    )
+
+
+def _sloped(value: Tensor, other: Tensor, slopes: Tensor) -> Tensor:
+    """`other`, times the slope where the value is not positive."""
+    return torch.where(value > 0, other, other * per_channel(slopes, value))
+
+
+def _activated(value: Tensor, activation: Activation, slopes: Tensor | None) -> Tensor:
+    return activation.apply(value) if slopes is None else _sloped(value, value, slopes)
+
+
 def _preactivation(
-    input: Tensor, residual: Tensor | None, norms: Sequence[Norm], statistics: list[Statistics]
+    input: Tensor,
+    residual: Tensor | None,
+    norms: Sequence[Norm],
+    statistics: list[Statistics],
+    sample_scale: Tensor | None = None,
 ) -> Tensor:
-    total = formulas.normalized(input, norms[0], *statistics[0])
+    total = _scaled(formulas.normalized(input, norms[0], *statistics[0]), sample_scale)
     if residual is None:
         return total
     return total + (
@@ -69,6 +90,7 @@ def composite(
     norms: tuple[Norm, ...],
     activation: Activation,
     pool: Window | None,
+    steps: Steps = NO_STEPS,
 ) -> Tensor:
     """The whole op, for exporters and function transforms to differentiate."""
     if any(norm.group is not None for norm in norms):
@@ -78,7 +100,9 @@ def composite(
         _statistics(n, x, updates)
         for n, x in zip(norms, (input, residual)[: len(norms)], strict=True)
     ]
-    output = activation.apply(_preactivation(input, residual, norms, statistics)).to(input.dtype)
+    value = _preactivation(input, residual, norms, statistics, steps.sample_scale)
+    value = _activated(value, activation, steps.slopes)
+    output = (value if steps.post_add is None else value + steps.post_add).to(input.dtype)
     for norm, mean, var, count in updates:
         running.update(running.counted_once(norm), mean, var, count)
     return output if pool is None else F.max_pool2d(output, pool.size, pool.stride, pool.padding)
@@ -89,18 +113,24 @@ def _normalize(
     input: Tensor,
     residual: Any,
     norms: tuple[Norm, ...],
+    extras: Extras = NO_EXTRAS,
     *,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    layout, (_, activation, pool) = problem.reserve, problem.epilogue
+    layout, (_, activation, pool, *_) = problem.reserve, problem.epilogue
+    residual, post_add = (None, residual) if problem.epilogue.post_add else (residual, None)
     reserve = layout.allocate().zero_()
     updates: list[Any] = []
     statistics = [
         _statistics(n, x, updates)
         for n, x in zip(norms, (input, residual)[: len(norms)], strict=True)
     ]
-    value = _preactivation(input, residual, norms, statistics)
-    result = activation.apply(value)
+    value = _preactivation(input, residual, norms, statistics, extras.sample_scale)
+    result = _activated(value, activation, extras.slopes)
+    if post_add is not None:
+        result = result + post_add
+    for tensor, first in extras.pieces:
+        tensor.copy_(result.narrow(1, first, tensor.shape[1]))
     for saved, pair in zip(layout.statistics(reserve), statistics, strict=True):
         saved.copy_(torch.stack(pair))
     layout.keep_biases(reserve, norms)
@@ -108,7 +138,8 @@ def _normalize(
         layout.mask(reserve).copy_(encodings.pack_mask(activation.row.passes(value)))
     if pool:
         result, winners, places = encodings.max_pool(result, input, pool)
-        layout.winners(reserve).copy_(winners)
+        if not problem.skips_pool:
+            layout.winners(reserve).copy_(winners)
         layout.places(reserve).copy_(places)
     output = (new_tensor(problem, problem.output_shape) if out is None else out).copy_(result)
     for update in updates:
@@ -125,12 +156,13 @@ def gradient(
     output: Any,
     weights: Sequence[Tensor | None],
     means: Tensor | None = None,
+    extras: Extras = NO_EXTRAS,
     *,
     out: Tensor | None = None,
     norms: tuple[Norm, ...] = (),
 ) -> list[Tensor]:
     """Given forward's `norms`, its results can be differentiated again."""
-    layout, (_, activation, pool) = problem.reserve, problem.epilogue
+    layout, (_, activation, pool, *_) = problem.reserve, problem.epilogue
     tensors = [
         widened(tensor) for tensor in (input, residual)[: len(weights)] if tensor is not None
     ]
@@ -144,12 +176,20 @@ def gradient(
     grad = widened(grads[0] + grads[1] if problem.two_gradients else grads[0])
     if pool:
         grad = encodings.unpool(grad, layout.places(reserve), input, pool)
+    if extras.pieces:
+        grad = widened(sum(map(partial(_padded, problem), extras.pieces), grad).to(problem.dtype))
+    arrived, slope_grads = grad, []
     if problem.gate == "mask":
         grad = activation.gated(grad, encodings.unpack_mask(layout.mask(reserve), input))
     elif problem.gate == "output":
         grad = activation.gradient(grad, output)
     elif problem.gate == "input":
-        grad = activation.gradient(grad, _preactivation(input, residual, norms, statistics))
+        value = _preactivation(input, residual, norms, statistics, extras.sample_scale)
+        if extras.slopes is None:
+            grad = activation.gradient(grad, value)
+        else:
+            slope_grads.append(channel_sum(torch.where(value > 0, 0.0, grad * value)))
+            grad = _sloped(value, grad, extras.slopes)
 
     vectors: list[Tensor] = []
     results: list[Tensor] = []
@@ -157,17 +197,24 @@ def gradient(
         zip(norms, tensors, statistics, strict=True)
     ):
         unit = (tensor - per_channel(mean, tensor)) * per_channel(invstd, tensor)
+        own = grad if index else _scaled(grad, extras.sample_scale)
         if means is None:
-            vectors += channel_sum(grad * unit), channel_sum(grad)
+            vectors += channel_sum(own * unit), channel_sum(own)
             slope, level = (total / max(problem.per_channel, 1) for total in vectors[-2:])
         else:
             slope, level = means[2 * index : 2 * index + 2]
-        centred = grad
+        centred = own
         if norm.source == "batch":
-            centred = grad - per_channel(level, tensor) - unit * per_channel(slope, tensor)
+            centred = own - per_channel(level, tensor) - unit * per_channel(slope, tensor)
         results.append(centred * per_channel(formulas.scale_of(norm, invstd), tensor))
-    results = [*results, grad][: problem.tensor_gradients]
-    return [*map(partial(_rounded, problem), results, (out, None)), *vectors]
+    results = [*results, arrived if problem.epilogue.post_add else grad][: problem.tensor_gradients]
+    return [*map(partial(_rounded, problem), results, (out, None)), *vectors, *slope_grads]
+
+
+def _padded(problem: NormBackward, piece: Piece) -> Tensor:
+    tensor, before = piece
+    after = problem.channels - before - tensor.shape[1]
+    return F.pad(tensor, [0, 0] * (tensor.dim() - 2) + [before, after])
 
 
 def _rounded(problem: NormBackward, result: Tensor, out: Tensor | None) -> Tensor:
@@ -193,19 +240,30 @@ def _standing_for(operand: Tensor | None, copy: Any) -> Any:
 def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
     sampler, epilogue = Sampler(problem), problem.epilogue
     input = sampler.data(problem.shape)
-    residual: Any = sampler.data(problem.shape) if epilogue.residual else None
+    residual: Any = sampler.data(problem.shape) if epilogue.adds else None
     norms = [sampler.norm(source) for source in problem.sources]
+    # Small multiples of a half keep the activation's argument exact.
+    halves = (
+        torch.arange(problem.shape[0], dtype=problem.compute_dtype, device=input.device) % 3 / 2
+    )
+    extras = Extras(
+        halves + 0.5 if epilogue.sample_scale else None,
+        sampler.vector() if epilogue.learned_slope else None,
+        tuple(Piece(sampler.data(problem.shape)) for _ in range(problem.pieces)),
+    )
+    rest = [extras] * problem.has_extras
     if isinstance(problem, NormForward):
         for at, tensor in enumerate((input, residual)[: len(norms)]):
             if problem.stage == "apply" and norms[at].source == "batch":
                 norms[at] = norms[at]._replace(moments=formulas.moments(tensor)[None])
-        return input, residual, tuple(norms)
+        return input, residual, tuple(norms), *rest
     # Mean 0 and deviation 1 keep the activation's argument exact, and these biases off any kink.
     weights = [sampler.positive_vector() for _ in norms]
     given = tuple(Norm("given", weight, torch.full_like(weight, 1 / 256)) for weight in weights)
     values = {key: value for key, value in problem.values().items() if key != "two_gradients"}
     out = sampler.data(problem.output_shape)
-    output, reserve = _normalize(NormForward(**values), input, residual, given, out=out)
+    operands = input, residual, given, extras._replace(pieces=())
+    output, reserve = _normalize(NormForward(**values), *operands, out=out)
     return (
         tuple(sampler.data(problem.output_shape, 0.5) for _ in range(1 + problem.two_gradients)),
         reserve,
@@ -214,4 +272,5 @@ def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
         output if problem.gate == "output" else None,
         weights,
         sampler.vector(2 * len(norms)) if problem.stage == "apply" else None,
+        *rest,
     )

@@ -22,16 +22,19 @@ class ReserveLayout:
     - with an "input" gate, each norm's bias, which may be updated before backward runs;
     - with a "mask" gate, one bit per element in memory order, least significant bit first;
     - with a max-pool, the input value that won each window, then a byte for its place there.
+      Where backward reads the whole input anyway, only the places.
     """
 
-    def __init__(self, problem: Problem[Any], norms: int, gate: Gate, pools: bool) -> None:
+    def __init__(
+        self, problem: Problem[Any], norms: int, gate: Gate, pools: bool, has_winners: bool = True
+    ) -> None:
         self._problem, self._norms, self._has_biases = problem, norms, gate == "input"
         vector_bytes = _aligned(problem.channels * problem.compute_dtype.itemsize)
         self.statistics_bytes = 2 * norms * vector_bytes
         self.vectors_bytes = (2 + self._has_biases) * norms * vector_bytes
         mask_bytes = problem.numel // 8 if gate == "mask" else 0
         windows = math.prod(problem.output_shape) if pools else 0
-        self.places_offset = self.vectors_bytes + windows * problem.dtype.itemsize
+        self.places_offset = self.vectors_bytes + has_winners * windows * problem.dtype.itemsize
         self.total_bytes = self.places_offset + windows + mask_bytes
 
     def allocate(self) -> Tensor:

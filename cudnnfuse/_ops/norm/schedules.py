@@ -160,9 +160,7 @@ class _Estimate:
         """The schedule, with the settings that follow from what fits on chip."""
         work, schedule = self._work, self._geometry.schedule
         has_next_slice = self._geometry.slices > self._geometry.groups
-        has_unread_residual = (
-            work.problem.direction == "forward" and work.problem.epilogue.residual is not None
-        )
+        has_unread_residual = work.problem.direction == "forward" and work.problem.epilogue.adds
         prefetches = work.sums and (has_next_slice or has_unread_residual)
         return schedule._replace(
             prefetch_steps=_PREFETCH_STEPS if prefetches else 0,

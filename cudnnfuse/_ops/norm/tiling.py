@@ -48,7 +48,8 @@ def _channels_last(problem: NormProblem[Any], lanes: int, plane: int) -> Tiling 
         unit = 8 if problem.gate == "mask" else lanes
         return Tiling("Columns", lanes, channels // lanes, rows, slice_unit=unit)
     fold = lanes // math.gcd(channels, lanes)
-    if problem.epilogue.pool or problem.pitched or rows % fold or channels > _MOST_FOLDED_CHANNELS:
+    needs_own_rows = problem.epilogue.pool or problem.pitched or problem.epilogue.sample_scale
+    if needs_own_rows or problem.pieces or rows % fold or channels > _MOST_FOLDED_CHANNELS:
         return None
     return Tiling("Interleaved", lanes, fold * channels // lanes, rows // fold, 1, fold, channels)
 
@@ -56,7 +57,8 @@ def _channels_last(problem: NormProblem[Any], lanes: int, plane: int) -> Tiling 
 def _channels_first(problem: NormProblem[Any], lanes: int, plane: int) -> Tiling | None:
     batch, channels = problem.shape[:2]
     if plane % lanes == 0 and plane // lanes >= _FEWEST_PLANE_VECTORS:
-        if lanes == 1 and (images := math.gcd(batch, _MOST_GATHERED_LANES)) > 1:
+        images = math.gcd(batch, _MOST_GATHERED_LANES)
+        if lanes == 1 and images > 1 and not problem.epilogue.sample_scale:
             return Tiling("OddPlanes", images, plane, batch // images * plane)
         return Tiling("Planes", lanes, plane // lanes, batch * plane // lanes)
     unit = lanes // math.gcd(plane, lanes)

@@ -1,6 +1,7 @@
 """Which instance of the kernel templates serves a problem, and the structs that it takes."""
 
 import math
+from struct import Struct
 
 import torch
 
@@ -9,13 +10,24 @@ from ..._runtime.cuda.structs import CStruct
 from ..cuda import NORM
 from ..epilogue.description import BRANCHES
 from .geometry import COEFFICIENTS, GEOMETRY
+from .problem import MOST_PIECES, NormBackward
 from .tiling import MOST_THREADS
 from .work import Work
 
-_ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32"}
+ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32"}
 
 IMAGE = CStruct(
     "Image", places_offset="Q", height="I", width="I", pooled_height="I", pooled_width="I"
+)
+PIECE = CStruct("Piece", data="Q", pitch="Q", first_channel="I", channels="I")
+DIVISOR = CStruct("Divisor", value="Q", of_32_bits="2I")
+EXTRAS = CStruct(
+    "Extras",
+    sample_scale="Q",
+    slopes="Q",
+    pieces=MOST_PIECES * PIECE.format,
+    sample_rows=DIVISOR.format,
+    line_rows=DIVISOR.format,
 )
 OPERANDS = {
     "forward": CStruct(
@@ -27,6 +39,7 @@ OPERANDS = {
         norms=2 * NORM.format,
         image=IMAGE.format,
         gaps="3I",
+        extras=EXTRAS.format,
     ),
     "backward": CStruct(
         "BackwardOperands",
@@ -44,7 +57,12 @@ OPERANDS = {
         tensor_gaps="2I",
         output_gap="I",
         input_grad_gap="I",
+        extras=EXTRAS.format,
     ),
+}
+WITHOUT_EXTRAS = {  # zeros in their place, which cost a launch no time to pack
+    direction: Struct(f"{operands.format.removesuffix(EXTRAS.format)}0Q{EXTRAS.packer.size}x")
+    for direction, operands in OPERANDS.items()
 }
 _CONSTANTS = f"static_assert(kMostThreads == {MOST_THREADS} && kCoefficients == {COEFFICIENTS});\n"
 
@@ -55,17 +73,20 @@ def variant_for(work: Work) -> Variant:
     epilogue, activation_check = problem.epilogue.in_cpp(problem.gate)
     largest = max(problem.numel, math.prod(problem.output_shape))
     indexed_together = 1 if tiling.kind == "OddPlanes" else tiling.lanes
+    two_gradients = isinstance(problem, NormBackward) and problem.two_gradients
     arguments = (
-        _ELEMENTS[problem.dtype],
+        ELEMENTS[problem.dtype],
         str(tiling.lanes),
         tiling.kind,
         "u32" if largest // indexed_together < 2**31 else "u64",
         BRANCHES[problem.source],
         epilogue,
         f"Stage::k{problem.stage.title()}",
-        str(work.gradients == 2 and not problem.epilogue.pool).lower(),
+        str(two_gradients and not problem.epilogue.pool).lower(),
         str(problem.pitched).lower(),
+        *[str(problem.pieces)] * (problem.pieces > 0),
     )
-    checks = "".join(each.checks for each in (GEOMETRY, NORM, IMAGE, OPERANDS[direction]))
+    structs = GEOMETRY, NORM, IMAGE, PIECE, DIVISOR, EXTRAS, OPERANDS[direction]
+    checks = "".join(each.checks for each in structs)
     kernel = f"{direction}<Op<{', '.join(arguments)}>>"
     return Variant(f"{direction}.cuh", kernel, checks + _CONSTANTS + activation_check)

@@ -25,10 +25,13 @@ class Work(NamedTuple):
     @classmethod
     def of(cls, problem: NormProblem[Any]) -> "Work":
         batch_norms = problem.sources.count("batch")
-        gradients = 1 + problem.two_gradients if isinstance(problem, NormBackward) else 0
+        gradients = 0
+        if isinstance(problem, NormBackward):
+            gradients = 1 + problem.two_gradients + problem.pieces
         sums = problem.stage != "apply" and gradients + batch_norms > 0
         held = 2 + problem.keeps_residual if gradients else batch_norms
-        reads_twice = problem.stage == "whole" and batch_norms > 0 and not problem.epilogue.pool
+        by_windows = problem.epilogue.pool and not (gradients and problem.skips_pool)
+        reads_twice = problem.stage == "whole" and batch_norms > 0 and not by_windows
         return cls(problem, tiling_for(problem), sums, gradients, held if reads_twice else 0)
 
     @property
@@ -39,14 +42,14 @@ class Work(NamedTuple):
     def tensors_read(self) -> int:
         problem = self.problem
         if not self.gradients:
-            return 1 + (problem.epilogue.residual is not None)
+            return 1 + problem.epilogue.adds
         return 1 + self.gradients + problem.keeps_residual + (problem.gate == "output")
 
     @property
     def tensors_written(self) -> int:
         if isinstance(self.problem, NormBackward):
             return self.problem.tensor_gradients
-        return int(self.problem.stage != "sums")
+        return (self.problem.stage != "sums") + self.problem.pieces
 
     @property
     def stashed_vector_bytes(self) -> int:
@@ -60,7 +63,7 @@ class Work(NamedTuple):
     def phase_rows(self) -> tuple[int, int]:
         """Rows that are summed, and rows that are applied."""
         problem, rows = self.problem, self.tiling.rows
-        if problem.epilogue.pool is None:
+        if problem.epilogue.pool is None or (self.gradients and problem.skips_pool):
             return rows, rows
         pooled = math.prod(problem.output_shape) // problem.channels
         return (pooled, rows) if problem.direction == "backward" else (rows, pooled)

@@ -1,5 +1,6 @@
 """What nodes may do to tensors besides reading them. Where in doubt, the answer is the safe one."""
 
+import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -82,6 +83,13 @@ def is_barrier(node: Node) -> bool:
     return _is_run_for_its_effect(node) or _is_opaque(node) or writes_argument
 
 
+def may_switch_mode(node: Node) -> bool:
+    """For a graph that passes have worked on: their own calls switch nothing."""
+    is_own = (getattr(node.target, "__module__", None) or "").startswith("cudnnfuse.")
+    is_harmless = is_own or node.target is operator.getitem or is_usage_log(node)
+    return _is_run_for_its_effect(node) and not is_harmless
+
+
 def only_reads(node: Node, tensor: Node) -> bool:
     """True if the node neither changes the tensor nor hands on a way to reach it."""
     if not may_alias(node.all_input_nodes, [tensor]):
@@ -128,7 +136,7 @@ def obstacle_to_delay(node: Node, until: Node) -> Node | None:
     between = node.next
     while between is not until:
         if (
-            _is_run_for_its_effect(between)
+            (_is_run_for_its_effect(between) and not is_usage_log(between))
             or overwritten_inputs(between)
             or may_alias(between.all_input_nodes, buffers)
             or (buffers and any(map(_could_be_a_buffer, between.all_input_nodes)))
@@ -137,6 +145,16 @@ def obstacle_to_delay(node: Node, until: Node) -> Node | None:
             return between
         between = between.next
     return None
+
+
+def stays_until(tensor: Node, node: Node, until: Node) -> bool:
+    """True if nothing between the two nodes may change the tensor."""
+    between = node.next
+    while between is not until:
+        if overwritten_inputs(between) or not only_reads(between, tensor):
+            return False
+        between = between.next
+    return True
 
 
 def obstacle_across_ranks(node: Node, until: Node) -> Node | None:

@@ -1,6 +1,7 @@
 """Turns each batch norm into a fused call, then lets the call absorb what follows it."""
 
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..._api import registered, routing
 from ..._api.functional import check_call
 from ..._ops import IDENTITY, RELU, Norm, is_channels_last
+from ..._ops.epilogue import PRELU
 from ..dynamo import example, set_example, stands_for_plain_tensor
-from . import calls, effects, spellings
+from . import calls, effects, readers, scales, spellings
 from .calls import Call
 
 NOT_PLAIN = "an operand is a tensor subclass, is being transformed, or has a data-dependent size"
@@ -29,13 +31,25 @@ def fuse_patterns(graph: Graph) -> None:
             node.meta[_REASON] = why
         else:
             _adopt(node)
+    for node in _calls_in(graph):
+        _take_sample_scale(node)
     # Last first: of two norms that meet in an add, the later has no other norm to be moved past.
-    for node in reversed([node for node in graph.nodes if calls.is_call(node)]):
-        while isinstance(grown := _grow(node), Node):
+    for node in reversed(_calls_in(graph)):
+        while isinstance(grown := _grow(node, _STEPS), Node):
             node = grown
         node.meta[_REASON] = grown
-    for node in [node for node in graph.nodes if calls.is_call(node)]:
+    # Only the adds that are left: as a residual, the same add lets an activation follow.
+    for node in filter(_may_add_late, reversed(_calls_in(graph))):
+        if isinstance(grown := _grow(node, [_take_late_add]), Node):
+            node, grown = grown, _grow(grown, [])
+        node.meta[_REASON] = grown
+    readers.take_notes(graph)
+    for node in _calls_in(graph):
         _split_uses(node)
+
+
+def _calls_in(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if calls.is_call(node)]
 
 
 def reason(node: Node) -> str:
@@ -108,7 +122,40 @@ def _is_counter(value: Any, input: Node) -> bool:
     )
 
 
-def _grow(node: Node) -> Node | str:
+Growth = tuple[Call, list[Node]] | str | None
+"""A longer call and the nodes whose norms it holds; or why not; or None for another operation."""
+
+
+def _can_grow(call: Call) -> bool:
+    return call.pool is None and call.norms[0].source != "given"
+
+
+def _take_sample_scale(node: Node) -> None:
+    call = calls.read(node)
+    if not (call.is_bare and _can_grow(call)) or call.is_synchronised:
+        return
+    if not (product := scales.product_after(node)):
+        return
+    *between, last = product.nodes
+    if _reason_not_to_move(node, last) or not all(
+        _has_own_layout(call, each) for each in product.nodes
+    ):
+        return
+    first_reader = min(each for each in product.nodes if product.mask in each.all_input_nodes)
+    if first_reader is not last and not effects.stays_until(product.mask, first_reader, last):
+        return
+    for each in (node, *between):
+        scales.release_metadata(each, call.input)
+    calls.replace(last, call._replace(sample_scale=scales.insert_scale(product)), [node], between)
+
+
+def _has_own_layout(call: Call, result: Node) -> bool:
+    input, value = example(call.input), example(result)
+    is_dense = (value.movedim(1, -1) if is_channels_last(input) else value).is_contiguous()
+    return bool(is_dense and value.dtype == input.dtype)
+
+
+def _grow(node: Node, steps: Sequence[Callable[[Node, Call, Node], Growth]]) -> Node | str:
     """The call that also does the next node's work, now in the graph, or why there is none."""
     if any(user.op == "output" for user in node.users):
         return "its result leaves the region"
@@ -116,13 +163,16 @@ def _grow(node: Node) -> Node | str:
         return f"its result has {len(node.users)} readers"
     (user,) = node.users
     call = calls.read(node)
-    can_grow = call.pool is None and call.norms[0].source != "given"
-    grown = next(filter(None, (step(node, call, user) for step in _STEPS if can_grow)), None)
+    grown = next(filter(None, (step(node, call, user) for step in steps if _can_grow(call))), None)
     if grown is None:
         return f"`{spellings.name(user)}` follows"
     if isinstance(grown, str):
         return grown
-    if example(user).dtype != example(call.input).dtype:  # autocast may widen a result
+    return _reason_not_to_move(node, user) or calls.replace(user, *grown)
+
+
+def _reason_not_to_move(node: Node, user: Node) -> str | None:
+    if example(user).dtype != example(calls.read(node).input).dtype:  # autocast may widen a result
         return f"`{spellings.name(user)}` changes the dtype"
     if obstacle := effects.obstacle_to_delay(node, user):
         return (
@@ -134,15 +184,11 @@ def _grow(node: Node) -> Node | str:
             f"`{spellings.name(obstacle)}` comes before `{spellings.name(user)}`, and the ranks' "
             "collectives must keep their order"
         )
-    return calls.replace(user, *grown)
-
-
-Growth = tuple[Call, list[Node]] | str | None
-"""A longer call and the nodes whose norms it holds; or why not; or None for another operation."""
+    return None
 
 
 def _take_add(node: Node, call: Call, user: Node) -> Growth:
-    if not call.is_bare or not (addends := spellings.addends(user)):
+    if not call.is_affine or not (addends := spellings.addends(user)):
         return None
     return _reason_not_to_add(node, user, *addends) or _with_addend(node, user, *addends)
 
@@ -156,15 +202,41 @@ def _take_activation(node: Node, call: Call, user: Node) -> Growth:
     return call, [node]
 
 
+def _take_learned_slopes(node: Node, call: Call, user: Node) -> Growth:
+    if call.activation != IDENTITY or not (slopes := spellings.learned_slopes(user, node)):
+        return None
+    if len(call.norms) == 2 or call.is_synchronised or not stands_for_plain_tensor(example(slopes)):
+        return "a PReLU needs a plain weight, one norm and no other ranks"
+    call = call._replace(activation=PRELU, slopes=slopes)
+    if _would_save_what_changes(call, user):
+        return "backward of `prelu` would need a tensor that may yet be changed"
+    return call, [node]
+
+
+def _may_add_late(node: Node) -> bool:
+    call = calls.read(node)
+    is_plain = call.residual is None and _can_grow(call) and not call.is_synchronised
+    return is_plain and call.activation != IDENTITY and any(map(spellings.addends, node.users))
+
+
+def _take_late_add(node: Node, call: Call, user: Node) -> Growth:
+    if not (addends := spellings.addends(user)):
+        return None
+    if example(user).requires_grad and not example(node).requires_grad:
+        return "only the add's other operand needs a gradient"
+    other = addends[addends[0] is node]
+    return _reason_not_to_add(node, user, *addends) or (call._replace(post_add=other), [node])
+
+
 def _take_max_pool(node: Node, call: Call, user: Node) -> Growth:
-    if not (pool := spellings.max_pool(user)):
+    if call.has_steps or not (pool := spellings.max_pool(user)):
         return None
     if not routing.can_fuse_pool(example(call.input), example(call.residual), call.norms[0], pool):
         return "a max-pool needs channels-last data, and no add, dilation or other ranks"
     return call._replace(pool=pool), [node]
 
 
-_STEPS = (_take_add, _take_activation, _take_max_pool)
+_STEPS = (_take_add, _take_activation, _take_learned_slopes, _take_max_pool)
 
 
 def _would_save_what_changes(call: Call, activation: Node) -> bool:
@@ -208,15 +280,20 @@ def _with_addend(node: Node, add: Node, left: Node, right: Node) -> tuple[Call, 
     other = right if left is node else left
     if calls.is_call(other) and len(other.users) == 1:
         first, second, candidate = calls.read(left), calls.read(right), calls.read(other)
+        if second.sample_scale is not None:  # only the first norm can be scaled
+            first, second = second, first
         if (
-            candidate.is_bare
+            candidate.is_affine
+            and second.is_bare
+            and (first.is_bare or _has_own_layout(first, add))
             and candidate.norms[0].source != "given"
             and not effects.may_alias(first.buffers, second.buffers)
             and effects.obstacle_to_delay(other, add) is None
             and not (first.is_synchronised or second.is_synchronised)
             and effects.obstacle_across_ranks(other, add) is None
         ):
-            return Call(first.input, second.input, first.norms + second.norms), [left, right]
+            both = first._replace(residual=second.input, norms=first.norms + second.norms)
+            return both, [left, right] if first == calls.read(left) else [right, left]
     return calls.read(node)._replace(residual=other), [node]
 
 

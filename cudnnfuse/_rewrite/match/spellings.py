@@ -1,16 +1,20 @@
-"""The many ways in which a graph says batch norm, add, an activation, max-pool or convolution."""
+"""The many ways in which a graph says batch norm, or one of the operations around it."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._ops import Activation, Norm, Window
 from ..._ops.epilogue.activations import ROWS
+from ..._ops.piece.problem import FACTORS
 from ..dynamo import example, is_call_input
 from .calls import is_call
 
@@ -28,9 +32,27 @@ _CONVOLUTIONS = (
 # Methods appear in a graph by name.
 _ADDS = (operator.add, torch.add, "add")
 _ADDS_IN_PLACE = (operator.iadd, "add_")
+_PRODUCTS = (operator.mul, torch.mul, torch.multiply, "mul", "multiply")
+_PRODUCTS_IN_PLACE = (operator.imul, "mul_", "multiply_")
+_QUOTIENTS = (
+    operator.truediv,
+    torch.div,
+    torch.divide,
+    torch.true_divide,
+    "div",
+    "divide",
+    "true_divide",
+)
+_QUOTIENTS_IN_PLACE = (operator.itruediv, "div_", "divide_", "true_divide_")
+
+_CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
+_SPLITS = (torch.chunk, torch.split, torch.tensor_split, "chunk", "split", "tensor_split")
+_CHANNEL_AXES = (1, -3)  # of an image
 
 _ALWAYS_IN_PLACE = (
     *_ADDS_IN_PLACE,
+    *_PRODUCTS_IN_PLACE,
+    *_QUOTIENTS_IN_PLACE,
     F.hardtanh_,
     *(target for row in ROWS.values() for target in row.in_place),
 )
@@ -131,6 +153,28 @@ def addends(node: Node) -> tuple[Node, Node] | None:
     return (left, right) if is_plain_sum else None
 
 
+def factor(node: Node, value: Node) -> tuple[Callable[..., Any], Any] | None:
+    """`torch.mul` or `torch.div`, and the other operand, if that is what the node does to value."""
+    is_product = _target(node) in (*_PRODUCTS, *_PRODUCTS_IN_PLACE)
+    if not (is_product or _target(node) in (*_QUOTIENTS, *_QUOTIENTS_IN_PLACE)):
+        return None
+    given = _arguments(node, ("input", "other"))
+    left, right = given.pop("input", None), given.pop("other", None)
+    if is_product and right is value and overwritten(node) is None:
+        left, right = right, left
+    if left is not value or right is value or any(each is not None for each in given.values()):
+        return None
+    return torch.mul if is_product else torch.div, right
+
+
+def learned_slopes(node: Node, value: Node) -> Node | None:
+    """The weight of a PReLU of that value."""
+    if _target(node) not in (torch.prelu, "prelu"):
+        return None
+    given = _arguments(node, ("input", "weight"))
+    return given["weight"] if given["input"] is value and given["weight"] is not value else None
+
+
 def activation(node: Node) -> Activation | None:
     target = _target(node)
     if "out" in node.kwargs:
@@ -151,7 +195,7 @@ def activation(node: Node) -> Activation | None:
 
 
 def overwritten(node: Node) -> Node | None:
-    """The operand that an add or an activation writes into, and returns."""
+    """The operand that arithmetic or an activation writes into, and returns."""
     target = _target(node)
     position = _INPLACE_POSITIONS.get(target)
     asks = position is not None and (
@@ -173,6 +217,77 @@ def max_pool(node: Node) -> Window | None:
     size = given["kernel_size"]
     stride = given.get("stride") or size
     return Window(_pair(size), _pair(stride), _pair(given["padding"]), _pair(given["dilation"]))
+
+
+def concatenated(node: Node) -> list[Node]:
+    """The images whose channels the node joins. Empty for another node."""
+    if _target(node) not in _CONCATENATIONS or "out" in node.kwargs:
+        return []
+    given = _arguments(node, ("tensors", "dim"))
+    is_on_channels = given.get("axis", given.get("dim")) in _CHANNEL_AXES
+    is_listed = isinstance(given["tensors"], (list, tuple))
+    return (
+        list(given["tensors"]) if is_on_channels and is_listed and example(node).dim() == 4 else []
+    )
+
+
+def channel_split(node: Node) -> list[tuple[int, int]]:
+    """The first channel and the count of each piece, if the node cuts an image's channels up."""
+    if (
+        _target(node) not in _SPLITS
+        or _arguments(node, ("input", "sizes", "dim")).get("dim") not in _CHANNEL_AXES
+    ):
+        return []
+    counts = [piece.shape[1] for piece in example(node)]
+    is_known = all(type(count) is int and count for count in counts)
+    is_partition = is_known and sum(counts) == example(node.all_input_nodes[0]).shape[1]
+    return list(zip(accumulate(counts, initial=0), counts, strict=False)) if is_partition else []
+
+
+def channel_slice(node: Node) -> tuple[int, int] | None:
+    """The first channel and the count, if the node is `image[:, first:end]`."""
+    index = node.args[1] if _target(node) is operator.getitem else None
+    if not isinstance(index, tuple) or len(index) < 2 or len(node.all_input_nodes) > 1:
+        return None
+    batch, channels, *sides = index
+    if (
+        not isinstance(channels, slice)
+        or batch != slice(None)
+        or any(side not in (slice(None), ...) for side in sides)
+    ):
+        return None
+    picked = range(example(node.args[0]).shape[1])[channels]
+    return (picked.start, len(picked)) if picked and picked.step == 1 else None
+
+
+def nearest_upsampling(node: Node) -> tuple[Node, tuple[int, int]] | None:
+    """The image, and how often each of its pixels is repeated down and across."""
+    if _target(node) is not F.interpolate:
+        return None
+    given = _arguments(node, ("input", "size", "scale_factor", "mode"), mode="nearest")
+    small, large, scale = example(given["input"]), example(node), given.get("scale_factor")
+    if (
+        given["mode"] not in ("nearest", "nearest-exact")
+        or not isinstance(large, Tensor)
+        or large.dim() != 4
+    ):
+        return None
+    down, across = (
+        next(
+            (
+                n
+                for n in FACTORS
+                if statically_known_true(large.shape[axis] == n * small.shape[axis])
+            ),
+            0,
+        )
+        for axis in (2, 3)
+    )
+    # Any other scale moves the pixels, even where the size comes out the same.
+    is_whole = scale is None or list(
+        scale if isinstance(scale, (list, tuple)) else [scale] * 2
+    ) == [down, across]
+    return (given["input"], (down, across)) if is_whole and down * across > 1 else None
 
 
 def convolution(node: Node) -> tuple[Node, Node, Node | None, Window] | None:

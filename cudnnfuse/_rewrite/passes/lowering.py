@@ -5,25 +5,29 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from ..._api import registered, routing
+from ..._api.joins import normalize as normalize_with_steps
 from ..._ops import IDENTITY, RELU, Norm
 from ..._torch_private import group_named
 from ..match import calls, effects
 from ..match.calls import Call
-from . import convolutions
+from . import convolutions, joins
 
 
 def lower_calls(graph: Graph) -> None:
-    for node in list(filter(calls.is_call, graph.nodes)):
-        _lower(node)
+    joins.join(graph, {node: _lower(node) for node in list(filter(calls.is_call, graph.nodes))})
 
 
-def _lower(node: Node) -> None:
+def _lower(node: Node) -> Call:
     call = convolutions.with_their_sums(calls.read(node))
     twin = node.target is registered.FUSED_NORM_TWICE
     undisturbed = _is_undisturbed(call, node, twin)
     norms = tuple(_with_group_looked_up(norm, node) for norm in call.norms)
-    arguments: Any = *call._replace(norms=norms), twin, undisturbed
-    node.target, node.args = routing.normalize, arguments
+    arguments: Any = call.input, call.residual, norms, call.activation, call.pool, twin, undisturbed
+    if call.has_steps:
+        node.target, node.args = normalize_with_steps, (*arguments, call.steps)
+    else:
+        node.target, node.args = routing.normalize, arguments
+    return call
 
 
 def _is_undisturbed(call: Call, node: Node, twin: bool) -> bool:

@@ -26,6 +26,12 @@ def ends_piece(node: Node) -> bool:
     return _ENDS_PIECE in node.meta
 
 
+def hand_over_end(node: Node, heir: Node) -> None:
+    """If a piece ends with the node, let it end with the heir."""
+    if node.meta.pop(_ENDS_PIECE, False):
+        heir.meta[_ENDS_PIECE] = True
+
+
 def mark_pieces(graph: Graph) -> None:
     for node in (*ends_at_results(graph), *(_ends_for_overlap(graph) if has_other_ranks() else ())):
         node.meta[_ENDS_PIECE] = True

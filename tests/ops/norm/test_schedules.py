@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudnnfuse._ops import RELU
-from cudnnfuse._ops.norm.geometry import Geometry, Schedule, _divider
+from cudnnfuse._ops.norm.geometry import Geometry, Schedule, divider
 from cudnnfuse._ops.norm.schedules import alternatives, default_schedule
 from cudnnfuse._ops.norm.tiling import tiling_for
 from cudnnfuse._ops.norm.work import Work
@@ -129,5 +129,5 @@ def test_knobs_keep_their_stored_names():
 @settings(max_examples=500, derandomize=True, database=None)
 @given(st.integers(0, 2**31 - 1), st.integers(1, 2**31 - 1))
 def test_division_by_multiplication_is_exact(number, divisor):
-    multiplier, shift = _divider(divisor)
+    multiplier, shift = divider(divisor)
     assert (((number * multiplier >> 32) + number) % 2**32) >> shift == number // divisor

@@ -1,4 +1,5 @@
-// The steps that end an op: pool(activation(value + residual)). See description.py.
+// The steps that end an op: pool(activation(sample_scale * value + residual) + post_add).
+// See description.py.
 #pragma once
 #include "activation.cuh"
 #include "mask.cuh"
@@ -17,7 +18,8 @@ struct MaxPool {
   static constexpr int kPlaces = kHeight * kWidth;
 };
 
-template <Branch kResidual_, class Activation_, Gate kGate_, class Pool_>
+template <Branch kResidual_, class Activation_, Gate kGate_, class Pool_,
+          bool kScalesSamples_ = false, bool kAddsAfter_ = false, bool kLearnsSlope_ = false>
 struct Epilogue {
   using Activation = Activation_;
   using Pool = Pool_;
@@ -27,6 +29,9 @@ struct Epilogue {
   static constexpr bool kPools = Pool::kPlaces > 0;
   static constexpr bool kHasResidual = kResidual != Branch::kAbsent;
   static constexpr bool kPlainResidual = kResidual == Branch::kPlain;
+  static constexpr bool kScalesSamples = kScalesSamples_;
+  static constexpr bool kAddsAfter = kAddsAfter_;  // the addend comes in the residual's place
+  static constexpr bool kLearnsSlope = kLearnsSlope_;
 
   // Activates a vector's values in place, and returns their bits of the mask, if there is one.
   template <int kLanes>

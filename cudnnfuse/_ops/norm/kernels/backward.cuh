@@ -3,8 +3,10 @@
 // With g the gradient behind the activation, a batch norm's input gets
 //   scale * (g - mean(g) - (x - mean) * invstd^2 * mean(g * (x - mean))),
 // which takes the same two phases as forward. A frozen norm's gets scale * g, in one.
+// A scale for each sample multiplies the first norm's g, and not the residual's.
 #pragma once
 #include "coefficients.cuh"
+#include "extras.cuh"
 #include "group.cuh"
 #include "pool.cuh"
 
@@ -19,9 +21,10 @@ struct BackwardOperands {
   const float* weights[2];
   struct {
     float *weight, *bias;
-  } norm_grads[2];
+  } norm_grads[2];  // learned slopes take the place of a second norm's weight
   Image image;
   u32 grad_gaps[2], tensor_gaps[2], output_gap, input_grad_gap;
+  Extras extras;
 };
 
 template <class Op>
@@ -35,21 +38,28 @@ class Backward {
   static constexpr Gate kGate = Op::kGate;
 
   static constexpr bool kWhole = Op::kStage == Stage::kWhole;
-  static constexpr bool kOnePass = kWhole && Op::kBatchNorms == 0 && !Op::kPools;
+  static constexpr bool kOnlyPools = Op::kPools && !Op::kSkipsPool;
+  static constexpr bool kOnePass = kWhole && Op::kBatchNorms == 0 && !kOnlyPools;
   static constexpr bool kTwoPasses = kWhole && !kOnePass;
   static constexpr int kTensors =
       kNorms == 2 || (Op::kHasResidual && kGate == Gate::kInput) ? 2 : 1;
-  static constexpr int kReads = kTensors + 1 + Op::kTwoGradients + (kGate == Gate::kOutput);
+  static constexpr int kGradients = 1 + Op::kTwoGradients + Op::kPieces;
+  static constexpr int kReads = kTensors + kGradients + (kGate == Gate::kOutput);
   static constexpr bool kPassesGradOn =
-      Op::kPlainResidual && (kGate != Gate::kOpen || Op::kTwoGradients);
+      Op::kPlainResidual && (kGate != Gate::kOpen || kGradients > 1);
   // Where gating only selects, the first pass's g is exact in the element type. It is then kept in
   // place of what it came from: in the stash, and in the residual's gradient, which is g itself.
   static constexpr bool kKeepsGated = kTwoPasses && Activation::kSelects;
   static constexpr bool kRereadsGated = kKeepsGated && kPassesGradOn;
+  // What was added after the activation gets the gradients' sum, which is then one read, not many.
+  static constexpr bool kPassesSumOn = Op::kAddsAfter && kGradients > 1;
+  static constexpr bool kRereadsOwn = kRereadsGated || kPassesSumOn;
 
   struct Item {
-    Vec tensors[2], grads[2], output;
+    Vec tensors[2], grads[kGradients], output;
     u32 mask_byte;
+    float sample_scale;
+    WindowShare<Op> window;
   };
 
   struct Saved {  // one channel
@@ -62,7 +72,7 @@ class Backward {
   const BackwardOperands& io;
   const int slice;
   const Tile tile;
-  const BlockGroup<Tile, kLanes, kNorms> group;
+  const BlockGroup<Tile, kLanes, kNorms + Op::kLearnsSlope> group;
   const Stash<Vec, kTensors + 1> stash;
   const Reserve<Op> reserve;
   const Mask<kLanes> mask;
@@ -89,7 +99,7 @@ class Backward {
     }
     if (!g.applies) return;
     if (Op::kStage != Stage::kApply && (kTwoPasses || tile.rank == 0)) collect();
-    if constexpr (Op::kPools) {
+    if constexpr (kOnlyPools) {
       const Coefficients<Op> coefficients(g, tile);
       Pooling<Op>(g, io.image, slice, reserve)
           .backward(io.tensors[0], io.tensor_gaps[0], io.grads[0], io.grad_gaps[0],
@@ -99,7 +109,7 @@ class Backward {
                       write_gradients(at, row, item, grad, coefficients);
                     });
     } else if constexpr (kTwoPasses || Op::kStage == Stage::kApply) {
-      apply(Coefficients<Op>(g, tile));
+      apply(Coefficients<Op>(g, tile, io.extras.slopes));
     } else {
       __syncthreads();  // the next slice writes the table
     }
@@ -118,7 +128,7 @@ class Backward {
 
   // Around a max-pool, only the values that won a window have a gradient to sum.
   DEVICE const void* summed_tensor(int i, Index row) const {
-    return Op::kPools ? reserve.after_vectors() : tensor_at(i, row);
+    return kOnlyPools ? reserve.after_vectors() : tensor_at(i, row);
   }
 
   // Memory would idle at the barrier.
@@ -128,7 +138,7 @@ class Backward {
     ROLLED for (int step = 0; step < lesser(g.prefetch_steps, next.own_steps); ++step) {
       const Index row = next.template row_at<Index>(g, step);
       prefetch_to_l2(Vec::address(summed_tensor(0, row), next.at(g, step)));
-      prefetch_to_l2(Vec::address(grad_at(0, row), next.at(g, step)));
+      if (!Op::kSkipsPool) prefetch_to_l2(Vec::address(grad_at(0, row), next.at(g, step)));
     }
   }
 
@@ -174,18 +184,41 @@ class Backward {
   }
 
   DEVICE void load_grads(Item& item, Position at, Index row, CachePolicy policy) const {
-    item.grads[0] = Vec::load(grad_at(0, row), at, policy);
+    if constexpr (Op::kSkipsPool) {
+      const Index pooled = item.window.find(row, io.extras.line_rows, io.image.pooled_width);
+      const Index window = pooled * Index(g.row_vectors) + tile.first_column;
+      item.grads[0] = Vec::load_shared_by_neighbours(grad_at(0, pooled), window);
+      item.window.winners = reinterpret_cast<WindowPlaces<kLanes>*>(reserve.after_vectors())[window];
+    } else {
+      item.grads[0] = Vec::load(grad_at(0, row), at, policy);
+    }
     if constexpr (Op::kTwoGradients) item.grads[1] = Vec::load(grad_at(1, row), at, policy);
+    if constexpr (Op::kPieces) {
+      UNROLL for (int i = 0; i < Op::kPieces; ++i) {
+        item.grads[kGradients - 1 - i] = io.extras.pieces[i].load<Op>(row, tile.first_column, policy);
+      }
+    }
     load_gate(item, at, row, policy);
   }
 
-  // Two gradients are rounded after adding, as autograd's own add would round them.
+  // Several gradients are rounded after adding, as autograd's own add would round them.
   static DEVICE Vec incoming(const Item& item) {
     float sums[kLanes];
     UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-      sums[lane] = item.grads[0][lane] + item.grads[1][lane];
+      sums[lane] = Op::kSkipsPool ? item.window.of(item.grads[0][lane], lane) : item.grads[0][lane];
+      UNROLL for (int i = 1; i < kGradients; ++i)
+        sums[lane] += item.grads[i][lane];
     }
-    return Op::kTwoGradients ? Vec::rounded(sums) : item.grads[0];
+    return kGradients > 1 ? Vec::rounded(sums) : item.grads[0];
+  }
+
+  static DEVICE float preactivation(const Item& item, const Coefficients<Op>& c, int lane) {
+    return c.preactivation(item.tensors[0][lane], item.tensors[kTensors - 1][lane], lane,
+                           item.sample_scale);
+  }
+
+  static DEVICE float behind_scale(int norm, const Item& item, float grad) {
+    return Op::kScalesSamples && norm == 0 ? grad * item.sample_scale : grad;
   }
 
   DEVICE void apply_gate(const Item& item, const Coefficients<Op>& coefficients,
@@ -196,17 +229,17 @@ class Backward {
       } else if constexpr (kGate == Gate::kOutput) {
         grad[lane] = Activation::gradient(grad[lane], item.output[lane], g.slope);
       } else if constexpr (kGate == Gate::kInput) {
-        float value = coefficients.preactivation(item.tensors[0][lane],
-                                                 item.tensors[kTensors - 1][lane], lane);
-        grad[lane] = Activation::gradient(grad[lane], value, g.slope);
+        grad[lane] = Activation::gradient(grad[lane], preactivation(item, coefficients, lane),
+                                          coefficients.activation_slope(g, lane));
       }
     }
   }
 
   DEVICE void sum(const Saved& saved) const {
     Coefficients<Op> coefficients;
-    Pair sums[kNorms][kOwn] = {};
-    auto is_reread = [&](int step) { return kTwoPasses && !Op::kPools && step >= g.held_steps; };
+    Pair sums[kNorms][kOwn] = {}, slope_sums[kOwn] = {};
+    constexpr int kPlainSums = Op::kScalesSamples ? kNorms : 1;  // else the norms share one
+    auto is_reread = [&](int step) { return kTwoPasses && !kOnlyPools && step >= g.held_steps; };
     sweep<batch_for<Vec>(kReads)>(
         tile.steps, tile.own_steps,
         [&](int step) {
@@ -217,7 +250,8 @@ class Backward {
             item.tensors[i] =
                 Vec::load(summed_tensor(i, row), at, CachePolicy::keep_if(is_reread(step)));
           }
-          load_grads(item, at, row, CachePolicy::keep_if(is_reread(step) && !kRereadsGated));
+          load_grads(item, at, row, CachePolicy::keep_if(is_reread(step) && !kRereadsOwn));
+          item.sample_scale = io.extras.scale_at<Op>(row);
           return item;
         },
         [&](int step, const Item& item, bool owned) {
@@ -227,18 +261,24 @@ class Backward {
           unpack(arrived, grad);
           apply_gate(item, coefficients, grad);
           UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-            sums[0][lane % kOwn].first += grad[lane];
             UNROLL for (int norm = 0; norm < kNorms; ++norm) {
-              float& dot = sums[norm][lane % kOwn].second;
-              dot =
-                  fmaf(grad[lane], coefficients.centred(norm, item.tensors[norm][lane], lane), dot);
+              auto& [total, dot] = sums[norm][lane % kOwn];
+              const float own = behind_scale(norm, item, grad[lane]);
+              if (norm < kPlainSums) total += own;
+              dot = fmaf(own, coefficients.centred(norm, item.tensors[norm][lane], lane), dot);
+            }
+            if constexpr (Op::kLearnsSlope) {
+              const float value = preactivation(item, coefficients, lane);
+              if (!Activation::passes(value)) slope_sums[lane % kOwn].first += arrived[lane] * value;
             }
           }
           const Position at = tile.at(g, step);
           if constexpr (kOnePass) write_gradients(at, row_at(step), item, grad, coefficients);
           const Vec kept = kKeepsGated ? Vec::rounded(grad) : arrived;
-          if (kRereadsGated)
-            kept.store(io.tensor_grads[1], at, CachePolicy::keep_if(is_reread(step)));
+          if constexpr (kRereadsOwn) {
+            (kPassesSumOn ? arrived : kept)
+                .store(io.tensor_grads[1], at, CachePolicy::keep_if(is_reread(step)));
+          }
           if (kTwoPasses && step < g.held_steps) {
             UNROLL for (int i = 0; i < kTensors; ++i)
               stash(step, i) = item.tensors[i];
@@ -248,13 +288,14 @@ class Backward {
         [&](int steps_done) {  // only now, so that the first rows load along with the statistics
           if (steps_done > 0) return;
           fill_table(saved);
-          coefficients = Coefficients<Op>(g, tile);
+          coefficients = Coefficients<Op>(g, tile, io.extras.slopes);
         });
     UNROLL for (int norm = 0; norm < kNorms; ++norm) {
       UNROLL for (int own = 0; own < kOwn; ++own)
-        sums[norm][own].first = sums[0][own].first;
+        sums[norm][own].first = sums[norm % kPlainSums][own].first;
       group.template publish<Kind::kGradient>(norm, sums[norm]);
     }
+    if constexpr (Op::kLearnsSlope) group.template publish<Kind::kGradient>(kNorms, slope_sums);
   }
 
   DEVICE void collect() const {
@@ -268,17 +309,23 @@ class Backward {
         io.norm_grads[norm].bias[tile.first_channel + channel] = total.first;
       });
     }
+    if (Op::kLearnsSlope && tile.rank == 0) {
+      group.template collect<Kind::kGradient>(kNorms, [&](int channel, Pair total) {
+        io.norm_grads[1].weight[tile.first_channel + channel] = total.first;
+      });
+    }
   }
 
   DEVICE void apply(const Coefficients<Op>& coefficients) const {
     const CachePolicy last_use = CachePolicy::keep_if(!g.guards_l2);
     auto is_held = [&](int step) { return kTwoPasses && step < g.held_steps; };
-    sweep<batch_for<Vec>(kRereadsGated ? kTensors + 1 : kReads), true>(
+    sweep<batch_for<Vec>(kRereadsOwn ? kTensors + 1 : kReads), true>(
         tile.steps, tile.own_steps,
         [&](int step) {
           const Position at = tile.at(g, step);
           const Index row = row_at(step);
           Item item{};
+          item.sample_scale = io.extras.scale_at<Op>(row);
           if (is_held(step)) {
             UNROLL for (int i = 0; i < kTensors; ++i)
               item.tensors[i] = stash(step, i);
@@ -289,7 +336,7 @@ class Backward {
           UNROLL for (int i = 0; i < kTensors; ++i) {
             item.tensors[i] = Vec::load(tensor_at(i, row), at, last_use);
           }
-          if constexpr (kRereadsGated) {
+          if constexpr (kRereadsOwn) {
             item.grads[0] = Vec::load(io.tensor_grads[1], at, last_use);
           } else {
             load_grads(item, at, row, last_use);
@@ -298,10 +345,11 @@ class Backward {
         },
         [&](int step, const Item& item, bool owned) {
           if (!owned) return;
-          const bool is_fresh = !kRereadsGated && !is_held(step);
+          const bool is_fresh = !kRereadsOwn && !is_held(step);
+          const bool is_gated = kRereadsGated || (kKeepsGated && is_held(step));
           float grad[kLanes];
           unpack(is_fresh ? incoming(item) : item.grads[0], grad);
-          if (is_fresh || !kKeepsGated) apply_gate(item, coefficients, grad);
+          if (!is_gated) apply_gate(item, coefficients, grad);
           write_gradients(tile.at(g, step), row_at(step), item, grad, coefficients);
         });
   }
@@ -314,7 +362,7 @@ class Backward {
         const float centred = c.centred(norm, item.tensors[norm][lane], lane);
         const float correction =
             Op::is_batch(norm) ? fmaf(centred, c(norm, kSlope, lane), c(norm, kLevel, lane)) : 0.f;
-        results[lane] = fmaf(grad[lane], c(norm, kScale, lane), correction);
+        results[lane] = fmaf(behind_scale(norm, item, grad[lane]), c(norm, kScale, lane), correction);
       }
       const u32 gap = norm == 0 ? io.input_grad_gap : 0;
       Vec::rounded(results).store(Op::past_gaps(io.tensor_grads[norm], gap, row), at);

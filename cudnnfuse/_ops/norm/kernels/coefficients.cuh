@@ -49,10 +49,15 @@ struct Coefficients {
     float of[kOwn];
   };
   Run values[Op::kNorms][kCoefficients] = {};
+  float slopes[kOwn] = {};  // the activation's, if it learns them
 
   Coefficients() = default;
 
-  DEVICE Coefficients(const Geometry& g, const Tile& tile) {
+  DEVICE Coefficients(const Geometry& g, const Tile& tile, const float* learned = nullptr) {
+    if constexpr (Op::kLearnsSlope) {
+      UNROLL for (int own = 0; own < kOwn; ++own)
+        slopes[own] = learned[lesser(tile.first_channel + tile.channel_of(g, own), g.channels - 1)];
+    }
     __syncthreads();
     UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
       UNROLL for (int which = 0; which < kCoefficients; ++which) {
@@ -67,7 +72,7 @@ struct Coefficients {
         }
       }
     }
-    if constexpr (Op::kNorms == 2) {
+    if constexpr (Op::kNorms == 2 && !Op::kScalesSamples) {
       UNROLL for (int own = 0; own < kOwn; ++own)
         values[0][kBias].of[own] += values[1][kBias].of[own];
     }
@@ -82,10 +87,19 @@ struct Coefficients {
     return value - (*this)(norm, kMean, lane);
   }
 
+  DEVICE float activation_slope(const Geometry& g, int lane) const {
+    return Op::kLearnsSlope ? slopes[lane % kOwn] : g.slope;
+  }
+
   // What the activation sees. Backward calls this too, so both agree on which side of 0 it lies.
-  DEVICE float preactivation(float input, float residual, int lane) const {
+  DEVICE float preactivation(float input, float residual, int lane, float sample_scale = 1.f) const {
     float sum = fmaf(centred(0, input, lane), (*this)(0, kScale, lane), (*this)(0, kBias, lane));
-    if constexpr (Op::kNorms == 2) {
+    if constexpr (Op::kScalesSamples) {
+      if constexpr (Op::kNorms == 2) {
+        residual = fmaf(centred(1, residual, lane), (*this)(1, kScale, lane), (*this)(1, kBias, lane));
+      }
+      return Op::kHasResidual ? fmaf(sample_scale, sum, residual) : sample_scale * sum;
+    } else if constexpr (Op::kNorms == 2) {
       return fmaf(centred(1, residual, lane), (*this)(1, kScale, lane), sum);
     }
     return Op::kHasResidual ? sum + residual : sum;

@@ -4,6 +4,7 @@
 // apply, going backwards so that the rows that L2 still holds come first.
 #pragma once
 #include "coefficients.cuh"
+#include "extras.cuh"
 #include "group.cuh"
 #include "pool.cuh"
 
@@ -15,6 +16,7 @@ struct ForwardOperands {
   Norm norms[2];
   Image image;
   u32 gaps[3];  // of the input, the residual and the output
+  Extras extras;
 };
 
 template <class Op>
@@ -24,6 +26,7 @@ class Forward {
   using Index = typename Op::Index;
   static constexpr int kLanes = Op::kLanes, kOwn = Tile::kChannels;
   static constexpr int kMeasured = Op::kStage == Stage::kApply ? 0 : Op::kBatchNorms;
+  static constexpr int kTensors = 1 + (Op::kHasResidual || Op::kAddsAfter);
 
   const Geometry& g;
   const ForwardOperands& io;
@@ -64,10 +67,11 @@ class Forward {
     } else {
       UNROLL for (int norm = 0; norm < Op::kNorms; ++norm)
         finalize(norm, parameters[norm]);
-      const Coefficients<Op> coefficients(g, tile);
+      const Coefficients<Op> coefficients(g, tile, io.extras.slopes);
       if constexpr (Op::kPools) {
         Pooling<Op>(g, io.image, slice, reserve)
-            .forward(io.tensors[0], io.gaps[0], io.output, io.gaps[2], coefficients);
+            .forward(io.tensors[0], io.gaps[0], io.output, io.gaps[2], io.extras.pieces[0],
+                     coefficients);
       } else {
         apply(coefficients);
       }
@@ -77,6 +81,8 @@ class Forward {
  private:
   static DEVICE constexpr bool is_measured(int norm) { return kMeasured && Op::is_batch(norm); }
   static DEVICE constexpr int stash_slot(int norm) { return kMeasured == 2 ? norm : 0; }
+
+  DEVICE Index row_at(int step) const { return tile.template row_at<Index>(g, step); }
 
   DEVICE const void* tensor_at(int i, const Tile& of, int step) const {
     return Op::past_gaps(io.tensors[i], io.gaps[i], of.template row_at<Index>(g, step));
@@ -121,7 +127,7 @@ class Forward {
   // not been touched yet, or else the next slice.
   DEVICE void prefetch() const {
     if (!asks_ahead(g)) return;
-    if constexpr (Op::kHasResidual && kMeasured == 1) {
+    if constexpr (kTensors == 2 && kMeasured == 1) {
       constexpr int kUntouched = is_measured(0);
       ROLLED for (int step = greater(tile.own_steps - g.prefetch_steps, 0); step < tile.own_steps;
                   ++step) {
@@ -175,8 +181,8 @@ class Forward {
   DEVICE void apply(const Coefficients<Op>& coefficients) const {
     struct Item {
       Vec tensors[2];
+      float sample_scale;
     };
-    constexpr int kTensors = 1 + Op::kHasResidual;
     const CachePolicy last_use = CachePolicy::keep_if(!g.guards_l2);
     const Mask<kLanes> mask{reserve.after_vectors()};
 
@@ -189,17 +195,30 @@ class Forward {
                                   ? stash(step, stash_slot(i))
                                   : Vec::load(tensor_at(i, tile, step), tile.at(g, step), last_use);
           }
+          item.sample_scale = io.extras.scale_at<Op>(row_at(step));
           return item;
         },
         [&](int step, const Item& item, bool owned) {
           float results[kLanes];
           UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-            results[lane] = coefficients.preactivation(item.tensors[0][lane],
-                                                       item.tensors[kTensors - 1][lane], lane);
+            results[lane] = coefficients.preactivation(
+                item.tensors[0][lane], item.tensors[kTensors - 1][lane], lane, item.sample_scale);
           }
-          const u32 bits = Op::activate(results, g.slope);
-          void* output = Op::past_gaps(io.output, io.gaps[2], tile.template row_at<Index>(g, step));
-          if (owned) Vec::rounded(results).store(output, tile.at(g, step));
+          const u32 bits = Op::kLearnsSlope ? 0 : Op::activate(results, g.slope);
+          UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+            if constexpr (Op::kLearnsSlope) {
+              const float slope = coefficients.activation_slope(g, lane);
+              results[lane] = Op::Activation::apply(results[lane], slope);
+            }
+            if constexpr (Op::kAddsAfter) results[lane] += item.tensors[1][lane];
+          }
+          void* output = Op::past_gaps(io.output, io.gaps[2], row_at(step));
+          if (owned) {
+            const Vec rounded = Vec::rounded(results);
+            rounded.store(output, tile.at(g, step));
+            if constexpr (Op::kPieces)
+              io.extras.pieces[0].store<Op>(row_at(step), tile.first_column, rounded);
+          }
           if constexpr (Op::kGate == Gate::kMask) mask.store(tile.at(g, step), bits, owned);
         });
   }

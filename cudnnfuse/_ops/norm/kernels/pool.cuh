@@ -1,12 +1,42 @@
 // The apply phases of a batch norm and activation that feed a max-pool, on channels-last images.
 // The full-size activation and its gradient never exist: forward saves, for each window, the input
 // value that won and its place in the window.
+//
+// Where a skip connection reads the pool's input too, the windows tile the image. Forward then
+// writes each value as it passes, and backward reads the pooled gradient as one more of full size.
 #pragma once
 #include "coefficients.cuh"
+#include "extras.cuh"
 
 struct Image {
   u64 places_offset;  // in the reserve
   u32 height, width, pooled_height, pooled_width;
+};
+
+template <int kLanes>
+struct alignas(kLanes) WindowPlaces {
+  u8 of_lane[kLanes];
+};
+
+// A pixel's share of the gradient of its one window.
+template <class Op>
+struct WindowShare {
+  using Index = typename Op::Index;
+  using Pool = typename Op::Pool;
+  WindowPlaces<Op::kLanes> winners;
+  int own_place;
+
+  // Returns the window's row in the pooled tensor.
+  DEVICE Index find(Index row, const Divisor& line_rows, u32 pooled_width) {
+    const Index line = line_rows.quotient(row);
+    const u32 x = row - line * Index(line_rows.value);
+    own_place = line % Pool::kHeight * Pool::kWidth + x % Pool::kWidth;
+    return line / Pool::kHeight * pooled_width + x / Pool::kWidth;
+  }
+
+  DEVICE float of(float grad, int lane) const {
+    return winners.of_lane[lane] == own_place ? grad : 0.f;
+  }
 };
 
 template <class Op>
@@ -14,11 +44,8 @@ class Pooling {
   using Vec = typename Op::Vec;
   using Index = typename Op::Index;
   using Pool = typename Op::Pool;
+  using Places = WindowPlaces<Op::kLanes>;
   static constexpr int kLanes = Op::kLanes;
-
-  struct alignas(kLanes) Places {
-    u8 of_lane[kLanes];
-  };
 
   struct Pixel {
     Index image;
@@ -41,7 +68,7 @@ class Pooling {
                                          size.places_offset)) {}
 
   DEVICE void forward(const void* input, u32 input_gap, void* output, u32 output_gap,
-                      const Coefficients<Op>& coefficients) const {
+                      const Piece& skip, const Coefficients<Op>& coefficients) const {
     ROLLED for (int step = tile.own_steps - 1; step >= 0; --step) {
       const Pixel pooled = pixel_at(step, size.pooled_height, size.pooled_width);
       const int top = pooled.y * Pool::kStrideY - Pool::kPadY;
@@ -54,26 +81,33 @@ class Pooling {
         return u32(top + place / Pool::kWidth) < size.height &&
                u32(left + place % Pool::kWidth) < size.width;
       };
+      auto row_of_place = [&](int place) {
+        const Pixel at{pooled.image, top + place / Pool::kWidth, left + place % Pool::kWidth};
+        return row_of(at, size.height, size.width);
+      };
       sweep<lesser(Pool::kPlaces, 9)>(
           Pool::kPlaces, Pool::kPlaces,
           [&](int place) {
             if (!is_inside(place)) return Vec{};
-            const Pixel at{pooled.image, top + place / Pool::kWidth, left + place % Pool::kWidth};
-            const Index row = row_of(at, size.height, size.width);
+            const Index row = row_of_place(place);
             return Vec::load_shared_by_neighbours(Op::past_gaps(input, input_gap, row),
                                                   index_of(row));
           },
           [&](int place, Vec values, bool) {
             if (!is_inside(place)) return;
+            float activated[kLanes];
             UNROLL for (int lane = 0; lane < kLanes; ++lane) {
               float value = coefficients.preactivation(values[lane], 0.f, lane);
-              if (!kRises) value = Op::Activation::apply(value, g.slope);
+              activated[lane] = Op::Activation::apply(value, g.slope);
+              if (!kRises) value = activated[lane];
               if (place == first_place || value > best[lane] || value != value) {
                 best[lane] = value;
                 winner[lane] = values[lane];
                 best_place[lane] = place;
               }
             }
+            if constexpr (Op::kSkipsPool)
+              skip.store<Op>(row_of_place(place), tile.first_column, Vec::rounded(activated));
           });
       Places chosen;
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {
@@ -82,7 +116,7 @@ class Pooling {
       }
       const Index at = tile.at(g, step);
       Vec::rounded(best).store(Op::past_gaps(output, output_gap, row_at(step)), at);
-      Vec::rounded(winner).store(winners, at);
+      if constexpr (!Op::kSkipsPool) Vec::rounded(winner).store(winners, at);
       places[at] = chosen;
     }
   }

@@ -1,0 +1,129 @@
+"""What a captured graph calls where paths part and meet. Users cannot ask for these."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._autograd import run
+from .._ops import IDENTITY, Activation, Epilogue, Norm, Window, is_channels_last, running
+from .._ops.epilogue import Steps
+from .._ops.layout import MAX_REMEMBERED, fits_both_formats
+from .._ops.norm import reference
+from .._ops.norm.joined import NO_OUTLETS, JoinedOp, Outlets, joined_problem, step_vectors
+from .._ops.norm.passes import describe
+from .._ops.piece.passes import ConcatenateOp, Entry, joined_shape
+from .._planning import current_settings
+from . import registered, routing
+
+_joined_problem = lru_cache(MAX_REMEMBERED)(joined_problem)
+
+
+def normalize(
+    input: Tensor,
+    residual: Tensor | None,
+    norms: tuple[Norm, ...],
+    activation: Activation,
+    pool: Window | None,
+    twin: bool,
+    undisturbed: bool,
+    steps: Steps,
+    outlets: Outlets | None = None,
+    room: Tensor | None = None,
+) -> Any:
+    """`routing.normalize` with further steps. A pool's input is a result too.
+
+    Given `outlets`, it returns a tuple. A result that cannot be written to its place in the room
+    lies elsewhere, and `concatenate` copies it.
+    """
+    if outlets is None:
+        outlets = Outlets(((0, input.shape[1]),) * twin)
+        results = _results(input, residual, norms, activation, pool, undisturbed, steps, outlets)
+        return results if twin else results[0]
+    call = input, residual, norms, activation
+    if _can_branch(input, norms[0], pool, room):
+        return _results(*call, pool, undisturbed, steps, outlets, room)
+    return _branched(_results(*call, None, False, steps, NO_OUTLETS)[0], pool, outlets)
+
+
+def _can_branch(input: Tensor, norm: Norm, pool: Window | None, room: Tensor | None) -> bool:
+    """A captured graph has only predicted the format, and may not know the sizes."""
+    if fits_both_formats(input.shape) or not (input.numel() and is_channels_last(input)):
+        return False
+    if pool and not (routing.can_fuse_pool(input, None, norm, pool) and pool.tiles(input.shape)):
+        return False
+    return room is None or _fits(room, input, (len(input), room.shape[1], *input.shape[2:]))
+
+
+def _fits(room: Tensor, piece: Tensor, shape: Sequence[int]) -> bool:
+    return (room.shape, room.dtype, room.device) == (shape, piece.dtype, piece.device)
+
+
+def _branched(output: Tensor, pool: Window | None, outlets: Outlets) -> tuple[Tensor, ...]:
+    if pool:
+        return F.max_pool2d(output, *pool[:3]), output
+    return output, *(
+        output if count == output.shape[1] else output.narrow(1, first, count)
+        for first, count in outlets.readers
+    )
+
+
+def _results(
+    input: Tensor,
+    residual: Tensor | None,
+    norms: tuple[Norm, ...],
+    activation: Activation,
+    pool: Window | None,
+    undisturbed: bool,
+    steps: Steps,
+    outlets: Outlets,
+    room: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    addend = residual if steps.post_add is None else steps.post_add
+    route = routing.route(input, residual, norms[0].weight, norms[-1].weight, *steps)
+    if route == "torch operations" or (addend is not None and addend.dtype != input.dtype):
+        scale, slopes = step_vectors(steps, input)
+        steps = Steps(scale, steps.post_add, slopes)
+        output = reference.composite(input, residual, norms, activation, None, steps)
+        return _branched(output, pool, outlets)
+    if route == "registered ops":
+        results = registered.joined_norm(input, residual, norms, activation, pool, steps)
+        return results if pool else _branched(results[0], None, outlets)
+    plain, is_plain, input, addend = describe(input, addend, norms, activation, pool)
+    if plain.sources == ("batch", "running") and running.share_memory(norms):
+        assert residual is not None  # its norm reads what the first has written
+        first = normalize(input, None, norms[:1], IDENTITY, None, False, False, steps)
+        return _branched(routing.normalize(residual, first, norms[1:], activation), None, outlets)
+    source = None if residual is None else plain.epilogue.residual
+    epilogue = Epilogue(source, activation, pool).with_steps(steps)
+    problem = _joined_problem(plain, epilogue, outlets, 0 if room is None else room.shape[1])
+    op = JoinedOp(problem, current_settings(), norms, outlets, undisturbed, is_plain)
+    return run(op, (*op.operands(input, addend), *step_vectors(steps, input), room))
+
+
+def new_room(like: Tensor, channels: int) -> Tensor:
+    """For a concatenation of images that differ from this one only in their channels."""
+    shape, last = (like.shape[0], channels, *like.shape[2:]), torch.channels_last
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=last)
+
+
+def concatenate(pieces: Sequence[Tensor], entries: Sequence[Entry], room: Tensor | None) -> Tensor:
+    """`torch.cat` of the enlarged pieces' channels. Those already in the room stay as they are."""
+    shape, first = joined_shape(pieces, entries), pieces[0]
+    are_alike = all(
+        is_channels_last(piece) and (piece.dtype, piece.device) == (first.dtype, first.device)
+        for piece in pieces
+    )
+    if shape is None or not are_alike or routing.route(*pieces) != "plans":
+        return torch.cat(list(map(_enlarged, pieces, entries)), 1)
+    if room is not None and not _fits(room, first, shape):
+        room = None
+    return run(ConcatenateOp(shape, entries, current_settings()), (*pieces, room))[0]
+
+
+def _enlarged(piece: Tensor, entry: Entry) -> Tensor:
+    factors = entry.down, entry.across
+    return piece if factors == (1, 1) else F.interpolate(piece, scale_factor=factors)

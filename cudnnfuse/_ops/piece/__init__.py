@@ -1,0 +1,1 @@
+"""A piece of a concatenation, copied to its place and enlarged on the way."""

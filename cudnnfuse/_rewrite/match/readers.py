@@ -1,0 +1,99 @@
+"""Who reads a value, and which of its channels.
+
+What they do with it is noted while the graph holds only the program's own operations. Later passes
+put calls in their place that do the same, but whose effects cannot be seen.
+"""
+
+import operator
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from ..._ops.norm.joined import Span
+from ..dynamo import example
+from . import calls, effects, spellings
+
+_IS_ONLY_READ = "cudnnfuse_is_only_read"
+_CAN_WAIT = "cudnnfuse_can_wait"
+_READ_AS = "cudnnfuse_read_as"
+
+
+class Views(NamedTuple):
+    """A value, under all the names by which its readers know it or some of its channels."""
+
+    spans: dict[Node, Span]
+    steps: list[Node]  # the nodes that make those names, each after its operand
+
+    def readers(self, view: Node) -> list[Node]:
+        return sorted(user for user in view.users if user not in self.steps)
+
+
+def views_of(node: Node) -> Views | None:
+    """Of a fused call's images, if it is known how many channels they have."""
+    value = example(node)
+    is_twin = isinstance(value, tuple)
+    value = value[0] if is_twin else value
+    if value.dim() != 4 or type(value.shape[1]) is not int:
+        return None
+    whole = 0, value.shape[1]
+    if is_twin:
+        return Views(dict.fromkeys(node.users, whole), list(node.users))
+    views = Views({node: whole}, [])
+    for user in node.users:
+        if span := spellings.channel_slice(user):
+            views.steps.append(user)
+            views.spans[user] = span
+        elif (spans := spellings.channel_split(user)) and all(map(_is_item, user.users)):
+            views.steps.extend((user, *user.users))
+            views.spans.update({item: spans[_index_of(item)] for item in user.users})
+    return views
+
+
+def _is_item(node: Node) -> bool:
+    return node.target is operator.getitem and type(node.args[1]) is int
+
+
+def _index_of(item: Node) -> int:
+    assert isinstance(item.args[1], int)
+    return item.args[1]
+
+
+def take_notes(graph: Graph) -> None:
+    for node in graph.nodes:
+        if calls.is_call(node) and (views := views_of(node)):
+            node.meta[_IS_ONLY_READ] = all(
+                reader.op != "output" and effects.only_reads(reader, view)
+                for view in views.spans
+                for reader in views.readers(view)
+            )
+        elif spellings.concatenated(node):
+            node.meta[_READ_AS] = _dtype_of_convolutions(node)
+        elif (found := spellings.nearest_upsampling(node)) and len(node.users) == 1:
+            node.meta[_CAN_WAIT] = effects.stays_until(found[0], node, *node.users)
+
+
+def _dtype_of_convolutions(node: Node) -> torch.dtype | None:
+    dtypes = {
+        example(user).dtype
+        if (own := spellings.convolution_parameters(user)) and node not in own
+        else None
+        for user in node.users
+    }
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def is_only_read(call: Node) -> bool:
+    """True if nobody can change, hook or keep the call's result, or a slice of it."""
+    return bool(call.meta.get(_IS_ONLY_READ))
+
+
+def can_wait(upsampling: Node) -> bool:
+    """True if its one reader would still find the operand as it was."""
+    return bool(upsampling.meta.get(_CAN_WAIT))
+
+
+def read_as(concatenation: Node) -> torch.dtype | None:
+    """The dtype to which its readers cast it, if they are all convolutions and agree."""
+    dtype: torch.dtype | None = concatenation.meta.get(_READ_AS)
+    return dtype
