@@ -259,7 +259,8 @@ def test_max_pool(pool, pattern):
 
 
 def added_in_backward(plans):
-    return sum(plan._problem.two_gradients for plan in plans if plan.direction == "backward")
+    problems = [plan._problem for plan in plans if plan.direction == "backward"]
+    return sum(problem.two_gradients + problem.pieces for problem in problems)
 
 
 def changed_after_a_use(n, x):
@@ -287,7 +288,8 @@ def uses(*functions):
     ("body", "count"),
     [
         pytest.param(uses(torch.sin, torch.cos), 1, id="two uses"),
-        pytest.param(uses(torch.sin, torch.cos, torch.tanh), 1, id="three uses"),
+        pytest.param(uses(torch.sin, torch.cos, torch.tanh), 2, id="three uses"),
+        pytest.param(uses(torch.sin, torch.cos, torch.tanh, torch.atan), 2, id="four uses"),
         pytest.param(uses(torch.argmax, torch.cos), 0, id="one use has no gradient"),
         pytest.param(uses(lambda y: y * y), 0, id="one use"),
         pytest.param(uses(torch.sin, torch.cos, lambda y: y), 0, id="also an output"),

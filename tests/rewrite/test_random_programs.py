@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import cudnnfuse
 
@@ -16,6 +17,18 @@ FUSABLE = [
     *("{0} + {1}", "{1} + {0}", "{0}.add_({1})", "{1}.add_({0})", "{0}.relu()", "{0}.relu_()"),
     *("F.silu({0})", "F.silu({0}, True)", "F.leaky_relu({0}, 0.2)", "F.leaky_relu_({0})"),
     *("F.relu6({0})", "F.hardswish({0})", "F.max_pool2d({0}, 3, 1, 1)"),
+]
+# Several lines each, of which the earlier ones make values for others to read, change and return.
+JOINS = [
+    ["{0} * n.kept[: len(x)]"],
+    ["{0}.div_(0.75)", "{0}.mul_(n.kept[: len(x)])"],
+    ["F.prelu({0}, n.slopes)"],
+    ["F.silu({0})", "{1} + {0}"],
+    ["n.narrow(torch.cat([{0}, {1}], 1))"],
+    ["torch.cat([{1}, {0}], 1).mul_(0.5)[:, 4:12]"],
+    ["n.narrow(torch.cat([*(half := {0}.chunk(2, 1)), half[1].sin(), half[0] * 2], 1))"],
+    ["n.narrow(torch.cat([{0}, F.interpolate(F.max_pool2d({0}, 2), scale_factor=2)], 1))"],
+    ["{0}.sin() + {0}.cos() * {0}"],
 ]
 OTHERS = [
     *("n.conv({0})", "{0}.sin()", "{0} * {1}", "{0}.mul_(0.5)", "{0}.detach()"),
@@ -40,7 +53,7 @@ CHANGES = [
 ]
 
 
-def random_program(rng):
+def random_program(rng, joins=False):
     values, lines = ["x", "z"], []
 
     def emit(template, operand):
@@ -55,7 +68,9 @@ def random_program(rng):
                 emit(rng.choice(OTHERS), rng.choice(values))
             elif luck < 0.4:
                 lines.append(rng.choice(STATEMENTS).format(rng.choice(values)))
-            value = emit(rng.choice(FUSABLE), value)
+            is_join = joins and rng.random() < 0.6
+            for template in rng.choice(JOINS) if is_join else [rng.choice(FUSABLE)]:
+                value = emit(template, value)
     results = ", ".join({values[-1]: 0, **dict.fromkeys(rng.sample(values, 2))})
     return "\n    ".join(["def body(n, x, z):", *lines, f"return [{results}]"])
 
@@ -72,12 +87,19 @@ def step(net, tensors, shares_memory, overwrites):
     return kept, [leaf.grad for leaf in leaves], [output.stride() for output in outputs]
 
 
-def compare_program(seed, device):
+def compare_program(seed, device, joins):
     """The patterns that ran. fp64 keeps rounding from flipping a ReLU, but runs no kernel."""
     rng, scope = random.Random(seed), {"torch": torch, "F": F}
     torch.manual_seed(seed)
-    exec(random_program(rng), scope)
-    model = Net(scope["body"]).to(device, torch.float64 if device == "cpu" else torch.float32)
+    exec(random_program(rng, joins), scope)
+    model = Net(scope["body"])
+    if joins:
+        model.narrow, model.slopes = (
+            nn.Conv2d(2 * CHANNELS, CHANNELS, 1),
+            nn.Parameter(torch.randn(CHANNELS)),
+        )
+        model.register_buffer("kept", torch.tensor([1.0, 0.0, 1.5, 1.0]).view(4, 1, 1, 1))
+    model.to(device, torch.float64 if device == "cpu" else torch.float32)
     model.calls = 0
     stock, found = copy.deepcopy(model).double(), set()
     cudnnfuse.fuse(model)
@@ -107,12 +129,16 @@ def compare_program(seed, device):
 @pytest.mark.parametrize(
     "first", [0, 12, 24, *(pytest.param(at, marks=pytest.mark.slow) for at in range(36, 360, 12))]
 )
-def test_fused_equals_stock(device, first):
+@pytest.mark.parametrize("joins", [False, True], ids=["", "joins"])
+def test_fused_equals_stock(device, first, joins):
     found = set()
     for seed in range(first, first + 12):
         try:
-            found |= compare_program(seed, device)
+            found |= compare_program(seed, device, joins)
         except Exception as error:
-            source = random_program(random.Random(seed))
+            source = random_program(random.Random(seed), joins)
             raise AssertionError(f"seed {seed}:\n{source}") from error
     assert found - {"bn"}
+    assert not joins or any(
+        word in pattern for pattern in found for word in ("mul", "prelu", "cat")
+    )

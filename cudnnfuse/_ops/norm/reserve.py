@@ -34,7 +34,8 @@ class ReserveLayout:
         self.vectors_bytes = (2 + self._has_biases) * norms * vector_bytes
         mask_bytes = problem.numel // 8 if gate == "mask" else 0
         windows = math.prod(problem.output_shape) if pools else 0
-        self.places_offset = self.vectors_bytes + has_winners * windows * problem.dtype.itemsize
+        winners_bytes = windows * problem.dtype.itemsize if has_winners else 0
+        self.places_offset = self.vectors_bytes + winners_bytes
         self.total_bytes = self.places_offset + windows + mask_bytes
 
     def allocate(self) -> Tensor:
