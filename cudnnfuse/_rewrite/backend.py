@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from .._torch_private import LACKS, BatchNorm, step_aside
 from . import dynamo, replay
 from .match import calls, patterns, spellings
-from .passes import casts, checkpoints, lowering, modes, observers, stems
+from .passes import blocks, casts, checkpoints, lowering, modes, observers, stems
 from .replay import Replayers
 
 
@@ -158,6 +158,7 @@ def _run_passes(module: GraphModule, options: Options) -> None:
     stems.fold_stems(graph)
     if options.group_casts:
         casts.group_casts(graph, replay.ends_piece)
+    blocks.fuse_blocks(graph)
     lowering.lower_calls(graph)
     observers.insert_calls(graph)
     graph.lint()

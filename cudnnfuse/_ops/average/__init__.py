@@ -1,0 +1,1 @@
+"""An average pool over small windows of channels-last maps."""
