@@ -1,15 +1,23 @@
 """A whole residual unit: convolution, batch norm, shortcut and activation."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from .._autograd import run
-from .._ops import Norm, Window
+from .._ops import Activation, Norm, Window, is_channels_last
 from .._ops.conv.passes import ConvOp, describe
+from .._ops.matrix import CHUNK, ELEMENTS, every
+from .._ops.unit import rules
+from .._ops.unit.passes import Operands, Unit
+from .._ops.unit.problem import Branch, is_pointwise
 from .._planning import current_settings
 from .._torch_private import check_input_rank
 from . import checks, routing
 from .activations import ActivationLike, finish, is_customised, split_activation
+from .convolved import as_autocast, can_convolve, convolve_and_normalize
 from .functional import check_call
 from .modules import PREFIXES, all_stock, apply_bn, checked_modules, read_norm
 
@@ -28,8 +36,9 @@ def resnet_unit(
 ) -> Tensor:
     """`activation(bn(conv(input)) + residual_bn(residual_conv(residual)))`.
 
-    Where cuDNN's convolution can yield the norm's sums (fp16, channels-last) and that is faster,
-    its output is not read again for them. Those are raw sums, with the accuracy limit of
+    A large widening 1x1 convolution on 16-bit channels-last data never stores its output. Where
+    cuDNN's convolution can yield the norm's sums (fp16, channels-last) and that is faster, its
+    output is not read again for them. Those are raw sums, with the accuracy limit of
     `BatchStats.from_sums`. Everywhere else this is torch's convolution followed by `apply_bn`.
     """
     fused, unfused = split_activation(activation)
@@ -51,6 +60,10 @@ def resnet_unit(
 
     norms = [read_norm(module) for module in modules]
     _check_ahead(conv, input, residual if residual_conv is None else None, norms)
+    if gram := _as_gram_unit((conv, residual_conv), (input, residual), norms, fused):
+        for module in modules:
+            check_input_rank(module, input)
+        return finish(convolve_and_normalize(*gram)[0], unfused)
     output, moments = _convolve(conv, input, norms[0].source == "batch")
     norms[0] = norms[0]._replace(moments=moments)
     if residual_conv is not None and residual is not None:
@@ -62,6 +75,37 @@ def resnet_unit(
     for module in modules:
         check_input_rank(module, output)
     return finish(routing.normalize(output, residual, tuple(norms), fused), unfused)
+
+
+def _as_gram_unit(
+    convs: tuple[Any, Any], inputs: tuple[Tensor, Any], norms: list[Norm], activation: Activation
+) -> tuple[Unit, Operands] | None:
+    """If each convolution is 1x1 and has a norm in training, and the Gram route pays."""
+    input, residual = inputs
+    if len(norms) != 1 + (convs[1] is not None) or routing.route(*inputs) != "plans":
+        return None
+    branches, windows = [], []
+    for conv, images, norm in zip(convs, inputs, norms, strict=False):
+        window = window_of(conv) if images.dim() == 4 else None
+        if window is None or not is_pointwise(window) or conv.bias is not None:
+            return None
+        if norm.source != "batch" or norm.group is not None or not is_channels_last(images):
+            return None
+        branches.append(Branch(every(window.stride, images), conv.weight, None, norm))
+        windows.append(window._replace(stride=(1, 1)))
+    kind, filters, first = input.device.type, windows[0].filters, branches[0].input
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
+    rows, channels = len(first) * math.prod(first.shape[2:]), [x.input.shape[1] for x in branches]
+    is_taken = (
+        dtype in ELEMENTS
+        and filters % CHUNK == 0
+        and windows[0] == windows[-1]
+        and len({(len(x.input), x.input.shape[2:]) for x in branches}) == 1
+        and rules.can_run_gram(activation, residual is not None)
+        and rules.gram_pays(input.device, rows, channels, filters)
+    )
+    operands = Operands(tuple(branches), residual if len(branches) == 1 else None)
+    return (Unit(windows[0], dtype, activation), operands) if is_taken else None
 
 
 def _check_convolution(name: str, conv: object) -> None:
@@ -109,25 +153,10 @@ def convolve(
 ) -> tuple[Tensor, Tensor | None]:
     """`torch.conv2d`, and its output's moments if a plan yields them."""
     if routing.route(input, weight, bias) == "plans":
-        kind = input.device.type
-        if torch.is_autocast_enabled(kind) and torch.float64 not in (input.dtype, weight.dtype):
-            dtype = torch.get_autocast_dtype(kind)
-            input, weight = input.to(dtype), weight.to(dtype)
-            bias = None if bias is None else bias.to(dtype)
-        if _fits(input, weight, bias, window):  # if not, torch says best what is wrong
+        input, weight, bias = as_autocast(input, weight, bias)
+        if can_convolve(input, weight, bias, window):
             problem, input = describe(input, window)
             op = ConvOp(problem, current_settings())
             return run(op, (input, weight, bias))[0], op.moments
     settings = window.stride, window.padding, window.dilation, window.groups
     return torch.conv2d(input, weight, bias, *settings), None
-
-
-def _fits(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> bool:
-    parameters = (weight,) if bias is None else (weight, bias)
-    return (
-        input.dim() == 4
-        and all((t.dtype, t.device) == (input.dtype, input.device) for t in parameters)
-        and (bias is None or bias.shape == (window.filters,))
-        and weight.shape == (window.filters, input.shape[1] / window.groups, *window.size)
-        and min(window.output_shape(tuple(input.shape))) > 0
-    )

@@ -64,7 +64,9 @@ def in_chunks(images: Tensor) -> Tensor:
     """The same, but pixels may lie apart: as in a slice of channels, or every second pixel."""
     image, channel, line, pixel = images.stride()
     is_readable = channel == 1 and (image | line | pixel) % CHUNK == 0
-    return images if is_readable and images.data_ptr() % VECTOR_BYTES == 0 else aligned_dense(images)
+    return (
+        images if is_readable and images.data_ptr() % VECTOR_BYTES == 0 else aligned_dense(images)
+    )
 
 
 def every(stride: tuple[int, int], images: Tensor) -> Tensor:

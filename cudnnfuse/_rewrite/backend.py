@@ -11,8 +11,8 @@ from torch.fx import GraphModule
 
 from .._torch_private import LACKS, BatchNorm, step_aside
 from . import dynamo, replay
-from .match import calls, patterns, spellings
-from .passes import blocks, casts, checkpoints, lowering, modes, observers, stems
+from .match import calls, frozen, patterns, spellings
+from .passes import biases, blocks, casts, checkpoints, lowering, modes, observers, stems, units
 from .replay import Replayers
 
 
@@ -78,7 +78,7 @@ def backend(
             "ranks, so it runs unfused. cudnnfuse.fuse(model) fuses both.",
             stacklevel=1,
         )
-    match(module)
+    match(module, own)
     return finish(module, example_inputs, own, own.replayers(), mode, others)
 
 
@@ -90,10 +90,12 @@ def with_blocks(module: GraphModule) -> list[GraphModule]:
     return [module, *(each for body in dict.fromkeys(bodies) for each in with_blocks(body))]
 
 
-def match(module: GraphModule) -> bool:
+def match(module: GraphModule, options: Options) -> bool:
     """Turn patterns into fused calls. True if the graph holds a norm, fused or not."""
     graphs = [each.graph for each in with_blocks(module)]
     for graph in graphs:
+        if not options.inductor:  # which fuses such arithmetic with its neighbours by itself
+            frozen.spell_as_batch_norms(graph)
         patterns.fuse_patterns(graph)
     return any(spellings.is_norm(node) for graph in graphs for node in graph.nodes)
 
@@ -155,10 +157,12 @@ def _run_passes(module: GraphModule, options: Options) -> None:
     graph = module.graph
     for node in filter(dynamo.is_checkpoint, graph.nodes):
         checkpoints.make_real(node, checkpoints.saved_operands(checkpoints.body_of(node)))
+    biases.fold_biases(graph)
     stems.fold_stems(graph)
     if options.group_casts:
         casts.group_casts(graph, replay.ends_piece)
     blocks.fuse_blocks(graph)
+    units.fuse_units(graph)
     lowering.lower_calls(graph)
     observers.insert_calls(graph)
     graph.lint()

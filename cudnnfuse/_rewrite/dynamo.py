@@ -138,6 +138,11 @@ def set_example(node: Node, value: object) -> None:
     node.meta["example_value"] = value
 
 
+def usual(size: int | torch.SymInt) -> int:
+    """What a size was in the call that was captured. It adds no guard."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
 def is_call_input(node: Node) -> bool:
     """True for a tensor that is passed to the graph, and is no attribute of a module."""
     if node.op != "placeholder" or not isinstance(example(node), Tensor):

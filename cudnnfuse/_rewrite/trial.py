@@ -16,7 +16,7 @@ from .backend import Options
 from .capture.entries import attachment_of
 from .capture.fusion import Fusion, obstacle_to_capture
 from .capture.regions import Outcome
-from .match import calls, patterns, spellings
+from .match import calls, frozen, patterns, spellings
 from .model import checked_model
 from .passes import observers
 from .report import Region, Report, Row
@@ -34,6 +34,7 @@ class _Sighting(NamedTuple):
     owner: int | None
     plan: PlanInfo | None
     reason: str  # why the pattern ends, or with no plan why the norm was left alone
+    is_written_out: bool = False
 
 
 class _Trial(Fusion):
@@ -63,9 +64,9 @@ class _Trial(Fusion):
         """Noted as the graph runs, since only then are its tensors and plans known."""
         count = 0
 
-        def sight(vectors: Any, owner: int | None, is_fused: bool, reason: str) -> None:
+        def sight(vectors: Any, owner: int | None, is_fused: bool, *facts: Any) -> None:
             plan = self._plans[-1] if is_fused else None
-            self.sightings.append(_Sighting(vectors, owner, plan, reason))
+            self.sightings.append(_Sighting(vectors, owner, plan, *facts))
 
         for node in list(filter(spellings.is_norm, module.graph.nodes)):
             if spellings.is_frozen_deviation(node):
@@ -77,7 +78,7 @@ class _Trial(Fusion):
                 if norm.source != "given":
                     count += 1
                     facts = (norm.mean, norm.weight), owner, is_fused, patterns.reason(node)
-                    observers.observe(node, sight, *facts)
+                    observers.observe(node, sight, *facts, frozen.is_written_out(norm))
         return count
 
     def report(self, outcome: Outcome) -> None:
@@ -133,9 +134,12 @@ def _report(model: nn.Module, trial: _Trial) -> Report:
         for own in (module.named_parameters(recurse=False), module.named_buffers(recurse=False)):
             for field, tensor in own:
                 names.setdefault(id(tensor), name if is_module else f"{name} ({field})")
+    leaves = {id(module) for module in model.modules() if not any(True for _ in module.children())}
     for seen in trial.sightings:
         # Modules may share a weight, but hardly a running mean, which comes first.
         keys = [*(id(vector) for vector in seen.vectors if vector is not None), seen.owner]
+        if seen.is_written_out and seen.owner in leaves:
+            keys = [seen.owner]
         name = next((names[key] for key in keys if key in names), type(model).__name__)
         outcomes.setdefault(name, []).append(seen)
     problems = [seen.plan._problem for seen in trial.sightings if seen.plan]

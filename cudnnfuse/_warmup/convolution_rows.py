@@ -1,14 +1,36 @@
 """The rows of the ops that hold a convolution."""
 
+import math
 from typing import Any
 
-from .._ops import Window
+from .._ops import IDENTITY, Window
 from .._ops.conv.problem import ConvForward
+from .._ops.gram.problem import GramForward
+from .._ops.matrix import CHUNK, ELEMENTS, MAX_ROWS
+from .._ops.unit.problem import UnitBackward, UnitForward, is_pointwise
+from .._ops.unit.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
 from .._planning import Problem
-from .spelling import parse_integer
-from .table import WINDOW_KEYS, Data, Table, check_window, parse_padding, parse_pair, require
+from .._planning.problem import VECTOR_BYTES
+from .spelling import parse_integer, words
+from .table import (
+    WINDOW_KEYS,
+    Data,
+    Table,
+    check_window,
+    parse_boolean,
+    parse_padding,
+    parse_pair,
+    require,
+    take_activation,
+)
 
-KEYS = ("convolution",)
+KEYS = (
+    *("convolution", "filters", "projection", "outputs", "mask", "first", "second", "spread"),
+    *("follower", "recomputes", "gated", "channel_scale"),
+)
+
+_WIDTHS = words("width", "none", "narrow", "wide", plain="narrow")
+_OUTPUTS = words("outputs", "narrow", "wide", "both")
 
 
 def _take_sums(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
@@ -16,6 +38,104 @@ def _take_sums(table: Table, op: str, direction: str, data: Data) -> list[Proble
     window = table.take("convolution", _parse_convolution)
     check_window(window, data.shape)
     return [ConvForward(*data, window=window)]
+
+
+def _check_matrix(op: str, data: Data) -> None:
+    require(
+        len(data.shape) == 4 and data.channels_last and data.dtype in ELEMENTS,
+        f"{op} needs channels_last images in bfloat16 or float16",
+    )
+    require(
+        (data.alignment, data.pitched) == (VECTOR_BYTES, False),
+        f"alignment and pitched do not apply to {op}",
+    )
+    rows = data.shape[0] * math.prod(data.shape[2:])
+    require(rows <= MAX_ROWS, f"{op} takes fewer than 2**31 pixels")
+
+
+def _parse_columns(value: object) -> int:
+    count = parse_integer(value)
+    require(count % CHUNK == 0, f"expected a multiple of {CHUNK}, got {count}")
+    return count
+
+
+def _parse_width(value: object) -> Any:
+    return None if (width := _WIDTHS(value)) == "none" else width
+
+
+def _take_gram(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+    _check_matrix(op, data)
+    forward = GramForward(*data, filters=table.take("filters", _parse_columns))
+    require(data.shape[1] % CHUNK == 0, f"gram needs a multiple of {CHUNK} channels")
+    require(
+        forward.channels <= MAX_GRAM_CHANNELS and forward.filters <= MAX_GRAM_FILTERS,
+        f"gram takes up to {MAX_GRAM_CHANNELS} channels and {MAX_GRAM_FILTERS} filters",
+    )
+    require(forward.per_channel > 1, "a norm in training needs more than one pixel")
+    return [forward, forward.backward()]
+
+
+def _take_unit(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+    """A row is for one direction, since backward's plan depends on who reads the result."""
+    require(direction != "both", f"{op} needs a direction, forward or backward")
+    _check_matrix(op, data)
+    steps: dict[str, Any] = {"activation": take_activation(table)}
+    steps["sample_scale"] = table.take("sample_scale", parse_boolean, False)
+    return [(_take_forward if direction == "forward" else _take_backward)(table, data, steps)]
+
+
+def _take_forward(table: Table, data: Data, steps: dict[str, Any]) -> Problem[Any]:
+    window = table.take("convolution", _parse_convolution)
+    check_window(window, data.shape)
+    require(window.filters % CHUNK == 0, f"the filters must be a multiple of {CHUNK}")
+    outputs: Any = table.take("outputs", _OUTPUTS, "narrow")
+    problem = UnitForward(
+        *data,
+        **steps,
+        window=window,
+        projection=table.take("projection", _parse_columns, 0),
+        residual=table.take("residual", _parse_width, None),
+        outputs=outputs,
+        mask=table.take("mask", parse_boolean, False),
+    )
+    require(not problem.mask or problem.activation.row.passes, "that activation has no mask")
+    is_product = is_pointwise(window) and window.stride == (1, 1) and not data.shape[1] % CHUNK
+    require(
+        not problem.projection or (is_product and not problem.residual),
+        f"a projection needs a 1x1 convolution of stride 1 on a multiple of {CHUNK} channels, "
+        "and no residual",
+    )
+    return problem
+
+
+def _take_backward(table: Table, data: Data, steps: dict[str, Any]) -> Problem[Any]:
+    require(data.shape[1] % CHUNK == 0, f"the channels must be a multiple of {CHUNK}")
+    problem = UnitBackward(
+        *data,
+        **steps,
+        first=table.take("first", parse_boolean, False),
+        second=table.take("second", _parse_width, None),
+        spread=table.take("spread", parse_integer, 1),
+        follower=table.take("follower", _parse_columns, 0),
+        recomputes=table.take("recomputes", _parse_columns, 0),
+        gated=table.take("gated", _parse_width, None),
+        channel_scale=table.take("channel_scale", parse_boolean, False),
+    )
+    require(
+        problem.first or problem.second or problem.follower,
+        "no gradient comes in: give first, second or follower",
+    )
+    require(problem.gated or problem.is_scaled, "no gradient goes out: give gated, or a scale")
+    require(problem.second or problem.spread == 1, "spread needs a second gradient")
+    require(
+        bool(problem.recomputes) == (problem.activation != IDENTITY and not problem.has_mask),
+        "recomputes goes with an activation that has no mask, and with no other",
+    )
+    require(
+        not problem.recomputes or not (problem.follower or problem.is_scaled),
+        "recomputes goes with no follower and no scale",
+    )
+    return problem
 
 
 def _parse_convolution(value: object) -> Window:
@@ -30,4 +150,4 @@ def _parse_convolution(value: object) -> Window:
     )
 
 
-READERS = {"resnet_unit": _take_sums}
+READERS = {"resnet_unit": _take_sums, "gram": _take_gram, "conv_norm_act": _take_unit}

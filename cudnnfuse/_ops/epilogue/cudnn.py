@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import torch
+
 from ..._runtime import Refusal
 from ..._runtime.cudnn.builder import Builder, Node
 from .activations import CONSTANTS
@@ -21,11 +23,12 @@ class EpilogueNodes:
         self.selects = activation.row.selects
         self.constants = {**CONSTANTS, "slope": activation.slope}
 
-    def forward(self, b: Builder, value: Node) -> None:
+    def forward(self, b: Builder, value: Node, dtype: torch.dtype | None = None) -> Node:
         output = self._nodes.apply(b, value, self._slope)
-        b.tensor_result("output", output)
+        b.tensor_result("output", output, dtype)
         if self._gate == "mask" and self._nodes.passes:
             b.tensor_result("mask", self._nodes.passes(b, value, output), b.cudnn.data_type.BOOLEAN)
+        return output
 
     def gradient(self, b: Builder, value: Callable[[], Node], feeds_batch_norm: bool) -> Node:
         """The gradient behind the activation. `value` computes what the activation saw."""

@@ -103,7 +103,9 @@ def forward(problem: GramForward, options: BuildOptions) -> Plan[Measure]:
     cross = _Cross(kernels, channels, options)
     shared_floats = _FILTERS_OF_BLOCK * (4 * _ALGEBRA_THREADS + channels + 3) + channels
     grid = Grid(problem.filters // _FILTERS_OF_BLOCK, _ALGEBRA_THREADS, 4 * shared_floats)
-    measure = kernels.launcher("statistics.cuh", f"statistics<{kernels.element}>", _STATISTICS, grid)
+    measure = kernels.launcher(
+        "statistics.cuh", f"statistics<{kernels.element}>", _STATISTICS, grid
+    )
 
     def run(input: Tensor, weight: Tensor, norm: Norm) -> Tensor:
         gram, reserve = cross(input, input), kernels.floats(problem.reserve_bytes // 4)

@@ -1,9 +1,8 @@
-"""The Gram route's two problems, and when it pays."""
+"""The Gram route's two problems."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ..._planning.encoding import Fields
@@ -17,25 +16,6 @@ Measure = Callable[[Tensor, Tensor, Norm], Tensor]
 Gradients = Callable[[Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
 """From the gradient of the norm's output, the input, the weight and the reserve, to the gradients
 of the input, the weight, and the norm's weight and bias."""
-
-# What a block's shared memory holds on an H100.
-MAX_CHANNELS, MAX_FILTERS = 1024, 4096
-
-_HOPPER = (9, 0)
-_MIN_WIDENING = 2
-_MIN_OUTPUT_BYTES = 32 << 20
-_MIN_ROWS_PER_CHANNEL = 64
-
-
-def pays(device: torch.device, rows: int, channels: int, filters: int) -> bool:
-    """The figures behind the thresholds are in docs/performance.md. Other GPUs are not measured."""
-    return (
-        device.type == "cuda"
-        and torch.cuda.get_device_capability(device) == _HOPPER
-        and filters >= _MIN_WIDENING * channels
-        and 2 * rows * filters >= _MIN_OUTPUT_BYTES
-        and rows >= _MIN_ROWS_PER_CHANNEL * channels
-    )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

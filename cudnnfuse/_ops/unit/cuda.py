@@ -6,8 +6,9 @@ from torch import Tensor
 from ..._runtime import BuildOptions, Knobs, Plan
 from ..._runtime.cuda import driver
 from ..cuda import pack_norm
-from ..matrix import aligned_dense, every, pack_dense, pack_images
+from ..matrix import CHUNK, aligned_dense, every, pack_dense, pack_images
 from ..operands import Norm
+from . import rules
 from .problem import (
     Branch,
     Convolve,
@@ -21,20 +22,20 @@ from .problem import (
 )
 from .product import Ends, Product, ProductLauncher
 
-_HOPPER = (9, 0)
-_MAX_DEPTH = 1024
-
 
 def candidates(problem: UnitForward | UnitBackward, options: BuildOptions) -> list[Knobs]:
-    has_choice = isinstance(problem, UnitForward) and is_pointwise(problem.window)
+    has_choice = isinstance(problem, UnitForward) and _has_choice(problem)
     return [{"product": True}, {"product": False}] if has_choice else []
 
 
-def _multiplies(problem: UnitForward, knobs: Knobs | None, gpu: driver.Gpu) -> bool:
-    """Only the pass after torch's convolution is known to gain on other generations."""
-    if problem.projection or not is_pointwise(problem.window):
+def _has_choice(problem: UnitForward) -> bool:
+    return is_pointwise(problem.window) and not (problem.projection or problem.channels % CHUNK)
+
+
+def _multiplies(problem: UnitForward, knobs: Knobs | None) -> bool:
+    if not _has_choice(problem):
         return bool(problem.projection)
-    by_rule = gpu.capability == _HOPPER and problem.channels <= _MAX_DEPTH
+    by_rule = rules.product_pays(problem.device, problem.channels)
     return bool((knobs or {}).get("product", by_rule))
 
 
@@ -52,13 +53,17 @@ def backward_product(problem: UnitBackward) -> Product:
     products = int(bool(problem.follower or problem.recomputes))
     steps = problem.activation, problem.second == "wide", problem.spread
     return Product(
-        problem.shape, problem.dtype, products, "Derivative" if problem.recomputes else "Gate", *steps
+        problem.shape,
+        problem.dtype,
+        products,
+        "Derivative" if problem.recomputes else "Gate",
+        *steps,
     )
 
 
 def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
     gpu = driver.gpu(problem.device)
-    multiplies = _multiplies(problem, options.knobs, gpu)
+    multiplies = _multiplies(problem, options.knobs)
     launch = ProductLauncher(gpu, forward_product(problem, multiplies), str(problem))
     _, stride, padding, dilation, filters, groups = problem.window
 

@@ -13,6 +13,7 @@ from ..epilogue import Epilogue, Window
 from ..epilogue.cudnn import EpilogueNodes
 from ..matrix import aligned_dense
 from .problem import (
+    POINTWISE,
     Branch,
     Convolve,
     Gate,
@@ -23,7 +24,7 @@ from .problem import (
     UnitForward,
     Width,
 )
-from .reference import POINTWISE, affine
+from .reference import affine
 
 Either = UnitForward | UnitBackward
 
@@ -52,7 +53,9 @@ def _forward_graph(problem: UnitForward) -> Graph:
         if problem.residual:
             dtype = _dtype(problem, problem.residual)
             value = g.add(value, b.tensor("residual", dtype, problem.output_shape))
-        output = nodes.forward(b, value, problem.dtype if problem.outputs == "narrow" else torch.float32)
+        output = nodes.forward(
+            b, value, problem.dtype if problem.outputs == "narrow" else torch.float32
+        )
         if problem.outputs == "both":
             b.tensor_result("copy", g.identity(output))
 

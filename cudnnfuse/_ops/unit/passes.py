@@ -32,6 +32,7 @@ class Unit(NamedTuple):
     window: Window
     dtype: torch.dtype
     activation: Activation = IDENTITY
+    is_widened: bool = False  # the norm's result is fp32
     narrow: bool = True  # there is a first output, in 16 bits
     second: Width | None = None
     spread: int = 1  # the second output has only every so many pixels
@@ -64,7 +65,9 @@ def convolution_gradients(
     if not any(needs):
         return None, None, None
     settings = window.stride, window.padding, window.dilation, False, (0, 0), window.groups
-    found = torch.ops.aten.convolution_backward(grad, input, weight, [window.filters], *settings, needs)
+    found = torch.ops.aten.convolution_backward(
+        grad, input, weight, [window.filters], *settings, needs
+    )
     return [each if is_needed else None for each, is_needed in zip(found, needs, strict=True)]
 
 
@@ -97,8 +100,9 @@ class UnitOp(Op):
         ]
 
     def prepare(self) -> None:
-        for problem in (*self.grams, self.problem):
+        for problem in self.grams:
             prepare(problem, self.settings)
+        prepare(self.problem, self.settings)
 
     def forward(self, operands: Tensors) -> Tensors:
         """The plan's results, then each training norm's reserve."""
@@ -224,7 +228,7 @@ class UnitOp(Op):
             grad if slot and (grad := next(present)).dim() == 4 else None for slot in slots
         )
         mask, sample_scale, follower, *rest = self._checked(saved)
-        branches = [rest[at : at + 4] for at in range(0, len(rest), 4)]
+        branches: list[Tensors] = [rest[at : at + 4] for at in range(0, len(rest), 4)]
         is_scaled = self.is_frozen and any(self.needs[4:6])
         is_smooth = unit.activation != IDENTITY and not forward.mask
         gated: Any = "narrow"
@@ -280,7 +284,8 @@ class FollowerOp(Op):
         return operands[1:3]
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        return grads[0], *convolution_gradients(grads[0], *saved[:2], self.window, self.needs)  # type: ignore[call-arg,arg-type]
+        (grad,), (input, weight) = grads, saved
+        return grad, *convolution_gradients(grad, input, weight, self.window, self.needs)
 
     reference_backward = backward
 

@@ -20,6 +20,8 @@ from ..operands import Norm
 Width = Literal["narrow", "wide"]
 Outputs = Literal["narrow", "wide", "both"]
 
+POINTWISE = Window((1, 1), (1, 1), (0, 0))
+
 
 class Branch(NamedTuple):
     """`norm(conv(input, weight, bias))`. Plans get an fp32 bias, and a norm that is fixed."""
@@ -92,7 +94,12 @@ class UnitForward(UnitProblem[Convolve]):
 
     @property
     def pattern(self) -> str:
-        norms = ["conv", "bn", *["drop"] * self.sample_scale, *["conv", "bn"] * bool(self.projection)]
+        norms = [
+            "conv",
+            "bn",
+            *["drop"] * self.sample_scale,
+            *["conv", "bn"] * bool(self.projection),
+        ]
         residual: Any = "plain" if self.residual or self.projection else None
         return "+".join(norms + Epilogue(residual, self.activation).words())
 

@@ -18,7 +18,9 @@ from ..matrix import MATRIX, NO_MATRIX
 Packed = Sequence[float]
 
 _TENSORS = ("addend", "residual", "sample_scale", "mask", "narrow", "wide", "scaled")
-_ENDS = CStruct("Ends", **dict.fromkeys(_TENSORS, "Q"), height="I", width="I", spread="I", slope="f")
+_ENDS = CStruct(
+    "Ends", **dict.fromkeys(_TENSORS, "Q"), height="I", width="I", spread="I", slope="f"
+)
 _OPERANDS = CStruct(
     "ProductOperands",
     workspace="Q",

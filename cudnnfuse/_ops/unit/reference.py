@@ -11,6 +11,7 @@ from ..epilogue.reference import pack_mask, unpack_mask
 from ..formulas import per_channel, scale_of
 from ..samples import Sampler
 from .problem import (
+    POINTWISE,
     Branch,
     Convolve,
     Gate,
@@ -21,8 +22,6 @@ from .problem import (
     UnitForward,
     Width,
 )
-
-POINTWISE = Window((1, 1), (1, 1), (0, 0))
 
 
 def affine(branch: Branch) -> tuple[Tensor, Tensor]:

@@ -119,7 +119,7 @@ class Fusion:
             warnings.warn(f"{self._name} runs unfused: {reason}.", stacklevel=stacklevel + 1)
 
     def match(self, module: GraphModule) -> bool:
-        return backend.match(module)
+        return backend.match(module, self.options)
 
     def finish(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         finish = partial(backend.finish, options=self.options, replayers=None)

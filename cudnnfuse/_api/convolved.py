@@ -1,0 +1,143 @@
+"""A convolution and its norm as one op. Where no plan takes the operands, they run one by one."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._autograd import run
+from .._ops import Window, is_channels_last, running
+from .._ops.epilogue import Steps
+from .._ops.layout import fits_both_formats
+from .._ops.matrix import MAX_ROWS, every
+from .._ops.unit.passes import FollowerOp, Operands, Unit, UnitOp
+from .._ops.unit.problem import POINTWISE, Branch
+from .._planning import current_settings
+from .._runtime.store import CacheMiss
+from . import joins, routing
+
+
+def as_autocast(*tensors: Tensor | None) -> list[Any]:
+    """A convolution's input and parameters, as it would cast them."""
+    kind = next(tensor for tensor in tensors if tensor is not None).device.type
+    if not torch.is_autocast_enabled(kind):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(kind)
+    return [
+        x.to(dtype) if x is not None and x.is_floating_point() and x.itemsize < 8 else x
+        for x in tensors
+    ]
+
+
+def can_convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> bool:
+    """If not, torch says best what is wrong."""
+    parameters = (weight,) if bias is None else (weight, bias)
+    return (
+        input.dim() == 4
+        and all((t.dtype, t.device) == (input.dtype, input.device) for t in parameters)
+        and (bias is None or bias.shape == (window.filters,))
+        and weight.shape == (window.filters, input.shape[1] / window.groups, *window.size)
+        and min(window.output_shape(tuple(input.shape))) > 0
+    )
+
+
+def convolve_and_normalize(unit: Unit, operands: Operands) -> tuple[Any, ...]:
+    """The unit's outputs. With a follower, then that one's input, and the tap or None."""
+    if not (planned := _planned(unit, operands)):
+        return _step_by_step(unit, operands)
+    op, tensors = planned
+    outputs = run(op, tensors)
+    if op.follower_shape:
+        return *outputs[:-1], outputs[0], outputs[-1]
+    return outputs if operands.follower is None else (*outputs, outputs[0], None)
+
+
+def _planned(unit: Unit, operands: Operands) -> tuple[UnitOp, Any] | None:
+    if routing.route(*operands.flat()) != "plans":
+        return None
+    branches = tuple(
+        Branch._make((*as_autocast(*each[:3]), each.norm)) for each in operands.branches
+    )
+    if not all(_takes(unit, branch) for branch in branches):
+        return None
+    input = branches[0].input
+    shape = unit.window.output_shape(tuple(input.shape))
+    if not _fit_together(unit, operands._replace(branches=branches), shape):
+        return None
+    scale, follower = operands.sample_scale, operands.follower
+    if follower is not None:
+        follower = as_autocast(follower)[0]
+        is_usable = (follower.shape[1:], follower.dtype) == ((shape[1], 1, 1), unit.dtype)
+        follower = follower if is_usable and follower.device == input.device else None
+    scale = None if scale is None else scale.float().flatten().contiguous()
+    operands = Operands(branches, operands.residual, scale, operands.tap, follower)
+    op = UnitOp(unit, operands, current_settings())
+    try:
+        op.prepare()
+    except CacheMiss as miss:  # a warm-up for another GPU has only the plans of the single steps
+        warnings.warn(f"A convolution and its norm run apart: {miss}", stacklevel=1)
+        return None
+    return op, operands.flat()
+
+
+def _takes(unit: Unit, branch: Branch) -> bool:
+    input, weight, bias, _ = branch
+    return (
+        can_convolve(input, weight, bias, unit.window)
+        and input.dtype == unit.dtype
+        and is_channels_last(input)
+        and not fits_both_formats(unit.window.output_shape(tuple(input.shape)))
+        and 0 < len(input) * math.prod(input.shape[2:]) <= MAX_ROWS
+    )
+
+
+def _fit_together(unit: Unit, operands: Operands, shape: tuple[int, ...]) -> bool:
+    (first, *others), residual, scale = operands[:3]
+    device, norms = first.input.device, tuple(branch.norm for branch in operands.branches)
+    result_dtype = torch.float32 if unit.is_widened else unit.dtype
+    return (
+        all(
+            (other.device, len(other), other.shape[2:]) == (device, shape[0], shape[2:])
+            for other, *_ in others
+        )
+        and (
+            residual is None
+            or (residual.shape, residual.dtype, residual.device) == (shape, result_dtype, device)
+        )
+        and (scale is None or (scale.numel(), scale.device) == (shape[0], device))
+        and not (others and running.share_memory(norms))
+    )
+
+
+def _step_by_step(unit: Unit, operands: Operands) -> tuple[Any, ...]:
+    (branches, residual, scale, _, follower), (_, stride, padding, dilation, _, groups) = (
+        operands,
+        unit.window,
+    )
+    convolved = [
+        torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
+        for input, weight, bias, _ in branches
+    ]
+    input, residual, *_ = *(x.float() if unit.is_widened else x for x in convolved), residual
+    norms = tuple(branch.norm for branch in branches)
+    twin = unit.narrow + bool(unit.second) + (follower is not None and not unit.is_widened) > 1
+    call = input, residual, norms, unit.activation, None, twin, False
+    results = routing.normalize(*call) if scale is None else joins.normalize(*call, Steps(scale))
+    first, second = results if twin else (results, results)
+    first = first.to(unit.dtype) if unit.is_widened and unit.narrow else first
+    outputs = [first] * unit.narrow + [every((unit.spread,) * 2, second)] * bool(unit.second)
+    if follower is None:
+        return tuple(outputs)
+    return *outputs, first if unit.second or unit.is_widened else second, None
+
+
+def follow(tap: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A 1x1 convolution of a unit's result, which leaves its input's gradient to that unit."""
+    if tap is not None and routing.route(input, weight, bias) == "plans":
+        input, weight, bias = as_autocast(input, weight, bias)
+        window, operands = POINTWISE._replace(filters=tap.shape[1]), (tap, input, weight, bias)
+        if can_convolve(input, weight, bias, window):
+            return run(FollowerOp(window, operands), operands)[0]
+    return torch.conv2d(input, weight, bias)

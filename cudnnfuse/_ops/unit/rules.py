@@ -1,0 +1,57 @@
+"""Where units are used. The figures behind the thresholds are in docs/performance.md."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..._runtime import Refusal
+from ..._runtime.cuda import compiler, driver
+from ..epilogue import IDENTITY, Activation
+from ..matrix import CHUNK
+
+# What a block's shared memory holds on an H100.
+MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS = 1024, 4096
+
+MAX_DEPTH = 1024  # of a product that is as fast as cuDNN's convolution
+MIN_WIDENING = 2
+MIN_OUTPUT_BYTES = 32 << 20
+MIN_ROWS_PER_CHANNEL = 64
+
+_AMPERE, _HOPPER = (8, 0), (9, 0)
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    """Zeros where the kernels cannot run."""
+    if device.type != "cuda" or torch.version.hip:
+        return 0, 0
+    try:
+        found = driver.gpu(device).capability
+        compiler.architecture_for(found)
+    except Refusal:
+        return 0, 0
+    return found
+
+
+def has_products(device: torch.device) -> bool:
+    return capability(device) >= _AMPERE
+
+
+def product_pays(device: torch.device, depth: int) -> bool:
+    """Against torch's convolution and a pass after it. Only the H100 is measured."""
+    return depth % CHUNK == 0 and depth <= MAX_DEPTH and capability(device) == _HOPPER
+
+
+def can_run_gram(activation: Activation, has_other_terms: bool) -> bool:
+    """Without a mask, backward computes the product again, and would need those terms too."""
+    return activation == IDENTITY or activation.row.passes is not None or not has_other_terms
+
+
+def gram_pays(device: torch.device, rows: int, channels: Sequence[int], filters: int) -> bool:
+    """`channels` has those of each branch."""
+    return (
+        all(type(count) is int and product_pays(device, count) for count in channels)
+        and max(channels) <= MAX_GRAM_CHANNELS
+        and MIN_WIDENING * max(channels) <= filters <= MAX_GRAM_FILTERS
+        and 2 * rows * filters >= MIN_OUTPUT_BYTES
+        and rows >= MIN_ROWS_PER_CHANNEL * channels[0]
+    )
