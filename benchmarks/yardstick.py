@@ -3,6 +3,7 @@
 from collections import Counter
 
 import torch
+from torchvision.ops import FrozenBatchNorm2d
 
 from .training import Trainer
 
@@ -88,10 +89,11 @@ class Yardstick:
 
 
 def check_plans(result, trainer, plans):
-    """Every batch norm that counted the step ran fused, and on a GPU not on the torch backend."""
+    """Every batch norm that counted the step, or is frozen, ran fused, and on a GPU not on the torch backend."""
     result.backends = dict(Counter(plan.backend for plan in plans))
     counters = [b for n, b in trainer.model.named_buffers() if n.endswith("num_batches_tracked")]
-    called = sum(map(int, counters))
+    frozen = [m for m in trainer.model.modules() if isinstance(m, FrozenBatchNorm2d)]
+    called = sum(map(int, counters)) + len(frozen)
     fused = sum(
         plan.pattern.split("+").count("bn") for plan in plans if plan.direction == "forward"
     )

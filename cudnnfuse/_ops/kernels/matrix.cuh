@@ -40,10 +40,10 @@ struct Stage {
   Panel left[2], right[kSquares];
 };
 
-// Runs `fill(stage, step)` ahead of `use(stage, step, refill)`, which calls `refill` once the
-// tensor cores are busy, and returns when they are done with the stage.
-template <int kStages, class Stage, class Fill, class Use>
-DEVICE void pipeline(Stage* stages, int steps, Fill fill, Use use) {
+// Each takes a stage and its step. `fill` runs some steps ahead, while the tensor cores are busy:
+// after `begin` has set them to work, and before `end` waits for them.
+template <int kStages, class Stage, class Fill, class Begin, class End>
+DEVICE void pipeline(Stage* stages, int steps, Fill fill, Begin begin, End end) {
   auto start = [&](int step) {
     if (step < steps) fill(stages[step % kStages], step);
     commit_copies();
@@ -52,7 +52,9 @@ DEVICE void pipeline(Stage* stages, int steps, Fill fill, Use use) {
   ROLLED for (int step = 0; step < steps; ++step) {
     await_copies<kStages - 2>();
     __syncthreads();
-    use(stages[step % kStages], step, [&] { start(step + kStages - 1); });
+    begin(stages[step % kStages], step);
+    start(step + kStages - 1);
+    end(stages[step % kStages], step);
   }
   __syncthreads();  // the stages are free for other uses
 }

@@ -45,7 +45,7 @@ def _value(branch: Branch, window: Window = POINTWISE) -> Tensor:
 
 
 def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
-    return value.to(dtype).movedim(1, -1).contiguous().movedim(-1, 1)
+    return value.to(dtype, copy=True, memory_format=torch.channels_last)
 
 
 def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:

@@ -33,10 +33,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     UNROLL for (int i = 0; i < 2; ++i) io.left.copy_to(stage.left[i], row, top + i * kSide);
     UNROLL for (int i = 0; i < kSquares; ++i) io.right.copy_to(stage.right[i], row, left + i * kSide);
   };
-  auto* stages = reinterpret_cast<Stage<kSquares>*>(shared_memory());
-  pipeline<kStages>(stages, steps, fill, [&](auto& stage, int, auto refill) {
+  auto begin = [&](Stage<kSquares>& stage, int) {
     multiply<Element, Depth::kDown, Depth::kDown>(latest, stage.left[half], stage.right, false);
-    refill();
+  };
+  auto end = [&](Stage<kSquares>& stage, int) {
     if (left == 0) UNROLL for (int i = 0; i < 2; ++i) {
       const int row = Matrix::own_row(), at = Matrix::own_chunk();
       const Panel::Chunk upper = stage.left[i].chunk(row, at);
@@ -49,7 +49,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     UNROLL for (int i = 0; i < kSquares; ++i) UNROLL for (int at = 0; at < 32; ++at) {
       totals[i].values[at] += latest[i].values[at];
     }
-  });
+  };
+  pipeline<kStages>(reinterpret_cast<Stage<kSquares>*>(shared_memory()), steps, fill, begin, end);
 
   float* result = io.parts + u64(part) * height * (width + 1);
   UNROLL for (int i = 0; i < kSquares; ++i) UNROLL for (int at = 0; at < 32; at += 2) {

@@ -33,7 +33,7 @@ struct Ends {
     if (spread == 1) return row;
     const u32 x = row % width, y = row / width % height, image = row / width / height;
     const u32 across = (width + spread - 1) / spread, down = (height + spread - 1) / spread;
-    return x % spread || y % spread ? -1 : (image * down + y / spread) * across + x / spread;
+    return x % spread || y % spread ? -1 : int((image * down + y / spread) * across + x / spread);
   }
 };
 

@@ -90,13 +90,12 @@ struct Products {
         sums[i].values[at] *= ratio[i * kSide + Square::column(at)] * weights[at / 2 % 2];
       }
     };
-    const int steps = first_steps + (kProducts - 1) * other_steps;
-    pipeline<kStages>(memory.stages, steps, fill, [&](auto& stage, int step, auto refill) {
+    auto begin = [&](Stage<kSquares>& stage, int step) {
       if (kProducts > 1 && step == first_steps) rescale();
       multiply<Element, Depth::kAcross, kRight>(sums, stage.left[half], stage.right, true);
-      refill();
-      await_products(sums);
-    });
+    };
+    pipeline<kStages>(memory.stages, first_steps + (kProducts - 1) * other_steps, fill, begin,
+                      [&](Stage<kSquares>&, int) { await_products(sums); });
 
     UNROLL for (int i = 0; i < kSquares; ++i) UNROLL for (int at = 0; at < 32; at += 2) {
       float* pair = &memory.sums[half * kSide + Square::row(at)][i * kSide + Square::column(at)];

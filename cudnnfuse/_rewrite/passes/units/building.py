@@ -17,6 +17,14 @@ from .finding import Convolution, names_of, value_of
 from .sharing import Shares, grouped_cast
 
 
+def _call_before(node: Node, unit: Unit, branches: list[Branch], *others: Node | None) -> Node:
+    def run_unit(branches: Any, *others: Any) -> Any:  # generated code cannot nest named tuples
+        operands = Operands(tuple(map(Branch._make, branches)), *others)
+        return convolved.convolve_and_normalize(unit, operands)
+
+    return spans.call_before(node, run_unit, tuple(map(tuple, branches)), *others)
+
+
 class Builder:
     """Goes through the units in order. An earlier one may have changed a later one's operands."""
 
@@ -52,8 +60,7 @@ class Builder:
             for each in (together, *sorted(together.users)):
                 node.prepend(each)
         others: Any = residual, call.sample_scale, self._taps.get(first.node), follower
-        operands = Operands(tuple(branches), *others)
-        built = spans.call_before(node, convolved.convolve_and_normalize, unit, operands)
+        built = _call_before(node, unit, branches, *others)
         self._hand_out(node, built, unit, shares)
         inputs: Any = (call.input, call.residual)[: len(sources)]
         for each in dict.fromkeys((*inputs, *sources)):
@@ -71,9 +78,7 @@ class Builder:
     ) -> Node:
         outputs: Any = (False, "wide") if is_widened else (True, None)
         unit = Unit(convolution.window, convolution.dtype, IDENTITY, is_widened, *outputs)
-        tap: Any = self._taps.get(convolution.node)
-        operands = Operands((branch,), tap=tap)
-        built = spans.call_before(node, convolved.convolve_and_normalize, unit, operands)
+        built = _call_before(node, unit, [branch], None, None, self._taps.get(convolution.node))
         return spans.call_before(node, operator.getitem, built, 0, value=value_of(node))
 
     def _hand_out(self, node: Node, built: Node, unit: Unit, shares: Shares) -> None:

@@ -1,0 +1,213 @@
+"""Runs one unit and its backward beside stock torch, in fp64 and in the unit's own dtype."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+import cudnnfuse
+from cudnnfuse._api.convolved import convolve_and_normalize, follow
+from cudnnfuse._api.modules import read_norm
+from cudnnfuse._api.unit import window_of
+from cudnnfuse._ops import parse_activation
+from cudnnfuse._ops.unit.passes import Operands, Unit
+from cudnnfuse._ops.unit.problem import Branch
+from tests.support.oracle import assert_rounded_once, laid_out, random_norm, stock_activation
+
+
+def like_relu(shape):
+    return (torch.randn(shape) + 0.3).relu()
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: tuple = (3, 24, 7, 7)
+    filters: int = 72
+    dtype: torch.dtype = torch.bfloat16
+    activation: str | None = "relu"
+    frozen: bool = False
+    convolution: tuple = (1,)  # the size, then the stride, padding, dilation and groups
+    bias: bool = False
+    residual: bool = False
+    projection: int = 0
+    sample_scale: bool = False
+    widened: bool = False
+    narrow: bool = True
+    second: str | None = None
+    spread: int = 1
+    follower: int = 0
+    data: Callable = like_relu
+    adjust: Callable | None = None  # gets the modules
+
+    def __str__(self):
+        changed = {
+            k: getattr(v, "__name__", v) for k, v in vars(self).items() if v != getattr(Case, k)
+        }
+        text = ",".join(f"{key}={value}" for key, value in changed.items())
+        return text.replace(" ", "").replace("torch.", "") or "default"
+
+
+class Setup:
+    """All values are exact in the case's dtype, so that every run starts from the same."""
+
+    def __init__(self, case):
+        self.case, filters = case, case.filters
+        modules = self.modules = nn.ModuleDict()
+        modules["conv"] = nn.Conv2d(case.shape[1], filters, *case.convolution, bias=case.bias)
+        modules["norm"] = random_norm(4, filters, "cpu", not case.frozen)
+        shape = window_of(modules.conv).output_shape(case.shape)
+        self.inputs = {"input": case.data(case.shape)}
+        if case.projection:
+            modules["projection"] = nn.Conv2d(case.projection, filters, 1, bias=False)
+            modules["second_norm"] = random_norm(4, filters, "cpu", eps=1e-3, momentum=0.3)
+            self.inputs["shortcut"] = like_relu((shape[0], case.projection, *shape[2:]))
+        if case.residual:
+            self.inputs["residual"] = torch.randn(shape)
+        if case.follower:
+            modules["follower"] = nn.Conv2d(filters, case.follower, 1)
+        if case.frozen:
+            modules.norm.requires_grad_(False)
+            modules.conv.requires_grad_(False).weight.requires_grad_()
+        self.scale = torch.tensor([0, 1.25, 2.0]).repeat(shape[0])[: shape[0]].view(-1, 1, 1, 1)
+        with torch.no_grad():
+            if case.adjust:
+                case.adjust(modules)
+        for module in modules.values():
+            if isinstance(module, nn.Conv2d):
+                module.to(case.dtype)
+        self.inputs = {name: value.to(case.dtype) for name, value in self.inputs.items()}
+
+    def run(self, forward, device, dtype):
+        modules = copy.deepcopy(self.modules).to(device, memory_format=torch.channels_last)
+        if dtype == torch.float64:
+            modules.double()
+        inputs = {}
+        for name, value in self.inputs.items():
+            own = self._wide(dtype) if name == "residual" else dtype
+            inputs[name] = laid_out(value.to(device, own), True).requires_grad_()
+        outputs = forward(modules, **inputs)
+        generator = torch.Generator().manual_seed(1)
+        grads = [
+            torch.randn(x.shape, generator=generator).to(self.case.dtype).to(x) for x in outputs
+        ]
+        torch.autograd.backward(outputs, grads)
+        learning = {**inputs, **dict(modules.named_parameters())}
+        return {
+            **{f"output {at}": output for at, output in enumerate(outputs)},
+            **{f"{name}.grad": x.grad for name, x in learning.items() if x.requires_grad},
+            **dict(modules.named_buffers()),
+        }
+
+    def _wide(self, dtype):
+        return torch.promote_types(dtype, torch.float32) if self.case.widened else dtype
+
+    def fused(self, modules, input, shortcut=None, residual=None):
+        case, conv = self.case, modules.conv
+        branches = [Branch(input, conv.weight, conv.bias, read_norm(modules.norm))]
+        if case.projection:
+            norm = read_norm(modules.second_norm)
+            branches.append(Branch(shortcut, modules.projection.weight, None, norm))
+        activation = parse_activation(case.activation)
+        facts = case.widened, case.narrow, case.second, case.spread
+        scale = self.scale.to(input) if case.sample_scale else None
+        weight = modules.follower.weight if case.follower else None
+        outputs = convolve_and_normalize(
+            Unit(window_of(conv), case.dtype, activation, *facts),
+            Operands(tuple(branches), residual, scale, None, weight),
+        )
+        self.result = outputs[
+            -1 if case.widened and case.second and not case.follower else 0
+        ].detach()
+        if not case.follower:
+            return outputs
+        *outputs, own_input, tap = outputs
+        return *outputs, follow(tap, own_input, weight, modules.follower.bias)
+
+    def stock(self, modules, input, shortcut=None, residual=None):
+        case = self.case
+        value = modules.norm(modules.conv(input).to(self._wide(input.dtype)))
+        if case.sample_scale:
+            value = value * self.scale.to(value)
+        if case.projection:
+            value = value + modules.second_norm(modules.projection(shortcut))
+        result = self._activated(value + residual if case.residual else value)
+        narrow = result.to(input.dtype)
+        outputs = [narrow] * case.narrow
+        outputs += [result[:, :, :: case.spread, :: case.spread]] * bool(case.second)
+        return outputs + ([modules.follower(narrow)] if case.follower else [])
+
+    def _activated(self, value):
+        """With the unit's own gate, since a value at a kink may fairly fall on either side."""
+        result, own = stock_activation(value, self.case.activation), self.result.to(value.device)
+        slopes = {
+            "relu": lambda: ~(own <= 0),
+            "relu6": lambda: ~((own <= 0) | (value >= 6)),
+            "leaky_relu": lambda: torch.where(own > 0, 1, 0.01),
+        }
+        if self.case.activation not in slopes:
+            return result
+        return _WithSlope.apply(value, result.detach(), slopes[self.case.activation]())
+
+
+class _WithSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value, result, slope):
+        ctx.slope = slope
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.where(ctx.slope != 0, grad * ctx.slope, 0).to(grad.dtype), None, None
+
+
+def assert_near(actual, stock, exact, name):
+    """No element is further from fp64 than twice stock's furthest, or than one rounding."""
+    assert (actual.shape, actual.dtype) == (stock.shape, stock.dtype), name
+    if not actual.is_floating_point():
+        assert torch.equal(actual, stock), name
+        return
+    assert torch.equal(actual.isnan().cpu(), exact.isnan().cpu()), f"{name}: NaN"
+    exact = exact.detach().to(actual.device)
+    worst = (stock.detach() - exact).nan_to_num(0, 0, 0).abs().max()
+    floor = 1e-5 * exact.nan_to_num(0, 0, 0).abs().max()
+    assert_rounded_once(actual, exact, name, scale=torch.maximum(2 * worst, floor), noise=1)
+
+
+def check_case(case, target):
+    """Returns the plans that ran, the results, and those in fp64."""
+    setup = Setup(case)
+    with cudnnfuse.record() as plans:
+        actual = setup.run(setup.fused, target.device, case.dtype)
+    target.assert_ran(plans)
+    assert {plan.op for plan in plans} == {"conv_norm_act", *["gram"] * (not case.frozen)}
+    exact = setup.run(setup.stock, target.device, torch.float64)
+    stock = setup.run(setup.stock, target.device, case.dtype)
+    assert actual.keys() == exact.keys()
+    for name, value in actual.items():
+        assert_near(value, stock[name], exact[name], name)
+    assert actual["output 0"].is_contiguous(memory_format=torch.channels_last)
+    return plans, actual, exact
+
+
+GRAM = [
+    Case(),
+    Case((5, 72, 9, 7), 200, residual=True, follower=40, second="narrow", spread=2),
+    Case((3, 16, 8, 5), 40, torch.float16, projection=72, follower=136, second="narrow"),
+    Case(projection=8, sample_scale=True),
+    Case(residual=True, sample_scale=True, second="narrow"),
+    Case(activation="silu", filters=144),
+    Case(activation=None, residual=True),
+    Case((2, 8, 1, 3), 16, activation="relu6"),
+]
+FROZEN = [
+    Case(frozen=True, bias=True, residual=True, follower=16),
+    Case(
+        frozen=True, convolution=(1, 2), widened=True, narrow=False, second="wide", activation=None
+    ),
+    Case(frozen=True, residual=True, widened=True, second="wide", follower=24),
+    Case(frozen=True, convolution=(3, 2, 1), widened=True, follower=8),
+    Case((2, 3, 9, 9), 16, torch.float16, "leaky_relu", True, (3, 1, 2, 2), bias=True),
+    Case(frozen=True, convolution=(3, 1, 1, 1, 24), second="narrow"),
+]

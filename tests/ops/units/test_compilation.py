@@ -1,0 +1,46 @@
+"""The matrix kernels compile for every GPU with their instructions. No GPU is needed."""
+
+import re
+
+import pytest
+import torch
+
+from cudnnfuse._ops import RELU, Activation
+from cudnnfuse._ops.unit.product import Product
+from cudnnfuse._runtime.cuda import compiler
+from cudnnfuse._runtime.cuda.compiler import Variant
+
+pytest.importorskip("cuda.bindings")
+
+WIDE, NARROW = ((1, channels, 2, 2) for channels in (256, 64))
+PRODUCTS = [
+    Product(WIDE, torch.bfloat16, 0, "Activate", RELU, wide_residual=True),
+    Product(WIDE, torch.bfloat16, 1, "Activate", RELU),
+    Product(WIDE, torch.bfloat16, 1, "Activate", RELU, wide_residual=True),
+    Product(WIDE, torch.float16, 2, "Activate", RELU),
+    Product(WIDE, torch.bfloat16, 1, "Gate", RELU),
+    Product(WIDE, torch.bfloat16, 1, "Derivative", Activation("silu")),
+    Product(NARROW, torch.bfloat16, 3),
+]
+VARIANTS = [
+    *(product.variant() for product in PRODUCTS),
+    Variant("cross.cuh", "cross<BFloat16, 2, 7>", ""),
+    Variant("statistics.cuh", "statistics<BFloat16>", ""),
+    Variant("gradients.cuh", "mix<Float16>", ""),
+]
+OTHER_ARCHITECTURES = [
+    pytest.param(name, marks=pytest.mark.slow) for name in ("sm_80", "sm_100", "sm_120")
+]
+
+
+@pytest.mark.parametrize("architecture", ["sm_90a", *OTHER_ARCHITECTURES])
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.kernel)
+def test_compiles_without_warnings_or_spills(variant, architecture):
+    options = ["--ptxas-options=-v"] + ["--no-cache"] * (compiler.fingerprint()["nvrtc"] != "12.8")
+    log = compiler.compile_variant(variant, architecture, *options).log
+    assert "warning" not in log
+    assert (
+        "Potential Performance Loss" not in log
+    )  # ptxas would make each product wait for the last
+    if architecture == "sm_90a":
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}

@@ -1,0 +1,12 @@
+import pytest
+
+from cudnnfuse._ops.unit import rules
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Units pay at any size. On the CPU they run on the reference."""
+    monkeypatch.setattr(rules, "capability", lambda device: (9, 0))
+    monkeypatch.setattr(rules, "MIN_OUTPUT_BYTES", 0)
+    monkeypatch.setattr(rules, "MIN_ROWS_PER_CHANNEL", 0)
+    return request.param
