@@ -8,8 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cudnnfuse
 from cudnnfuse._ops.unit import passes, rules
@@ -148,19 +147,21 @@ def test_a_checkpoint_counts_the_batch_once(device, reentrant):
     assert set(units(check(model, images(device), call))) == set(FORWARD)
 
 
-def test_a_dispatch_mode_sees_every_convolution(device):
+def test_a_selective_checkpoints_policy_sees_every_convolution(device):
     seen = Counter()
 
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            seen[operator] += 1
-            return operator(*args, **kwargs or {})
+    def saves(context, operator, *_, **__):
+        seen[operator] += not context.is_recompute
+        return operator is torch.ops.aten.convolution.default
 
-    model = cudnnfuse.fuse(bottlenecks().to(device, memory_format=torch.channels_last))
-    step(model, input := images(device))
-    with Counting():
-        step(model, input)
-    assert seen[torch.ops.aten.convolution.default] == 14
+    def call(twin):
+        contexts = partial(create_selective_checkpoint_contexts, saves)
+        checkpointed = partial(checkpoint, twin, use_reentrant=False, context_fn=contexts)
+        return checkpointed if twin is model else twin
+
+    model = randomised(nn.Sequential(*stage(8, 8)))
+    assert not units(check(model, images(device), call))
+    assert seen[torch.ops.aten.convolution.default] == 7
 
 
 def test_a_warm_up_without_units_still_serves(device, monkeypatch):
