@@ -41,6 +41,10 @@ def check(body, expected, x=None, **children):
     return plans
 
 
+def halved(x):
+    return x[..., ::2, ::2].sin()
+
+
 def gradients_met(plans):
     """How many gradients each norm's backward added up, last norm first."""
     problems = [plan._problem for plan in plans if plan.direction == "backward"]
@@ -87,20 +91,20 @@ UPSAMPLINGS = [
 
 def test_every_spelling_of_an_upsampling():
     def body(n, x):
-        return [torch.cat([up(F.avg_pool2d(x, 2)), n.a(x)], 1) for up in UPSAMPLINGS]
+        return [torch.cat([up(halved(x)), n.a(x)], 1) for up in UPSAMPLINGS]
 
     check(body, {"bn+cat": 3, "upsample+cat": 3})
 
 
 def source_is_changed_between(n, x):
-    small = F.avg_pool2d(x, 2)
+    small = halved(x)
     large = F.interpolate(small, scale_factor=2)
     small.mul_(2)
     return torch.cat([large, n.a(x)], 1)
 
 
 def upsampled(**options):
-    return lambda n, x: torch.cat([F.interpolate(F.avg_pool2d(x, 2), **options), n.a(x)], 1)
+    return lambda n, x: torch.cat([F.interpolate(halved(x), **options), n.a(x)], 1)
 
 
 @pytest.mark.parametrize(
@@ -289,7 +293,7 @@ def test_an_upsampling_is_widened_only_where_that_shows(device):
     def body(n, x):
         y = n.conv(x)
         joined = [
-            torch.cat([F.interpolate(F.avg_pool2d(y, 2), (6, 4)), bn(y)], 1) for bn in (n.a, n.b)
+            torch.cat([F.interpolate(halved(y), (6, 4)), bn(y)], 1) for bn in (n.a, n.b)
         ]
         return n.wide(joined[0]), joined[1]
 
