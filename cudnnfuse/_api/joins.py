@@ -1,5 +1,6 @@
 """What a captured graph calls where paths part and meet. Users cannot ask for these."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -11,12 +12,17 @@ from torch import Tensor
 from .._autograd import run
 from .._ops import IDENTITY, Activation, Epilogue, Norm, Window, is_channels_last, running
 from .._ops.epilogue import Steps
-from .._ops.layout import MAX_REMEMBERED, fits_both_formats
+from .._ops.layout import MAX_REMEMBERED, fits_both_formats, gap_of
+from .._ops.maps.problem import MAX_ROWS
+from .._ops.maximum import passes as maximum
+from .._ops.maximum.problem import MaximumForward
 from .._ops.norm import reference
 from .._ops.norm.joined import NO_OUTLETS, JoinedOp, Outlets, joined_problem, step_vectors
 from .._ops.norm.passes import describe
+from .._ops.norm.summed import SummedOp
 from .._ops.piece.passes import ConcatenateOp, Entry, joined_shape
 from .._planning import current_settings
+from .._torch_private import is_plain_tensor
 from . import registered, routing
 
 _joined_problem = lru_cache(MAX_REMEMBERED)(joined_problem)
@@ -104,26 +110,79 @@ def _results(
     return run(op, (*op.operands(input, addend), *step_vectors(steps, input), room))
 
 
+def normalize_sum(
+    left: Tensor, right: Tensor, norm: Norm, activation: Activation, twin: bool
+) -> tuple[Tensor, Any]:
+    """`left + right`, and what `routing.normalize` makes of that. See `SummedOp`."""
+    if routing.route(left, right, norm.weight) != "plans" or not _lie_alike(left, right):
+        total = left + right
+        return total, routing.normalize(total, None, (norm,), activation, None, twin)
+    problem, is_plain, *addends = describe(left, right, (norm,), activation)
+    op = SummedOp(problem, current_settings(), norm, twin, is_plain)
+    total, *outputs = run(op, (*addends, norm.weight, norm.bias))
+    return total, tuple(outputs) if twin else outputs[0]
+
+
+def _lie_alike(left: Tensor, right: Tensor) -> bool:
+    """So that there is no doubt about the format of their sum."""
+    if not _fits(left, right, right.shape) or fits_both_formats(left.shape) or not left.numel():
+        return False
+    last = is_channels_last(left)
+    return None not in (gap_of(x.shape, x.stride(), last) for x in (left, right))
+
+
 def new_room(like: Tensor, channels: int) -> Tensor:
     """For a concatenation of images that differ from this one only in their channels."""
     shape, last = (like.shape[0], channels, *like.shape[2:]), torch.channels_last
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=last)
 
 
-def concatenate(pieces: Sequence[Tensor], entries: Sequence[Entry], room: Tensor | None) -> Tensor:
-    """`torch.cat` of the enlarged pieces' channels. Those already in the room stay as they are."""
+def concatenate(
+    pieces: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    entries: Sequence[Entry],
+    room: Tensor | None,
+) -> Tensor:
+    """`torch.cat` of the pieces' channels, each with its bias or enlarged.
+
+    Those already in the room stay as they are.
+    """
     shape, first = joined_shape(pieces, entries), pieces[0]
     are_alike = all(
         is_channels_last(piece) and (piece.dtype, piece.device) == (first.dtype, first.device)
         for piece in pieces
     )
-    if shape is None or not are_alike or routing.route(*pieces) != "plans":
-        return torch.cat(list(map(_enlarged, pieces, entries)), 1)
+    if shape is None or not are_alike or routing.route(*pieces, *biases) != "plans":
+        return torch.cat(list(map(_completed, pieces, biases, entries)), 1)
     if room is not None and not _fits(room, first, shape):
         room = None
-    return run(ConcatenateOp(shape, entries, current_settings()), (*pieces, room))[0]
+    return run(ConcatenateOp(shape, entries, current_settings()), (*pieces, *biases, room))[0]
 
 
-def _enlarged(piece: Tensor, entry: Entry) -> Tensor:
+def _completed(piece: Tensor, bias: Tensor | None, entry: Entry) -> Tensor:
+    if bias is not None:
+        return (piece + bias[:, None, None]).to(piece.dtype)
     factors = entry.down, entry.across
     return piece if factors == (1, 1) else F.interpolate(piece, scale_factor=factors)
+
+
+def max_pool(input: Tensor, window: Window, ceil_mode: bool) -> Tensor:
+    """Dispatch modes make no difference: a checkpoint must save the same when it recomputes."""
+    if routing.route(input) != "torch operations" and is_plain_tensor(input) and _are_maps(input):
+        problem = maximum.problem_of(
+            tuple(input.shape), input.dtype, input.device, window, ceil_mode
+        )
+        if _can_select(problem):
+            return run(maximum.MaximumOp(problem, current_settings()), (input,))[0]
+    return F.max_pool2d(input, *window[:3], ceil_mode=ceil_mode)
+
+
+def _are_maps(input: Tensor) -> bool:
+    is_image = input.dim() == 4 and input.is_floating_point() and input.numel() > 0
+    return is_image and is_channels_last(input) and not fits_both_formats(input.shape)
+
+
+def _can_select(problem: MaximumForward) -> bool:
+    batch, _, *sides = problem.output_shape
+    rows = max(problem.per_channel, batch * math.prod(sides))
+    return min(sides) > 0 and rows <= MAX_ROWS

@@ -1,4 +1,4 @@
-"""The rows of the norm, whole and in stages, and of the concatenations that it writes into."""
+"""The rows of the norm, whole and in stages, and of the concatenations and max-pools round it."""
 
 import math
 from typing import Any
@@ -7,6 +7,9 @@ from .._ops import Epilogue, Window
 from .._ops.epilogue import PRELU
 from .._ops.epilogue.description import MAX_WINDOW_PLACES
 from .._ops.finalize.problem import FinalizeBackward, FinalizeForward
+from .._ops.layout import fits_both_formats
+from .._ops.maps.problem import MAX_ROWS
+from .._ops.maximum.problem import MaximumForward
 from .._ops.norm.problem import MOST_PIECES, NormForward
 from .._ops.piece.problem import FACTORS, PieceBackward, PieceForward
 from .._ops.stats.problem import StatsBackward, StatsForward
@@ -35,9 +38,12 @@ KEYS = (
     "sample_scale",
     "post_add",
     "learned_slope",
+    "adds_first",
     "pieces",
     "cat",
     "upsample",
+    "adds_bias",
+    "ceil_mode",
 )
 
 _STATISTICS = words("statistics", "batch", "running")
@@ -75,6 +81,7 @@ def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Proble
     forward = NormForward(
         *data, source=source, epilogue=epilogue, stage=stage, pieces=pieces, cat=cat
     )
+    forward = forward.replace(adds_first=table.take("adds_first", parse_boolean, False))
     two_gradients = table.take("two_gradients", parse_boolean, False)
     if two_gradients:
         require(direction != "forward", "two_gradients does not apply to a forward pass")
@@ -106,6 +113,12 @@ def _check_joins(problem: NormForward, direction: str, two_gradients: bool) -> N
     if epilogue.learned_slope:
         is_prelu = epilogue.activation == PRELU and has_one_norm
         require(is_prelu, "learned_slope needs one norm, and leaky_relu with a slope of 0")
+    if problem.adds_first:
+        is_alone = epilogue == Epilogue(activation=epilogue.activation) and not problem.pieces
+        require(
+            is_alone and problem.stage == "whole" and problem.source != "given" and not problem.cat,
+            "adds_first needs a whole batch norm, with at most an activation after it",
+        )
     if problem.cat:
         require(problem.pitched and direction != "backward", "cat needs a pitched forward pass")
     if problem.pieces:
@@ -127,7 +140,28 @@ def _take_piece(table: Table, op: str, direction: str, data: Data) -> list[Probl
     factors = table.take("upsample", parse_pair, (1, 1))
     require(set(factors) <= set(FACTORS), f"upsample: each factor must be one of {FACTORS}")
     require(len(data.shape) == 4 and data.channels_last, "cat needs channels_last images")
-    return [PieceForward(*data, factors=factors), PieceBackward(*data, factors=factors)]
+    adds_bias = table.take("adds_bias", parse_boolean, False)
+    require(not adds_bias or factors == (1, 1), "adds_bias does not go with upsample")
+    forward = PieceForward(*data, factors=factors, adds_bias=adds_bias)
+    _check_pixels(forward)
+    return [forward, PieceBackward(**forward.values())]
+
+
+def _take_maximum(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+    is_image = len(data.shape) == 4 and not fits_both_formats(data.shape)
+    require(is_image and data.channels_last, "max_pool needs channels_last images")
+    require(not data.pitched, "pitched does not apply to max_pool, whose plans all read slices")
+    window = table.take("max_pool", _parse_max_pool)
+    ceil_mode = table.take("ceil_mode", parse_boolean, False)
+    forward = MaximumForward(*data, window=window, ceil_mode=ceil_mode)
+    require(min(forward.output_shape) > 0, "the window is larger than the padded input")
+    _check_pixels(forward)
+    return [forward, forward.backward]
+
+
+def _check_pixels(problem: Problem[Any]) -> None:
+    most = max(problem.numel, math.prod(problem.output_shape)) // problem.channels
+    require(most <= MAX_ROWS, f"{problem.op} takes fewer than 2**31 pixels")
 
 
 def _parse_residual(op: str, value: object) -> str:
@@ -156,4 +190,5 @@ READERS = {
     "bn_stats": _take_stats,
     "bn_finalize": _take_finalize,
     "cat": _take_piece,
+    "max_pool": _take_maximum,
 }

@@ -38,7 +38,7 @@ PROBLEMS = [
     *(problem(direction=d, pitched=True, **fusion) for d in DIRECTIONS for fusion in FUSIONS[:4]),
     *every_stage(),
     *JOINED[:-1],
-    *PIECES[1::2],
+    *PIECES[:2],
 ]
 
 

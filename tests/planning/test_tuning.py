@@ -23,7 +23,7 @@ def right_results(problem):
 def test_sampled_operands_fit_the_problem(problem):
     state = torch.get_rng_state()
     leaves = [leaf for leaf in tree_leaves(sample_operands(problem)) if torch.is_tensor(leaf)]
-    data = [leaf for leaf in leaves if leaf.shape == problem.shape]
+    data = [leaf for leaf in leaves if leaf.shape in (problem.shape, problem.output_shape)]
     assert placed(problem, *data) == problem
     assert all(result.isfinite().all() for result in right_results(problem))
     assert torch.equal(torch.get_rng_state(), state)

@@ -194,10 +194,10 @@ def skipping(pool):
     ("body", "expected"),
     [
         (skipping(nn.MaxPool2d(2)), {"bn+relu+skip+maxpool+cat": 1, "cat": 1}),
-        (skipping(nn.MaxPool2d(3, 2, 1)), {"bn+relu+cat": 1, "cat": 1}),
+        (skipping(nn.MaxPool2d(3, 2, 1)), {"bn+relu+cat": 1, "cat": 1, "maxpool": 1}),
         (skipping(nn.MaxPool2d(4)), {"bn+relu": 1, "cat": 2}),
         (lambda n, x: (F.max_pool2d(y := n.a(x), 2).mul_(2), y.sin()), {"bn+skip+maxpool": 1}),
-        (lambda n, x: (F.max_pool2d(y := n.a(x), 2), y), {"bn": 1}),
+        (lambda n, x: (F.max_pool2d(y := n.a(x), 2), y), {"bn": 1, "maxpool": 1}),
     ],
     ids=["a U-Net's", "overlapping", "uneven", "no concatenation", "returned"],
 )
@@ -205,18 +205,58 @@ def test_a_pool_whose_input_has_another_reader(body, expected):
     check(body, expected)
 
 
+def test_every_spelling_of_a_max_pool():
+    pools = [
+        nn.MaxPool2d(3, 1, 1),
+        nn.MaxPool2d((3, 2), 2, ceil_mode=True),
+        lambda x: F.max_pool2d(input=x, kernel_size=x.shape[2:]),
+        lambda x: torch.max_pool2d(x, [2], [], [1]).mul_(2),
+        # Torch's:
+        nn.MaxPool2d(2, dilation=2),
+        lambda x: F.max_pool2d(x, 2, return_indices=True)[0],
+        lambda x: F.max_pool2d(x.contiguous(), 2),
+    ]
+    check(lambda n, x: [*(pool(x) for pool in pools), n.a(x)], {"bn": 1, "maxpool": 4})
+
+
+def bias_is_changed_between(n, x):
+    bias = n.conv.bias * 2
+    y = F.conv2d(x, n.conv.weight, bias)
+    bias.add_(1)
+    return torch.cat([y, n.a(x)], 1)
+
+
+@pytest.mark.parametrize(
+    ("body", "pattern"),
+    [
+        (lambda n, x: torch.cat([n.conv(x), n.a(x)], 1), "bias+cat"),
+        (
+            lambda n, x: torch.cat(
+                [F.conv2d(x.detach(), n.conv.weight.detach(), bias=n.b.bias), n.a(x)], 1
+            ),
+            "bias+cat",
+        ),
+        (lambda n, x: (torch.cat([y := n.conv(x), n.a(x)], 1), y.sin()), "cat"),
+        (bias_is_changed_between, "cat"),
+    ],
+    ids=["a module's", "all that learns", "read twice", "changed"],
+)
+def test_a_piece_takes_its_convolutions_bias(body, pattern):
+    check(body, {"bn+cat": 1, pattern: 1})
+
+
 def everything(n, x):
     y = F.silu(n.a(x))
     small = n.conv(F.max_pool2d(y, 2))
     left, right = F.silu(n.b(small)).chunk(2, 1)
     grown = F.silu(n.c(small * right.repeat(1, 2, 1, 1))) + small
-    joined = torch.cat([left, right, grown], 1)
+    joined = torch.cat([left, right, grown, n.conv(F.max_pool2d(small, 3, 1, 1))], 1)
     return torch.cat([y, F.interpolate(joined, scale_factor=2)], 1)
 
 
 EVERYTHING = {
     **dict.fromkeys(("bn+silu+skip+maxpool+cat", "bn+silu+cat", "bn+silu+add+cat"), 1),
-    "upsample+cat": 1,
+    **dict.fromkeys(("upsample+cat", "bias+cat", "maxpool"), 1),
 }
 
 
@@ -245,7 +285,8 @@ def test_a_result_that_gets_no_gradient():
 
 def test_second_derivatives_and_batched_gradients():
     def body(n, x):
-        y = everything(n, x)[:, -CHANNELS:]
+        y = everything(n, x)[:, -2 * CHANNELS :]
+        y = y[:, :CHANNELS] + y[:, CHANNELS:]
         return F.prelu(n.a(y) * (x.detach()[:, :1, :1, :1] > 0) + y.sin(), n.c.weight)
 
     twins, x, found = Twins(Net(body).double()), sample(SHAPE, dtype=torch.float64), []
@@ -292,9 +333,7 @@ def test_explain_and_warmup(tmp_path):
 def test_an_upsampling_is_widened_only_where_that_shows(device):
     def body(n, x):
         y = n.conv(x)
-        joined = [
-            torch.cat([F.interpolate(halved(y), (6, 4)), bn(y)], 1) for bn in (n.a, n.b)
-        ]
+        joined = [torch.cat([F.interpolate(halved(y), (6, 4)), bn(y)], 1) for bn in (n.a, n.b)]
         return n.wide(joined[0]), joined[1]
 
     stock = Net(body, wide=nn.Conv2d(2 * CHANNELS, 4, 1)).to(device)
@@ -311,11 +350,11 @@ def test_an_upsampling_is_widened_only_where_that_shows(device):
 NETWORKS = {
     "U-Net": (
         lambda: networks.UNet(3, (8, 16, 32)),
-        {"bn+relu": 8, "bn+relu+skip+maxpool+cat": 2, "cat": 2},
+        {"bn+relu": 8, "bn+relu+skip+maxpool+cat": 2, "bias+cat": 2},
     ),
     "detector": (
         lambda: nn.Sequential(networks.stage(3, 16, 2), networks.PoolPyramid(16)),
-        {"bn+silu": 5, "bn+silu+cat": 2, "bn+silu+add+cat": 2, "cat": 3},
+        {"bn+silu": 5, "bn+silu+cat": 2, "bn+silu+add+cat": 2, "cat": 3, "maxpool": 3},
     ),
 }
 

@@ -248,14 +248,14 @@ def test_a_transposed_sequence_is_left_alone():
         (nn.MaxPool2d(2), "bn+relu+maxpool"),
         (nn.MaxPool2d((3, 2), (1, 2), (1, 0)), "bn+relu+maxpool"),
         (lambda y: torch.max_pool2d(y, [3], padding=[1]), "bn+relu+maxpool"),
-        (nn.MaxPool2d(2, ceil_mode=True), "bn+relu"),
+        (nn.MaxPool2d(2, ceil_mode=True), "bn+relu, maxpool"),
         (nn.MaxPool2d(2, dilation=2), "bn+relu"),
         (lambda y: F.max_pool2d(y, 2, return_indices=True)[0], "bn+relu"),
     ],
     ids=["square", "uneven", "lists", "ceil_mode", "dilation", "indices"],
 )
 def test_max_pool(pool, pattern):
-    check(lambda n, x: pool(n.a(x).relu()), {pattern: 1})
+    check(lambda n, x: pool(n.a(x).relu()), dict.fromkeys(pattern.split(", "), 1))
 
 
 def added_in_backward(plans):

@@ -29,6 +29,9 @@ JOINS = [
     ["n.narrow(torch.cat([*(half := {0}.chunk(2, 1)), half[1].sin(), half[0] * 2], 1))"],
     ["n.narrow(torch.cat([{0}, F.interpolate(F.max_pool2d({0}, 2), scale_factor=2)], 1))"],
     ["{0}.sin() + {0}.cos() * {0}"],
+    ["n.narrow(torch.cat([n.conv({1}), {0}], 1))"],
+    ["{0}.sin() + {1}", "n.c({0}).sin() + {0}"],
+    ["{0}.cos().add_({1})", "F.silu(n.b({0}))"],
 ]
 OTHERS = [
     *("n.conv({0})", "{0}.sin()", "{0} * {1}", "{0}.mul_(0.5)", "{0}.detach()"),

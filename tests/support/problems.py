@@ -4,6 +4,7 @@ import torch
 
 from cudnnfuse._ops import IDENTITY, RELU, Activation, Epilogue, Window
 from cudnnfuse._ops.epilogue import PRELU
+from cudnnfuse._ops.maximum.problem import MaximumBackward, MaximumForward
 from cudnnfuse._ops.piece.problem import PieceBackward, PieceForward
 from tests.support.fakes import CPU, problem
 
@@ -39,17 +40,24 @@ _JOINED = [
         epilogue=Epilogue(None, Activation("silu"), post_add=True), pieces=1, cat=True, pitched=True
     ),
     _IMAGES.replace(epilogue=Epilogue(None, RELU, Window((2, 2), (2, 2), (0, 0))), pieces=1),
+    _IMAGES.replace(adds_first=True),
 ]
 JOINED = [*_JOINED, *(each.backward() for each in _JOINED), _JOINED[2].backward().replace(pieces=2)]
 PIECES = [
-    kind((4, 16, 6, 4), torch.bfloat16, CPU, pitched=True, factors=factors)
+    kind((4, 16, 6, 4), torch.bfloat16, CPU, pitched=True, **own)
+    for own in ({"factors": (2, 2)}, {"adds_bias": True}, {})
     for kind in (PieceForward, PieceBackward)
-    for factors in ((1, 1), (2, 2))
+]
+MAXIMA = [
+    kind((4, 16, 6, 4), torch.bfloat16, CPU, window=window, ceil_mode=window == POOL)
+    for window in (Window((5, 5), (1, 1), (2, 2)), POOL)
+    for kind in (MaximumForward, MaximumBackward)
 ]
 EVERY_KIND = [
     *TUNABLE,
     *JOINED,
     *PIECES,
+    *MAXIMA,
     *(
         problem(direction, (1, 8), op="bn_finalize", dtype=torch.float32)
         for direction in ("forward", "backward")

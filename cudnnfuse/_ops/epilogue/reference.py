@@ -32,11 +32,13 @@ def _corners(window: Window, pooled: Tensor) -> tuple[Tensor, Tensor]:
     return top[:, None], left
 
 
-def max_pool(activated: Tensor, input: Tensor, window: Window) -> tuple[Tensor, Tensor, Tensor]:
+def max_pool(
+    activated: Tensor, input: Tensor, window: Window, ceil_mode: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """Each window's maximum, the input value that gave it, and its place in the window."""
     # Channels-last on a GPU, torch names the image's first pixel for a window that is all -inf.
     pooled, index = F.max_pool2d(
-        activated.contiguous(), window.size, window.stride, window.padding, return_indices=True
+        activated.contiguous(), *window[:3], ceil_mode=ceil_mode, return_indices=True
     )
     winners = input.flatten(2).gather(2, index.flatten(2)).view(index.shape)
     top, left = _corners(window, pooled)

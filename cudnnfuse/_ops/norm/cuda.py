@@ -94,7 +94,7 @@ def _extras_packer(problem: NormProblem[Any]) -> Callable[[Extras], Sequence[int
     rest += (number for divisor in divisors for number in (divisor, *divider(divisor)))
 
     def pack(extras: Extras) -> list[int]:
-        values = addresses(extras.sample_scale, extras.slopes)
+        values = addresses(extras.sample_scale, extras.slopes, extras.total)
         for tensor, first in extras.pieces:
             channels, (gap,) = tensor.shape[1], gaps_of(tensor)
             values += tensor.data_ptr(), channels * tensor.itemsize + gap, first, channels

@@ -35,6 +35,7 @@ class Extras(NamedTuple):
     sample_scale: Tensor | None = None
     slopes: Tensor | None = None
     pieces: tuple[Piece, ...] = ()
+    total: Tensor | None = None  # dense: the sum that forward writes, or its own gradient
 
 
 NO_EXTRAS = Extras()
@@ -84,6 +85,9 @@ class NormProblem(Problem[Run]):
     # Forward writes one piece besides its output, and backward adds pieces to its gradient.
     # Around a pool they are of its input.
     pieces: int = 0
+    # Forward normalises the sum of its input and a tensor in the residual's place, and writes that
+    # sum too. Backward takes the sum as its input, and adds a gradient to the one that it finds.
+    adds_first: bool = False
 
     @property
     def op(self) -> str:
@@ -93,7 +97,7 @@ class NormProblem(Problem[Run]):
     def pattern(self) -> str:
         norms = ["scale" if source == "given" else "bn" for source in self.sources]
         norms[1:1] = ["mul"] * self.epilogue.sample_scale
-        words = norms + self.epilogue.words()
+        words = ["add"] * self.adds_first + norms + self.epilogue.words()
         words[-1:-1] = ["skip"] * self.skips_pool
         return "+".join(words)
 
@@ -104,7 +108,7 @@ class NormProblem(Problem[Run]):
 
     @property
     def has_extras(self) -> bool:
-        return self.epilogue.has_steps or self.pieces > 0
+        return self.epilogue.has_steps or self.pieces > 0 or self.adds_first
 
     @cached_property
     def output_shape(self) -> tuple[int, ...]:
@@ -146,7 +150,8 @@ class NormProblem(Problem[Run]):
         frozen = {"statistics": "running"} if self.source == "running" else {}
         stage = {} if self.stage == "whole" else {"stage": self.stage}
         pieces = {"pieces": self.pieces} if self.pieces else {}
-        return self.epilogue.fields() | frozen | stage | pieces
+        adds_first = {"adds_first": True} if self.adds_first else {}
+        return self.epilogue.fields() | frozen | stage | pieces | adds_first
 
     def remarks(self) -> list[str]:
         stage = [f"{self.stage} alone"] * (self.stage != "whole")

@@ -119,6 +119,8 @@ def _normalize(
 ) -> tuple[Tensor, Tensor]:
     layout, (_, activation, pool, *_) = problem.reserve, problem.epilogue
     residual, post_add = (None, residual) if problem.epilogue.post_add else (residual, None)
+    if extras.total is not None:
+        input, residual = extras.total.copy_(input + residual), None
     reserve = layout.allocate().zero_()
     updates: list[Any] = []
     statistics = [
@@ -207,6 +209,8 @@ def gradient(
         if norm.source == "batch":
             centred = own - per_channel(level, tensor) - unit * per_channel(slope, tensor)
         results.append(centred * per_channel(formulas.scale_of(norm, invstd), tensor))
+    if extras.total is not None:
+        results[0] = results[0] + extras.total
     results = [*results, arrived if problem.epilogue.post_add else grad][: problem.tensor_gradients]
     return [*map(partial(_rounded, problem), results, (out, None)), *vectors, *slope_grads]
 
@@ -240,7 +244,7 @@ def _standing_for(operand: Tensor | None, copy: Any) -> Any:
 def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
     sampler, epilogue = Sampler(problem), problem.epilogue
     input = sampler.data(problem.shape)
-    residual: Any = sampler.data(problem.shape) if epilogue.adds else None
+    residual: Any = sampler.data(problem.shape) if epilogue.adds or problem.adds_first else None
     norms = [sampler.norm(source) for source in problem.sources]
     # Small multiples of a half keep the activation's argument exact.
     halves = (
@@ -250,6 +254,7 @@ def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
         halves + 0.5 if epilogue.sample_scale else None,
         sampler.vector() if epilogue.learned_slope else None,
         tuple(Piece(sampler.data(problem.shape)) for _ in range(problem.pieces)),
+        new_tensor(problem, problem.shape).copy_(residual) if problem.adds_first else None,
     )
     rest = [extras] * problem.has_extras
     if isinstance(problem, NormForward):
@@ -262,7 +267,7 @@ def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
     given = tuple(Norm("given", weight, torch.full_like(weight, 1 / 256)) for weight in weights)
     values = {key: value for key, value in problem.values().items() if key != "two_gradients"}
     out = sampler.data(problem.output_shape)
-    operands = input, residual, given, extras._replace(pieces=())
+    operands = input, None if problem.adds_first else residual, given, Extras(*extras[:2])
     output, reserve = _normalize(NormForward(**values), *operands, out=out)
     return (
         tuple(sampler.data(problem.output_shape, 0.5) for _ in range(1 + problem.two_gradients)),

@@ -25,6 +25,7 @@ EXTRAS = CStruct(
     "Extras",
     sample_scale="Q",
     slopes="Q",
+    total="Q",
     pieces=MOST_PIECES * PIECE.format,
     sample_rows=DIVISOR.format,
     line_rows=DIVISOR.format,
@@ -84,7 +85,8 @@ def variant_for(work: Work) -> Variant:
         f"Stage::k{problem.stage.title()}",
         str(two_gradients and not problem.epilogue.pool).lower(),
         str(problem.pitched).lower(),
-        *[str(problem.pieces)] * (problem.pieces > 0),
+        *[str(problem.pieces)] * (problem.pieces > 0 or problem.adds_first),
+        *["true"] * problem.adds_first,
     )
     structs = GEOMETRY, NORM, IMAGE, PIECE, DIVISOR, EXTRAS, OPERANDS[direction]
     checks = "".join(each.checks for each in structs)

@@ -42,14 +42,15 @@ class Work(NamedTuple):
     def tensors_read(self) -> int:
         problem = self.problem
         if not self.gradients:
-            return 1 + problem.epilogue.adds
-        return 1 + self.gradients + problem.keeps_residual + (problem.gate == "output")
+            return 1 + problem.epilogue.adds + problem.adds_first
+        others = problem.keeps_residual + (problem.gate == "output") + problem.adds_first
+        return 1 + self.gradients + others
 
     @property
     def tensors_written(self) -> int:
         if isinstance(self.problem, NormBackward):
             return self.problem.tensor_gradients
-        return (self.problem.stage != "sums") + self.problem.pieces
+        return (self.problem.stage != "sums") + self.problem.pieces + self.problem.adds_first
 
     @property
     def stashed_vector_bytes(self) -> int:

@@ -1,7 +1,7 @@
 """A concatenation's piece on the project's kernels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from ..layout import strides_of
 from ..norm.cuda import gaps_of
 from ..norm.geometry import divider
 from ..norm.variant import DIVISOR, ELEMENTS
+from . import biased
 from .problem import Gather, PieceBackward, PieceForward, PieceProblem, Spread
 
 _THREADS = 256
@@ -24,12 +25,8 @@ _OPERANDS = CStruct(
 )
 
 
-def _lanes(problem: PieceProblem[Any]) -> int:
-    return math.gcd(problem.channels, max(problem.alignment // problem.dtype.itemsize, 1))
-
-
 def variant_for(problem: PieceProblem[Any]) -> Variant:
-    lanes = _lanes(problem)
+    lanes = problem.lanes
     index = "u32" if math.prod(problem.output_shape) // lanes < 2**31 else "u64"
     arguments = ", ".join(map(str, (ELEMENTS[problem.dtype], lanes, index, *problem.factors)))
     kernel = "spread" if problem.direction == "forward" else "gather"
@@ -40,7 +37,7 @@ def variant_for(problem: PieceProblem[Any]) -> Variant:
 
 def _launcher(problem: PieceProblem[Any]) -> tuple[Callable[[Tensor, Tensor], None], bool]:
     """Either kernel takes the piece and its place. And whether it came from the disk."""
-    gpu, lanes = driver.gpu(problem.device), _lanes(problem)
+    gpu, lanes = driver.gpu(problem.device), problem.lanes
     kernel, vectors = gpu.kernel(variant_for(problem), str(problem)), problem.numel // lanes
     divisors = problem.channels // lanes, problem.shape[3]
     sizes = _SIZES.packer.pack(vectors, *(n for each in divisors for n in (each, *divider(each))))
@@ -54,9 +51,11 @@ def _launcher(problem: PieceProblem[Any]) -> tuple[Callable[[Tensor, Tensor], No
 
 
 def forward(problem: PieceForward, options: BuildOptions) -> Plan[Spread]:
+    if problem.adds_bias:
+        return biased.forward(problem)
     launch, from_disk = _launcher(problem)
 
-    def run(piece: Tensor, place: Tensor) -> Tensor:
+    def run(piece: Tensor, place: Tensor, bias: Tensor | None) -> Tensor:
         launch(piece, place)
         return place
 
@@ -64,12 +63,14 @@ def forward(problem: PieceForward, options: BuildOptions) -> Plan[Spread]:
 
 
 def backward(problem: PieceBackward, options: BuildOptions) -> Plan[Gather]:
+    if problem.adds_bias:
+        return biased.backward(problem)
     gpu, strides = driver.gpu(problem.device), strides_of(problem, problem.shape)
     launch, from_disk = _launcher(problem)
 
-    def run(grad: Tensor) -> Tensor:
+    def run(grad: Tensor) -> Sequence[Tensor]:
         result = gpu.empty(problem.shape, strides, problem.dtype)
         launch(result, grad)
-        return result
+        return (result,)
 
     return Plan(gpu.selected(run), 0, from_disk)

@@ -1,13 +1,5 @@
-"""cuDNN leaves a concatenation's pieces to the kernels."""
+"""cuDNN refuses, and the kernels take over."""
 
-from typing import Any, NoReturn
+from ..maps.problem import refuse
 
-from ..._runtime import BuildOptions, Refusal
-from .problem import PieceProblem
-
-
-def forward(problem: PieceProblem[Any], options: BuildOptions) -> NoReturn:
-    raise Refusal("it has no graph that writes part of a concatenation")
-
-
-backward = forward
+forward = backward = refuse

@@ -1,13 +1,14 @@
 """A concatenation's two passes over its pieces' plans, with no autograd in them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..._planning import Settings, prepare
-from ..layout import placed, readable
+from ..layout import fitted_vector, placed, readable
+from ..maps.problem import MAX_ROWS
 from ..memo import Memo
 from ..op import Op, Tensors
 from . import reference
@@ -33,42 +34,47 @@ def joined_shape(pieces: Sequence[Tensor], entries: Sequence[Entry]) -> tuple[in
         for piece, entry in zip(pieces, entries, strict=True)
     }
     channels = sum(piece.shape[1] for piece in pieces)
-    return None if others or height * width == 1 else (batch, channels, height, width)
+    is_served = height * width > 1 and batch * height * width <= MAX_ROWS
+    return (batch, channels, height, width) if is_served and not others else None
 
 
 _problems: Memo[Any] = Memo()
 
 
-def _problem(kind: type[Either], entry: Entry, *tensors: Tensor) -> Either:
+def _problem(kind: type[Either], entry: Entry, adds_bias: bool, *tensors: Tensor) -> Either:
     """The last of the tensors is the slice."""
     (down, across, _), place = entry, tensors[-1]
-    key = kind, place.shape, down, across
+    key = kind, place.shape, down, across, adds_bias
     if (problem := _problems.get(key, tensors, ())) is None:
         batch, channels, height, width = place.shape
         shape = batch, channels, height // down, width // across
-        dense = kind(shape, place.dtype, place.device, factors=(down, across))
+        dense = kind(shape, place.dtype, place.device, factors=(down, across), adds_bias=adds_bias)
         _problems.put(key, tensors, (), problem := placed(dense, *tensors))
     return problem
 
 
 class ConcatenateOp(Op):
-    """Operands: the pieces, then the room in which some of them may lie already."""
+    """Operands: the pieces, any bias of each, then the room in which some may lie already."""
 
     def __init__(self, shape: Sequence[int], entries: Sequence[Entry], settings: Settings) -> None:
         self.shape, self.entries, self.settings = shape, entries, settings
 
     def forward(self, operands: Tensors) -> list[Tensor]:
-        *pieces, room = operands
+        count = len(self.entries)
+        pieces, biases, room = operands[:count], operands[count:-1], operands[-1]
         if room is None:
             kind = {"dtype": pieces[0].dtype, "device": pieces[0].device}
             room = torch.empty(self.shape, memory_format=torch.channels_last, **kind)
         self.widths = [piece.shape[1] for piece in pieces]
-        self.needs_gradient = [piece.requires_grad for piece in pieces]
-        for piece, entry, place in zip(pieces, self.entries, self._slices(room), strict=True):
+        needs = [operand is not None and operand.requires_grad for operand in operands]
+        self.needs_gradient = list(zip(needs[:count], needs[count:-1], strict=True))
+        places = self._slices(room)
+        for piece, bias, entry, place in zip(pieces, biases, self.entries, places, strict=True):
             if piece.data_ptr() != place.data_ptr():
                 piece = readable(piece, channels_last=True)
-                prepare(_problem(PieceForward, entry, piece, place), self.settings).run(
-                    piece, place
+                problem = _problem(PieceForward, entry, bias is not None, piece, place)
+                prepare(problem, self.settings).run(
+                    piece, place, fitted_vector("bias", bias, problem)
                 )
         return [room.data]
 
@@ -82,17 +88,29 @@ class ConcatenateOp(Op):
         return ()
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        results: list[Tensor | None] = []
-        slices = self._slices(grads[0])
-        for grad, entry, is_needed in zip(slices, self.entries, self.needs_gradient, strict=True):
-            if is_needed and entry != Entry():
-                grad = readable(grad, channels_last=True)
-                grad = prepare(_problem(PieceBackward, entry, grad), self.settings).run(grad)
-            results.append(grad if is_needed else None)
-        return *results, None
+        return self._each(grads[0], self._planned)
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        return *(
-            grad if entry[:2] == (1, 1) else reference.gathered(grad, entry[:2])
-            for grad, entry in zip(self._slices(grads[0]), self.entries, strict=True)
-        ), None
+        return self._each(grads[0], _in_torch)
+
+    def _each(self, grad: Tensor, gather: Callable[[Tensor, Entry, bool], Tensors]) -> Tensors:
+        """`gather` gives a piece's gradient and, if asked, its bias's."""
+        piece_grads, bias_grads = [], []
+        for own, entry, (for_piece, for_bias) in zip(
+            self._slices(grad), self.entries, self.needs_gradient, strict=True
+        ):
+            results = gather(own, entry, for_bias) if for_piece or for_bias else ()
+            piece_grads.append(results[0] if for_piece else None)
+            bias_grads.append(results[1] if for_bias else None)
+        return *piece_grads, *bias_grads, None
+
+    def _planned(self, grad: Tensor, entry: Entry, for_bias: bool) -> Tensors:
+        if entry == Entry() and not for_bias:
+            return (grad,)
+        grad = readable(grad, channels_last=True)
+        return prepare(_problem(PieceBackward, entry, for_bias, grad), self.settings).run(grad)
+
+
+def _in_torch(grad: Tensor, entry: Entry, for_bias: bool) -> Tensors:
+    own = grad if entry[:2] == (1, 1) else reference.gathered(grad, entry[:2])
+    return (own, reference.bias_gradient(grad)) if for_bias else (own,)

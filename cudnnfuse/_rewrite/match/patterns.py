@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._api import registered, routing
 from ..._api.functional import check_call
 from ..._ops import IDENTITY, RELU, Norm, is_channels_last
 from ..._ops.epilogue import PRELU
 from ..dynamo import example, set_example, stands_for_plain_tensor
-from . import calls, effects, readers, scales, spellings
+from . import calls, devices, effects, readers, scales, spellings
 from .calls import Call
 
 NOT_PLAIN = "an operand is a tensor subclass, is being transformed, or has a data-dependent size"
@@ -31,15 +30,17 @@ def fuse_patterns(graph: Graph) -> None:
             node.meta[_REASON] = why
         else:
             _adopt(node)
-    for node in _calls_in(graph):
+    takes_steps = devices.have_kernels(graph)
+    steps = (_take_add, _take_activation, _take_max_pool, *[_take_learned_slopes] * takes_steps)
+    for node in _calls_in(graph) if takes_steps else ():
         _take_sample_scale(node)
     # Last first: of two norms that meet in an add, the later has no other norm to be moved past.
     for node in reversed(_calls_in(graph)):
-        while isinstance(grown := _grow(node, _STEPS), Node):
+        while isinstance(grown := _grow(node, steps), Node):
             node = grown
         node.meta[_REASON] = grown
     # Only the adds that are left: as a residual, the same add lets an activation follow.
-    for node in filter(_may_add_late, reversed(_calls_in(graph))):
+    for node in filter(_may_add_late, reversed(_calls_in(graph))) if takes_steps else ():
         if isinstance(grown := _grow(node, [_take_late_add]), Node):
             node, grown = grown, _grow(grown, [])
         node.meta[_REASON] = grown
@@ -236,9 +237,6 @@ def _take_max_pool(node: Node, call: Call, user: Node) -> Growth:
     return call._replace(pool=pool), [node]
 
 
-_STEPS = (_take_add, _take_activation, _take_learned_slopes, _take_max_pool)
-
-
 def _would_save_what_changes(call: Call, activation: Node) -> bool:
     """After an add, backward may need a tensor that torch's does not, and so may be changed."""
     if call.residual is None or not example(activation).requires_grad:
@@ -251,7 +249,7 @@ def _would_save_what_changes(call: Call, activation: Node) -> bool:
 
 
 def _reason_not_to_add(node: Node, add: Node, left: Node, right: Node) -> str | None:
-    if left is right or not _are_alike(example(left), example(right)):
+    if left is right or not spellings.are_alike(left, right):
         return "the add needs another tensor of the same shape and dtype"
     if left is node:
         return None
@@ -263,16 +261,6 @@ def _reason_not_to_add(node: Node, add: Node, left: Node, right: Node) -> str | 
     if spellings.overwritten(add) is not None and not effects.is_private(left):
         return "the add writes into a tensor that others can see"
     return None
-
-
-def _are_alike(first: Tensor, second: Tensor) -> bool:
-    """True if their sum needs no broadcast and no promotion."""
-    return (
-        stands_for_plain_tensor(first)
-        and stands_for_plain_tensor(second)
-        and (first.dtype, first.device, first.dim()) == (second.dtype, second.device, second.dim())
-        and all(map(statically_known_true, map(operator.eq, first.shape, second.shape)))
-    )
 
 
 def _with_addend(node: Node, add: Node, left: Node, right: Node) -> tuple[Call, list[Node]]:

@@ -71,6 +71,29 @@ def take_notes(graph: Graph) -> None:
             node.meta[_READ_AS] = _dtype_of_convolutions(node)
         elif (found := spellings.nearest_upsampling(node)) and len(node.users) == 1:
             node.meta[_CAN_WAIT] = effects.stays_until(found[0], node, *node.users)
+        elif (bias := _bias_of_piece(node)) is not None:
+            node.meta[_CAN_WAIT] = effects.stays_until(bias, node, *node.users)
+        elif (addends := spellings.addends(node)) and node.users:
+            node.meta[_CAN_WAIT] = _can_join_norm(node, addends, min(node.users))
+
+
+def _can_join_norm(add: Node, addends: tuple[Node, Node], first: Node) -> bool:
+    """True if the sum's first reader is a norm, and no other could tell that it made the sum."""
+    return (
+        calls.is_call(first)
+        and calls.read(first).input is add
+        and spellings.are_alike(*addends)
+        and example(add).requires_grad == example(first).requires_grad
+        and (spellings.overwritten(add) is None or effects.is_private(addends[0]))
+        and all(user.op != "output" and effects.only_reads(user, add) for user in add.users)
+        and all(effects.stays_until(addend, add, first) for addend in addends)
+    )
+
+
+def _bias_of_piece(node: Node) -> Node | None:
+    """Of a convolution that only a concatenation reads."""
+    parameters = spellings.convolution_parameters(node) if len(node.users) == 1 else []
+    return parameters[1] if parameters[1:] and spellings.concatenated(*node.users) else None
 
 
 def _dtype_of_convolutions(node: Node) -> torch.dtype | None:
@@ -88,9 +111,9 @@ def is_only_read(call: Node) -> bool:
     return bool(call.meta.get(_IS_ONLY_READ))
 
 
-def can_wait(upsampling: Node) -> bool:
-    """True if its one reader would still find the operand as it was."""
-    return bool(upsampling.meta.get(_CAN_WAIT))
+def can_wait(node: Node) -> bool:
+    """True if its first reader may do an upsampling, an add, or the add of a convolution's bias."""
+    return bool(node.meta.get(_CAN_WAIT))
 
 
 def read_as(concatenation: Node) -> torch.dtype | None:

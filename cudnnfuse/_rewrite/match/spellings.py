@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..._ops import Activation, Norm, Window
 from ..._ops.epilogue.activations import ROWS
 from ..._ops.piece.problem import FACTORS
-from ..dynamo import example, is_call_input
+from ..dynamo import example, is_call_input, stands_for_plain_tensor
 from .calls import is_call
 
 _RUNNING = ("running_mean", "running_var")
@@ -153,6 +153,17 @@ def addends(node: Node) -> tuple[Node, Node] | None:
     return (left, right) if is_plain_sum else None
 
 
+def are_alike(left: Node, right: Node) -> bool:
+    """True if their sum needs no broadcast and no promotion."""
+    first, second = example(left), example(right)
+    return (
+        stands_for_plain_tensor(first)
+        and stands_for_plain_tensor(second)
+        and (first.dtype, first.device, first.dim()) == (second.dtype, second.device, second.dim())
+        and all(map(statically_known_true, map(operator.eq, first.shape, second.shape)))
+    )
+
+
 def factor(node: Node, value: Node) -> tuple[Callable[..., Any], Any] | None:
     """`torch.mul` or `torch.div`, and the other operand, if that is what the node does to value."""
     is_product = _target(node) in (*_PRODUCTS, *_PRODUCTS_IN_PLACE)
@@ -208,15 +219,22 @@ def overwritten(node: Node) -> Node | None:
 
 
 def max_pool(node: Node) -> Window | None:
+    found = any_max_pool(node)
+    return found[0] if found and not found[1] else None
+
+
+def any_max_pool(node: Node) -> tuple[Window, bool] | None:
+    """The window, and whether the output's size is rounded up."""
     if _target(node) not in (F.max_pool2d, torch.max_pool2d) or len(node.all_input_nodes) > 1:
         return None
     names = ("input", "kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
     given = _arguments(node, names, padding=0, dilation=1)
-    if given.get("ceil_mode") or given.get("return_indices"):
+    if given.get("return_indices"):
         return None
     size = given["kernel_size"]
     stride = given.get("stride") or size
-    return Window(_pair(size), _pair(stride), _pair(given["padding"]), _pair(given["dilation"]))
+    window = Window(_pair(size), _pair(stride), _pair(given["padding"]), _pair(given["dilation"]))
+    return window, bool(given.get("ceil_mode"))
 
 
 def concatenated(node: Node) -> list[Node]:
@@ -312,6 +330,13 @@ def convolution_parameters(node: Node) -> list[Node]:
         return []
     given = _arguments(node, ("input", "weight", "bias"), bias=None)
     return [given[name] for name in ("weight", "bias") if given[name] is not None]
+
+
+def drop_bias(convolution: Node) -> None:
+    if len(convolution.args) > 2:
+        convolution.update_arg(2, None)
+    else:
+        convolution.update_kwarg("bias", None)
 
 
 def _pair(setting: int | Sequence[int]) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Concatenations that are filled in place, and that enlarge their own pieces."""
+"""Concatenations that are filled in place, and that enlarge their pieces or add their biases."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,8 +29,10 @@ def is_image(value: Any) -> bool:
 class Concatenation:
     """A `cat` on its way to becoming a call of `joins.concatenate`."""
 
-    def __init__(self, node: Node, sources: list[Node], entries: list[Entry]) -> None:
-        self.node, self._entries = node, entries
+    def __init__(
+        self, node: Node, sources: list[Node], entries: list[Entry], biased: set[Node]
+    ) -> None:
+        self.node, self._entries, self._biased = node, entries, biased
         self._widths: list[int] = [example(source).shape[1] for source in sources]
         self._room: Node | None = None
         node.args, node.kwargs = (sources, 1), {}
@@ -40,12 +42,11 @@ class Concatenation:
         """Takes in the upsamplings that it alone reads. Autocast would have widened those."""
         if not (pieces := spellings.concatenated(node)) or not is_image(example(node)):
             return None
+        waiting = {piece for piece in pieces if readers.can_wait(piece) and is_near(piece, node)}
         taken = {
             piece: upsampling
             for piece in pieces
-            if readers.can_wait(piece)
-            and is_near(piece, node)
-            and (upsampling := spellings.nearest_upsampling(piece))
+            if piece in waiting and (upsampling := spellings.nearest_upsampling(piece))
         }
         sources = [taken[piece][0] if piece in taken else piece for piece in pieces]
         if not all(is_image(example(source)) for source in sources):
@@ -57,7 +58,7 @@ class Concatenation:
             Entry(*taken[piece][1]) if piece in taken else Entry(1, 1, _is_own_convolution(piece))
             for piece in pieces
         ]
-        concatenation = cls(node, sources, entries)
+        concatenation = cls(node, sources, entries, set(filter(_has_plain_bias, waiting)))
         for piece in taken:
             node.graph.erase_node(piece)
         return concatenation
@@ -94,9 +95,20 @@ class Concatenation:
     def finish(self) -> None:
         """With nothing in place and nothing to enlarge, torch's one launch is best."""
         if self._room is not None or any(entry[:2] != (1, 1) for entry in self._entries):
+            biases = [
+                spellings.convolution_parameters(source)[1] if source in self._biased else None
+                for source in self.sources
+            ]
             self.node.target = joins.concatenate
-            self.node.args = self.sources, tuple(self._entries), self._room
+            self.node.args = self.sources, biases, tuple(self._entries), self._room
+            for convolution in self._biased:
+                spellings.drop_bias(convolution)
 
 
 def _is_own_convolution(piece: Node) -> bool:
     return len(piece.users) == 1 and bool(spellings.convolution_parameters(piece))
+
+
+def _has_plain_bias(piece: Node) -> bool:
+    biases = spellings.convolution_parameters(piece)[1:]
+    return _is_own_convolution(piece) and any(map(stands_for_plain_tensor, map(example, biases)))

@@ -19,6 +19,7 @@ from ..dynamo import example, set_example
 from ..match import effects, readers, spellings
 from ..match.calls import Call
 from ..replay import pieces
+from . import sums
 from .concatenations import Concatenation, is_image
 
 
@@ -57,6 +58,8 @@ def join(graph: Graph, lowered: dict[Node, Call]) -> None:
         views = readers.views_of(node) if readers.is_only_read(node) else None
         if views and (branching := planner.branching(node, call, views)):
             _rewire(node, call, views, branching)
+        else:
+            sums.take_sum(node, call, planner.is_near)
     for concatenation in planner.concatenations.values():
         concatenation.finish()
 
@@ -76,10 +79,10 @@ def _value_of(call: Node) -> Tensor:
 class _Planner:
     def __init__(self, graph: Graph) -> None:
         self._stretch = dict(_stretches(graph))
-        adopted = (Concatenation.adopt(node, self._is_near) for node in list(graph.nodes))
+        adopted = (Concatenation.adopt(node, self.is_near) for node in list(graph.nodes))
         self.concatenations = {each.node: each for each in adopted if each}
 
-    def _is_near(self, first: Node, second: Node) -> bool:
+    def is_near(self, first: Node, second: Node) -> bool:
         return self._stretch[first] == self._stretch[second]
 
     def branching(self, node: Node, call: Call, views: readers.Views) -> _Branching | None:
@@ -119,7 +122,7 @@ class _Planner:
         for use in uses:
             if (
                 (concatenation := self.concatenations.get(use.reader))
-                and self._is_near(node, use.reader)
+                and self.is_near(node, use.reader)
                 and (run := concatenation.run_of(views.spans, _value_of(node).shape[1]))
                 and call.problem().gate != "output"  # which backward would read from the room
             ):
@@ -134,7 +137,7 @@ class _Planner:
             and not call.has_steps
             and routing.can_fuse_pool(input, example(call.residual), call.norms[0], window)
             and example(reader).dtype == input.dtype
-            and self._is_near(node, reader)
+            and self.is_near(node, reader)
         )
         return window if is_fused else None
 

@@ -8,13 +8,16 @@ from ..._api import registered, routing
 from ..._api.joins import normalize as normalize_with_steps
 from ..._ops import IDENTITY, RELU, Norm
 from ..._torch_private import group_named
-from ..match import calls, effects
+from ..match import calls, devices, effects
 from ..match.calls import Call
-from . import convolutions, joins
+from . import convolutions, joins, pools
 
 
 def lower_calls(graph: Graph) -> None:
-    joins.join(graph, {node: _lower(node) for node in list(filter(calls.is_call, graph.nodes))})
+    lowered = {node: _lower(node) for node in list(filter(calls.is_call, graph.nodes))}
+    if devices.have_kernels(graph):
+        joins.join(graph, lowered)
+        pools.take_max_pools(graph)
 
 
 def _lower(node: Node) -> Call:

@@ -27,7 +27,7 @@ from tests.support.oracle import (
     random_norm,
     stock_activation,
 )
-from tests.support.problems import JOINED, PIECES
+from tests.support.problems import JOINED, MAXIMA, PIECES
 
 from .test_kernels import barriers_of, guards, random_schedules  # noqa: F401
 
@@ -193,7 +193,10 @@ def test_every_schedule_is_right_and_stays_in_bounds(kernels, join, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("kernels", "problem"), on_the_kernels([], JOINED + PIECES), ids=str, indirect=["kernels"]
+    ("kernels", "problem"),
+    on_the_kernels([], JOINED + PIECES + MAXIMA),
+    ids=str,
+    indirect=["kernels"],
 )
 def test_the_tuners_check_accepts_the_kernels(kernels, problem):
     problem = problem.replace(device=torch.empty(0, device=kernels.device).device)
@@ -224,9 +227,9 @@ def check_concatenation(target, factors, channels):
     large = sample(target.device, (3, 24, 7 * factors[0], 9 * factors[1])).requires_grad_()
     wide = [piece.detach().double().requires_grad_() for piece in (large, small)]
     expected = torch.cat([wide[0], F.interpolate(wide[1], scale_factor=factors)], 1)
-    grad = sample(target.device, expected.shape)
+    grad, entries = sample(target.device, expected.shape), [Entry(1, 1, True), Entry(*factors)]
     with cudnnfuse.record() as ran:
-        joined = joins.concatenate([large, small], [Entry(1, 1, True), Entry(*factors)], None)
+        joined = joins.concatenate([large, small], [None] * 2, entries, None)
         actual = torch.autograd.grad(joined, [large, small], grad)
     target.assert_ran(ran)
     assert [plan.pattern for plan in ran] == ["cat", "upsample+cat"] * 2
@@ -254,3 +257,39 @@ def test_pieces_are_enlarged_on_each_backend(target, case):
 @pytest.mark.usefixtures("guards")
 def test_the_kernels_enlarge_pieces(kernels, case):
     check_concatenation(kernels, *case)
+
+
+def check_bias(target, shape, dtype):
+    sample, device = Join("", shape, dtype).sample, target.device
+    leaves = [sample(device), sample(device, gap=8), torch.randn(shape[1], device=device)]
+    wide = [leaf.requires_grad_().detach().double().requires_grad_() for leaf in leaves]
+    expected = torch.cat([wide[0], wide[1] + wide[2][:, None, None]], 1)
+    grad, entries = sample(device, expected.shape), [Entry(), Entry(1, 1, True)]
+    with cudnnfuse.record() as ran:
+        joined = joins.concatenate(leaves[:2], [None, leaves[2]], entries, None)
+        actual = torch.autograd.grad(joined, leaves, grad)
+    target.assert_ran(ran)
+    assert [plan.pattern for plan in ran] == ["cat", "bias+cat", "bias+cat"]
+    assert_rounded_once(joined, expected)
+    for own, wanted in zip(actual, torch.autograd.grad(expected, wide, grad.double()), strict=True):
+        assert_rounded_once(own, wanted)
+
+
+BIASED = [
+    ((3, 16, 37, 29), torch.bfloat16),
+    ((2, 288, 3, 5), torch.bfloat16),
+    ((2, 5, 9, 7), torch.float32),
+]
+
+
+@pytest.mark.parametrize("case", BIASED, ids=str)
+def test_a_piece_takes_its_bias_on_each_backend(target, case):
+    check_bias(target, *case)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "case"), on_the_kernels(BIASED[:2], BIASED[2:]), ids=str, indirect=["kernels"]
+)
+@pytest.mark.usefixtures("guards")
+def test_the_kernels_add_a_pieces_bias(kernels, case):
+    check_bias(kernels, *case)

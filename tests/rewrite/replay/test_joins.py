@@ -7,6 +7,7 @@ import cudnnfuse
 
 from ..test_joins import EVERYTHING, SHAPE, everything
 from ..test_steps import dropping_blocks
+from ..test_sums import PREACTIVATED, preactivated
 from ..twins import Net, patterns, sample
 from .loops import STEPS, always, compare_loop, loss_of
 
@@ -20,12 +21,17 @@ def step(net, index):
     return outputs, grads
 
 
-def test_a_network_of_joins_is_replayed(device, launches):
-    net = Net(everything).to(device)
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [(everything, EVERYTHING), (preactivated, PREACTIVATED)],
+    ids=["joins", "sums"],
+)
+def test_a_network_of_joins_is_replayed(device, launches, body, expected):
+    net = Net(body).to(device)
     assert compare_loop(net, step, launches)[-1] == 2
     with cudnnfuse.record() as plans:
         step(net, 0)
-    assert patterns(plans) == EVERYTHING and all(plan.replayed for plan in plans)
+    assert patterns(plans) == expected and all(plan.replayed for plan in plans)
 
 
 def test_no_room_crosses_from_one_piece_to_the_next(device, launches):

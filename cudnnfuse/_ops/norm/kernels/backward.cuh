@@ -56,7 +56,7 @@ class Backward {
   static constexpr bool kRereadsOwn = kRereadsGated || kPassesSumOn;
 
   struct Item {
-    Vec tensors[2], grads[kGradients], output;
+    Vec tensors[2], grads[kGradients], output, carried;
     u32 mask_byte;
     float sample_scale;
     WindowShare<Op> window;
@@ -201,6 +201,12 @@ class Backward {
     load_gate(item, at, row, policy);
   }
 
+  // What the input's other readers sent, which joins the gradient that the norm gives it.
+  DEVICE void load_carried(Item& item, Position at) const {
+    if constexpr (Op::kAddsFirst)
+      item.carried = Vec::load(io.extras.total, at, CachePolicy::keep_if(false));
+  }
+
   // Several gradients are rounded after adding, as autograd's own add would round them.
   static DEVICE Vec incoming(const Item& item) {
     float sums[kLanes];
@@ -240,7 +246,7 @@ class Backward {
     Pair sums[kNorms][kOwn] = {}, slope_sums[kOwn] = {};
     constexpr int kPlainSums = Op::kScalesSamples ? kNorms : 1;  // else the norms share one
     auto is_reread = [&](int step) { return kTwoPasses && !kOnlyPools && step >= g.held_steps; };
-    sweep<batch_for<Vec>(kReads)>(
+    sweep<batch_for<Vec>(kReads + (kOnePass && Op::kAddsFirst))>(
         tile.steps, tile.own_steps,
         [&](int step) {
           const Position at = tile.at(g, step);
@@ -251,6 +257,7 @@ class Backward {
                 Vec::load(summed_tensor(i, row), at, CachePolicy::keep_if(is_reread(step)));
           }
           load_grads(item, at, row, CachePolicy::keep_if(is_reread(step) && !kRereadsOwn));
+          if constexpr (kOnePass) load_carried(item, at);
           item.sample_scale = io.extras.scale_at<Op>(row);
           return item;
         },
@@ -319,12 +326,13 @@ class Backward {
   DEVICE void apply(const Coefficients<Op>& coefficients) const {
     const CachePolicy last_use = CachePolicy::keep_if(!g.guards_l2);
     auto is_held = [&](int step) { return kTwoPasses && step < g.held_steps; };
-    sweep<batch_for<Vec>(kRereadsOwn ? kTensors + 1 : kReads), true>(
+    sweep<batch_for<Vec>(kRereadsOwn ? kTensors + 1 : kReads + Op::kAddsFirst), true>(
         tile.steps, tile.own_steps,
         [&](int step) {
           const Position at = tile.at(g, step);
           const Index row = row_at(step);
           Item item{};
+          load_carried(item, at);
           item.sample_scale = io.extras.scale_at<Op>(row);
           if (is_held(step)) {
             UNROLL for (int i = 0; i < kTensors; ++i)
@@ -363,6 +371,7 @@ class Backward {
         const float correction =
             Op::is_batch(norm) ? fmaf(centred, c(norm, kSlope, lane), c(norm, kLevel, lane)) : 0.f;
         results[lane] = fmaf(behind_scale(norm, item, grad[lane]), c(norm, kScale, lane), correction);
+        if constexpr (Op::kAddsFirst) results[lane] += item.carried[lane];
       }
       const u32 gap = norm == 0 ? io.input_grad_gap : 0;
       Vec::rounded(results).store(Op::past_gaps(io.tensor_grads[norm], gap, row), at);

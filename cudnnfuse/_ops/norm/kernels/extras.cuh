@@ -40,6 +40,7 @@ struct Piece {
 struct Extras {
   const float* sample_scale;
   const float* slopes;
+  void* total;      // forward: the sum that is normalised; backward: its other readers' gradient
   Piece pieces[2];  // forward: a second place for the output; backward: more gradients
   Divisor sample_rows, line_rows;
 

@@ -26,7 +26,10 @@ class Forward {
   using Index = typename Op::Index;
   static constexpr int kLanes = Op::kLanes, kOwn = Tile::kChannels;
   static constexpr int kMeasured = Op::kStage == Stage::kApply ? 0 : Op::kBatchNorms;
-  static constexpr int kTensors = 1 + (Op::kHasResidual || Op::kAddsAfter);
+  // The apply phase finds the sum in memory if it has been measured, and else makes it.
+  static constexpr bool kReadsTotal = Op::kAddsFirst && kMeasured;
+  static constexpr bool kWritesTotal = Op::kAddsFirst && !kMeasured;
+  static constexpr int kTensors = 1 + (Op::kHasResidual || Op::kAddsAfter || kWritesTotal);
 
   const Geometry& g;
   const ForwardOperands& io;
@@ -88,17 +91,37 @@ class Forward {
     return Op::past_gaps(io.tensors[i], io.gaps[i], of.template row_at<Index>(g, step));
   }
 
+  // Rounded, as the sum's other readers see it.
+  DEVICE Vec store_total(const Vec& left, const Vec& right, int step, bool is_reread) const {
+    float sums[kLanes];
+    UNROLL for (int lane = 0; lane < kLanes; ++lane)
+      sums[lane] = left[lane] + right[lane];
+    const Vec total = Vec::rounded(sums);
+    total.store(io.extras.total, tile.at(g, step), CachePolicy::keep_if(is_reread));
+    return total;
+  }
+
   DEVICE void measure(int norm) const {
+    constexpr int kAddends = 1 + Op::kAddsFirst;
+    struct Addends {
+      Vec of[kAddends];
+    };
     MomentsAccumulator moments[kOwn];
-    sweep<batch_for<Vec>(1)>(
+    auto is_reread = [&](int step) { return Op::kStage == Stage::kWhole && step >= g.held_steps; };
+    sweep<batch_for<Vec>(kAddends)>(
         tile.steps, tile.own_steps,
         [&](int step) {
-          bool reread = Op::kStage == Stage::kWhole && step >= g.held_steps;
-          return Vec::load(tensor_at(norm, tile, step), tile.at(g, step),
-                           CachePolicy::keep_if(reread));
+          const CachePolicy policy = CachePolicy::keep_if(is_reread(step) && !Op::kAddsFirst);
+          Addends addends;
+          UNROLL for (int i = 0; i < kAddends; ++i)
+            addends.of[i] = Vec::load(tensor_at(norm + i, tile, step), tile.at(g, step), policy);
+          return addends;
         },
-        [&](int step, Vec values, bool owned) {
+        [&](int step, const Addends& addends, bool owned) {
           if (!owned) return;
+          Vec values = addends.of[0];
+          if constexpr (Op::kAddsFirst)
+            values = store_total(values, addends.of[1], step, is_reread(step));
           if (step < g.held_steps) stash(step, stash_slot(norm)) = values;
           if (step == 0) {
             UNROLL for (int own = 0; own < kOwn; ++own)
@@ -191,18 +214,21 @@ class Forward {
         [&](int step) {
           Item item;
           UNROLL for (int i = 0; i < kTensors; ++i) {
+            const void* tensor = kReadsTotal ? io.extras.total : tensor_at(i, tile, step);
             item.tensors[i] = is_measured(i) && step < g.held_steps
                                   ? stash(step, stash_slot(i))
-                                  : Vec::load(tensor_at(i, tile, step), tile.at(g, step), last_use);
+                                  : Vec::load(tensor, tile.at(g, step), last_use);
           }
           item.sample_scale = io.extras.scale_at<Op>(row_at(step));
           return item;
         },
         [&](int step, const Item& item, bool owned) {
+          Vec input = item.tensors[0];
+          if (kWritesTotal && owned) input = store_total(input, item.tensors[1], step, false);
           float results[kLanes];
           UNROLL for (int lane = 0; lane < kLanes; ++lane) {
             results[lane] = coefficients.preactivation(
-                item.tensors[0][lane], item.tensors[kTensors - 1][lane], lane, item.sample_scale);
+                input[lane], item.tensors[kTensors - 1][lane], lane, item.sample_scale);
           }
           const u32 bits = Op::kLearnsSlope ? 0 : Op::activate(results, g.slope);
           UNROLL for (int lane = 0; lane < kLanes; ++lane) {

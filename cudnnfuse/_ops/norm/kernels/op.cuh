@@ -7,7 +7,7 @@ enum class Stage { kWhole, kSums, kApply };
 
 template <class Element, int kLanes_, template <class, int> class Tiling, class Index_,
           Branch kInput, class Ending, Stage kStage_, bool kTwoGradients_, bool kPitched,
-          int kPieces_ = 0>
+          int kPieces_ = 0, bool kAddsFirst_ = false>
 struct Op : Ending {
   using Index = Index_;
   using Tile = Tiling<Index, kLanes_>;
@@ -17,6 +17,7 @@ struct Op : Ending {
   static constexpr Stage kStage = kStage_;
   static constexpr bool kTwoGradients = kTwoGradients_;
   static constexpr int kPieces = kPieces_;
+  static constexpr bool kAddsFirst = kAddsFirst_;  // the second addend is in the residual's place
   static constexpr bool kSkipsPool = Ending::kPools && kPieces;  // its input is a result too
   static constexpr int kNorms = Ending::kHasResidual && !Ending::kPlainResidual ? 2 : 1;
   static constexpr int kBatchNorms =
