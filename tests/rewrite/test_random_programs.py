@@ -130,9 +130,13 @@ def compare_program(seed, device, joins):
 
 @pytest.mark.filterwarnings("ignore:.*runs unfused")
 @pytest.mark.parametrize(
-    "first", [0, 12, 24, *(pytest.param(at, marks=pytest.mark.slow) for at in range(36, 360, 12))]
+    ("joins", "first"),
+    [
+        pytest.param(joins, first, marks=[pytest.mark.slow] * (first >= quick))
+        for joins, quick in ((False, 36), (True, 12))
+        for first in range(0, 360, 12)
+    ],
 )
-@pytest.mark.parametrize("joins", [False, True], ids=["", "joins"])
 def test_fused_equals_stock(device, first, joins):
     found = set()
     for seed in range(first, first + 12):
