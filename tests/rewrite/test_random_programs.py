@@ -29,6 +29,9 @@ JOINS = [
     ["n.narrow(torch.cat([*(half := {0}.chunk(2, 1)), half[1].sin(), half[0] * 2], 1))"],
     ["n.narrow(torch.cat([{0}, F.interpolate(F.max_pool2d({0}, 2), scale_factor=2)], 1))"],
     ["{0}.sin() + {0}.cos() * {0}"],
+    ["n.narrow(torch.cat([n.conv({1}), {0}], 1))"],
+    ["{0}.sin() + {1}", "n.c({0}).sin() + {0}"],
+    ["{0}.cos().add_({1})", "F.silu(n.b({0}))"],
 ]
 OTHERS = [
     *("n.conv({0})", "{0}.sin()", "{0} * {1}", "{0}.mul_(0.5)", "{0}.detach()"),
@@ -127,9 +130,13 @@ def compare_program(seed, device, joins):
 
 @pytest.mark.filterwarnings("ignore:.*runs unfused")
 @pytest.mark.parametrize(
-    "first", [0, 12, 24, *(pytest.param(at, marks=pytest.mark.slow) for at in range(36, 360, 12))]
+    ("joins", "first"),
+    [
+        pytest.param(joins, first, marks=[pytest.mark.slow] * (first >= quick))
+        for joins, quick in ((False, 36), (True, 12))
+        for first in range(0, 360, 12)
+    ],
 )
-@pytest.mark.parametrize("joins", [False, True], ids=["", "joins"])
 def test_fused_equals_stock(device, first, joins):
     found = set()
     for seed in range(first, first + 12):
