@@ -130,16 +130,34 @@ def _laid_out(means: Tensor, layout: MeanLayout) -> Tensor:
 
 
 def excite(
-    squeezed: Squeezed | Tensor, gate: Tensor, residual: Tensor | None, outer: Activation
-) -> Tensor:
-    """`outer(the squeezed activation * gate + residual)`, for a gate of shape (N, C, 1, 1)."""
+    squeezed: Squeezed | Tensor,
+    gate: Tensor,
+    residual: Tensor | None,
+    outer: Activation,
+    twin: bool = False,
+) -> Any:
+    """`outer(the squeezed activation * gate + residual)`, for a gate of shape (N, C, 1, 1).
+
+    With `twin` it returns two aliases of that.
+    """
     if isinstance(squeezed, Tensor):
         product = squeezed * gate
-        return outer.apply(product if residual is None else product + residual)
+        output = outer.apply(product if residual is None else product + residual)
+        return (output, output) if twin else output
     earlier = squeezed.op
     problem = excitation.problem_of(earlier.problem, residual is not None, outer)
-    op = excitation.ExciteOp(problem, earlier.settings, earlier.norm)
-    return run(op, (gate.flatten(1), residual, *squeezed.operands))[0]
+    op = excitation.ExciteOp(problem, earlier.settings, earlier.norm, twin)
+    outputs = run(op, (gate.flatten(1), residual, *squeezed.operands))
+    return outputs if twin else outputs[0]
+
+
+def scaled_gate(gate: Tensor, scale: Tensor) -> Tensor:
+    return (gate * scale).to(gate.dtype)
+
+
+def global_average_pool(input: Tensor, layout: MeanLayout) -> Tensor:
+    """Spelled so that the input's gradient is channels-last. Torch's own must be transposed."""
+    return _laid_out(input.permute(0, 2, 3, 1).mean((1, 2)), layout)
 
 
 def average_pool(input: Tensor, window: Averaging) -> Tensor:
@@ -148,3 +166,7 @@ def average_pool(input: Tensor, window: Averaging) -> Tensor:
         if min(problem.output_shape) > 0:
             return run(average.AverageOp(problem, current_settings()), (input,))[0]
     return F.avg_pool2d(input, *window)
+
+
+PURE = excite, scaled_gate, global_average_pool, average_pool
+"""Those that only read their operands, and return new tensors."""

@@ -15,7 +15,10 @@ from .problem import Excite, ExciteBackward, ExciteForward, ExciteGradient, Exci
 _GATING = 2 * ROWS + "2Q2f"
 _EXCITE = operands("ExciteOperands", gating=_GATING, output=ROWS)
 _GRADIENT = operands(
-    "ExciteGradientOperands", gating=_GATING, grad=ROWS, product_grad=ROWS, partials="Q"
+    "ExciteGradientOperands",
+    gating=_GATING,
+    **dict.fromkeys(("grad", "other_grad", "product_grad"), ROWS),
+    partials="Q",
 )
 _SUMS = operands("GateSumsOperands", partials="Q", gate="Q", gate_grad="Q", gate_sums="Q")
 
@@ -59,12 +62,13 @@ def backward(problem: ExciteBackward, options: BuildOptions) -> Plan[ExciteGradi
     )
 
     def run(
-        grad: Tensor, input: Tensor, table: Tensor, gate: Tensor, residual: Tensor | None
+        grads: Tensors, input: Tensor, table: Tensor, gate: Tensor, residual: Tensor | None
     ) -> Tensors:
+        grad, other_grad, *_ = *grads, None
         product_grad = new_maps() if writes else grad
         gate_grad, gate_sums, partials = (allocate() for allocate in allocators)
         gating = _gating(problem, input, table, gate, residual)
-        walk(*gating, *pack_rows(grad, product_grad), partials.data_ptr())
+        walk(*gating, *pack_rows(grad, other_grad, product_grad), partials.data_ptr())
         add_up(*addresses(partials, gate, gate_grad, gate_sums))
         return product_grad, gate_grad, gate_sums
 

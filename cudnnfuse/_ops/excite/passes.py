@@ -30,15 +30,23 @@ class ExciteOp(Op):
 
     The plans leave the gradients of the last three to the squeeze, through the links. The
     reference, whose results may be differentiated again, gives its share of them directly.
+
+    `twin` is as for `NormOp`, and needs an outer activation.
     """
 
-    def __init__(self, problem: ExciteForward, settings: Settings, norm: Norm) -> None:
-        self.problem, self.settings, self.norm = problem, settings, norm
+    def __init__(self, problem: ExciteForward, settings: Settings, norm: Norm, twin: bool) -> None:
+        self.problem, self.settings, self.norm, self.twin = problem, settings, norm, twin
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
         gate, residual, table, _, _, input, _, _ = operands
         run = prepare(self.problem, self.settings).run
         return [run(*self._fitted((input, table, gate, residual), as_rows))]
+
+    def outputs(self, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return (results[0], results[0].detach()) if self.twin else (results[0],)
+
+    def completed(self, grads: Tensors, saved: Tensors) -> Sequence[Tensor]:
+        return [grad for grad in grads if grad is not None]
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         gate, residual, table, _, _, input, _, _ = operands
@@ -55,8 +63,8 @@ class ExciteOp(Op):
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         run = prepare(self.problem.backward, self.settings).run
-        grad = as_rows("the gradient", grads[0], self.problem)
-        product_grad, gate_grad, gate_sums = run(grad, *self._fitted(saved, as_rows))
+        grads = [as_rows("the gradient", grad, self.problem) for grad in grads]
+        product_grad, gate_grad, gate_sums = run(grads, *self._fitted(saved, as_rows))
         residual_grad = product_grad if self.problem.adds else None
         return gate_grad, residual_grad, None, product_grad, gate_sums, None, None, None
 
@@ -64,7 +72,7 @@ class ExciteOp(Op):
         problem, (input, table, gate, residual) = self.problem, self._fitted(saved, fitted)
         affine = Affine.restored(table, input, self.norm)
         product_grad, gate_grad, value_grad = reference.gradients(
-            problem.backward, grads[0], input, affine, gate, residual
+            problem.backward, grads, input, affine, gate, residual
         )
         input_grad, *vectors = affine.gradients(value_grad, input, self.norm.source)
         return (

@@ -18,9 +18,12 @@ from ..op import Tensors
 Excite = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """From the input, the table, the (N, C) gate and any residual, to the output."""
 
-ExciteGradient = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensors]
-"""From the output's gradient and the same four, to the product's gradient, which is also the
-residual's, the gate's gradient, and the gate sums that the squeeze's backward goes on with."""
+ExciteGradient = Callable[[Tensors, Tensor, Tensor, Tensor, Tensor | None], Tensors]
+"""From the output's gradients and the same four, to the product's gradient, which is also the
+residual's, the gate's gradient, and the gate sums that the squeeze's backward goes on with.
+
+There is one incoming gradient or, after an outer activation, perhaps two to add up.
+"""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

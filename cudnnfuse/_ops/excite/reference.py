@@ -39,7 +39,7 @@ def _excite(
 
 def gradients(
     problem: ExciteBackward,
-    grad: Tensor,
+    grads: Tensors,
     input: Tensor,
     affine: Affine,
     gate: Tensor,
@@ -48,22 +48,24 @@ def gradients(
     """Those of the product, the gate and the norm's result, not yet rounded."""
     value = affine.apply(input)
     activated = problem.activation.apply(value)
-    grad = problem.outer.gradient(widened(grad), _gated_sum(activated, gate, residual))
+    grad = sum(map(widened, grads[1:]), widened(grads[0]))
+    grad = problem.outer.gradient(grad, _gated_sum(activated, gate, residual))
     value_grad = problem.activation.gradient(grad * gate[:, :, None, None], value)
     return grad, (grad * activated).sum((2, 3)), value_grad
 
 
 def _sums(
     problem: ExciteBackward,
-    grad: Tensor,
+    grads: Tensors,
     input: Tensor,
     table: Tensor,
     gate: Tensor,
     residual: Tensor | None,
 ) -> Tensors:
     affine = Affine(*table)
-    product_grad, gate_grad, value_grad = gradients(problem, grad, input, affine, gate, residual)
+    product_grad, gate_grad, value_grad = gradients(problem, grads, input, affine, gate, residual)
     sums = [term.sum((2, 3)) for term in (value_grad, value_grad * affine.centred(input))]
+    grad = grads[0]
     if problem.outer != IDENTITY:
         grad = new_tensor(problem, problem.shape).copy_(product_grad)
     return grad, gate_grad.to(problem.dtype), torch.stack([widened(gate), *sums])
@@ -76,4 +78,4 @@ def sample(problem: ExciteForward | ExciteBackward) -> tuple[Any, ...]:
     if isinstance(problem, ExciteForward):
         return *gating, sampler.data(problem.shape) if problem.adds else None
     residual = sampler.data(problem.shape) if problem.keeps_residual else None
-    return sampler.data(problem.shape), *gating, residual
+    return [sampler.data(problem.shape)], *gating, residual

@@ -1,4 +1,4 @@
-"""The ways in which a graph says concatenation, a mean over each map, a gate or an average pool."""
+"""The ways in which a graph says a mean over each map, a gate or an average pool."""
 
 import operator
 from typing import Any
@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..._api.blocks import MeanLayout
 from ..._ops.average.problem import Averaging
 from ..dynamo import example
 
-_CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 _PRODUCTS = (operator.mul, torch.mul, torch.multiply, "mul", "multiply")
 _BROADCASTS = (torch.broadcast_to, "expand", "expand_as", "broadcast_to")
 _MERGES = (torch.flatten, torch.reshape, "flatten", "reshape", "view")
@@ -30,13 +30,6 @@ def _arguments(node: Node, targets: tuple[Any, ...], *names: str) -> dict[str, A
 def has_shape(node: Node, shape: tuple[Any, ...]) -> bool:
     own = example(node).shape
     return len(own) == len(shape) and all(map(statically_known_true, map(operator.eq, own, shape)))
-
-
-def concatenated(node: Node) -> list[Node]:
-    """What the node joins along the channels of images. Empty for another node."""
-    given = _arguments(node, _CONCATENATIONS, "tensors", "dim")
-    is_of_channels = given.get("dim") in (1, -3) and isinstance(given["tensors"], list | tuple)
-    return list(given["tensors"]) if is_of_channels and example(node).dim() == 4 else []
 
 
 def average_pool(node: Node) -> tuple[Node, Averaging] | None:
@@ -72,6 +65,15 @@ def mean_of_maps(node: Node, maps: Node) -> list[Node]:
     if is_merged and has_shape(node, (batch, channels, sides[0] * sides[1])):
         return [node, second] * _averages(second, node, {2})
     return []
+
+
+def layout_of(mean: Node, maps: Node) -> MeanLayout | None:
+    value = example(mean)
+    if value.dtype != example(maps).dtype or value.dim() == 3:
+        return None
+    if value.dim() == 2:
+        return "flat"
+    return "contiguous" if str(value.stride(3)) == "1" else "channels_last"
 
 
 def _averages(node: Node, operand: Node, axes: set[int]) -> bool:

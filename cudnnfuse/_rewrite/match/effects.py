@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from ..._api import blocks
 from ..dynamo import example, is_call_input, is_usage_log, may_hide_writes, storage_id
 from . import calls, spellings
 
@@ -64,7 +65,7 @@ def _is_run_for_its_effect(node: Node) -> bool:
 
 
 def _is_opaque(node: Node) -> bool:
-    if node.op == "call_method":
+    if node.op == "call_method" or node.target in blocks.PURE:
         return False
     package = getattr(node.target, "__module__", None) or ""
     is_torch_operation = package.partition(".")[0] in ("torch", "_operator", "builtins")

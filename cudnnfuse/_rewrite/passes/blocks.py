@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from ..._api import blocks
 from ..._ops.average.problem import MAX_PLACES
@@ -11,7 +11,7 @@ from ..._runtime.cuda import compiler, driver
 from ..._runtime.plan import Refusal
 from ..dynamo import checkpoint_context_fn, example, stands_for_plain_tensor
 from ..match import block_spellings, effects
-from . import dense, gates
+from . import dense, gates, spans
 
 
 def fuse_blocks(graph: Graph) -> None:
@@ -22,6 +22,7 @@ def fuse_blocks(graph: Graph) -> None:
     if all(map(_has_kernels, {x.device for x in effects.tensors_in(list(inputs))})):
         dense.fuse_dense_blocks(graph)
         gates.fuse_gates(graph)
+        _respell_global_pools(graph)
         _take_average_pools(graph)
 
 
@@ -36,10 +37,24 @@ def _has_kernels(device: torch.device) -> bool:
     return True
 
 
+def _are_maps(node: Node) -> bool:
+    return stands_for_plain_tensor(example(node)) and blocks.are_maps(example(node))
+
+
+def _respell_global_pools(graph: Graph) -> None:
+    for maps in [node for node in graph.nodes if _are_maps(node) and example(node).requires_grad]:
+        for user in list(maps.users):
+            mean = block_spellings.mean_of_maps(user, maps)
+            layout = mean and block_spellings.layout_of(mean[-1], maps)
+            if layout and mean[-1] in (user, user.next):
+                pool = spans.call_before(user, blocks.global_average_pool, maps, layout)
+                spans.replace(mean[-1], pool)
+                for node in mean[:-1]:
+                    graph.erase_node(node)
+
+
 def _take_average_pools(graph: Graph) -> None:
     for node in graph.nodes:
-        if operands := block_spellings.average_pool(node):
-            input, window = example(operands[0]), operands[1]
-            is_taken = stands_for_plain_tensor(input) and blocks.are_maps(input)
-            if is_taken and math.prod(window.size) <= MAX_PLACES:
-                node.target, node.args, node.kwargs = blocks.average_pool, operands, {}
+        operands = block_spellings.average_pool(node)
+        if operands and _are_maps(operands[0]) and math.prod(operands[1].size) <= MAX_PLACES:
+            node.target, node.args, node.kwargs = blocks.average_pool, operands, {}

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from ..._api import blocks
 from ..dynamo import example, stands_for_plain_tensor
-from ..match import block_spellings, calls, effects
+from ..match import calls, effects, readers, spellings
 from . import spans
 
 
@@ -62,15 +62,16 @@ def _layer(node: Node) -> Layer | None:
 
 
 def _pieces(node: Node) -> list[Node]:
-    """A concatenation that could be hooked, changed or kept must get its whole gradient."""
-    pieces = block_spellings.concatenated(node)
+    """A concatenation that could be hooked, changed or kept must get its whole gradient. One that
+    will do the work of an upsampling must stay where it is, as that piece's only reader."""
+    pieces = spellings.concatenated(node)
     are_alike = all(
         stands_for_plain_tensor(piece)
         and blocks.are_maps(piece)
         and piece.dtype == example(node).dtype
         for piece in map(example, pieces)
     )
-    if not (pieces and are_alike):
+    if not (pieces and are_alike) or any(map(readers.can_wait, pieces)):
         return []
     is_only_read = all(
         user.op != "output" and effects.only_reads(user, node) for user in node.users

@@ -4,13 +4,13 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..._api import blocks
 from ..._ops import IDENTITY, Activation
-from ..dynamo import example, stands_for_plain_tensor
-from ..match import block_spellings, calls, effects, spellings
+from ..dynamo import example, set_example, stands_for_plain_tensor
+from ..match import block_spellings, calls, effects, scales, spellings
+from ..replay.pieces import hand_over_end
 from . import spans
 
 
@@ -19,6 +19,7 @@ class Excitation(NamedTuple):
     gate: Node
     residual: Node | None = None
     outer: Activation = IDENTITY
+    drop_path: scales.Product | None = None  # of the product, which the gate takes over
 
 
 class Readers(NamedTuple):
@@ -34,13 +35,15 @@ def fuse_gates(graph: Graph) -> None:
         call = spans.lone_norm(node)
         if not (call and blocks.are_maps(example(call.input)) and (readers := _readers(node))):
             continue
-        layout = _layout(example(readers.mean[-1]), example(call.input))
+        layout = block_spellings.layout_of(readers.mean[-1], call.input)
         if layout is None or not spans.is_quiet(node, readers.mean[-1], []):
             continue
         if readers.product is None:
             _rewrite(node, readers, layout)
         elif excitation := _longest(node, readers.product):
             _rewrite(node, readers._replace(product=excitation), layout)
+    for node in graph.find_nodes(op="call_function", target=blocks.excite):
+        _split_uses(node)
 
 
 def _aliases(node: Node) -> list[Node]:
@@ -95,14 +98,6 @@ def _are_maps_like(node: Node, maps: Node) -> bool:
     )
 
 
-def _layout(mean: Tensor, input: Tensor) -> blocks.MeanLayout | None:
-    if mean.dtype != input.dtype or mean.dim() == 3:
-        return None
-    if mean.dim() == 2:
-        return "flat"
-    return "contiguous" if str(mean.stride(3)) == "1" else "channels_last"
-
-
 def _longest(norm: Node, product: Excitation) -> Excitation | None:
     found = None
     for excitation in _growing(product):
@@ -113,14 +108,25 @@ def _longest(norm: Node, product: Excitation) -> Excitation | None:
 
 
 def _growing(excitation: Excitation) -> Iterator[Excitation]:
-    """The product, then with the add that alone reads it, then with the activation."""
+    """The product, then with a drop-path, an add and an activation, each the only reader."""
     yield excitation
+    if drop_path := _drop_path_after(excitation.nodes[-1]):
+        nodes = excitation.nodes + drop_path.nodes
+        yield (excitation := excitation._replace(nodes=nodes, drop_path=drop_path))
     for step in (_with_add, _with_activation):
         last = excitation.nodes[-1]
         user = next(iter(last.users)) if len(last.users) == 1 else None
         if user and (longer := step(excitation, last, user)) and _are_maps_like(user, last):
             excitation = longer._replace(nodes=[*excitation.nodes, user])
             yield excitation
+
+
+def _drop_path_after(product: Node) -> scales.Product | None:
+    found = scales.product_after(product)
+    if not (found and all(_are_maps_like(node, product) for node in found.nodes)):
+        return None
+    masking = min(node for node in found.nodes if found.mask in node.all_input_nodes)
+    return found if spans.is_quiet(masking, found.nodes[-1], [found.mask]) else None
 
 
 def _with_add(excitation: Excitation, last: Node, user: Node) -> Excitation | None:
@@ -139,7 +145,7 @@ def _with_activation(excitation: Excitation, last: Node, user: Node) -> Excitati
 
 def _is_safe(norm: Node, excitation: Excitation) -> bool:
     """It runs at its last node, and its backward may read what stock's would not."""
-    nodes, gate, residual, outer = excitation
+    nodes, gate, residual, outer, _ = excitation
     input, last = calls.read(norm).input, nodes[-1]
     unsaved = [] if example(_aliases(norm)[0]).requires_grad else [input, gate]
     if residual is not None and outer != IDENTITY:
@@ -160,12 +166,36 @@ def _rewrite(node: Node, readers: Readers, layout: blocks.MeanLayout) -> None:
     spans.replace(mean, last := spans.call_before(mean, operator.getitem, both, 0))
     unused = [node, *aliases, *readers.mean[:-1]]
     if readers.product:
-        (*inner, end), *operands = readers.product
+        (*inner, end), gate, residual, outer, drop_path = readers.product
+        if drop_path:
+            for each in inner:
+                scales.release_metadata(each, call.input)
+            factors, value = (gate, scales.insert_scale(drop_path)), example(gate).clone()
+            gate = spans.call_before(drop_path.nodes[-1], blocks.scaled_gate, *factors, value=value)
         squeezed = spans.call_before(end, operator.getitem, both, 1)
-        spans.replace(end, last := spans.call_before(end, blocks.excite, squeezed, *operands))
+        last = spans.call_before(end, blocks.excite, squeezed, gate, residual, outer)
+        spans.replace(end, last)
         unused += inner
     # Whoever watches the norm is told of the last plan that does its work.
     watched = last if readers.product else both
     watched.meta = node.meta | watched.meta
     for each in sorted(set(unused), reverse=True):
         node.graph.erase_node(each)
+
+
+def _split_uses(node: Node) -> None:
+    """Two aliases, so that backward adds two gradients as it reads them. Whoever could hook, change
+    or keep the output would see half of its gradient."""
+    output, users = example(node), list(node.users)
+    consumers = sorted(filter(effects.yields_tensors, users))
+    if len(consumers) < 2 or not output.requires_grad or node.args[3] == IDENTITY:
+        return
+    if not all(user.op != "output" and effects.only_reads(user, node) for user in users):
+        return
+    after = node.next
+    twins = [spans.call_before(after, operator.getitem, node, at, value=output) for at in range(2)]
+    for user in users:
+        user.replace_input_with(node, twins[user is not consumers[0]])
+    node.args = *node.args, True
+    set_example(node, (output, output))
+    hand_over_end(node, twins[-1])

@@ -33,6 +33,7 @@ def check_gate(
     training=True,
     uses=("means", "output"),
     settings=None,
+    twin=False,
     **data,
 ):
     device = target.device
@@ -51,6 +52,9 @@ def check_gate(
         "means": torch.randn(shape[:2]).mul(shape[2] * shape[3]).to(device, dtype),
         "output": grad.mul_(away_from_kinks(total, outer).to(device)),
     }
+    if twin:
+        grads["twin"] = maps(shape, dtype, device, gap=8).mul_(grad != 0)
+        expected["twin"], uses = expected["output"], (*uses, "twin")
     value.retain_grad()
     torch.autograd.backward([expected[n] for n in uses], [grads[n].double().cpu() for n in uses])
 
@@ -59,8 +63,9 @@ def check_gate(
             tensors[0], read_norm(norm), parse_activation(inner), "flat"
         )
         residual = tensors[2] if adds else None
-        output = blocks.excite(squeezed, tensors[1], residual, parse_activation(outer))
-        actual = {"means": means, "output": output}
+        output = blocks.excite(squeezed, tensors[1], residual, parse_activation(outer), twin)
+        output, other = output if twin else (output, None)
+        actual = {"means": means, "output": output, "twin": other}
         torch.autograd.backward([actual[n] for n in uses], [grads[n] for n in uses])
     target.assert_ran(plans)
     backward = ["excite"] * ("output" in uses) + ["squeeze"]
@@ -71,7 +76,7 @@ def check_gate(
     assert_rounded_once(means, expected["means"], "means", scale=size)
     assert_rounded_once(output, expected["output"], "output", scale=3 * size)
     term = gain_of(stock, wide[0]) * float(value.grad.abs().max())
-    is_rounded_between = outer not in (None, "relu")
+    is_rounded_between = twin or outer not in (None, "relu")
     assert_within(tensors[0].grad, wide[0].grad, "input", 2 * is_rounded_between, term)
     assert_same_norm(norm, stock, value.grad)
     for name, tensor, other in zip(("gate", "residual"), tensors[1:], wide[1:], strict=False):
@@ -97,6 +102,7 @@ def check_gate(
         {"settings": {"momentum": None}},
         {"settings": {"affine": False, "track_running_stats": False}},
         {"adds": True, "outer": "relu"},
+        {"adds": True, "outer": "relu", "twin": True},
         pytest.param({"adds": True, "inner": None, "dtype": torch.float32}, marks=slow),
         pytest.param({"inner": "relu", "outer": "hardswish", "dtype": torch.float16}, marks=slow),
         pytest.param({"shape": (3, 58, 4, 5), "adds": True, "outer": "leaky_relu"}, marks=slow),

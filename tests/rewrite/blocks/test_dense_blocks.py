@@ -97,6 +97,34 @@ def one_block_feeds_another(n, x):
     return n.grow[1](F.silu(n.norms[1](torch.cat([second, layer(n, 0, second)], 1))))
 
 
+def enlarged(small):
+    return F.interpolate(small, scale_factor=(2, 1))
+
+
+def begins_with_an_upsampling(n, x):
+    small = x[:, :, ::2].sin()
+    joined = torch.cat([enlarged(small), x], 1)
+    small.mul_(2)
+    return layer(n, 2, torch.cat([joined, layer(n, 1, joined)], 1))
+
+
+def adds_an_upsampling(n, x):
+    joined = torch.cat([x, enlarged(layer(n, 0, x)[:, :, ::2].sin())], 1)
+    return layer(n, 1, joined) + n.grow[1](joined)
+
+
+def a_norm_adds_late(n, x):
+    joined = torch.cat([x, layer(n, 0, x)], 1)
+    return F.silu(n.norms[1](joined)) + joined.sin()
+
+
+def features_come_from_norms(n, x):
+    features = [x]
+    for at, norm in enumerate((n.a, n.b)):
+        features.append(F.silu(norm(layer(n, at, torch.cat(features, 1)))))
+    return torch.cat(features, 1)
+
+
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
@@ -116,6 +144,10 @@ def one_block_feeds_another(n, x):
         (a_layer_without_gradients, {PLAIN: 2}),
         (unrelated_norms, {PLAIN: 2}),
         (along_the_width, {PLAIN: 2}),
+        (begins_with_an_upsampling, {DENSE: 2, "upsample+cat": 1, "cat": 1}),
+        (adds_an_upsampling, {PLAIN: 2, "upsample+cat": 1, "cat": 1}),
+        (a_norm_adds_late, {PLAIN: 1, "bn+silu+add": 1}),
+        (features_come_from_norms, {DENSE: 2, "bn+silu+cat": 2, "cat": 1}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -3,6 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from timm.layers import drop_path
+from torchvision.ops import stochastic_depth
+
+from cudnnfuse._ops.excite.passes import ExciteOp
 
 from ..twins import Twins, patterns, sample
 from .networks import check, gate_of, gated_block, network, residual_gated_block
@@ -12,9 +16,14 @@ GATE = MEAN | {"bn+silu+gate": 1}
 PLAIN = {"bn+silu": 1}
 
 
+def ramp(maps):
+    """A scale for each sample, the first of them 0."""
+    return maps.new_ones((maps.shape[0], 1, 1, 1)).cumsum(0) - 1
+
+
 def body_of(source):
     """`h` is a norm's activation."""
-    scope = {"torch": torch, "F": F, "gate_of": gate_of}
+    scope = {"torch": torch, "F": F, "gate_of": gate_of, "ramp": ramp}
     exec(f"def body(n, x): h = F.silu(n.a(x)); {source}", scope)
     return scope["body"]
 
@@ -69,6 +78,11 @@ def test_means(mean, expected):
         ("y = h * g; return y + x, y", GATE),
         ("y = h * g; return y + y", GATE),
         ("return h * g + g", GATE),
+        ("y = h * g; return y * ramp(y) + x", MEAN | {"bn+silu+gate+add": 1}),
+        ("y = h * g; return (y / 0.8).mul_(ramp(x) > 1).relu()", MEAN | {"bn+silu+gate+relu": 1}),
+        ("y = h * g * ramp(x); return y + x, y", GATE),
+        ("y = h * g; return y * ramp(x) + x, y", GATE),
+        ("m = ramp(x); y = h * g * m; m.data.zero_(); return (y / 2 + x).detach()", GATE),
         ("return h * g, h", PLAIN),
         ("return h * g + h", PLAIN),
         ("return h * g + h * g", PLAIN),
@@ -80,6 +94,40 @@ def test_means(mean, expected):
 )
 def test_gates(device, source, expected):
     check(body_of(f"g = gate_of(n, h); {source}"), device, expected)
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [lambda y: drop_path(y, 0.5, True), lambda y: stochastic_depth(y, 0.5, "row")],
+    ids=["timm", "torchvision"],
+)
+def test_the_same_seed_drops_the_same_samples(drop):
+    twins = Twins(network(lambda n, x: (drop(gated_block(n, x)) + x.sin()).relu()).double())
+    plans = twins.check(sample(dtype=torch.float64))
+    assert patterns(plans, "backward") == MEAN | {"bn+silu+gate+add+relu": 1}
+
+
+@pytest.mark.parametrize(
+    ("ending", "gradients"),
+    [
+        ("return n.conv(y) + y", 2),
+        ("return F.silu(n.b(n.conv(y)) + y) + F.avg_pool2d(y, 3, 1, 1)", 2),
+        ("return n.conv(y) + y.detach()", 1),
+        ("return n.conv(y) + y, y", 1),
+        ("z = y + 1; return z + y.mul_(2)", 1),
+    ],
+)
+def test_backward_adds_the_gradients_of_two_readers(device, ending, gradients, monkeypatch):
+    counts, backward = [], ExciteOp.backward
+
+    def counting(op, grads, saved):
+        counts.append(len(grads))
+        return backward(op, grads, saved)
+
+    monkeypatch.setattr(ExciteOp, "backward", counting)
+    body = body_of(f"y = F.silu(h * gate_of(n, h) + x.sin()); {ending}")
+    Twins(network(body).to(device, memory_format=torch.channels_last)).check(sample(device=device))
+    assert counts == [gradients]
 
 
 def through_a_linear_layer(n, x):

@@ -22,7 +22,16 @@ MEANS = [
 ]
 PRODUCTS = ["{0} * {1}", "{1} * {0}", "{0}.mul({1}.expand_as({0}))", "{0} * {1}.detach()"]
 ADDS = ["{0} + {1}", "{1} + {0}", "{0}.add_({1})", "{1}.add_({0})"]
-POOLS = ["F.avg_pool2d({0}, 3, 1, 1)", "F.avg_pool2d({0}, (1, 3), 1, (0, 1), True, False)"]
+DROP_PATHS = [
+    "{0} * {0}.new_ones((x.shape[0], 1, 1, 1)).cumsum(0).remainder(2)",
+    "({0} / 0.75).mul_(x.detach()[:, :1, :1, :1] > 0)",
+]
+POOLS = [
+    "F.avg_pool2d({0}, 3, 1, 1)",
+    "F.avg_pool2d({0}, (1, 3), 1, (0, 1), True, False)",
+    "F.interpolate(F.avg_pool2d({0}, (2, 1)), scale_factor=(2, 1))",
+    *(f"{{0}} + {mean}" for mean in MEANS),
+]
 # Each may come between any two steps, and concerns any earlier value.
 INTRUSIONS = [
     *("{0}.mul_(0.5)", "{0}[0].neg_()", "{0}[:, :2] = 0.5", "F.dropout({0}, 0.0).add_(1)"),
@@ -46,7 +55,7 @@ class Program:
         for _ in range(rng.randint(1, 2)):
             last = rng.choice([self.dense_block, self.gate])(self.features[-1])
             if rng.random() < 0.3:
-                last = self.emit(rng.choice(POOLS), last)
+                last = self.pooled(last)
             self.features.append(last)
 
     def __str__(self):
@@ -63,6 +72,12 @@ class Program:
     def activated(self, value):
         return self.emit(self.rng.choice(self.activations), value)
 
+    def normalised(self, value):
+        return self.activated(self.emit(f"n.{self.rng.choice('abc')}({{0}})", value))
+
+    def pooled(self, value):
+        return self.emit(self.rng.choice(POOLS), value)
+
     def dense_block(self, first):
         rng, features, joined = self.rng, [first], first
         step, is_nested = rng.choice([1, 1, -1]), rng.random() < 0.4
@@ -72,17 +87,20 @@ class Program:
                 joined = self.emit("torch.cat([{0}], 1)", ", ".join(pieces[::step]))
             value = self.activated(self.emit(f"n.norms[{at}]({{0}})", joined))
             feature = self.emit(f"n.grow[{at}]({{0}})", value)
-            features.append(self.gate(feature) if rng.random() < 0.1 else feature)
+            if rng.random() < 0.3:
+                feature = rng.choice([self.gate, self.normalised, self.pooled])(feature)
+            features.append(feature)
         self.features += features
         return features[-1]
 
     def gate(self, input):
-        rng = self.rng
-        maps = self.activated(self.emit(f"n.{rng.choice('abc')}({{0}})", input))
+        rng, maps = self.rng, self.normalised(input)
         gate = self.emit("n.conv({0}).sigmoid()", self.emit(rng.choice(MEANS), maps))
         if rng.random() < 0.15:
             return self.emit("{0}.sin() * {1}", input, gate)
         value = self.emit(rng.choice(PRODUCTS), maps, gate)
+        if rng.random() < 0.3:
+            value = self.emit(rng.choice(DROP_PATHS), value)
         if rng.random() < 0.6:
             residual = self.emit(rng.choice(["{0}", "{0}.sin()"]), rng.choice(self.features))
             value = self.emit(rng.choice(ADDS), value, residual)

@@ -66,7 +66,7 @@ MAP_KERNEL excite(const Tiling t, const ExciteOperands p) {
 struct ExciteGradientOperands {
   void* workspace;
   Gating gating;
-  Rows grad, product_grad;
+  Rows grad, other_grad, product_grad;  // the second may be absent, and is unless kWrites
   float* partials;
 };
 
@@ -79,13 +79,15 @@ MAP_KERNEL excite_gradient(const Tiling t, const ExciteGradientOperands p) {
   g.share_out(w, t, own);
 
   struct Loaded {
-    typename W::Vec grad, input, residual;
+    typename W::Vec grad, input, other_grad, residual;
   };
   const auto input = w.column(g.input), residual = w.column(g.residual);
-  const auto grad = w.column(p.grad), product_grad = w.column(p.product_grad);
+  const auto grad = w.column(p.grad), other_grad = w.column(p.other_grad);
+  const auto product_grad = w.column(p.product_grad);
   w.template walk<kWrites ? 2 : 4>(
       [&](u32 row) {
-        Loaded in{grad.load(row), input.load(row), {}};
+        Loaded in{grad.load(row), input.load(row), {}, {}};
+        if (kWrites && p.other_grad.first) in.other_grad = other_grad.load_last_use(row);
         if constexpr (kAdds) in.residual = residual.load_last_use(row);
         return in;
       },
@@ -95,7 +97,8 @@ MAP_KERNEL excite_gradient(const Tiling t, const ExciteGradientOperands p) {
           const Normalized x(own, lane, in.input[lane]);
           const float activated = Inner::apply(x.value, g.inner_slope);
           const float sum = gated_sum<kAdds>(activated, own[kGate][lane], in.residual[lane]);
-          passed[lane] = Outer::gradient(in.grad[lane], sum, g.outer_slope);
+          const float incoming = kWrites ? in.grad[lane] + in.other_grad[lane] : in.grad[lane];
+          passed[lane] = Outer::gradient(incoming, sum, g.outer_slope);
           const float inner = Inner::gradient(passed[lane], x.value, g.inner_slope);
           sums[0][lane] = fmaf(passed[lane], activated, sums[0][lane]);
           sums[1][lane] += inner;
