@@ -1,14 +1,13 @@
 """Real networks match their stock selves, and every one of their batch norms is fused."""
 
 import copy
-from typing import NamedTuple
 
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
-import torchvision
 from sklearn.datasets import load_digits
+from timm.layers import DropPath
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 from torchvision.ops import StochasticDepth
@@ -16,53 +15,12 @@ from torchvision.ops import StochasticDepth
 import cudnnfuse
 
 from .twins import assert_ran_on, patterns, sample
-
-RESNET = {"bn+relu+maxpool": 1, "bn+relu": 32, "bn+bn+add+relu": 4, "bn+add+relu": 12}
-
-
-class Network(NamedTuple):
-    name: str
-    in_a_pattern: int
-    norms: int
-    calls: dict
-
-    def build(self):
-        library, _, name = self.name.partition("/")
-        if library == "timm":
-            return timm.create_model(name, num_classes=10)
-        extras = {"weights_backbone": None} if name.startswith("deeplab") else {}
-        return torchvision.models.get_model(name, num_classes=10, **extras)
-
-
-def network(*fields, slow=True):
-    return pytest.param(Network(*fields), id=fields[0], marks=[pytest.mark.slow] * slow)
-
+from .zoo import QUICK, SLOW, norms_of
 
 networks = pytest.mark.parametrize(
     "network",
-    [
-        network("torchvision/resnet50", 53, 53, RESNET, slow=False),
-        network(
-            "torchvision/mobilenet_v2", 45, 52, {"bn+relu6": 35, "bn+add": 10, "bn": 7}, slow=False
-        ),
-        network(
-            "torchvision/regnet_y_400mf",
-            53,
-            53,
-            {"bn+relu": 33, "bn+bn+add+relu": 4, "bn+add+relu": 12},
-        ),
-        network("torchvision/densenet121", 121, 121, {"bn+relu+maxpool": 1, "bn+relu": 120}),
-        network("torchvision/efficientnet_b0", 33, 49, {"bn+silu": 33, "bn": 16}),
-        network(
-            "torchvision/shufflenet_v2_x1_0",
-            37,
-            56,
-            {"bn+relu+maxpool": 1, "bn+relu": 36, "bn": 19},
-        ),
-        network("torchvision/deeplabv3_resnet50", 60, 60, RESNET | {"bn+relu": 39}),
-        network("timm/resnet50", 53, 53, RESNET),
-        network("timm/efficientnet_b0", 42, 49, {"bn+silu": 33, "bn+add": 9, "bn": 7}),
-    ],
+    [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)],
+    ids=lambda network: network.name,
 )
 
 
@@ -83,23 +41,23 @@ def with_optimizers(*models):
     return [(model, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)) for model in models]
 
 
-def assert_all_fused(network, plans):
-    assert patterns(plans) == patterns(plans, "backward") == network.calls
-    norms = sum(pattern.count("bn") * count for pattern, count in patterns(plans).items())
-    assert (norms - patterns(plans).get("bn", 0), norms) == (network.in_a_pattern, network.norms)
+def assert_all_fused(network, model, plans):
+    assert patterns(plan for plan in plans if plan.pattern != "stats") == network.calls
+    for direction in ("forward", "backward"):
+        # A gate's norm is also that of a mean.
+        calls = patterns((plan for plan in plans if plan.op != "excite"), direction)
+        assert sum(name.count("bn") * n for name, n in calls.items()) == len(norms_of(model))
 
 
 @networks
 def test_three_steps_in_fp64(network):
-    stock = network.build().to(torch.float64, memory_format=torch.channels_last)
+    stock = network.build().double()
     fused, reference = with_optimizers(cudnnfuse.fuse(copy.deepcopy(stock)), stock)
-    # With three values per channel in its last block, even stock DenseNet does not repeat itself.
-    side = 64 if "densenet" in network.name else 40
     for _ in range(3):
-        images = sample((3, 3, side, side))
+        images = sample((4, 3, network.side, network.side))
         with cudnnfuse.record() as plans:
             results = train_step(*fused, images)
-        assert_all_fused(network, plans)
+        assert_all_fused(network, stock, plans)
         for actual, expected in zip(results, train_step(*reference, images), strict=True):
             assert (actual - expected).abs().max() <= 1e-6 * expected.abs().max()
 
@@ -112,10 +70,12 @@ def test_three_steps_in_fp64(network):
 def test_three_steps_in_fp32(network, device):
     """Rounding flips a few ReLUs, and a deep net amplifies each flip. So every step starts from
     the reference's state, and gradients are judged as a whole, beside stock torch's own error."""
-    stock = network.build().to(device, memory_format=torch.channels_last)
+    stock = network.build().to(device)
     for module in stock.modules():
         if isinstance(module, (nn.Dropout, StochasticDepth)) and module.p:
             module.p = 1e-12  # the same graph, without masks that depend on the dtype
+        elif isinstance(module, DropPath):
+            module.drop_prob = 1e-12
     fused, stock, exact = with_optimizers(
         cudnnfuse.fuse(copy.deepcopy(stock)), stock, copy.deepcopy(stock).double()
     )
@@ -126,7 +86,7 @@ def test_three_steps_in_fp32(network, device):
         with cudnnfuse.record() as plans:
             output, gradients, buffers = train_step(*fused, images)
         assert_ran_on(device, plans)
-        assert_all_fused(network, plans)
+        assert_all_fused(network, stock[0], plans)
         exact_output, exact_gradients, exact_buffers = train_step(*exact, images)
         stock_output, stock_gradients, _ = train_step(*stock, images)
         allowed = 2 * (stock_output - exact_output).abs().max() + 1e-3 * exact_output.abs().max()
@@ -180,5 +140,5 @@ def test_training_on_the_digits(device):
     with cudnnfuse.record() as plans:
         accuracy = digits_accuracy(cudnnfuse.fuse(copy.deepcopy(stock)), device)
     assert_ran_on(device, plans)
-    assert set(patterns(plans)) == set(RESNET)
+    assert set(patterns(plans)) == set(QUICK[0].calls)
     assert accuracy >= max(digits_accuracy(stock, device) - 0.02, 0.96)
