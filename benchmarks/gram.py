@@ -34,7 +34,8 @@ class Layer(NamedTuple):
     is_bottleneck: bool = True
 
     def __str__(self):
-        return f"{self.batch}x{self.channels}x{self.side}x{self.side} to {self.filters}, {self.activation}"
+        batch, channels, filters, side, activation, _ = self
+        return f"{batch}x{channels}x{side}x{side} to {filters}, {activation}"
 
 
 _EXPANSIONS = (16, 112), (24, 56), (32, 28), (64, 14), (112, 14), (160, 7)

@@ -89,7 +89,7 @@ class Yardstick:
 
 
 def check_plans(result, trainer, plans):
-    """Every batch norm that counted the step, or is frozen, ran fused, and on a GPU not on the torch backend."""
+    """Every norm that counted the step or is frozen ran fused, and on a GPU not on torch."""
     result.backends = dict(Counter(plan.backend for plan in plans))
     counters = [b for n, b in trainer.model.named_buffers() if n.endswith("num_batches_tracked")]
     frozen = [m for m in trainer.model.modules() if isinstance(m, FrozenBatchNorm2d)]

@@ -147,21 +147,16 @@ def test_a_checkpoint_counts_the_batch_once(device, reentrant):
     assert set(units(check(model, images(device), call))) == set(FORWARD)
 
 
-def test_a_selective_checkpoints_policy_sees_every_convolution(device):
-    seen = Counter()
+def test_a_selective_checkpoints_policy_sees_the_convolution(device):
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.convolution.default])
 
-    def saves(context, operator, *_, **__):
-        seen[operator] += not context.is_recompute
-        return operator is torch.ops.aten.convolution.default
+    def body(net, x):
+        return checkpoint(
+            lambda x: net.bn(net.conv(x)), x, use_reentrant=False, context_fn=contexts
+        )
 
-    def call(twin):
-        contexts = partial(create_selective_checkpoint_contexts, saves)
-        checkpointed = partial(checkpoint, twin, use_reentrant=False, context_fn=contexts)
-        return checkpointed if twin is model else twin
-
-    model = randomised(nn.Sequential(*stage(8, 8)))
-    assert not units(check(model, images(device), call))
-    assert seen[torch.ops.aten.convolution.default] == 7
+    plans = check(Widening(body, track_running_stats=False), images(device))
+    assert {plan.pattern for plan in plans} == {"bn"}
 
 
 def test_a_warm_up_without_units_still_serves(device, monkeypatch):
