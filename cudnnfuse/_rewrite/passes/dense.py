@@ -99,11 +99,13 @@ def _continued(ends: dict[tuple[Node, ...], Chain], layer: Layer) -> Chain | Non
 
 
 def _can_follow(last: Layer, layer: Layer, added: list[Node]) -> bool:
-    start = min([last.node, *set(layer.concatenations).difference(last.concatenations)])
+    """Until they are joined, the new features may still be worked on in place."""
+    joining = min(set(layer.concatenations).difference(last.concatenations))
     return (
         calls.read(last.node).norms[0].source == calls.read(layer.node).norms[0].source
         and _backward_passes(last.node, added)
-        and spans.is_quiet(start, layer.node, layer.features)
+        and spans.is_quiet(last.node, layer.node, last.features)
+        and spans.is_quiet(joining, layer.node, layer.features)
     )
 
 

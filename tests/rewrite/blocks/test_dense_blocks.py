@@ -97,6 +97,20 @@ def one_block_feeds_another(n, x):
     return n.grow[1](F.silu(n.norms[1](torch.cat([second, layer(n, 0, second)], 1))))
 
 
+def features_are_finished_in_place(n, x):
+    first = F.silu(layer(n, 0, x), inplace=True)
+    second = F.dropout(layer(n, 1, torch.cat([x, first], 1)), 0.2, training=False)
+    return layer(n, 2, torch.cat([x, first, second], 1))
+
+
+def a_feature_is_changed_through_an_older_view(n, x):
+    first = layer(n, 0, x)
+    view = first[:, 2:]
+    second = layer(n, 1, torch.cat([x, first], 1))
+    view.mul_(2)
+    return layer(n, 2, torch.cat([x, first, second], 1))
+
+
 def enlarged(small):
     return F.interpolate(small, scale_factor=(2, 1))
 
@@ -138,6 +152,8 @@ def features_come_from_norms(n, x):
         (a_concatenation_has_another_reader, {DENSE: 2}),
         (one_block_feeds_another, {DENSE: 4}),
         (a_feature_is_changed_between_layers, {DENSE: 2, PLAIN: 1}),
+        (features_are_finished_in_place, {DENSE: 3}),
+        (a_feature_is_changed_through_an_older_view, {DENSE: 2, PLAIN: 1}),
         (a_concatenation_is_returned, {PLAIN: 2}),
         (a_concatenation_is_changed, {PLAIN: 2}),
         (a_feature_is_changed_before_its_norm, {PLAIN: 2}),
