@@ -11,6 +11,7 @@ from ..epilogue.reference import pack_mask, unpack_mask
 from ..formulas import per_channel, scale_of
 from ..samples import Sampler
 from .problem import (
+    POINTWISE,
     Branch,
     Convolve,
     Gate,
@@ -21,8 +22,6 @@ from .problem import (
     UnitForward,
     Width,
 )
-
-POINTWISE = Window((1, 1), (1, 1), (0, 0))
 
 
 def affine(branch: Branch) -> tuple[Tensor, Tensor]:
@@ -46,7 +45,7 @@ def _value(branch: Branch, window: Window = POINTWISE) -> Tensor:
 
 
 def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
-    return value.to(dtype).movedim(1, -1).contiguous().movedim(-1, 1)
+    return value.to(dtype, copy=True, memory_format=torch.channels_last)
 
 
 def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
