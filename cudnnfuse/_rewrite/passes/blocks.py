@@ -2,15 +2,12 @@
 
 import math
 
-import torch
 from torch.fx import Graph, Node
 
 from ..._api import blocks
 from ..._ops.average.problem import MAX_PLACES
-from ..._runtime.cuda import compiler, driver
-from ..._runtime.plan import Refusal
 from ..dynamo import checkpoint_context_fn, example, stands_for_plain_tensor
-from ..match import block_spellings, effects
+from ..match import block_spellings, devices
 from . import dense, gates, spans
 
 
@@ -18,23 +15,11 @@ def fuse_blocks(graph: Graph) -> None:
     """A selective checkpoint's policy must see each norm, as the operator that it knows."""
     if graph.owning_module is not None and checkpoint_context_fn(graph.owning_module):
         return
-    inputs = map(example, graph.find_nodes(op="placeholder"))
-    if all(map(_has_kernels, {x.device for x in effects.tensors_in(list(inputs))})):
+    if devices.have_kernels(graph):
         dense.fuse_dense_blocks(graph)
         gates.fuse_gates(graph)
         _respell_global_pools(graph)
         _take_average_pools(graph)
-
-
-def _has_kernels(device: torch.device) -> bool:
-    """Where they cannot run, cuDNN still serves the norms one by one."""
-    if device.type != "cuda":
-        return True
-    try:
-        compiler.architecture_for(driver.gpu(device).capability)
-    except Refusal:
-        return False
-    return True
 
 
 def _are_maps(node: Node) -> bool:

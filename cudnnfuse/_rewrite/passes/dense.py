@@ -71,7 +71,8 @@ def _pieces(node: Node) -> list[Node]:
         and piece.dtype == example(node).dtype
         for piece in map(example, pieces)
     )
-    if not (pieces and are_alike) or any(map(readers.can_wait, pieces)):
+    enlarges = any(readers.can_wait(x) and spellings.nearest_upsampling(x) for x in pieces)
+    if not (pieces and are_alike) or enlarges:
         return []
     is_only_read = all(
         user.op != "output" and effects.only_reads(user, node) for user in node.users
@@ -81,7 +82,13 @@ def _pieces(node: Node) -> list[Node]:
 
 def _started(layer: Layer) -> Chain | None:
     start = min(layer.concatenations, default=layer.node)
-    return Chain([layer]) if spans.is_quiet(start, layer.node, layer.features) else None
+    return Chain([layer]) if _can_join_late(start, layer) else None
+
+
+def _can_join_late(start: Node, layer: Layer) -> bool:
+    """A concatenation that is made anew may also add its pieces' biases."""
+    biases = [bias for x in layer.features for bias in spellings.convolution_parameters(x)[1:]]
+    return spans.is_quiet(start, layer.node, layer.features + biases)
 
 
 def _continued(ends: dict[tuple[Node, ...], Chain], layer: Layer) -> Chain | None:
@@ -105,7 +112,7 @@ def _can_follow(last: Layer, layer: Layer, added: list[Node]) -> bool:
         calls.read(last.node).norms[0].source == calls.read(layer.node).norms[0].source
         and _backward_passes(last.node, added)
         and spans.is_quiet(last.node, layer.node, last.features)
-        and spans.is_quiet(joining, layer.node, layer.features)
+        and _can_join_late(joining, layer)
     )
 
 

@@ -154,7 +154,19 @@ def _is_safe(norm: Node, excitation: Excitation) -> bool:
             return False
     if example(last).requires_grad and any(effects.may_change_after(last, x) for x in unsaved):
         return False
-    return spans.is_quiet(norm, last, [input]) and spans.is_quiet(nodes[0], last, [gate])
+    return (
+        spans.is_quiet(norm, last, [input])
+        and spans.is_quiet(nodes[0], last, [gate])
+        and not _uses_buffers(norm, last)
+    )
+
+
+def _uses_buffers(norm: Node, last: Node) -> bool:
+    """The norm's observers move to the last node, and one may complete its running statistics."""
+    buffers, node = calls.read(norm).buffers, norm.next
+    while node is not last and not effects.may_alias(node.all_input_nodes, buffers):
+        node = node.next
+    return node is not last
 
 
 def _rewrite(node: Node, readers: Readers, layout: blocks.MeanLayout) -> None:

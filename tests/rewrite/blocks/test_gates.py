@@ -184,5 +184,13 @@ def test_an_input_that_changes_before_the_product():
         torch.testing.assert_close(twins.call(input), twins.stock(input.double()).float())
 
 
+def test_running_statistics_that_are_read_before_the_product():
+    def body(n, x):
+        maps = n.a(n.grow[0](x))
+        return maps * (gate_of(n, maps) + n.a.running_mean[:, None, None])
+
+    Twins(network(body).to(memory_format=torch.channels_last)).check(sample())
+
+
 def test_channels_first_is_left_alone():
     assert patterns(Twins(network(gated_block)).check(sample(channels_last=False))) == PLAIN
