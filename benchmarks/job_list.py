@@ -12,10 +12,13 @@ from .networks import Detector, UNet
 from .training import FeatureMaps, Job, Segmentation
 
 
-def drop_path_resnet50():
+def from_timm(name, **settings):
     import timm  # slow to import, and the other jobs run without it
 
-    return timm.create_model("resnet50", drop_path_rate=0.05, zero_init_last=False)
+    return timm.create_model(name, **settings)
+
+
+drop_path_resnet50 = partial(from_timm, "resnet50", drop_path_rate=0.05, zero_init_last=False)
 
 
 def frozen_fpn():
@@ -38,7 +41,23 @@ TEN_JOBS = {
     "densenet121": Job(models.densenet121, 128, (224,), peak_gb=9),
 }
 CHANGING_SIZES = tuple(random.Random(0).sample(range(144, 304, 4), 40))
-JOBS = TEN_JOBS | {"changing-sizes": Job(models.resnet50, 32, CHANGING_SIZES, peak_gb=6)}
+UNTUNED_JOBS = {  # no kernel or rule was chosen by their times
+    "regnet_y_800mf": Job(models.regnet_y_800mf, 128, (224,), peak_gb=4),
+    "mobilenet_v3_large": Job(models.mobilenet_v3_large, 128, (224,), peak_gb=3),
+    "cspdarknet53": Job(
+        partial(from_timm, "cspdarknet53", zero_init_last=False), 64, (256,), peak_gb=5
+    ),
+    "repvgg_a2": Job(partial(from_timm, "repvgg_a2"), 128, (224,), peak_gb=3),
+    "resnetv2_50": Job(
+        partial(from_timm, "resnetv2_50", zero_init_last=False), 64, (224,), peak_gb=3.5
+    ),
+}
+JOBS = {
+    **TEN_JOBS,
+    **UNTUNED_JOBS,
+    "changing-sizes": Job(models.resnet50, 32, CHANGING_SIZES, peak_gb=6),
+    "resnet50-inference": Job(models.resnet50, 256, (224,), trains=False, peak_gb=2),
+}
 
 
 def shrunk(job):

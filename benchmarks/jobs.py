@@ -137,7 +137,8 @@ def parse_options(arguments, on_gpu):
         choices=JOBS,
         default=list(TEN_JOBS),
         metavar="NAME",
-        help=f"{', '.join(TEN_JOBS)}; and only when named, changing-sizes",
+        help=f"{', '.join(TEN_JOBS)}; and only when named, "
+        + ", ".join(name for name in JOBS if name not in TEN_JOBS),
     )
     default_peers = ["eager", "compile", "reduce-overhead"] if on_gpu else ["eager"]
     add("--peers", nargs="+", choices=PEERS, default=[*default_peers, "fused"])

@@ -67,6 +67,7 @@ class Job:
     sizes: tuple  # the images' side, for each step of a cycle
     task: object = field(default_factory=Classification)
     learning_rate: float = 0.01
+    trains: bool = True  # if not, a step is one forward pass in eval under `no_grad`
     searches_convolutions: bool = False  # cudnn.benchmark
     peak_gb: float = math.nan  # roughly, to plan which jobs fit side by side
 
@@ -99,7 +100,8 @@ class Trainer:
                 )
                 for size in job.sizes
             ]
-        self.model.to(memory_format=torch.channels_last)
+        self.trains = job.trains
+        self.model.to(memory_format=torch.channels_last).train(job.trains)
         self.initial_state = {k: v.clone() for k, v in self.model.state_dict().items()}
         trained = [p for p in self.model.parameters() if p.requires_grad]
         self.optimizer = torch.optim.SGD(trained, job.learning_rate, momentum=0.9, fused=True)
@@ -113,13 +115,15 @@ class Trainer:
         self.optimizer.zero_grad()
         untuned = self.peer == "fused-untuned"
         with (
+            torch.set_grad_enabled(self.trains),
             torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast),
             cudnnfuse.use_backend("auto", tuned=False) if untuned else nullcontext(),
         ):
             outputs = self.task.outputs(self.call(images))
             loss = self.task.loss(outputs, labels)
-        loss.backward()
-        self.optimizer.step()
+        if self.trains:
+            loss.backward()
+            self.optimizer.step()
         return [output.detach() for output in outputs]
 
     def now(self):

@@ -92,11 +92,12 @@ def check_plans(result, trainer, plans):
     """Every norm that counted the step or is frozen ran fused, and on a GPU not on torch."""
     result.backends = dict(Counter(plan.backend for plan in plans))
     counters = [b for n, b in trainer.model.named_buffers() if n.endswith("num_batches_tracked")]
-    frozen = [m for m in trainer.model.modules() if isinstance(m, FrozenBatchNorm2d)]
+    fixed = FrozenBatchNorm2d if trainer.trains else (FrozenBatchNorm2d, torch.nn.BatchNorm2d)
+    frozen = [module for module in trainer.model.modules() if isinstance(module, fixed)]
     called = sum(map(int, counters)) + len(frozen)
-    fused = sum(
-        plan.pattern.split("+").count("bn") for plan in plans if plan.direction == "forward"
-    )
+    # An excitation names the norm that its squeeze has run.
+    forward = [plan for plan in plans if plan.direction == "forward" and plan.op != "excite"]
+    fused = sum(plan.pattern.split("+").count("bn") for plan in forward)
     if fused != (called if trainer.peer.startswith("fused") else 0):
         raise AssertionError(f"{fused} of {called} batch norms ran fused")
     if trainer.device.type == "cuda" and "torch" in result.backends:
