@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from .._autograd import run
 from .._ops import IDENTITY, Activation, Epilogue, Norm, Window, is_channels_last, running
 from .._ops.epilogue import Steps
 from .._ops.layout import MAX_REMEMBERED, fits_both_formats, gap_of
+from .._ops.levels import passes as levels
+from .._ops.levels.problem import Term
 from .._ops.maps.problem import MAX_ROWS
 from .._ops.maximum import passes as maximum
 from .._ops.maximum.problem import MaximumForward
@@ -24,6 +26,7 @@ from .._ops.piece.passes import ConcatenateOp, Entry, joined_shape
 from .._planning import current_settings
 from .._torch_private import is_plain_tensor
 from . import registered, routing
+from .blocks import are_maps
 
 _joined_problem = lru_cache(MAX_REMEMBERED)(joined_problem)
 
@@ -162,13 +165,38 @@ def concatenate(
 def _completed(piece: Tensor, bias: Tensor | None, entry: Entry) -> Tensor:
     if bias is not None:
         return (piece + bias[:, None, None]).to(piece.dtype)
-    factors = entry.down, entry.across
-    return piece if factors == (1, 1) else F.interpolate(piece, scale_factor=factors)
+    return _enlarged(piece, entry[:2])
+
+
+def _enlarged(maps: Tensor, factors: tuple[int, int]) -> Tensor:
+    return maps if factors == (1, 1) else F.interpolate(maps, scale_factor=factors)
+
+
+def narrow_of(dtypes: set[torch.dtype]) -> torch.dtype | None:
+    """The one dtype, or the 16-bit one that is mixed with fp32."""
+    narrow, *others = sorted(dtypes, key=lambda dtype: dtype.itemsize)
+    return narrow if narrow.is_floating_point and others in ([], [torch.float32]) else None
+
+
+def add_levels(
+    maps: Sequence[Tensor], factors: Sequence[tuple[int, int]], relu: bool, dtype: torch.dtype
+) -> Tensor:
+    """The sum of the enlarged maps, rounded once to `dtype`."""
+    entries = [Entry(*each) for each in factors]
+    narrow = narrow_of({dtype, *(each.dtype for each in maps)})
+    shape, first = joined_shape(maps, entries), maps[0]
+    are_alike = all((each.shape[1], each.device) == (first.shape[1], first.device) for each in maps)
+    if not (narrow and shape and are_alike and _plans_take(*maps)):
+        total = reduce(torch.add, map(_enlarged, maps, factors)).to(dtype)
+        return total.relu() if relu else total
+    terms = tuple(Term(*pair, x.dtype != narrow) for x, pair in zip(maps, factors, strict=True))
+    shape = shape[0], first.shape[1], *shape[2:]
+    problem = levels.problem_of(shape, narrow, first.device, terms, relu, dtype != narrow)
+    return run(levels.LevelsOp(problem, current_settings()), maps)[0]
 
 
 def max_pool(input: Tensor, window: Window, ceil_mode: bool) -> Tensor:
-    """Dispatch modes make no difference: a checkpoint must save the same when it recomputes."""
-    if routing.route(input) != "torch operations" and is_plain_tensor(input) and _are_maps(input):
+    if _plans_take(input):
         problem = maximum.problem_of(
             tuple(input.shape), input.dtype, input.device, window, ceil_mode
         )
@@ -177,9 +205,11 @@ def max_pool(input: Tensor, window: Window, ceil_mode: bool) -> Tensor:
     return F.max_pool2d(input, *window[:3], ceil_mode=ceil_mode)
 
 
-def _are_maps(input: Tensor) -> bool:
-    is_image = input.dim() == 4 and input.is_floating_point() and input.numel() > 0
-    return is_image and is_channels_last(input) and not fits_both_formats(input.shape)
+def _plans_take(*maps: Tensor) -> bool:
+    """Dispatch modes make no difference: a checkpoint must save the same when it recomputes."""
+    return routing.route(*maps) != "torch operations" and all(
+        is_plain_tensor(each) and are_maps(each) and each.numel() for each in maps
+    )
 
 
 def _can_select(problem: MaximumForward) -> bool:

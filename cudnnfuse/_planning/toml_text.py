@@ -21,6 +21,8 @@ def _pairs(fields: Fields) -> list[str]:
 def _value(value: object) -> str:
     if isinstance(value, dict):
         return f"{{ {', '.join(_pairs(value))} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
     if isinstance(value, str) and '"' in value and "'" not in value and value.isprintable():
         return f"'{value}'"
     return json.dumps(value, ensure_ascii=False, allow_nan=False)

@@ -1,4 +1,4 @@
-"""The rows of the norm, whole and in stages, and of the concatenations and max-pools round it."""
+"""The rows of the norm, whole and in stages."""
 
 import math
 from typing import Any
@@ -7,11 +7,7 @@ from .._ops import Epilogue, Window
 from .._ops.epilogue import PRELU
 from .._ops.epilogue.description import MAX_WINDOW_PLACES
 from .._ops.finalize.problem import FinalizeBackward, FinalizeForward
-from .._ops.layout import fits_both_formats
-from .._ops.maps.problem import MAX_ROWS
-from .._ops.maximum.problem import MaximumForward
 from .._ops.norm.problem import MOST_PIECES, NormForward
-from .._ops.piece.problem import FACTORS, PieceBackward, PieceForward
 from .._ops.stats.problem import StatsBackward, StatsForward
 from .._planning import Problem
 from .spelling import parse_integer, words
@@ -41,9 +37,6 @@ KEYS = (
     "adds_first",
     "pieces",
     "cat",
-    "upsample",
-    "adds_bias",
-    "ceil_mode",
 )
 
 _STATISTICS = words("statistics", "batch", "running")
@@ -73,7 +66,7 @@ def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Proble
         table.take("statistics", _STATISTICS, "batch") if op == "batch_norm_act" else "given"
     )
     residual: Any = table.take("residual", lambda value: _parse_residual(op, value), "none")
-    activation, pool = take_activation(table), table.take("max_pool", _parse_max_pool, None)
+    activation, pool = take_activation(table), table.take("max_pool", parse_max_pool, None)
     steps = [table.take(key, parse_boolean, False) for key in Epilogue._fields[3:]]
     epilogue = Epilogue(None if residual == "none" else residual, activation, pool, *steps)
     pieces, cat = table.take("pieces", _parse_pieces, 0), table.take("cat", parse_boolean, False)
@@ -136,41 +129,13 @@ def _parse_pieces(value: object) -> int:
     return count
 
 
-def _take_piece(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
-    factors = table.take("upsample", parse_pair, (1, 1))
-    require(set(factors) <= set(FACTORS), f"upsample: each factor must be one of {FACTORS}")
-    require(len(data.shape) == 4 and data.channels_last, "cat needs channels_last images")
-    adds_bias = table.take("adds_bias", parse_boolean, False)
-    require(not adds_bias or factors == (1, 1), "adds_bias does not go with upsample")
-    forward = PieceForward(*data, factors=factors, adds_bias=adds_bias)
-    _check_pixels(forward)
-    return [forward, PieceBackward(**forward.values())]
-
-
-def _take_maximum(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
-    is_image = len(data.shape) == 4 and not fits_both_formats(data.shape)
-    require(is_image and data.channels_last, "max_pool needs channels_last images")
-    require(not data.pitched, "pitched does not apply to max_pool, whose plans all read slices")
-    window = table.take("max_pool", _parse_max_pool)
-    ceil_mode = table.take("ceil_mode", parse_boolean, False)
-    forward = MaximumForward(*data, window=window, ceil_mode=ceil_mode)
-    require(min(forward.output_shape) > 0, "the window is larger than the padded input")
-    _check_pixels(forward)
-    return [forward, forward.backward]
-
-
-def _check_pixels(problem: Problem[Any]) -> None:
-    most = max(problem.numel, math.prod(problem.output_shape)) // problem.channels
-    require(most <= MAX_ROWS, f"{problem.op} takes fewer than 2**31 pixels")
-
-
 def _parse_residual(op: str, value: object) -> str:
     if isinstance(value, bool):
         return "plain" if value else "none"
     return _RESIDUALS[op](value)
 
 
-def _parse_max_pool(value: object) -> Window:
+def parse_max_pool(value: object) -> Window:
     table = Table(value, WINDOW_KEYS)
     size = table.take("size", parse_pair)
     stride = table.take("stride", parse_pair, size)
@@ -189,6 +154,4 @@ READERS = {
     "scale_bias_add_relu": _take_norm,
     "bn_stats": _take_stats,
     "bn_finalize": _take_finalize,
-    "cat": _take_piece,
-    "max_pool": _take_maximum,
 }

@@ -11,7 +11,7 @@ import torch
 
 from .._ops.layout import fits_both_formats
 from .._planning.problem import VECTOR_BYTES, Problem
-from . import block_rows, convolution_rows, norm_rows
+from . import block_rows, convolution_rows, join_rows, norm_rows
 from .spelling import (
     MAX_ELEMENTS,
     parse_dtype,
@@ -22,7 +22,7 @@ from .spelling import (
 )
 from .table import REQUIRED, Data, Table, parse_boolean, require
 
-_FAMILIES = (norm_rows, convolution_rows, block_rows)
+_FAMILIES = (norm_rows, join_rows, convolution_rows, block_rows)
 _READERS = {op: read for family in _FAMILIES for op, read in family.READERS.items()}
 _ROW_KEYS = words(
     "key",

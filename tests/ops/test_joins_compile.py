@@ -1,4 +1,4 @@
-"""The walks round a concatenation compile with no spills. No GPU is needed."""
+"""The kernels of concatenations, max-pools and sums of resolutions compile with no spills."""
 
 import re
 
@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from cudnnfuse._ops import Window
+from cudnnfuse._ops.levels.problem import Term
 from cudnnfuse._planning import backends
 from cudnnfuse._runtime import BuildOptions
 from cudnnfuse._runtime.cuda import compiler, driver
 from tests.support.emulator import EmulatedGpu
-from tests.support.problems import MAXIMA, PIECES
+from tests.support.problems import LEVELS, MAXIMA, PIECES
 
 pytest.importorskip("cuda.bindings")
 
@@ -23,6 +24,8 @@ RARE = [
     )
     for problem in MAXIMA[:2]
 ]
+EXCHANGE = LEVELS[0].replace(shape=(4, 16, 8, 8), terms=tuple(Term(n, n) for n in (1, 2, 4, 8)))
+RARE += [*MAXIMA[2:], EXCHANGE, *EXCHANGE.backwards.values(), EXCHANGE.replace(wide=True)]
 
 
 class CompilingGpu(EmulatedGpu):
@@ -45,7 +48,12 @@ class CompilingGpu(EmulatedGpu):
 )
 @pytest.mark.parametrize(
     "problem",
-    [*PIECES[2:], *MAXIMA, *(pytest.param(each, marks=pytest.mark.slow) for each in RARE)],
+    [
+        *PIECES[2:],
+        *MAXIMA[:2],
+        *LEVELS[::2],
+        *(pytest.param(each, marks=pytest.mark.slow) for each in RARE),
+    ],
     ids=str,
 )
 def test_compiles_without_warnings_or_spills(problem, architecture, monkeypatch):

@@ -251,12 +251,13 @@ def everything(n, x):
     left, right = F.silu(n.b(small)).chunk(2, 1)
     grown = F.silu(n.c(small * right.repeat(1, 2, 1, 1))) + small
     joined = torch.cat([left, right, grown, n.conv(F.max_pool2d(small, 3, 1, 1))], 1)
-    return torch.cat([y, F.interpolate(joined, scale_factor=2)], 1)
+    summed = (x + F.interpolate(small, scale_factor=2)).relu()
+    return torch.cat([y, F.interpolate(joined, scale_factor=2)], 1) * summed[:, :1]
 
 
 EVERYTHING = {
     **dict.fromkeys(("bn+silu+skip+maxpool+cat", "bn+silu+cat", "bn+silu+add+cat"), 1),
-    **dict.fromkeys(("upsample+cat", "bias+cat", "maxpool"), 1),
+    **dict.fromkeys(("upsample+cat", "bias+cat", "maxpool", "upsample+add+relu"), 1),
 }
 
 
@@ -270,7 +271,8 @@ def test_on_each_backend_as_the_sizes_change(target, training):
 
 
 def test_a_format_other_than_the_predicted_one(monkeypatch):
-    monkeypatch.setattr(joins, "is_channels_last", lambda tensor: False)
+    for test in ("is_channels_last", "are_maps"):
+        monkeypatch.setattr(joins, test, lambda tensor: False)
     assert patterns(Twins(Net(everything)).check(sample(SHAPE))) == {"bn+silu": 2, "bn+silu+add": 1}
 
 

@@ -30,6 +30,8 @@ JOINS = [
     ["n.narrow(torch.cat([{0}, F.interpolate(F.max_pool2d({0}, 2), scale_factor=2)], 1))"],
     ["{0}.sin() + {0}.cos() * {0}"],
     ["n.narrow(torch.cat([n.conv({1}), {0}], 1))"],
+    ["F.interpolate(F.max_pool2d({1}, 2), scale_factor=2)", "{1} + {0}"],
+    ["{0}.add_(F.interpolate(F.max_pool2d({1}, 2), (4, 4)))", "{0} + {1}", "{0}.relu_()"],
     ["{0}.sin() + {1}", "n.c({0}).sin() + {0}"],
     ["{0}.cos().add_({1})", "F.silu(n.b({0}))"],
 ]

@@ -4,6 +4,7 @@ import torch
 
 from cudnnfuse._ops import IDENTITY, RELU, Activation, Epilogue, Window
 from cudnnfuse._ops.epilogue import PRELU
+from cudnnfuse._ops.levels.problem import LevelsForward, Term
 from cudnnfuse._ops.maximum.problem import MaximumBackward, MaximumForward
 from cudnnfuse._ops.piece.problem import PieceBackward, PieceForward
 from tests.support.fakes import CPU, problem
@@ -53,11 +54,16 @@ MAXIMA = [
     for window in (Window((5, 5), (1, 1), (2, 2)), POOL)
     for kind in (MaximumForward, MaximumBackward)
 ]
+_PYRAMID = LevelsForward(
+    (4, 16, 6, 4), torch.bfloat16, CPU, terms=(Term(), Term(2, 2, wide=True)), relu=True
+)
+LEVELS = [_PYRAMID, *_PYRAMID.backwards.values()]
 EVERY_KIND = [
     *TUNABLE,
     *JOINED,
     *PIECES,
     *MAXIMA,
+    *LEVELS,
     *(
         problem(direction, (1, 8), op="bn_finalize", dtype=torch.float32)
         for direction in ("forward", "backward")

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from ..._ops.norm.joined import Span
 from ..dynamo import example
-from . import calls, effects, spellings
+from . import calls, effects, levels, spellings
 
 _IS_ONLY_READ = "cudnnfuse_is_only_read"
 _CAN_WAIT = "cudnnfuse_can_wait"
@@ -60,15 +60,16 @@ def _index_of(item: Node) -> int:
 
 
 def take_notes(graph: Graph) -> None:
+    levels.take_notes(graph)
     for node in graph.nodes:
+        if levels.ends_sum(node) or spellings.concatenated(node):
+            node.meta[_READ_AS] = _dtype_of_convolutions(node)
         if calls.is_call(node) and (views := views_of(node)):
             node.meta[_IS_ONLY_READ] = all(
                 reader.op != "output" and effects.only_reads(reader, view)
                 for view in views.spans
                 for reader in views.readers(view)
             )
-        elif spellings.concatenated(node):
-            node.meta[_READ_AS] = _dtype_of_convolutions(node)
         elif (found := spellings.nearest_upsampling(node)) and len(node.users) == 1:
             node.meta[_CAN_WAIT] = effects.stays_until(found[0], node, *node.users)
         elif (bias := _bias_of_piece(node)) is not None:
@@ -116,7 +117,7 @@ def can_wait(node: Node) -> bool:
     return bool(node.meta.get(_CAN_WAIT))
 
 
-def read_as(concatenation: Node) -> torch.dtype | None:
+def read_as(join: Node) -> torch.dtype | None:
     """The dtype to which its readers cast it, if they are all convolutions and agree."""
-    dtype: torch.dtype | None = concatenation.meta.get(_READ_AS)
+    dtype: torch.dtype | None = join.meta.get(_READ_AS)
     return dtype

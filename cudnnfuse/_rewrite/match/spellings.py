@@ -155,11 +155,15 @@ def addends(node: Node) -> tuple[Node, Node] | None:
 
 def are_alike(left: Node, right: Node) -> bool:
     """True if their sum needs no broadcast and no promotion."""
+    return have_one_shape(left, right) and example(left).dtype == example(right).dtype
+
+
+def have_one_shape(left: Node, right: Node) -> bool:
     first, second = example(left), example(right)
     return (
         stands_for_plain_tensor(first)
         and stands_for_plain_tensor(second)
-        and (first.dtype, first.device, first.dim()) == (second.dtype, second.device, second.dim())
+        and (first.device, first.dim()) == (second.device, second.dim())
         and all(map(statically_known_true, map(operator.eq, first.shape, second.shape)))
     )
 

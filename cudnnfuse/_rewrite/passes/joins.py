@@ -5,7 +5,7 @@ Each gets a result of its own, and the call's backward adds up their gradients a
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,11 +15,11 @@ from ..._api import joins, routing
 from ..._ops import Window
 from ..._ops.norm.joined import Outlets, Span
 from ..._ops.norm.problem import MOST_PIECES
-from ..dynamo import example, set_example
+from ..dynamo import checkpoint_context_fn, example, set_example
 from ..match import effects, readers, spellings
 from ..match.calls import Call
 from ..replay import pieces
-from . import sums
+from . import levels, pools, sums
 from .concatenations import Concatenation, is_image
 
 
@@ -53,15 +53,26 @@ class _Branching(NamedTuple):
 
 def join(graph: Graph, lowered: dict[Node, Call]) -> None:
     """`lowered` has the calls in order, each with what it was before it went to its plans."""
-    planner = _Planner(graph)
+    stretch = dict(_stretches(graph))
+
+    def is_near(first: Node, second: Node) -> bool:
+        return stretch[first] == stretch[second]
+
+    # A selective checkpoint's policy must see each operator that it knows.
+    is_watched = graph.owning_module is not None and checkpoint_context_fn(graph.owning_module)
+    if not is_watched:
+        levels.add_levels(graph, is_near)
+    planner = _Planner(graph, is_near)
     for node, call in lowered.items():
         views = readers.views_of(node) if readers.is_only_read(node) else None
         if views and (branching := planner.branching(node, call, views)):
             _rewire(node, call, views, branching)
         else:
-            sums.take_sum(node, call, planner.is_near)
+            sums.take_sum(node, call, is_near)
     for concatenation in planner.concatenations.values():
         concatenation.finish()
+    if not is_watched:
+        pools.take_max_pools(graph)
 
 
 def _stretches(graph: Graph) -> Iterator[tuple[Node, int]]:
@@ -77,13 +88,10 @@ def _value_of(call: Node) -> Tensor:
 
 
 class _Planner:
-    def __init__(self, graph: Graph) -> None:
-        self._stretch = dict(_stretches(graph))
-        adopted = (Concatenation.adopt(node, self.is_near) for node in list(graph.nodes))
+    def __init__(self, graph: Graph, is_near: Callable[[Node, Node], bool]) -> None:
+        self._is_near = is_near
+        adopted = (Concatenation.adopt(node, self._is_near) for node in list(graph.nodes))
         self.concatenations = {each.node: each for each in adopted if each}
-
-    def is_near(self, first: Node, second: Node) -> bool:
-        return self._stretch[first] == self._stretch[second]
 
     def branching(self, node: Node, call: Call, views: readers.Views) -> _Branching | None:
         """None if it would save no pass."""
@@ -122,7 +130,7 @@ class _Planner:
         for use in uses:
             if (
                 (concatenation := self.concatenations.get(use.reader))
-                and self.is_near(node, use.reader)
+                and self._is_near(node, use.reader)
                 and (run := concatenation.run_of(views.spans, _value_of(node).shape[1]))
                 and call.problem().gate != "output"  # which backward would read from the room
             ):
@@ -137,7 +145,7 @@ class _Planner:
             and not call.has_steps
             and routing.can_fuse_pool(input, example(call.residual), call.norms[0], window)
             and example(reader).dtype == input.dtype
-            and self.is_near(node, reader)
+            and self._is_near(node, reader)
         )
         return window if is_fused else None
 

@@ -10,14 +10,13 @@ from ..._ops import IDENTITY, RELU, Norm
 from ..._torch_private import group_named
 from ..match import calls, devices, effects
 from ..match.calls import Call
-from . import convolutions, joins, pools
+from . import convolutions, joins
 
 
 def lower_calls(graph: Graph) -> None:
     lowered = {node: _lower(node) for node in list(filter(calls.is_call, graph.nodes))}
     if devices.have_kernels(graph):
         joins.join(graph, lowered)
-        pools.take_max_pools(graph)
 
 
 def _lower(node: Node) -> Call:

@@ -6,15 +6,12 @@ from torch.fx import Graph
 
 from ..._api import joins
 from ..._ops.epilogue.description import MAX_WINDOW_PLACES
-from ..dynamo import checkpoint_context_fn, example
+from ..dynamo import example
 from ..match import spellings
 from .concatenations import is_image
 
 
 def take_max_pools(graph: Graph) -> None:
-    """A selective checkpoint's policy must see each pool, as the operator that it knows."""
-    if graph.owning_module is not None and checkpoint_context_fn(graph.owning_module):
-        return
     for node in graph.nodes:
         if found := spellings.any_max_pool(node):
             (input,), window = node.all_input_nodes, found[0]

@@ -27,7 +27,7 @@ from tests.support.oracle import (
     random_norm,
     stock_activation,
 )
-from tests.support.problems import JOINED, MAXIMA, PIECES
+from tests.support.problems import JOINED, LEVELS, MAXIMA, PIECES
 
 from .test_kernels import barriers_of, guards, random_schedules  # noqa: F401
 
@@ -194,7 +194,7 @@ def test_every_schedule_is_right_and_stays_in_bounds(kernels, join, monkeypatch)
 
 @pytest.mark.parametrize(
     ("kernels", "problem"),
-    on_the_kernels([], JOINED + PIECES + MAXIMA),
+    on_the_kernels([], JOINED + PIECES + MAXIMA + LEVELS),
     ids=str,
     indirect=["kernels"],
 )

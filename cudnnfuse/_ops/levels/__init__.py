@@ -1,0 +1,1 @@
+"""A sum of maps of several resolutions, as in HRNet and feature pyramids."""
