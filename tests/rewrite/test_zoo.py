@@ -42,7 +42,7 @@ def with_optimizers(*models):
 
 
 def assert_all_fused(network, model, plans):
-    assert patterns(plan for plan in plans if plan.pattern != "stats") == network.calls
+    assert patterns(plan for plan in plans if "bn" in plan.pattern) == network.calls
     for direction in ("forward", "backward"):
         # A gate's norm is also that of a mean.
         calls = patterns((plan for plan in plans if plan.op != "excite"), direction)

@@ -1,4 +1,4 @@
-"""Networks of many families, with the calls of one forward pass."""
+"""Networks of many families, with the calls that hold their norms in one forward pass."""
 
 from typing import NamedTuple
 
@@ -48,8 +48,9 @@ SLOW = [
     Network(
         "torchvision/deeplabv3_resnet50",
         "1 bn+relu+maxpool, 35 bn+relu, 4 bn+bn+add+relu, 12 bn+add+relu, 4 bn+relu+cat",
+        40,
     ),
-    Network("torchvision/densenet121", "1 bn+relu+maxpool, 62 cat+bn+relu, 58 bn+relu, 3 avgpool"),
+    Network("torchvision/densenet121", "1 bn+relu+maxpool, 62 cat+bn+relu, 58 bn+relu"),
     Network(
         "torchvision/efficientnet_b0",
         "16 bn+silu, 17 bn+silu+mean, 16 bn+silu+gate, 7 bn, 9 bn+mul+add",
@@ -71,31 +72,30 @@ SLOW = [
     ),
     Network(
         "timm/cs3darknet_focus_s",
-        "21 bn+silu, 4 bn+silu+add+cat, 4 cat, 5 bn+silu+add, 1 bn+silu+mean",
+        "21 bn+silu, 4 bn+silu+add+cat, 5 bn+silu+add, 1 bn+silu+mean",
     ),
     Network(
         "timm/dla34",
         "14 bn+relu, 4 bn+relu+skip+maxpool, 4 bn+bn+add+relu+cat, 8 bn+add+relu+cat, "
-        "2 bn+relu+cat, 3 cat, 1 bn+relu+mean",
+        "2 bn+relu+cat, 1 bn+relu+mean",
     ),
     Network("timm/dpn48b", "1 bn+silu+maxpool, 52 bn+relu, 1 bn+silu+mean"),
     Network(
         "timm/ecaresnet26t",
-        "18 bn+relu, 1 bn+relu+maxpool, 8 bn+mean, 4 bn+gate, 4 bn+add+relu, 4 bn+gate+add+relu, "
-        "3 avgpool",
+        "18 bn+relu, 1 bn+relu+maxpool, 8 bn+mean, 4 bn+gate, 4 bn+add+relu, 4 bn+gate+add+relu",
     ),
     Network("timm/efficientnet_b0", "16 bn+silu, 17 bn+silu+mean, 16 bn+silu+gate, 7 bn, 9 bn+add"),
     Network("timm/efficientvit_b0", "10 bn+hardswish, 11 bn+add, 4 bn, 1 bn+hardswish+mean"),
     Network(
         "timm/ese_vovnet19b_slim_dw",
-        "5 bn+relu, 13 bn+relu+cat, 4 bn+relu+mean, 4 bn+relu+gate, 3 cat",
+        "5 bn+relu, 13 bn+relu+cat, 4 bn+relu+mean, 4 bn+relu+gate",
     ),
     Network("timm/fasternet_t0", "4 bn, 13 bn+gelu"),
     Network(
         "timm/ghostnet_050",
         "1 bn+relu, 32 bn+relu+cat, 32 bn+cat, 12 bn, 2 bn+mean, 2 bn+gate, 1 bn+relu+mean",
     ),
-    Network("timm/hgnetv2_b0", "30 bn+relu, 3 bn+cat, 9 cat, 9 bn"),
+    Network("timm/hgnetv2_b0", "30 bn+relu, 3 bn+cat, 9 bn"),
     Network(
         "timm/hrnet_w18_small",
         "39 bn+relu, 5 bn+bn+add+relu, 19 bn+add+relu, 10 bn, 3 bn+add, 3 bn+bn+add, "
@@ -112,10 +112,10 @@ SLOW = [
     Network("timm/repvgg_a0", "5 bn+bn+add+relu, 17 bn+bn+add, 17 bn+add+relu"),
     Network(
         "timm/res2net50_48w_2s",
-        "1 bn+relu+maxpool, 16 bn+relu, 16 bn+relu+cat, 4 avgpool, 16 cat, 4 bn+bn+add+relu, "
+        "1 bn+relu+maxpool, 16 bn+relu, 16 bn+relu+cat, 4 bn+bn+add+relu, "
         "12 bn+add+relu",
     ),
-    Network("timm/resnest14d", "14 bn+relu, 1 bn+relu+maxpool, 4 bn+bn+add+relu, 3 avgpool"),
+    Network("timm/resnest14d", "14 bn+relu, 1 bn+relu+maxpool, 4 bn+bn+add+relu"),
     Network(
         "timm/resnet50",
         "1 bn+relu+maxpool, 32 bn+relu, 1 bn+bn+add+relu, 12 bn+mul+add+relu, 3 bn+mul+bn+add+relu",

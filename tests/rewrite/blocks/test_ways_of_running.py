@@ -112,6 +112,36 @@ def test_backward_frees_the_buffer():
     assert sum(not storage.expired() for storage in storages) == 1  # a convolution's weight
 
 
+@pytest.mark.parametrize("name", ["norms.1", "grow.1", "a", "conv"])
+def test_hooks_that_keep_a_value_and_change_its_gradient(device, name):
+    def keep(module, inputs, output):
+        module.kept = [*inputs, output]
+
+    twins = Twins(network(every_pattern).to(device, memory_format=torch.channels_last))
+    input, seen = sample(device=device), []
+    for net in twins:
+        module = net.get_submodule(name)
+        module.register_forward_hook(keep)
+        loss = net(input.to(net.conv.weight.dtype)).sin().sum()
+        for tensor in module.kept:
+            tensor.register_hook(lambda grad: grad * 3)
+            tensor.retain_grad()
+        loss.backward()
+        seen.append([*module.kept, *(tensor.grad for tensor in module.kept)])
+    for own, other in zip(*seen, strict=True):
+        assert_close(own, other)
+    assert_same_state(*twins)
+
+
+def test_a_reentrant_checkpoint(device):
+    stock = network(every_pattern).to(device, memory_format=torch.channels_last)
+    model = copy.deepcopy(stock)
+    model.body = lambda n, x: checkpoint(every_pattern, n, x, use_reentrant=True)
+    plans = Twins(model, reference=stock).check(sample(device=device))
+    assert_ran_on(device, plans)
+    assert patterns(plans, "backward") == EVERY_PATTERN
+
+
 def checkpointed(n, x):
     return checkpoint(every_pattern, n, x, use_reentrant=False)
 

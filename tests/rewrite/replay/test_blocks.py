@@ -1,10 +1,11 @@
 """Dense blocks, gates and pools are replayed."""
 
 import torch
+import torch.nn.functional as F
 
 import cudnnfuse
 
-from ..blocks.networks import EVERY_PATTERN, every_pattern, fused_patterns, layer, network
+from ..blocks.networks import EVERY_PATTERN, every_pattern, fused_patterns, gate_of, layer, network
 from .loops import WARM, compare_loop, plain_step
 
 
@@ -15,6 +16,20 @@ def test_a_steady_loop(device, launches):
         plain_step(net)
     assert all(plan.replayed for plan in plans)
     assert fused_patterns(plans) == fused_patterns(plans, "backward") == EVERY_PATTERN
+
+
+def test_a_gate_with_a_drop_path_and_two_readers(device, launches):
+    def body(n, x):
+        mask = x.detach()[:, :1, :1, :1] > 0
+        maps = n.a(x)
+        y = F.silu(maps * gate_of(n, maps) * mask / 0.5 + x.sin())
+        return (n.grow[0](y) + y.mean((2, 3), keepdim=True)) / 8
+
+    net = network(body).to(device)
+    assert compare_loop(net, plain_step, launches)[WARM:] == [2] * 3
+    with cudnnfuse.record() as plans:
+        plain_step(net)
+    assert fused_patterns(plans, "backward") == {"bn+mean": 1, "bn+gate+add+silu": 1}
 
 
 def test_a_block_starts_anew_in_each_piece(device, launches):
