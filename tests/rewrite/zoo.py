@@ -112,15 +112,14 @@ SLOW = [
     Network("timm/repvgg_a0", "5 bn+bn+add+relu, 17 bn+bn+add, 17 bn+add+relu"),
     Network(
         "timm/res2net50_48w_2s",
-        "1 bn+relu+maxpool, 16 bn+relu, 16 bn+relu+cat, 4 bn+bn+add+relu, "
-        "12 bn+add+relu",
+        "1 bn+relu+maxpool, 16 bn+relu, 16 bn+relu+cat, 4 bn+bn+add+relu, 12 bn+add+relu",
     ),
     Network("timm/resnest14d", "14 bn+relu, 1 bn+relu+maxpool, 4 bn+bn+add+relu"),
     Network(
         "timm/resnet50",
         "1 bn+relu+maxpool, 32 bn+relu, 1 bn+bn+add+relu, 12 bn+mul+add+relu, 3 bn+mul+bn+add+relu",
     ),
-    Network("timm/resnetv2_18", "16 bn+relu, 1 bn+relu+mean"),
+    Network("timm/resnetv2_18", "9 bn+relu, 7 add+bn+relu, 1 bn+relu+mean"),
     Network(
         "timm/rexnet_100",
         "16 bn+silu, 3 bn+relu6, 16 bn, 13 bn+mean, 13 bn+relu, 13 bn+gate+relu6, 1 bn+silu+mean",
