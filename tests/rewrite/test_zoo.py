@@ -79,6 +79,10 @@ def test_three_steps_in_fp32(network, device):
     fused, stock, exact = with_optimizers(
         cudnnfuse.fuse(copy.deepcopy(stock)), stock, copy.deepcopy(stock).double()
     )
+    for module in (*stock[0].modules(), *exact[0].modules()):
+        # On a GPU, torch 2.11 gets the gradient of a padded channels-last pool wrong.
+        if isinstance(module, nn.AvgPool2d):
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     for _ in range(3):
         images = sample((8, 3, 64, 64), device)
         for model, _ in (fused, stock):

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import cudnnfuse
 from tests.support.oracle import random_norm
 
 from ..twins import CHANNELS, Net, Twins, assert_ran_on, patterns, sample
@@ -58,8 +59,12 @@ def fused_patterns(plans, direction="forward"):
 
 
 def check(body, device, expected, prepare=lambda net: net, **data):
-    """Compare a step with stock's, and what was fused with `expected`. Returns the plans."""
-    twins = Twins(prepare(network(body)).to(device, memory_format=torch.channels_last))
+    """Compare a step with stock's, and what was fused with `expected`. Returns the plans.
+
+    Replay would cut the graph at each returned value, and only on a GPU.
+    """
+    net = prepare(network(body)).to(device, memory_format=torch.channels_last)
+    twins = Twins(net, lambda net: cudnnfuse.fuse(net, replay=False))
     plans = twins.check(sample(device=device, **data))
     assert_ran_on(device, plans)
     assert fused_patterns(plans) == expected

@@ -111,7 +111,7 @@ def test_the_same_seed_drops_the_same_samples(drop):
     ("ending", "gradients"),
     [
         ("return n.conv(y) + y", 2),
-        ("return F.silu(n.b(n.conv(y)) + y) + F.avg_pool2d(y, 3, 1, 1)", 2),
+        ("return F.silu(n.b(n.conv(y)) + y) + F.avg_pool2d(y, (6, 1))", 2),
         ("return n.conv(y) + y.detach()", 1),
         ("return n.conv(y) + y, y", 1),
         ("z = y + 1; return z + y.mul_(2)", 1),

@@ -137,13 +137,14 @@ def compare_program(seed, device):
     exec(str(program_for(seed, device)), scope)
     dtype = torch.float64 if device == "cpu" else torch.float32
     model = network(scope["body"]).to(device, dtype, memory_format=torch.channels_last)
-    stock, found = copy.deepcopy(model).double(), set()
+    # On a GPU, fp64 convolutions change the layout, and torch 2.11's padded pools go wrong.
+    stock, found = copy.deepcopy(model).double().cpu(), set()
     cudnnfuse.fuse(model)
     for _ in range(2):
         values = sample((rng.choice([4, 4, 3]), CHANNELS, 4, 5), device, dtype)
         options = rng.random() < 0.8, rng.random() < 0.2, rng.random() < 0.25 and device == "cpu"
         try:
-            expected = step(stock, values.double(), *options)
+            expected = step(stock, values.double().cpu(), *options)
         except RuntimeError:  # it overwrote what its own backward needs
             break
         with cudnnfuse.record() as plans:

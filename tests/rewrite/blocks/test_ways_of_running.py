@@ -23,7 +23,8 @@ def compare(step, device, body=every_pattern, training=True):
     """`step(net, x)` returns tensors. Returns the fused model's plans."""
     net = network(body).train(training).to(device, memory_format=torch.channels_last)
     twins, input = Twins(net), sample(device=device)
-    expected = step(twins.stock, input.double().requires_grad_())
+    # On a GPU, stock's norm takes no batch of gradients.
+    expected = step(twins.stock.cpu(), input.double().cpu().requires_grad_())
     with cudnnfuse.record() as plans:
         actual = step(twins.call, input.requires_grad_())
     for own, other in zip(actual, expected, strict=True):
