@@ -17,7 +17,7 @@ from cudnnfuse._api.convolved import convolve_and_normalize, follow
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._api.unit import window_of
 from cudnnfuse._ops import parse_activation
-from cudnnfuse._ops.unit import rules
+from cudnnfuse._ops.matrix import rules
 from cudnnfuse._ops.unit.passes import Operands, Unit
 from cudnnfuse._ops.unit.problem import Branch
 

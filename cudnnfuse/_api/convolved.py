@@ -5,13 +5,16 @@ import warnings
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import run
 from .._ops import Window, is_channels_last, running
 from .._ops.epilogue import Steps
 from .._ops.layout import fits_both_formats
-from .._ops.matrix import MAX_ROWS, every
+from .._ops.matrix.images import ELEMENTS, MAX_ROWS, every
+from .._ops.stem.passes import StemOp
+from .._ops.stem.problem import StemForward, is_stem
 from .._ops.unit.passes import FollowerOp, Operands, Unit, UnitOp
 from .._ops.unit.problem import POINTWISE, Branch
 from .._planning import current_settings
@@ -55,7 +58,8 @@ def convolve_and_normalize(unit: Unit, operands: Operands) -> tuple[Any, ...]:
 
 
 def _planned(unit: Unit, operands: Operands) -> tuple[UnitOp, Any] | None:
-    if routing.route(*operands.flat()) != "plans":
+    vectors = [vector for branch in operands.branches for vector in branch.norm[1:5]]
+    if routing.route(*operands.flat(), *vectors) != "plans":
         return None
     branches = tuple(
         Branch._make((*as_autocast(*each[:3]), each.norm)) for each in operands.branches
@@ -74,12 +78,16 @@ def _planned(unit: Unit, operands: Operands) -> tuple[UnitOp, Any] | None:
     scale = None if scale is None else scale.float().flatten().contiguous()
     operands = Operands(branches, operands.residual, scale, operands.tap, follower)
     op = UnitOp(unit, operands, current_settings())
+    return (op, operands.flat()) if _is_warm(op) else None
+
+
+def _is_warm(op: UnitOp | StemOp) -> bool:
     try:
         op.prepare()
-    except CacheMiss as miss:  # a warm-up for another GPU has only the plans of the single steps
+    except CacheMiss as miss:  # a manifest from another GPU has only the plans of the single steps
         warnings.warn(f"A convolution and its norm run apart: {miss}", stacklevel=1)
-        return None
-    return op, operands.flat()
+        return False
+    return True
 
 
 def _takes(unit: Unit, branch: Branch) -> bool:
@@ -96,7 +104,7 @@ def _takes(unit: Unit, branch: Branch) -> bool:
 def _fit_together(unit: Unit, operands: Operands, shape: tuple[int, ...]) -> bool:
     (first, *others), residual, scale = operands[:3]
     device, norms = first.input.device, tuple(branch.norm for branch in operands.branches)
-    result_dtype = torch.float32 if unit.is_widened else unit.dtype
+    dtypes = unit.dtype, torch.float32 if unit.is_widened else unit.dtype
     return (
         all(
             (other.device, len(other), other.shape[2:]) == (device, shape[0], shape[2:])
@@ -104,7 +112,12 @@ def _fit_together(unit: Unit, operands: Operands, shape: tuple[int, ...]) -> boo
         )
         and (
             residual is None
-            or (residual.shape, residual.dtype, residual.device) == (shape, result_dtype, device)
+            or (
+                (*residual.shape[:2], *(side * unit.enlarges for side in residual.shape[2:]))
+                == shape
+                and residual.dtype in dtypes
+                and residual.device == device
+            )
         )
         and (scale is None or (scale.numel(), scale.device) == (shape[0], device))
         and not (others and running.share_memory(norms))
@@ -124,8 +137,13 @@ def _step_by_step(unit: Unit, operands: Operands) -> tuple[Any, ...]:
     norms = tuple(branch.norm for branch in branches)
     twin = unit.narrow + bool(unit.second) + (follower is not None and not unit.is_widened) > 1
     call = input, residual, norms, unit.activation, None, twin, False
-    results = routing.normalize(*call) if scale is None else joins.normalize(*call, Steps(scale))
-    first, second = results if twin else (results, results)
+    if unit.enlarges > 1:
+        first = second = input + F.interpolate(residual, scale_factor=unit.enlarges)
+    else:
+        results = (
+            routing.normalize(*call) if scale is None else joins.normalize(*call, Steps(scale))
+        )
+        first, second = results if twin else (results, results)
     first = first.to(unit.dtype) if unit.is_widened and unit.narrow else first
     outputs = [first] * unit.narrow + [every((unit.spread,) * 2, second)] * bool(unit.second)
     if follower is None:
@@ -141,3 +159,23 @@ def follow(tap: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | Non
         if can_convolve(input, weight, bias, window):
             return run(FollowerOp(window, operands), operands)[0]
     return torch.conv2d(input, weight, bias)
+
+
+def stem(images: Tensor, weight: Tensor, window: Window) -> Tensor:
+    """`torch.conv2d` with a channels-last result. The kernels cast the images as they read."""
+    if routing.route(images, weight) == "plans" and images.dim() == 4:
+        seen, weight = as_autocast(images[:0], weight)
+        shape, is_wide = tuple(images.shape), images.dtype == torch.float32
+        problem = StemForward(shape, weight.dtype, images.device, window=window, wide=is_wide)
+        op = StemOp(problem, current_settings())
+        if (
+            can_convolve(seen, weight, None, window)
+            and is_stem(problem.channels, window)
+            and weight.dtype in ELEMENTS
+            and (is_wide or images.dtype == weight.dtype)
+            and not images.requires_grad
+            and 0 < math.prod(problem.packed_shape[:3]) <= MAX_ROWS
+            and _is_warm(op)
+        ):
+            return run(op, (images, weight))[0]
+    return torch.conv2d(images, weight, None, window.stride, window.padding)

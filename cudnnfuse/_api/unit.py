@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from .._autograd import run
 from .._ops import Activation, Norm, Window, is_channels_last
 from .._ops.conv.passes import ConvOp, describe
-from .._ops.matrix import CHUNK, ELEMENTS, every
-from .._ops.unit import rules
+from .._ops.matrix import rules
+from .._ops.matrix.images import CHUNK, ELEMENTS, every
 from .._ops.unit.passes import Operands, Unit
 from .._ops.unit.problem import Branch, is_pointwise
 from .._planning import current_settings

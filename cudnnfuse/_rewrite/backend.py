@@ -157,12 +157,16 @@ def _run_passes(module: GraphModule, options: Options) -> None:
     graph = module.graph
     for node in filter(dynamo.is_checkpoint, graph.nodes):
         checkpoints.make_real(node, checkpoints.saved_operands(checkpoints.body_of(node)))
-    biases.fold_biases(graph)
-    stems.fold_stems(graph)
+    # A selective checkpoint's policy must see each convolution, as the program wrote it.
+    takes_convolutions = not dynamo.checkpoint_context_fn(module)
+    if takes_convolutions:
+        biases.fold_biases(graph)
     if options.group_casts:
         casts.group_casts(graph, replay.ends_piece)
     blocks.fuse_blocks(graph)
-    units.fuse_units(graph)
+    if takes_convolutions:
+        stems.take_stems(graph)
+        units.fuse_units(graph)
     lowering.lower_calls(graph)
     observers.insert_calls(graph)
     graph.lint()

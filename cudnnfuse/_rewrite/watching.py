@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from sys import is_finalizing
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -11,8 +12,8 @@ def watch(target: T, method: Callable[[], None]) -> weakref.ref[T]:
     """A reference to the target. While it is kept, the target's death calls the bound method."""
     weak_method = weakref.WeakMethod(method)
 
-    def on_death(_: object) -> None:
-        if alive := weak_method():
+    def on_death(_: object, is_finalizing: Callable[[], bool] = is_finalizing) -> None:
+        if not is_finalizing() and (alive := weak_method()):
             alive()
 
     return weakref.ref(target, on_death)

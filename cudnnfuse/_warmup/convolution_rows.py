@@ -6,9 +6,10 @@ from typing import Any
 from .._ops import IDENTITY, Window
 from .._ops.conv.problem import ConvForward
 from .._ops.gram.problem import GramForward
-from .._ops.matrix import CHUNK, ELEMENTS, MAX_ROWS
+from .._ops.matrix.images import CHUNK, ELEMENTS, MAX_ROWS
+from .._ops.matrix.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
+from .._ops.stem.problem import CHANNELS, MAX_SIZE, StemForward, is_stem
 from .._ops.unit.problem import UnitBackward, UnitForward, is_pointwise
-from .._ops.unit.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
 from .._planning import Problem
 from .._planning.problem import VECTOR_BYTES
 from .spelling import parse_integer, words
@@ -26,7 +27,7 @@ from .table import (
 
 KEYS = (
     *("convolution", "filters", "projection", "outputs", "mask", "first", "second", "spread"),
-    *("follower", "recomputes", "gated", "channel_scale"),
+    *("follower", "recomputes", "gated", "channel_scale", "wide"),
 )
 
 _WIDTHS = words("width", "none", "narrow", "wide", plain="narrow")
@@ -75,6 +76,20 @@ def _take_gram(table: Table, op: str, direction: str, data: Data) -> list[Proble
     return [forward, forward.backward()]
 
 
+def _take_stem(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+    _check_matrix(op, data)
+    window = table.take("convolution", _parse_convolution)
+    check_window(window, data.shape)
+    require(
+        is_stem(data.shape[1], window),
+        f"a stem has stride 2, up to {CHANNELS} channels, a size up to {MAX_SIZE}, a multiple of "
+        f"{CHUNK} filters, and no dilation or groups",
+    )
+    forward = StemForward(*data, window=window, wide=table.take("wide", parse_boolean, False))
+    require(math.prod(forward.packed_shape[:3]) <= MAX_ROWS, "a stem takes fewer than 2**31 pixels")
+    return [forward, forward.backward()]
+
+
 def _take_unit(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
     """A row is for one direction, since backward's plan depends on who reads the result."""
     require(direction != "both", f"{op} needs a direction, forward or backward")
@@ -95,10 +110,18 @@ def _take_forward(table: Table, data: Data, steps: dict[str, Any]) -> Problem[An
         window=window,
         projection=table.take("projection", _parse_columns, 0),
         residual=table.take("residual", _parse_width, None),
+        spread=table.take("spread", parse_integer, 1),
         outputs=outputs,
         mask=table.take("mask", parse_boolean, False),
     )
     require(not problem.mask or problem.activation.row.passes, "that activation has no mask")
+    require(
+        problem.spread == 1
+        or (
+            problem.residual and not any(side % problem.spread for side in problem.output_shape[2:])
+        ),
+        "spread needs a residual, and must divide the output's height and width",
+    )
     is_product = is_pointwise(window) and window.stride == (1, 1) and not data.shape[1] % CHUNK
     require(
         not problem.projection or (is_product and not problem.residual),
@@ -150,4 +173,9 @@ def _parse_convolution(value: object) -> Window:
     )
 
 
-READERS = {"resnet_unit": _take_sums, "gram": _take_gram, "conv_norm_act": _take_unit}
+READERS = {
+    "resnet_unit": _take_sums,
+    "gram": _take_gram,
+    "stem": _take_stem,
+    "conv_norm_act": _take_unit,
+}

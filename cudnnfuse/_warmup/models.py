@@ -3,6 +3,8 @@
 import os
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from fractions import Fraction
 from difflib import get_close_matches
 from functools import cache, partial
 from importlib import import_module
@@ -13,6 +15,7 @@ import torch
 from torch import nn
 
 from .._ops import as_dense
+from .._ops.matrix import rules
 from .._planning import Problem
 from .recording import record_fused_step
 from .spelling import InputError, unknown
@@ -108,22 +111,28 @@ def problems_on(
 def predicted_problems(
     model: nn.Module, workload: Workload, batch_sizes: Iterable[int]
 ) -> list[Problem[Any]]:
-    """The same with no GPU: two small batches on the CPU show how each shape grows."""
+    """The same with no GPU: two small batches on the CPU show how each shape grows.
+
+    The result serves any GPU. It has the problems with an H100's units, and those without.
+    """
     device = torch.device("cpu")
     _make_ready(model, workload, device)
 
     @cache
-    def step(batch: int) -> list[Problem[Any]]:
-        with wide_convolutions(model):
-            return _step(model, workload, device, batch)
+    def step(probe: int, batch: int | None) -> list[Problem[Any]]:
+        """With the units of that batch size, or with none."""
+        deciding = rules.as_on_hopper(Fraction(batch, probe)) if batch else nullcontext()
+        with wide_convolutions(model), deciding:
+            return _step(model, workload, device, probe)
 
-    problems: list[Problem[Any]] = []
+    (small, large), problems = PROBE_BATCHES, []
+    may_have_units = workload.channels_last and workload.dtype.itemsize == 2
     for batch in batch_sizes:
-        if batch <= PROBE_BATCHES[-1]:
-            problems += step(batch)
-        else:
-            small, large = PROBE_BATCHES
-            problems += _extrapolated(step(small), step(large), batch - small)
+        for units in (None, batch)[: 1 + may_have_units]:
+            if batch <= large:
+                problems += step(batch, units)
+            else:
+                problems += _extrapolated(step(small, units), step(large, units), batch - small)
     return list(dict.fromkeys(problems))
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..._planning.encoding import Fields
-from ..._planning.problem import Choice, Problem
+from ..._planning.problem import Choice
+from ..matrix.problem import MatrixProblem
 from ..._runtime.plan import Run
 from ..operands import Norm
 
@@ -19,7 +20,7 @@ of the input, the weight, and the norm's weight and bias."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class GramProblem(Problem[Run]):
+class GramProblem(MatrixProblem[Run]):
     op, pattern = "gram", "gram"
 
     filters: int

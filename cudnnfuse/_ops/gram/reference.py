@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._runtime import BuildOptions, Plan
 from .. import running
 from ..formulas import scale_of
-from ..matrix import as_images, as_matrix
+from ..matrix.images import as_images, as_matrix
 from ..operands import Norm
 from ..samples import Sampler
 from .problem import Gradients, GramBackward, GramForward, Measure

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from ..._runtime import BuildOptions, Knobs, Plan
-from ..._runtime.cuda import driver
 from ..cuda import pack_norm
-from ..matrix import CHUNK, aligned_dense, every, pack_dense, pack_images
+from ..matrix import rules
+from ..matrix.images import CHUNK, aligned_dense, every, pack_dense, pack_images
+from ..matrix.launching import Kernels
+from ..matrix.product import Ends, Product, ProductLauncher
 from ..operands import Norm
-from . import rules
 from .problem import (
     Branch,
     Convolve,
@@ -20,7 +21,6 @@ from .problem import (
     UnitForward,
     is_pointwise,
 )
-from .product import Ends, Product, ProductLauncher
 
 
 def candidates(problem: UnitForward | UnitBackward, options: BuildOptions) -> list[Knobs]:
@@ -45,13 +45,19 @@ def _pack_weight(weight: Tensor) -> tuple[int, ...]:
 
 def forward_product(problem: UnitForward, multiplies: bool) -> Product:
     products = multiplies + bool(problem.projection)
-    steps = problem.activation, problem.residual == "wide"
+    steps = (
+        problem.activation,
+        not multiplies,
+        problem.residual,
+        problem.spread,
+        problem.sample_scale,
+    )
     return Product(problem.output_shape, problem.dtype, products, "Activate", *steps)
 
 
 def backward_product(problem: UnitBackward) -> Product:
     products = int(bool(problem.follower or problem.recomputes))
-    steps = problem.activation, problem.second == "wide", problem.spread
+    steps = problem.activation, problem.first, problem.second, problem.spread, problem.sample_scale
     return Product(
         problem.shape,
         problem.dtype,
@@ -62,9 +68,8 @@ def backward_product(problem: UnitBackward) -> Product:
 
 
 def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
-    gpu = driver.gpu(problem.device)
-    multiplies = _multiplies(problem, options.knobs)
-    launch = ProductLauncher(gpu, forward_product(problem, multiplies), str(problem))
+    kernels, multiplies = Kernels(problem, options), _multiplies(problem, options.knobs)
+    launch = ProductLauncher(kernels, forward_product(problem, multiplies))
     _, stride, padding, dilation, filters, groups = problem.window
 
     def run(
@@ -86,18 +91,18 @@ def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
         if problem.outputs != "narrow":
             wide = launch.new_result(torch.float32)
         if problem.mask:
-            mask = gpu.empty((problem.reserve_bytes,), (1,), torch.uint8)
-        scale = gpu.empty((filters,), (1,), torch.float32)
+            mask = kernels.gpu.empty((problem.reserve_bytes,), (1,), torch.uint8)
+        scale = kernels.floats(filters)
         ends = Ends(stored, residual, sample_scale, mask, narrow, wide, None, bias, scale)
         launch(lefts, rights, [x for branch in branches for x in pack_norm(branch.norm)], ends)
         return Results(narrow, wide, mask, scale)
 
-    return Plan(gpu.selected(run), 0, launch.from_disk)
+    return kernels.plan(run)
 
 
 def backward(problem: UnitBackward, options: BuildOptions) -> Plan[Gradient]:
-    gpu = driver.gpu(problem.device)
-    launch = ProductLauncher(gpu, backward_product(problem), str(problem))
+    kernels = Kernels(problem, options)
+    launch = ProductLauncher(kernels, backward_product(problem))
     is_wide = problem.gated == "wide"
 
     def run(incoming: Incoming, gate: Gate) -> tuple[Tensor | None, Tensor | None]:
@@ -115,4 +120,4 @@ def backward(problem: UnitBackward, options: BuildOptions) -> Plan[Gradient]:
         launch(*matrices, pack_norm(norm), ends)
         return gated, scaled
 
-    return Plan(gpu.selected(run), 0, launch.from_disk)
+    return kernels.plan(run)

@@ -11,7 +11,7 @@ from ..._runtime.cudnn.builder import Builder, Node
 from ..._runtime.cudnn.engines import Engine, Graph
 from ..epilogue import Epilogue, Window
 from ..epilogue.cudnn import EpilogueNodes
-from ..matrix import aligned_dense
+from ..matrix.images import aligned_dense
 from .problem import (
     POINTWISE,
     Branch,
@@ -42,8 +42,8 @@ def _convolution(b: Builder, input: Node, weight: Node, window: Window) -> Node:
 
 
 def _forward_graph(problem: UnitForward) -> Graph:
-    if problem.projection:
-        raise Refusal("its graphs hold one convolution")
+    if problem.projection or problem.spread > 1:
+        raise Refusal("its graphs hold one convolution, and cannot enlarge a residual")
     nodes = EpilogueNodes(Epilogue(None, problem.activation), "mask" if problem.mask else "open")
 
     def add_nodes(b: Builder) -> None:

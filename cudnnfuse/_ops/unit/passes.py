@@ -19,7 +19,7 @@ from ..formulas import scale_of
 from ..gram import reference as gram_reference
 from ..gram.problem import GramForward
 from ..layout import check_operand, fitted_vector
-from ..matrix import aligned_dense, as_images, every, in_chunks
+from ..matrix.images import aligned_dense, as_images, every, in_chunks
 from ..op import Op, Tensors
 from ..operands import VECTOR_NAMES, Norm
 from . import reference
@@ -36,6 +36,7 @@ class Unit(NamedTuple):
     narrow: bool = True  # there is a first output, in 16 bits
     second: Width | None = None
     spread: int = 1  # the second output has only every so many pixels
+    enlarges: int = 1  # each of the residual's pixels is repeated so often, down and across
 
 
 class Operands(NamedTuple):
@@ -46,7 +47,13 @@ class Operands(NamedTuple):
     follower: Tensor | None = None  # its weight
 
     def flat(self) -> Tensors:
-        own = [(x, weight, norm.weight, norm.bias) for x, weight, _, norm in self.branches]
+        """What may get a gradient. For a frozen norm's bias stands the convolution's."""
+        own = [
+            (x, weight, norm.weight, norm.bias)
+            if norm.source == "batch"
+            else (x, weight, None, bias)
+            for x, weight, bias, norm in self.branches
+        ]
         return *self[1:], *(tensor for branch in own for tensor in branch)
 
 
@@ -72,13 +79,13 @@ def convolution_gradients(
 
 
 class UnitOp(Op):
-    """Its operands have been checked. Its norms are all in training, or it has one that is frozen
-    and learns nothing, whose convolution's bias learns nothing either."""
+    """Its operands have been checked. Its norms are all in training, or all frozen and learn
+    nothing. Two frozen ones have no backward."""
 
     def __init__(self, unit: Unit, operands: Operands, settings: Settings) -> None:
         self.unit, self.settings = unit, settings
         self.norms = tuple(branch.norm for branch in operands.branches)
-        self.is_frozen, self.bias = self.norms[0].source != "batch", operands.branches[0].bias
+        self.is_frozen = self.norms[0].source != "batch"
         self.needs = list(map(_needs_gradient, operands.flat()))
         self.has_tap = operands.tap is not None
         self.follower_shape = None if operands.follower is None else operands.follower.shape
@@ -91,6 +98,7 @@ class UnitOp(Op):
             sample_scale=operands.sample_scale is not None,
             projection=others[0].shape[1] if others else 0,
             residual=_width(operands.residual),
+            spread=unit.enlarges,
             outputs="narrow" if unit.second != "wide" else "both" if unit.narrow else "wide",
             mask=any(self.needs) and unit.activation.row.passes is not None,
         )
@@ -108,10 +116,11 @@ class UnitOp(Op):
         """The plan's results, then each training norm's reserve."""
         residual, sample_scale = operands[:2]
         inputs, weights = map(in_chunks, operands[4::4]), map(aligned_dense, operands[5::4])
-        branches = [Branch(*each) for each in zip(inputs, weights, (None, None), self.norms)]  # noqa: B905
+        biases = [bias if self.is_frozen else None for bias in operands[7::4]]
+        branches = list(map(Branch, inputs, weights, biases, self.norms))
         reserves = []
         if self.is_frozen:
-            branches[0] = self._frozen(branches[0])
+            branches = list(map(self._frozen, branches))
         for at, problem in enumerate(self.grams):
             input, weight, _, norm = branches[at]
             with running.prepared((norm,), _per_filter(problem)) as (ready,):
@@ -127,7 +136,7 @@ class UnitOp(Op):
             field: fitted_vector(name, getattr(branch.norm, field), problem)
             for field, name in VECTOR_NAMES.items()
         }
-        bias = fitted_vector("the convolution's bias", self.bias, problem)
+        bias = fitted_vector("the convolution's bias", branch.bias, problem)
         return branch._replace(bias=bias, norm=branch.norm._replace(**fields))
 
     def _given(self, reserve: Tensor) -> Norm:
@@ -211,13 +220,17 @@ class UnitOp(Op):
 
     def _through_convolution(self, gated: Any, grad: Any, input: Any, weight: Any) -> Tensors:
         """What was not saved is only looked at for its shape and format."""
-        problem, needs = self.problem, (self.needs[4] and not self.has_tap, self.needs[5], False)
-        own: Tensors = None, None
+        problem, needs = self.problem, (self.needs[4] and not self.has_tap, *self.needs[5::2])
+        own: Tensors = None, None, None
+        grad = gated if grad is None else grad
         if any(needs):
             input = _blank(problem, problem.shape) if input is None else input
             weight = _blank(problem, problem.weight_shape) if weight is None else weight
-            own = convolution_gradients(grad, input, weight, problem.window, needs)[:2]
-        return gated, None, grad if self.has_tap else None, None, *own, None, None
+            own = convolution_gradients(grad, input, weight, problem.window, needs)
+        if self.needs[0] and (times := problem.spread) > 1:
+            blocks = gated.movedim(1, -1).unflatten(2, (-1, times)).unflatten(1, (-1, times))
+            gated = blocks.sum((2, 4), dtype=torch.float32).movedim(-1, 1)
+        return gated, None, grad if self.has_tap else None, None, *own[:2], None, own[2]
 
     def _unpacked(
         self, grads: Sequence[Tensor], saved: Tensors
@@ -229,11 +242,12 @@ class UnitOp(Op):
         )
         mask, sample_scale, follower, *rest = self._checked(saved)
         branches: list[Tensors] = [rest[at : at + 4] for at in range(0, len(rest), 4)]
-        is_scaled = self.is_frozen and any(self.needs[4:6])
+        is_ready = self.norms[0].source == "given" and second is None and tapped is None
+        is_scaled = self.is_frozen and any(self.needs[4:]) and not is_ready
         is_smooth = unit.activation != IDENTITY and not forward.mask
         gated: Any = "narrow"
-        if self.is_frozen or (forward.sample_scale and not forward.projection):
-            gated = forward.residual if self.needs[0] else None
+        if (self.is_frozen and not is_ready) or (forward.sample_scale and not forward.projection):
+            gated = ("wide" if unit.is_widened else "narrow") if self.needs[0] else None
         problem = UnitBackward(
             forward.output_shape,
             forward.dtype,

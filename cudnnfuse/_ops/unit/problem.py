@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from ..._planning.encoding import Fields
-from ..._planning.problem import Choice, Problem
+from ..._planning.problem import Choice
+from ..matrix.problem import MatrixProblem
 from ..._runtime.plan import Run
 from ..epilogue import IDENTITY, Activation, Epilogue, Window
 from ..operands import Norm
@@ -69,7 +70,7 @@ def is_pointwise(window: Window) -> bool:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class UnitProblem(Problem[Run]):
+class UnitProblem(MatrixProblem[Run]):
     op, is_tunable = "conv_norm_act", True
 
     activation: Activation = IDENTITY
@@ -89,23 +90,24 @@ class UnitForward(UnitProblem[Convolve]):
     window: Window
     projection: int = 0  # the channels of a second branch, whose convolution is 1x1 of stride 1
     residual: Width | None = None
+    spread: int = 1  # each of the residual's pixels is repeated so often, down and across
     outputs: Outputs = "narrow"
     mask: bool = False
 
     @property
     def pattern(self) -> str:
-        norms = [
-            "conv",
-            "bn",
-            *["drop"] * self.sample_scale,
-            *["conv", "bn"] * bool(self.projection),
-        ]
+        norms = ["conv"] + ["bn"] * (self.spread == 1)  # a pyramid's lateral has no norm
+        norms += ["mul"] * self.sample_scale + ["conv", "bn"] * bool(self.projection)
         residual: Any = "plain" if self.residual or self.projection else None
         return "+".join(norms + Epilogue(residual, self.activation).words())
 
     @cached_property
     def output_shape(self) -> tuple[int, ...]:
         return self.window.output_shape(self.shape)
+
+    @property
+    def residual_shape(self) -> tuple[int, ...]:
+        return *self.output_shape[:2], *(side // self.spread for side in self.output_shape[2:])
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -120,6 +122,7 @@ class UnitForward(UnitProblem[Convolve]):
             convolution=self.window.fields(),
             projection=self.projection,
             residual=self.residual,
+            spread=self.spread > 1 and self.spread,
             outputs=self.outputs != "narrow" and self.outputs,
             mask=self.mask,
         )

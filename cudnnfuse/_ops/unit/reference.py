@@ -44,6 +44,10 @@ def _value(branch: Branch, window: Window = POINTWISE) -> Tensor:
     return output * scale + shift
 
 
+def repeated(images: Tensor, times: int) -> Tensor:
+    return images.repeat_interleave(times, 2).repeat_interleave(times, 3) if times > 1 else images
+
+
 def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
     return value.to(dtype, copy=True, memory_format=torch.channels_last)
 
@@ -58,7 +62,7 @@ def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
         if problem.projection:
             value = value + _value(branches[1])
         if residual is not None:
-            value = value + residual
+            value = value + repeated(residual, problem.spread)
         output = problem.activation.apply(value)
         return Results(
             None if problem.outputs == "wide" else _rounded(output, problem.dtype),
@@ -125,7 +129,7 @@ def sample(problem: UnitForward | UnitBackward) -> tuple[Any, ...]:
     if isinstance(problem, UnitForward):
         branches = [branch(problem.shape, *problem.weight_shape)]
         branches += [pointwise(problem.projection)] if problem.projection else []
-        return tuple(branches), data(problem.output_shape, problem.residual), sample_scale
+        return tuple(branches), data(problem.residual_shape, problem.residual), sample_scale
     follower = None
     if depth := problem.follower:
         follower = sampler.data(problem.with_channels(depth)), weight(depth, filters, 1, 1)

@@ -9,14 +9,12 @@ from torch.fx import Graph, Node
 from ..._api import registered
 from ..._ops import running
 from ..._torch_private import is_inside_backward
-from ..dynamo import checkpoint_context_fn, example, stands_for_plain_tensor
+from ..dynamo import example, stands_for_plain_tensor
 from ..match import calls, spellings
 from . import observers, spans, units
 
 
 def fold_biases(graph: Graph) -> None:
-    if graph.owning_module is not None and checkpoint_context_fn(graph.owning_module):
-        return
     for node in list(filter(calls.is_call, graph.nodes)):
         call = calls.read(node)
         convolution, norm = call.input, call.norms[0]

@@ -89,6 +89,13 @@ def _by_value(number: float) -> Tensor:
     return torch.full((1, 1, 1, 1), number, dtype=torch.float32, device="cpu")
 
 
+def _deserialize(graph: Any, handle: Any, blob: bytes) -> None:
+    try:
+        graph.deserialize(handle, blob, run_warmup=False)
+    except TypeError:  # frontend 1.28 takes a list, and has no such option
+        graph.deserialize(handle, list(blob))
+
+
 class Engine:
     """A built plan, run on tensors and numbers given by name."""
 
@@ -103,7 +110,7 @@ class Engine:
         if self._graph is None:
             store.check_may_build(str(problem))
             self._graph = self._build(graph, options.knobs)
-            store.save(*label, self._graph.serialize(as_bytes=True))
+            store.save(*label, bytes(self._graph.serialize()))
         self.workspace_bytes: int = self._graph.get_workspace_size()
         self._constants = {uid_of(name): _by_value(x) for name, x in graph.constants.items()}
 
@@ -124,7 +131,7 @@ class Engine:
         with self._handle.borrowed() as handle:
             graph = frontend().pygraph(handle=handle)
             try:
-                graph.deserialize(handle, blob, run_warmup=False)
+                _deserialize(graph, handle, blob)
             except (RuntimeError, ValueError, frontend().cudnnGraphNotSupportedError):
                 return None  # whole on disk, but not for this cuDNN after all: build it again
         return graph

@@ -31,6 +31,7 @@ class Case:
     convolution: tuple = (1,)  # the size, then the stride, padding, dilation and groups
     bias: bool = False
     residual: bool = False
+    enlarges: int = 1
     projection: int = 0
     sample_scale: bool = False
     widened: bool = False
@@ -64,12 +65,11 @@ class Setup:
             modules["second_norm"] = random_norm(4, filters, "cpu", eps=1e-3, momentum=0.3)
             self.inputs["shortcut"] = like_relu((shape[0], case.projection, *shape[2:]))
         if case.residual:
-            self.inputs["residual"] = torch.randn(shape)
+            self.inputs["residual"] = torch.randn(*shape[:2], *(n // case.enlarges for n in shape[2:]))
         if case.follower:
             modules["follower"] = nn.Conv2d(filters, case.follower, 1)
         if case.frozen:
             modules.norm.requires_grad_(False)
-            modules.conv.requires_grad_(False).weight.requires_grad_()
         self.scale = torch.tensor([0, 1.25, 2.0]).repeat(shape[0])[: shape[0]].view(-1, 1, 1, 1)
         with torch.no_grad():
             if case.adjust:
@@ -110,7 +110,7 @@ class Setup:
             norm = read_norm(modules.second_norm)
             branches.append(Branch(shortcut, modules.projection.weight, None, norm))
         activation = parse_activation(case.activation)
-        facts = case.widened, case.narrow, case.second, case.spread
+        facts = case.widened, case.narrow, case.second, case.spread, case.enlarges
         scale = self.scale.to(input) if case.sample_scale else None
         weight = modules.follower.weight if case.follower else None
         outputs = convolve_and_normalize(
@@ -132,6 +132,8 @@ class Setup:
             value = value * self.scale.to(value)
         if case.projection:
             value = value + modules.second_norm(modules.projection(shortcut))
+        if case.enlarges > 1:
+            residual = torch.kron(residual.contiguous(), residual.new_ones(1, 1, *[case.enlarges] * 2))
         result = self._activated(value + residual if case.residual else value)
         narrow = result.to(input.dtype)
         outputs = [narrow] * case.narrow
@@ -202,6 +204,7 @@ GRAM = [
     Case((2, 8, 1, 3), 16, activation="relu6"),
 ]
 FROZEN = [
+    Case((2, 8, 6, 9), 24, frozen=True, residual=True, enlarges=3, widened=True, second="wide"),
     Case(frozen=True, bias=True, residual=True, follower=16),
     Case(
         frozen=True, convolution=(1, 2), widened=True, narrow=False, second="wide", activation=None

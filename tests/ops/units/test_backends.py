@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import cudnnfuse
+from cudnnfuse._ops.matrix import rules
 from cudnnfuse._ops.unit import cudnn as unit_cudnn
-from cudnnfuse._ops.unit import rules
 from cudnnfuse._runtime import Refusal
 from tests.ops.units.cases import FROZEN, GRAM, Case, Setup, assert_near, check_case
 from tests.support.backends import CUDNN, TORCH
@@ -79,7 +79,7 @@ def test_cudnn_compiles_for_few_shapes_of_one_convolution(monkeypatch):
         unit_cudnn._engine(problem.replace(shape=(99, *problem.shape[1:])), None)
 
 
-@pytest.mark.parametrize("case", [GRAM[1], GRAM[3], GRAM[5], FROZEN[2]], ids=str)
+@pytest.mark.parametrize("case", [GRAM[1], GRAM[3], GRAM[5], FROZEN[3]], ids=str)
 def test_a_gradient_penalty(case, target):
     setup = Setup(case)
 

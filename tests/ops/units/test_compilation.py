@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cudnnfuse._ops import RELU, Activation
-from cudnnfuse._ops.unit.product import Product
+from cudnnfuse._ops.matrix.product import Product
 from cudnnfuse._runtime.cuda import compiler
 from cudnnfuse._runtime.cuda.compiler import Variant
 
@@ -14,16 +14,18 @@ pytest.importorskip("cuda.bindings")
 
 WIDE, NARROW = ((1, channels, 2, 2) for channels in (256, 64))
 PRODUCTS = [
-    Product(WIDE, torch.bfloat16, 0, "Activate", RELU, wide_residual=True),
-    Product(WIDE, torch.bfloat16, 1, "Activate", RELU),
-    Product(WIDE, torch.bfloat16, 1, "Activate", RELU, wide_residual=True),
+    Product(WIDE, torch.bfloat16, 0, "Activate", RELU, residual="wide"),
+    Product(WIDE, torch.bfloat16, 1, "Activate", RELU, residual="narrow"),
+    Product(WIDE, torch.bfloat16, 1, "Activate", RELU, residual="wide"),
     Product(WIDE, torch.float16, 2, "Activate", RELU),
-    Product(WIDE, torch.bfloat16, 1, "Gate", RELU),
-    Product(WIDE, torch.bfloat16, 1, "Derivative", Activation("silu")),
+    Product(WIDE, torch.bfloat16, 1, "Gate", RELU, True, "narrow"),
+    Product(WIDE, torch.bfloat16, 1, "Derivative", Activation("silu"), True),
+    Product(WIDE, torch.bfloat16, 1, "Gate", RELU, True, "wide"),
+    Product(WIDE, torch.bfloat16, 3),
     Product(NARROW, torch.bfloat16, 3),
 ]
 VARIANTS = [
-    *(product.variant() for product in PRODUCTS),
+    *(product.variant(product.stages(227 << 10)) for product in PRODUCTS),
     Variant("cross.cuh", "cross<BFloat16, 2, 7>", ""),
     Variant("statistics.cuh", "statistics<BFloat16>", ""),
     Variant("gradients.cuh", "mix<Float16>", ""),

@@ -133,7 +133,7 @@ def test_repeats_bit_for_bit(kernels, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [GRAM[1], GRAM[2], FROZEN[2]], ids=str)
+@pytest.mark.parametrize("case", [GRAM[1], GRAM[2], FROZEN[3]], ids=str)
 def test_with_the_instructions_of_older_gpus(case, fresh_plans, monkeypatch):
     monkeypatch.setattr(compiler, "architecture_for", lambda capability: "sm_%d%d" % capability)  # noqa: UP031
     gpu = driver.Gpu(0)  # with no kernel loaded

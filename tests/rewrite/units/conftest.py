@@ -1,6 +1,6 @@
 import pytest
 
-from cudnnfuse._ops.unit import rules
+from cudnnfuse._ops.matrix import rules
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -9,4 +9,5 @@ def device(request, monkeypatch):
     monkeypatch.setattr(rules, "capability", lambda device: (9, 0))
     monkeypatch.setattr(rules, "MIN_OUTPUT_BYTES", 0)
     monkeypatch.setattr(rules, "MIN_ROWS_PER_CHANNEL", 0)
+    monkeypatch.setattr(rules, "MIN_STEM_PIXELS", 0)
     return request.param

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torchvision.ops import FrozenBatchNorm2d
+from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 
 import cudnnfuse
 from tests.rewrite.twins import Twins, patterns, sample
@@ -104,7 +104,6 @@ def library_norm(name):
 @pytest.mark.parametrize("name", ["torchvision", "timm", "transformers"])
 def test_the_libraries_frozen_norms(device, name):
     model = nn.Sequential(nn.Conv2d(8, 16, 3, 1, 1), library_norm(name)(16), nn.Conv2d(16, 8, 3))
-    model[0].bias.requires_grad_(False)
     pattern = "conv+bn+relu" if name == "timm" else "conv+bn"
     assert units(check(randomised(model), images(device))) == {pattern: 1}
 
@@ -130,7 +129,7 @@ def test_inference(device, norm):
     plans = check(
         bottlenecks(norm).eval(), images(device), lambda model: torch.no_grad()(model.__call__)
     )
-    assert units(plans) == FORWARD
+    assert units(plans) == {"conv+bn+relu": 8, "conv+bn+conv+bn+add+relu": 2, "conv+bn+add+relu": 2}
     assert not any(plan.reserve_bytes for plan in plans)
 
 
@@ -197,3 +196,23 @@ def test_a_result_that_others_see_is_fp32(device):
 
     model = Both(nn.Conv2d(8, 8, 1, bias=False), FrozenBatchNorm2d(8), nn.Conv2d(8, 8, 1))
     assert check(randomised(model), images(device))[0]._problem.outputs == "wide"
+
+
+class Pyramid(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.levels = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(8, 8, 3, 2, 1, bias=False), FrozenBatchNorm2d(8), nn.ReLU())
+            for _ in range(3)
+        )
+        self.neck = FeaturePyramidNetwork([8] * 3, 16)
+
+    def forward(self, x):
+        return self.neck({str(at): (x := level(x)) for at, level in enumerate(self.levels)})
+
+
+@pytest.mark.parametrize(("side", "laterals"), [(16, 2), (20, 1)])
+def test_a_pyramids_laterals_add_the_coarser_level(device, side, laterals):
+    options = {"steps": 6, "replay": True} if device == "cuda" else {}
+    plans = check(randomised(Pyramid()), images(device, (4, 8, side, side)), **options)
+    assert units(plans) == {"conv+bn+relu": 3, "conv+add": laterals}

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cudnnfuse
-from cudnnfuse._ops.unit import passes, rules
+from cudnnfuse._ops.matrix import rules
+from cudnnfuse._ops.unit import passes
 from cudnnfuse._runtime.store import CacheMiss
 from tests.rewrite.units.mixed import bottlenecks, check, images, randomised, stage, step, units
 
@@ -103,7 +104,7 @@ BODIES = {
         "conv+bn+relu",
         "relu",
     ),
-    "drop-path": (with_drop_path, "conv+bn+drop+add+relu", "relu+scale"),
+    "drop-path": (with_drop_path, "conv+bn+mul+add+relu", "relu+scale"),
     "result changed": (with_the_result_changed, "conv+bn", None),
     "convolution read twice": (lambda net, x: (y := net.conv(x), net.bn(y)), None, None),
     "weight changed": (with_the_weight_changed, None, None),

@@ -51,7 +51,7 @@ def _library(variant):
 class EmulatedGpu:
     """A small GPU, so that small tensors overflow its shared memory and take several rounds."""
 
-    name, capability = "emulator", (9, 0)
+    name = "emulator"
     limits = Limits(
         sms=4, shared_bytes=64 << 10, l2_bytes=64 << 10, cooperative=True, clusters=True
     )
@@ -60,6 +60,7 @@ class EmulatedGpu:
         return Kernel(_library(variant), from_disk=False)
 
     def empty(self, sizes, strides, dtype):
+        assert type(sizes) is type(strides) is tuple  # the real one takes nothing else
         return torch.empty_strided(sizes, strides, dtype=dtype)
 
     def selected(self, run):

@@ -141,6 +141,8 @@ inline bool is_aligned(const void* address, int bytes) {
 inline u8* shared_memory() { return emulator::block->shared.data(); }
 inline void __syncthreads() { emulator::sync(emulator::block->barrier, blockDim.x); }
 
+inline void __syncwarp() { emulator::sync(emulator::block->warps[threadIdx.x / 32], 32); }
+
 template <class T>
 T __shfl_xor_sync(u32, T value, int distance) {
   emulator::Barrier& warp = emulator::block->warps[threadIdx.x / 32];

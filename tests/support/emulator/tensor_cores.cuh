@@ -2,9 +2,9 @@
 #pragma once
 #include "panel.cuh"
 
-inline void copy_async(void* to, const void* from, bool exists) {
+inline void copy_async(void* to, const void* from, int bytes) {
   memset(to, 0, 16);
-  if (exists && emulator::is_aligned(from, 16)) memcpy(to, from, 16);
+  if (bytes && emulator::is_aligned(from, 16)) memcpy(to, from, bytes);
 }
 
 inline void commit_copies() {}

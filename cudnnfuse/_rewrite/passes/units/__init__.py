@@ -8,6 +8,7 @@ from torch.fx import Graph
 from ...match import calls
 from .building import Builder
 from .finding import find, takes_frozen
+from .laterals import adopt_laterals
 from .leftovers import ease
 from .sharing import share_out
 
@@ -15,8 +16,9 @@ __all__ = ["fuse_units", "takes_frozen"]
 
 
 def fuse_units(graph: Graph) -> None:
+    laterals = adopt_laterals(graph)
     nodes = list(filter(calls.is_call, graph.nodes))
-    found = {node: unit for node in nodes if (unit := find(node))}
+    found = {node: unit for node in nodes if (unit := laterals.get(node) or find(node))}
     absorbed = {each.node: unit for unit in found.values() for each in unit.convolutions}
     shares = {node: share_out(node, unit, absorbed) for node, unit in found.items()}
     for node in nodes:
@@ -24,4 +26,4 @@ def fuse_units(graph: Graph) -> None:
             ease(node)
     builder = Builder(set(absorbed))
     for node, unit in found.items():
-        builder.build(node, [each.node for each in unit.convolutions], shares[node])
+        builder.build(node, unit, shares[node])

@@ -7,13 +7,15 @@ from torch.fx import Node
 
 from ...._api import convolved
 from ...._ops import IDENTITY, Norm
-from ...._ops.matrix import every
+from ...._ops.matrix import rules
+from ...._ops.matrix.images import every
 from ...._ops.unit.passes import Operands, Unit
-from ...._ops.unit.problem import Branch
+from ...._ops.unit.problem import Branch, is_pointwise
+from ...dynamo import example
 from ...match import calls, spellings
 from ...replay import pieces
 from .. import spans
-from .finding import Convolution, names_of, value_of
+from .finding import Convolution, Found, names_of, value_of
 from .sharing import Shares, grouped_cast
 
 
@@ -25,6 +27,22 @@ def _call_before(node: Node, unit: Unit, branches: list[Branch], *others: Node |
     return spans.call_before(node, run_unit, tuple(map(tuple, branches)), *others)
 
 
+def _branch(convolution: Convolution, norm: Norm) -> Branch:
+    return Branch._make((*convolution[1:4], norm))
+
+
+def _are_one_product(node: Node, convolutions: list[Convolution]) -> bool:
+    """Of two frozen norms. A backward would need the gradient under each one's scale."""
+    result, (first, second) = value_of(node), convolutions
+    depths = [example(each.weight).shape[1] for each in convolutions]
+    return (
+        not result.requires_grad
+        and all(is_pointwise(each.window) for each in convolutions)
+        and (first.window.stride, second.bias) == ((1, 1), None)
+        and all(rules.product_pays(result.device, depth) for depth in depths)
+    )
+
+
 class Builder:
     """Goes through the units in order. An earlier one may have changed a later one's operands."""
 
@@ -33,17 +51,20 @@ class Builder:
         self._taps: dict[Node, Node] = {}
         self._subsampled: set[Node] = set()
 
-    def build(self, node: Node, sources: list[Node], shares: Shares) -> None:
-        call = calls.read(node)
+    def build(self, node: Node, found: Found, shares: Shares) -> None:
+        call, sources = calls.read(node), [each.node for each in found.convolutions]
         convolutions: list[Any] = list(map(Convolution.of, sources))
-        first, is_frozen = convolutions[0], call.norms[0].source == "running"
+        first = convolutions[0]
         is_widened = value_of(node).dtype != first.dtype
-        branches = [
-            self._branch(node, *each) for each in zip(convolutions, call.norms, strict=True)
-        ]
+        branches = list(map(_branch, convolutions, call.norms))
         residual: Any = call.residual if len(branches) == 1 else None
-        if is_frozen and len(branches) == 2:
+        if len(branches) == 2 and found.is_frozen and not _are_one_product(node, convolutions):
             residual = self._shortcut(node, convolutions[1], branches.pop(), is_widened)
+        if len(branches) == 2 and sources[1] not in self._subsampled:
+            pixels: Any = spans.call_before(
+                node, every, convolutions[1].window.stride, branches[1].input
+            )
+            branches[1] = branches[1]._replace(input=pixels)
         second: Any = "wide" if is_widened else "narrow"
         has_second = shares.second or not shares.narrow
         unit = Unit(
@@ -54,6 +75,7 @@ class Builder:
             shares.narrow,
             second if has_second else None,
             shares.spread,
+            found.enlarges,
         )
         follower: Any = shares.follower and shares.follower.weight
         if follower and follower > node and (together := grouped_cast(follower)):
@@ -65,13 +87,6 @@ class Builder:
         inputs: Any = (call.input, call.residual)[: len(sources)]
         for each in dict.fromkeys((*inputs, *sources)):
             node.graph.erase_node(each)
-
-    def _branch(self, node: Node, convolution: Convolution, norm: Norm) -> Branch:
-        input, stride = convolution.input, convolution.window.stride
-        if norm.source == "batch" and stride != (1, 1) and convolution.node not in self._subsampled:
-            input = spans.call_before(node, every, stride, input)
-        operands: Any = input, convolution.weight, convolution.bias
-        return Branch(*operands, norm)  # type: ignore[call-arg]
 
     def _shortcut(
         self, node: Node, convolution: Convolution, branch: Branch, is_widened: bool

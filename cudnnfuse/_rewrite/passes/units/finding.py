@@ -10,11 +10,11 @@ from torch.fx import Node
 from ...._api import registered
 from ...._ops import IDENTITY, Window, is_channels_last
 from ...._ops.layout import fits_both_formats
-from ...._ops.matrix import CHUNK, ELEMENTS
-from ...._ops.unit import rules
+from ...._ops.matrix import rules
+from ...._ops.matrix.images import CHUNK, ELEMENTS
 from ...._ops.unit.problem import is_pointwise
-from ...dynamo import checkpoint_context_fn, example, stands_for_plain_tensor, usual
-from ...match import calls, effects, frozen, spellings
+from ...dynamo import example, stands_for_plain_tensor, usual
+from ...match import calls, effects, frozen, readers, spellings
 from ...match.calls import Call
 from .. import spans
 
@@ -42,10 +42,12 @@ class Found(NamedTuple):
 
     call: Call
     convolutions: list[Convolution]
+    is_private: bool  # nobody can change, hook or keep its result
+    enlarges: int = 1  # its residual
 
     @property
     def is_frozen(self) -> bool:
-        return self.call.norms[0].source == "running"
+        return self.call.norms[0].source != "batch"
 
 
 def takes_frozen(node: Node) -> bool:
@@ -66,26 +68,28 @@ def readers_of(node: Node) -> list[Node]:
 
 
 def find(node: Node) -> Found | None:
-    call, module = calls.read(node), node.graph.owning_module
+    call = calls.read(node)
     if call.pool or call.post_add or call.slopes or call.is_synchronised:
         return None
-    # A selective checkpoint's policy must see each convolution.
-    if call.input is call.residual or (module is not None and checkpoint_context_fn(module)):
+    if call.input is call.residual:
         return None
     inputs: Any = (call.input, call.residual)[: len(call.norms)]
-    convolutions: list[Any] = [_convolution_before(input, node) for input in inputs]
-    if not (all(convolutions) and _is_image(value_of(node))):
+    convolutions: list[Any] = [convolution_before(input, node) for input in inputs]
+    if not (all(convolutions) and is_image(value_of(node))):
         return None
-    unit, sources = Found(call, convolutions), {norm.source for norm in call.norms}
+    unit, sources = (
+        Found(call, convolutions, readers.is_only_read(node)),
+        {norm.source for norm in call.norms},
+    )
     is_taken = {"batch": _is_gram, "running": _is_frozen}.get(sources.pop())
     return unit if is_taken and not sources and is_taken(node, unit) else None
 
 
-def _is_image(value: Tensor) -> bool:
+def is_image(value: Tensor) -> bool:
     return value.dim() == 4 and is_channels_last(value) and not fits_both_formats(value.shape)
 
 
-def _convolution_before(input: Node, call: Node) -> Convolution | None:
+def convolution_before(input: Node, call: Node) -> Convolution | None:
     """If only the call reads it, and it may wait for the call."""
     source = frozen.before_widening(input)
     convolution = Convolution.of(source) if len(input.users) == len(source.users) == 1 else None
@@ -95,8 +99,8 @@ def _convolution_before(input: Node, call: Node) -> Convolution | None:
     is_taken = (
         all(stands_for_plain_tensor(example(each)) for each in operands)
         and example(input).dtype in (convolution.dtype, torch.float32)
-        and _is_image(example(source))
-        and _is_image(example(convolution.input))
+        and is_image(example(source))
+        and is_image(example(convolution.input))
         and convolution.window.filters % CHUNK == 0
         and spans.is_quiet(source, call, operands)
     )
@@ -118,7 +122,6 @@ def _is_gram(node: Node, unit: Found) -> bool:
 def _is_frozen(node: Node, unit: Found) -> bool:
     call, result = unit.call, value_of(node)
     vectors: list[Any] = [vector for norm in call.norms for vector in (norm.weight, norm.bias)]
-    vectors += [each.bias for each in unit.convolutions]
     has_mask = call.activation == IDENTITY or call.activation.row.passes is not None
     inputs: Any = (call.input, call.residual)[: len(call.norms)]
     is_widened = {frozen.before_widening(input) is not input for input in inputs}

@@ -8,10 +8,10 @@ from torch.fx import Node
 
 from ...._autograd import cast_together
 from ...._ops import IDENTITY
-from ...._ops.unit import rules
+from ...._ops.matrix import rules
 from ...._ops.unit.problem import POINTWISE, is_pointwise
 from ...dynamo import example, stands_for_plain_tensor
-from ...match import calls, effects, readers, spellings
+from ...match import calls, effects, spellings
 from .. import spans
 from .finding import Convolution, Found, names_of, readers_of, value_of
 
@@ -36,7 +36,7 @@ def reads_as(dtype: torch.dtype, reader: Node, names: list[Node]) -> Convolution
 def share_out(node: Node, unit: Found, absorbed: dict[Node, Found]) -> Shares:
     result, dtype, names = value_of(node), unit.convolutions[0].dtype, names_of(node)
     everyone = readers_of(node)
-    is_private = readers.is_only_read(node) and all(len(name.users) for name in names)
+    is_private = unit.is_private and all(len(name.users) for name in names)
     if not is_private or any(map(spellings.channel_split, everyone)):
         return Shares(result.dtype == dtype)
     convolutions = [each for reader in everyone if (each := reads_as(dtype, reader, names))]

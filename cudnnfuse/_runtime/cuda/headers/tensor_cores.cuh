@@ -4,10 +4,10 @@
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Sixteen bytes, or zeros in their place.
-DEVICE void copy_async(void* to, const void* from, bool exists) {
+// Sixteen bytes, of which only so many are read. The others are zeros.
+DEVICE void copy_async(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
+               :: "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -28,24 +28,36 @@ constexpr bool kIsBFloat<BFloat16> = true;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Sixteen steps of a panel's depth: its address, 1024 bytes to the next eight rows, the swizzle.
+// Sixteen steps of depth: the address, the next panel's, 1024 bytes to the next eight rows, the swizzle.
 template <Depth kDepth>
 DEVICE u64 describe(const Panel& panel, int slice) {
   const u32 start = shared_address(&panel) + slice * (kDepth == Depth::kAcross ? 32 : 2048);
-  return (start & 0x3ffff) >> 4 | 64ull << 16 | 64ull << 32 | 1ull << 62;
+  return (start & 0x3ffff) >> 4 | sizeof(Panel) / 16 << 16 | 64ull << 32 | 1ull << 62;
 }
 
-#define EIGHT(at)                                                                          \
-  "+f"(d[at]), "+f"(d[at + 1]), "+f"(d[at + 2]), "+f"(d[at + 3]), "+f"(d[at + 4]),         \
+#define EIGHT(d, at)                                                               \
+  "+f"(d[at]), "+f"(d[at + 1]), "+f"(d[at + 2]), "+f"(d[at + 3]), "+f"(d[at + 4]), \
       "+f"(d[at + 5]), "+f"(d[at + 6]), "+f"(d[at + 7])
+#define SQUARE(d) EIGHT(d.values, 0), EIGHT(d.values, 8), EIGHT(d.values, 16), EIGHT(d.values, 24)
+#define FIRST_SQUARE                                                        \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "  \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SECOND_SQUARE                                                                \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define OPERANDS "l"(a), "l"(b), "r"(int(adds || slice)), "n"(int(kLeft)), "n"(int(kRight))
 #define WGMMA(type)                                                                        \
-  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %34, 0;"                               \
-               "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                 \
-               "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "   \
-               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, "    \
-               "%30, %31}, %32, %33, adds, 1, 1, %35, %36;}"                               \
-               : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24)                                  \
-               : "l"(a), "l"(b), "r"(int(adds || slice)), "n"(int(kLeft)), "n"(int(kRight)))
+  if constexpr (kCount == 1) {                                                             \
+    asm volatile("{.reg .pred adds; setp.ne.b32 adds, %34, 0;"                             \
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type               \
+                 "{" FIRST_SQUARE "}, %32, %33, adds, 1, 1, %35, %36;}"                    \
+                 : SQUARE(sums[0]) : OPERANDS);                                            \
+  } else {                                                                                 \
+    asm volatile("{.reg .pred adds; setp.ne.b32 adds, %66, 0;"                             \
+                 "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type              \
+                 "{" FIRST_SQUARE ", " SECOND_SQUARE "}, %64, %65, adds, 1, 1, %67, %68;}" \
+                 : SQUARE(sums[0]), SQUARE(sums[1]) : OPERANDS);                           \
+  }
 
 // Keeps the compiler from touching the sums while the tensor cores own them.
 template <int kCount>
@@ -61,11 +73,8 @@ DEVICE void multiply(Square (&sums)[kCount], const Panel& left, const Panel* rig
   pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int slice = 0; slice < 4; ++slice) {
-    UNROLL for (int i = 0; i < kCount; ++i) {
-      float(&d)[32] = sums[i].values;
-      const u64 a = describe<kLeft>(left, slice), b = describe<kRight>(right[i], slice);
-      if constexpr (kIsBFloat<Element>) WGMMA("bf16"); else WGMMA("f16");
-    }
+    const u64 a = describe<kLeft>(left, slice), b = describe<kRight>(*right, slice);
+    if constexpr (kIsBFloat<Element>) { WGMMA("bf16") } else { WGMMA("f16") }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

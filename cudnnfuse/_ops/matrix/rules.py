@@ -1,13 +1,16 @@
 """Where units are used. The figures behind the thresholds are in docs/performance.md."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from fractions import Fraction
 
 import torch
 
 from ..._runtime import Refusal
 from ..._runtime.cuda import compiler, driver
 from ..epilogue import IDENTITY, Activation
-from ..matrix import CHUNK
+from .images import CHUNK
 
 # What a block's shared memory holds on an H100.
 MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS = 1024, 4096
@@ -16,12 +19,31 @@ MAX_DEPTH = 1024  # of a product that is as fast as cuDNN's convolution
 MIN_WIDENING = 2
 MIN_OUTPUT_BYTES = 32 << 20
 MIN_ROWS_PER_CHANNEL = 64
+MIN_STEM_PIXELS = 1 << 20  # in a batch; below, the launches cost the host more than the GPU saves
 
 _AMPERE, _HOPPER = (8, 0), (9, 0)
+
+_growth: ContextVar[Fraction | None] = ContextVar("growth", default=None)
+
+
+@contextmanager
+def as_on_hopper(growth: Fraction) -> Iterator[None]:
+    """For a dry run: decide as on an H100, for a batch so many times as large."""
+    token = _growth.set(growth)
+    try:
+        yield
+    finally:
+        _growth.reset(token)
+
+
+def _grown(count: int) -> int:
+    return int(count * (_growth.get() or 1))
 
 
 def capability(device: torch.device) -> tuple[int, int]:
     """Zeros where the kernels cannot run."""
+    if _growth.get():
+        return _HOPPER
     if device.type != "cuda" or torch.version.hip:
         return 0, 0
     try:
@@ -41,6 +63,10 @@ def product_pays(device: torch.device, depth: int) -> bool:
     return depth % CHUNK == 0 and depth <= MAX_DEPTH and capability(device) == _HOPPER
 
 
+def stem_pays(device: torch.device, shape: Sequence[int]) -> bool:
+    return _grown(shape[0] * shape[2] * shape[3]) >= MIN_STEM_PIXELS and capability(device) == _HOPPER
+
+
 def can_run_gram(activation: Activation, has_other_terms: bool) -> bool:
     """Without a mask, backward computes the product again, and would need those terms too."""
     return activation == IDENTITY or activation.row.passes is not None or not has_other_terms
@@ -52,6 +78,6 @@ def gram_pays(device: torch.device, rows: int, channels: Sequence[int], filters:
         all(type(count) is int and product_pays(device, count) for count in channels)
         and max(channels) <= MAX_GRAM_CHANNELS
         and MIN_WIDENING * max(channels) <= filters <= MAX_GRAM_FILTERS
-        and 2 * rows * filters >= MIN_OUTPUT_BYTES
-        and rows >= MIN_ROWS_PER_CHANNEL * channels[0]
+        and 2 * _grown(rows) * filters >= MIN_OUTPUT_BYTES
+        and _grown(rows) >= MIN_ROWS_PER_CHANNEL * channels[0]
     )

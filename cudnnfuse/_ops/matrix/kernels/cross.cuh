@@ -28,19 +28,20 @@ __global__ void __launch_bounds__(kThreads, 1)
   Square totals[kSquares] = {}, latest[kSquares] = {};
   float column_sums[2][8] = {};
 
-  auto fill = [&](Stage<kSquares>& stage, int step) {
-    const u32 row = (first_step + step) * kSide;
-    UNROLL for (int i = 0; i < 2; ++i) io.left.copy_to(stage.left[i], row, top + i * kSide);
-    UNROLL for (int i = 0; i < kSquares; ++i) io.right.copy_to(stage.right[i], row, left + i * kSide);
+  u32 next_row = first_step * kSide;
+  auto fill = [&](Stage<kSquares>& stage) {
+    io.left.copy_to<2>(stage.left, next_row, top);
+    io.right.copy_to<kSquares>(stage.right, next_row, left);
+    next_row += kSide;
   };
-  auto begin = [&](Stage<kSquares>& stage, int) {
+  auto begin = [&](Stage<kSquares>& stage) {
     multiply<Element, Depth::kDown, Depth::kDown>(latest, stage.left[half], stage.right, false);
   };
-  auto end = [&](Stage<kSquares>& stage, int) {
+  auto end = [&](Stage<kSquares>& stage) {
     if (left == 0) UNROLL for (int i = 0; i < 2; ++i) {
-      const int row = Matrix::own_row(), at = Matrix::own_chunk();
+      const int row = own_row(), at = own_chunk();
       const Panel::Chunk upper = stage.left[i].chunk(row, at);
-      const Panel::Chunk lower = stage.left[i].chunk(row + Matrix::kRowsAtOnce, at);
+      const Panel::Chunk lower = stage.left[i].chunk(row + kRowsAtOnce, at);
       UNROLL for (int lane = 0; lane < 8; ++lane) {
         column_sums[i][lane] += Element::get(upper.words, lane) + Element::get(lower.words, lane);
       }
@@ -62,14 +63,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   }
   if (left != 0) return;
+  __syncthreads();  // the stages are free for other uses
   auto* shares = reinterpret_cast<float(*)[kTileRows]>(shared_memory());
   UNROLL for (int i = 0; i < 2; ++i) UNROLL for (int lane = 0; lane < 8; ++lane) {
-    shares[Matrix::own_row()][i * kSide + 8 * Matrix::own_chunk() + lane] = column_sums[i][lane];
+    shares[own_row()][i * kSide + 8 * own_chunk() + lane] = column_sums[i][lane];
   }
   __syncthreads();
   if (threadIdx.x < kTileRows && top + threadIdx.x < height) {
     float sum = 0.f;
-    UNROLL for (int row = 0; row < Matrix::kRowsAtOnce; ++row) sum += shares[row][threadIdx.x];
+    UNROLL for (int row = 0; row < kRowsAtOnce; ++row) sum += shares[row][threadIdx.x];
     result[height * width + top + threadIdx.x] = sum;
   }
 }

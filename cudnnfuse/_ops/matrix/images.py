@@ -3,53 +3,36 @@
 import torch
 from torch import Tensor
 
-from .._planning.problem import VECTOR_BYTES
-from .._runtime import Refusal
-from .._runtime.cuda.driver import Gpu
-from .._runtime.cuda.structs import CStruct
+from ..._planning.problem import VECTOR_BYTES
+from ..._runtime.cuda.structs import CStruct
 
 MATRIX = CStruct(
     "Matrix",
     **dict.fromkeys(("data", "pixel_bytes", "line_bytes", "image_bytes"), "Q"),
     **dict.fromkeys(("rows", "columns", "width", "height"), "I"),
+    run="H",
+    used="H",
+    run_bytes="I",
 )
-NO_MATRIX = (0,) * 8
+NO_MATRIX = (0,) * 11
 ELEMENTS = {torch.bfloat16: "BFloat16", torch.float16: "Float16"}
 
 CHUNK = 8  # elements; a matrix's columns come in whole chunks
-SIDE, PANEL_BYTES, TILE_ROWS, THREADS = 64, 8192, 128, 256
 MAX_ROWS = 2**31 - 1
-
-
-def squares_for(columns: int) -> int:
-    """The width of a tile."""
-    return 1 if columns <= SIDE else 2
-
-
-def stage_bytes(squares: int) -> int:
-    return (2 + squares) * PANEL_BYTES
-
-
-def check_shared_memory(gpu: Gpu, needed: int) -> None:
-    """Every GPU with the tensor-core instructions of sm_80 has 99 KB for a block."""
-    if needed > gpu.limits.shared_bytes:
-        raise Refusal(
-            f"its products need {needed} bytes of shared memory, and {gpu.name} has "
-            f"{gpu.limits.shared_bytes}"
-        )
 
 
 def pack_images(images: Tensor) -> tuple[int, ...]:
     batch, channels, height, width = images.shape
     rows = batch * height * width
     if images.is_contiguous(memory_format=torch.channels_last):
-        return images.data_ptr(), 2 * channels, 0, 0, rows, channels, 0, 0
+        return pack_dense(images.data_ptr(), rows, channels)
     image, _, line, pixel = images.stride()
-    return images.data_ptr(), 2 * pixel, 2 * line, 2 * image, rows, channels, width, height
+    steps = 2 * pixel, 2 * line, 2 * image
+    return images.data_ptr(), *steps, rows, channels, width, height, 0, 0, 0
 
 
 def pack_dense(address: int, rows: int, columns: int) -> tuple[int, ...]:
-    return address, 2 * columns, 0, 0, rows, columns, 0, 0
+    return address, 2 * columns, 0, 0, rows, columns, 0, 0, 0, 0, 0
 
 
 def aligned_dense(images: Tensor) -> Tensor:

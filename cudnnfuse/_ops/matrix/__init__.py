@@ -1,0 +1,1 @@
+"""Matrix products on the tensor cores, which the ops that hold a convolution share."""

@@ -1,0 +1,54 @@
+"""The launches of kernels/cross.cuh."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..._runtime.cuda.compiler import Variant
+from ..._runtime.cuda.driver import Grid
+from ..._runtime.cuda.structs import CStruct
+from .images import ELEMENTS, MATRIX
+from .launching import SIDE, THREADS, TILE_ROWS, Kernels, squares_for, stage_bytes
+
+_CROSS = CStruct("CrossOperands", workspace="Q", left=MATRIX.format, right=MATRIX.format, parts="Q")
+_PARTS = CStruct("PartsOperands", workspace="Q", parts="Q", totals="Q")
+
+_MIN_STAGES, _MAX_STAGES = 3, 8
+_MIN_STEPS = 4  # in a part; fewer would write more sums than they read rows
+
+
+class CrossLauncher:
+    """`left' * right` in fp32, of that height and width. After it, `left`'s column sums."""
+
+    def __init__(
+        self, kernels: Kernels, dtype: torch.dtype, rows: int, height: int, width: int
+    ) -> None:
+        squares = squares_for(width)
+        tiles, all_steps = -(-height // TILE_ROWS) * -(-width // (squares * SIDE)), -(-rows // SIDE)
+        steps = max(-(-all_steps // max(kernels.sms // tiles, 1)), _MIN_STEPS)
+        parts, fitting = (
+            -(-all_steps // steps),
+            kernels.gpu.limits.shared_bytes // stage_bytes(squares),
+        )
+        stages = min(max(fitting, _MIN_STAGES), _MAX_STAGES)
+
+        name = f"cross<{ELEMENTS[dtype]}, {squares}, {stages}>"
+        grid = Grid(parts * tiles, THREADS, stages * stage_bytes(squares))
+        self._multiply = kernels.launcher(
+            Variant("cross.cuh", name, _CROSS.checks), _CROSS, grid, [steps]
+        )
+        self._kernels, self._parts, self._floats = kernels, parts, height * (width + 1)
+        quads = self._floats // 4
+        variant, grid = (
+            Variant("cross.cuh", "add_parts", _PARTS.checks),
+            Grid(-(-8 * quads // THREADS), THREADS),
+        )
+        self._add = kernels.launcher(variant, _PARTS, grid, [parts, quads])
+        self.workspace_bytes = 4 * (parts + 1) * self._floats
+
+    def __call__(self, left: Sequence[int], right: Sequence[int]) -> Tensor:
+        parts, totals = map(self._kernels.floats, (self._parts * self._floats, self._floats))
+        self._multiply(*left, *right, parts.data_ptr())
+        self._add(parts.data_ptr(), totals.data_ptr())
+        return totals

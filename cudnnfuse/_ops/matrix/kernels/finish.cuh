@@ -1,0 +1,189 @@
+// What becomes of a tile of sums: a norm's scale and shift, the add, the activation or its
+// gradient, and the stores. A thread finishes eight channels of several rows.
+#pragma once
+#include "activation.cuh"
+#include "norm.cuh"
+#include "vector.cuh"
+
+// With value = sample_scale * norm(sums + addend), the result is:
+enum class Step {
+  kActivate,    // activation(value + residual), and the mask of its gate
+  kGate,        // sums + addend + residual, all gradients, where the mask lets them pass
+  kDerivative,  // the gradient addend + residual, times the activation's slope at norm(sums)
+};
+
+// What a kernel reads besides its products' operands. The host adds them up.
+enum Reads {
+  kAddend = 1,
+  kResidual = 2,
+  kWideResidual = 4,
+  kSpreadOut = 8,  // the residual is smaller than the result
+  kSampleScale = 16,
+};
+
+// The vectors may be null, and so may any result. Tensors are dense, and 16-bit unless called wide.
+struct Ends {
+  const void *addend, *residual;
+  const float* sample_scale;
+  u8* mask;
+  void *narrow, *wide;
+  void* scaled;  // backward's result times the norm's scale and the sample's
+  u32 height, width;
+  u32 spread;  // the residual has only every so many pixels, in both directions
+  float slope;
+
+  // The residual's row for one of the result's. Between its pixels it repeats them, or has none: -1.
+  DEVICE int residual_row(u32 row, bool repeats) const {
+    const u32 x = row % width, y = row / width % height, image = row / width / height;
+    const u32 across = (width + spread - 1) / spread, down = (height + spread - 1) / spread;
+    if (!repeats && (x % spread || y % spread)) return -1;
+    return (image * down + y / spread) * across + x / spread;
+  }
+};
+
+struct Scaling {
+  Norm norms[2];      // of the first product, and of the others; each frozen or given
+  const float* bias;  // added ahead of the first norm
+  float* scale;       // receives the first norm's
+};
+
+struct Affine {
+  float scale, shift;
+
+  static DEVICE Affine of(const Norm& norm, u32 channel, float bias) {
+    const Parameters own = norm.load(channel, true);
+    const float scale = norm.var ? own.weight / sqrtf(own.var + norm.eps) : own.weight;
+    return {scale, fmaf(bias - own.mean, scale, own.bias)};
+  }
+};
+
+// A block's columns, in shared memory. `shift` goes with the first product, `offset` with the rest.
+template <int kColumns>
+struct alignas(16) Coefficients {
+  float scale[kColumns], shift[kColumns], offset[kColumns], ratio[kColumns];
+
+  // Products with different scales share one accumulator: the first is multiplied by the ratio of
+  // the scales before the others are added. A second scale too small to count is raised off zero.
+  DEVICE void find(const Scaling& io, bool has_two, u32 left, u32 columns, bool publishes) {
+    const u32 at = threadIdx.x, channel = left + at;
+    if (at >= kColumns) return;
+    Affine first{}, second{};
+    if (channel < columns) {
+      first = Affine::of(io.norms[0], channel, io.bias ? io.bias[channel] : 0.f);
+      if (io.scale && publishes) io.scale[channel] = first.scale;
+      if (has_two) second = Affine::of(io.norms[1], channel, 0.f);
+    }
+    const float least = fabsf(first.scale) * 0x1p-60f;
+    const float last = fabsf(second.scale) < least ? least : second.scale;
+    scale[at] = has_two ? last : first.scale;
+    ratio[at] = last == 0.f ? first.scale * 0.f : first.scale / last;
+    shift[at] = first.shift;
+    offset[at] = second.shift;
+  }
+};
+
+// `kIsWeighed` says that the sums are of several products, and hold the sample's scale already.
+template <class OwnElement, Step kStep, class Activation, int kReads, bool kIsWeighed>
+struct Finisher {
+  using Element = OwnElement;
+  using Narrow = Vector<Element, 8>;
+  using Quad = Vector<Float32, 4>;
+  static constexpr bool kIsGated = requires { Activation::passes(0.f); };
+  static constexpr bool kReadsMask = kIsGated && kStep == Step::kGate;
+  static constexpr bool kIsWide = kReads & kWideResidual, kHasAddend = kReads & kAddend;
+  static constexpr int kColumnsOfLine = kIsWide ? 32 : 64;  // in a line of the cache
+
+  // What a thread reads of one row.
+  struct Inputs {
+    Narrow addend, residual;
+    Quad wide_residual[2];
+    u32 mask;
+    float sample_scale;
+  };
+
+  const Ends& ends;
+  const u32 columns, column;
+
+  DEVICE u64 vector_at(u32 row) const { return u64(row) * (columns / 8) + column / 8; }
+
+  DEVICE int residual_row(u32 row) const {
+    if (!(kReads & (kResidual | kWideResidual))) return -1;
+    return kReads & kSpreadOut ? ends.residual_row(row, kStep == Step::kActivate) : row & 0x7fffffff;
+  }
+
+  DEVICE float scale_of(u32 row) const {
+    return kReads & kSampleScale ? ends.sample_scale[row / (ends.height * ends.width)] : 1.f;
+  }
+
+  DEVICE void prefetch(u32 row) const {
+    if (kHasAddend) prefetch_to_l2(Narrow::address(ends.addend, vector_at(row)));
+    if (kReadsMask) prefetch_to_l2(ends.mask + vector_at(row));
+    if (const int from = residual_row(row); from >= 0) {
+      prefetch_to_l2(Narrow::address(ends.residual, vector_at(from) << kIsWide));
+    }
+  }
+
+  DEVICE Inputs load(u32 row) const {
+    const CachePolicy once = CachePolicy::keep_if(false);
+    Inputs in{};
+    if (kHasAddend) in.addend = Narrow::load(ends.addend, vector_at(row), once);
+    if (const int from = residual_row(row); from >= 0) {
+      if (!kIsWide) in.residual = Narrow::load(ends.residual, vector_at(from), once);
+      if (kIsWide) UNROLL for (int half = 0; half < 2; ++half) {
+        in.wide_residual[half] =
+            Quad::load_shared_by_neighbours(ends.residual, 2 * vector_at(from) + half);
+      }
+    }
+    if (kReadsMask) in.mask = ends.mask[vector_at(row)];
+    in.sample_scale = scale_of(row);
+    return in;
+  }
+
+  // `own` is the thread's first column among the block's.
+  template <int kColumns>
+  DEVICE void finish(u32 row, float (&values)[8], const Inputs& in,
+                     const Coefficients<kColumns>& shared, u32 own) const {
+    float scale[8], shift[8], offset[8];
+    read(scale, shared.scale + own), read(shift, shared.shift + own), read(offset, shared.offset + own);
+    const float weight = kReads & kSampleScale ? in.sample_scale : 1.f;
+    u32 bits = 0;
+    UNROLL for (int lane = 0; lane < 8; ++lane) {
+      float& value = values[lane];
+      // Adding -0 changes nothing, so the compiler drops it.
+      const float addend = kHasAddend ? in.addend[lane] : -0.f;
+      const float residual = kIsWide              ? in.wide_residual[lane / 4][lane % 4]
+                             : kReads & kResidual ? in.residual[lane]
+                                                  : -0.f;
+      if constexpr (kStep == Step::kActivate) {
+        value = kIsWeighed
+                    ? fmaf(value, scale[lane], fmaf(weight, shift[lane], offset[lane]))
+                    : fmaf(fmaf(value + addend, scale[lane], shift[lane]), weight, residual);
+        if constexpr (kIsGated) bits += Activation::passes(value) ? 1 << lane : 0;
+        value = Activation::apply(value, ends.slope);
+      } else if constexpr (kStep == Step::kGate) {
+        value += addend + residual;
+        if constexpr (kIsGated) value = Activation::gate(value, in.mask >> lane & 1, ends.slope);
+      } else {
+        const float seen = fmaf(value, scale[lane], shift[lane]);
+        value = Activation::gradient(addend + residual, seen, ends.slope);
+      }
+    }
+    const u64 at = vector_at(row);
+    const CachePolicy keep = CachePolicy::keep_if(true);
+    if (kStep == Step::kActivate && kIsGated && ends.mask) ends.mask[at] = u8(bits);
+    if (ends.narrow) Narrow::rounded(values).store(ends.narrow, at, keep);
+    if (ends.wide) {
+      Quad::rounded({values[0], values[1], values[2], values[3]}).store(ends.wide, 2 * at, keep);
+      Quad::rounded({values[4], values[5], values[6], values[7]}).store(ends.wide, 2 * at + 1, keep);
+    }
+    if (kStep == Step::kGate && ends.scaled) {
+      UNROLL for (int lane = 0; lane < 8; ++lane) values[lane] *= scale[lane] * weight;
+      Narrow::rounded(values).store(ends.scaled, at, keep);
+    }
+  }
+
+  static DEVICE void read(float (&values)[8], const float* from) {
+    const Quad low = reinterpret_cast<const Quad*>(from)[0], high = reinterpret_cast<const Quad*>(from)[1];
+    UNROLL for (int lane = 0; lane < 4; ++lane) values[lane] = low[lane], values[lane + 4] = high[lane];
+  }
+};

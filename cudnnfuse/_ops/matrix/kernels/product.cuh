@@ -1,0 +1,188 @@
+// A sum of up to three matrix products, finished before it leaves the chip.
+//
+// A block keeps its columns and walks down the rows, a tile of 128 at a time. Its copies run on into
+// the next tiles while it finishes one. Neighbouring blocks take the same rows, and find them in L2.
+#pragma once
+#include "finish.cuh"
+#include "matrix.cuh"
+
+struct ProductSize {
+  u32 rows, columns;
+};
+
+struct ProductOperands {
+  void* workspace;  // unused
+  Matrix lefts[3], rights[3];  // the right ones are dense
+  Scaling scaling;
+  Ends ends;
+};
+
+// The first of a block's tiles, and the distance to each next one.
+struct Walk {
+  u32 top, left, stride;
+
+  DEVICE Walk(ProductSize size, u32 columns) {
+    const u32 across = ceil_div(size.columns, columns);
+    top = blockIdx.x / across * kTileRows, left = blockIdx.x % across * columns;
+    stride = gridDim.x / across * kTileRows;
+  }
+};
+
+// Fills one stage after the other. Rows past the end repeat the last, as their results are dropped.
+template <int kProducts, Depth kRight, int kSquares>
+struct Feed {
+  const ProductOperands& io;
+  Walk walk;
+  u32 product = 0, depth = 0;
+  const u8* rows[kTileRows / kRowsAtOnce];
+
+  DEVICE void operator()(Stage<kSquares>& stage) {
+    const Matrix &left = io.lefts[product], &right = io.rights[product];
+    if (depth == 0) UNROLL for (int i = 0; i < 4; ++i) {
+      rows[i] = left.row(lesser(walk.top + i * kRowsAtOnce + own_row(), left.rows - 1));
+    }
+    const Matrix::Chunk chunk = left.chunk(depth);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      copy_async(&place(stage.left, i), rows[i] + chunk.offset, chunk.bytes);
+    }
+    constexpr bool kIsAcross = kRight == Depth::kAcross;
+    UNROLL for (int i = 0; i < 2 * kSquares; ++i) {
+      const u32 row = own_row() + (kIsAcross ? walk.left + i * kRowsAtOnce : depth + i % 2 * kRowsAtOnce);
+      const u32 column = 8 * own_chunk() + (kIsAcross ? depth : walk.left + i / 2 * kSide);
+      const bool exists = row < right.rows && column < right.columns;
+      copy_async(&place(stage.right, i), right.data + 2 * u64(row * right.columns + column),
+                 exists ? 16 : 0);
+    }
+    if ((depth += kSide) < left.columns) return;
+    depth = 0;
+    if (kProducts == 1 || ++product == kProducts) product = 0, walk.top += walk.stride;
+  }
+
+  static DEVICE Panel::Chunk& place(Panel* panels, int i) {
+    return panels[i / 2].chunk(i % 2 * kRowsAtOnce + own_row(), own_chunk());
+  }
+};
+
+// Where a warp trades eight rows of its sums, so that each thread gets eight neighbours. The
+// columns are permuted against bank conflicts, both ways.
+template <int kSquares>
+struct Exchange {
+  float values[8][kSquares * kSide];
+
+  DEVICE float* at(int row, int column) { return &values[row][column ^ row % 4 * 8 ^ column / 32 % 2 * 4]; }
+
+  DEVICE void put(const Square (&sums)[kSquares], int half) {
+    using Pair = Vector<Float32, 2>;
+    __syncwarp();
+    UNROLL for (int i = 0; i < kSquares; ++i) UNROLL for (int own = 2 * half; own < 32; own += 4) {
+      *reinterpret_cast<Pair*>(at(threadIdx.x % 32 / 4, i * kSide + Square::column(own))) =
+          Pair::rounded({sums[i].values[own], sums[i].values[own + 1]});
+    }
+    __syncwarp();
+  }
+
+  DEVICE void get(float (&results)[8], int row, int column) {
+    UNROLL for (int first = 0; first < 8; first += 4) {
+      const auto quad = *reinterpret_cast<Vector<Float32, 4>*>(at(row, column + first));
+      UNROLL for (int lane = 0; lane < 4; ++lane) results[first + lane] = quad[lane];
+    }
+  }
+};
+
+template <class Finisher, int kProducts, Depth kRight, int kSquares, int kStages, int kResident>
+__global__ void __launch_bounds__(kThreads, kResident)
+    product(const ProductSize size, const __grid_constant__ ProductOperands io) {
+  using Own = Stage<kSquares>;
+  constexpr int kColumns = kSquares * kSide, kAcross = kColumns / 8, kDown = 32 / kAcross;
+  constexpr int kOfHalf = 8 / kDown;  // a thread's rows among eight of its warp's
+
+  Own* stages = reinterpret_cast<Own*>(shared_memory());
+  auto& coefficients = *reinterpret_cast<Coefficients<kColumns>*>(stages + kStages);
+  const Walk walk(size, kColumns);
+  const u32 warp = threadIdx.x / 32, down = threadIdx.x % 32 / kAcross;
+  const u32 column = threadIdx.x % kAcross * 8;
+  const u32 own_rows = walk.left + column < size.columns ? size.rows : 0;
+  const Finisher finisher{io.ends, size.columns, walk.left + column};
+  const int first_steps = ceil_div(io.lefts[0].columns, kSide);
+  const int steps = first_steps + (kProducts - 1) * ceil_div(io.lefts[1].columns, kSide);
+
+  u32 top = walk.top;
+  int step = 0;
+  Square sums[kSquares] = {};
+
+  auto prefetch = [&](u32 first) {
+    constexpr int kLines = kColumns / Finisher::kColumnsOfLine;
+    UNROLL for (int at = threadIdx.x; at < kTileRows * kLines; at += kThreads) {
+      const u32 row = first + at / kLines, left = walk.left + at % kLines * Finisher::kColumnsOfLine;
+      if (row < size.rows && left < size.columns) Finisher{io.ends, size.columns, left}.prefetch(row);
+    }
+  };
+  auto rescale = [&] {
+    float weights[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      weights[i] = finisher.scale_of(lesser(top + warp / 4 * kSide + Square::row(2 * i), size.rows - 1));
+    }
+    UNROLL for (int i = 0; i < kSquares; ++i) UNROLL for (int at = 0; at < 32; ++at) {
+      sums[i].values[at] *= coefficients.ratio[i * kSide + Square::column(at)] * weights[at / 2 % 2];
+    }
+  };
+  auto begin = [&](Own& stage) {
+    if (kProducts > 1 && step == first_steps) rescale();
+    multiply<typename Finisher::Element, Depth::kAcross, kRight>(sums, stage.left[warp / 4], stage.right, true);
+    if (step == 0) prefetch(top + walk.stride);
+  };
+  auto end = [&](Own& stage) {
+    if (++step < steps) return await_products(sums);
+    auto row_of = [&](int i) { return top + 16 * warp + i * kDown + down; };
+    typename Finisher::Inputs inputs[2 * kOfHalf];
+    auto load = [&](int i) {
+      if (row_of(i) < own_rows) inputs[i] = finisher.load(row_of(i));
+    };
+    constexpr int kAhead = kResident == 1 ? 2 * kOfHalf : 2;  // rows that the registers hold
+    UNROLL for (int i = 0; i < kAhead; ++i) load(i);
+    await_products(sums);
+    __syncthreads();  // both warpgroups are done with the stage
+    auto& exchange = reinterpret_cast<Exchange<kSquares>*>(&stage)[warp];
+    UNROLL for (int i = 0; i < 2 * kOfHalf; ++i) {
+      if (i % kOfHalf == 0) exchange.put(sums, i / kOfHalf);
+      float values[8];
+      exchange.get(values, i % kOfHalf * kDown + down, column);
+      if (row_of(i) < own_rows) finisher.finish(row_of(i), values, inputs[i], coefficients, column);
+      if (i + kAhead < 2 * kOfHalf) load(i + kAhead);
+    }
+    UNROLL for (Square& square : sums) square = {};
+    step = 0, top += walk.stride;
+  };
+
+  prefetch(top);
+  coefficients.find(io.scaling, kProducts > 1, walk.left, size.columns, top == 0);
+  pipeline<kStages>(stages, steps * ceil_div(size.rows - top, walk.stride),
+                    Feed<kProducts, kRight, kSquares>{io, walk}, begin, end);
+}
+
+// The same steps on a convolution's stored output. A block takes one tile.
+template <class Finisher, int kSquares>
+__global__ void __launch_bounds__(kThreads, 2)
+    no_product(const ProductSize size, const __grid_constant__ ProductOperands io) {
+  constexpr int kColumns = kSquares * kSide, kAcross = kColumns / 8, kDown = kThreads / kAcross;
+  constexpr int kBatch = 4;  // rows whose loads are in flight together
+
+  auto& coefficients = *reinterpret_cast<Coefficients<kColumns>*>(shared_memory());
+  const Walk walk(size, kColumns);
+  const u32 column = threadIdx.x % kAcross * 8;
+  const u32 own_rows = walk.left + column < size.columns ? size.rows : 0;
+  const Finisher finisher{io.ends, size.columns, walk.left + column};
+  coefficients.find(io.scaling, false, walk.left, size.columns, walk.top == 0);
+  __syncthreads();
+  ROLLED for (u32 down = threadIdx.x / kAcross; down < kTileRows; down += kBatch * kDown) {
+    typename Finisher::Inputs inputs[kBatch];
+    auto row_of = [&](int i) { return walk.top + down + i * kDown; };
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      if (row_of(i) < own_rows) inputs[i] = finisher.load(row_of(i));
+    }
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      float values[8] = {};
+      if (row_of(i) < own_rows) finisher.finish(row_of(i), values, inputs[i], coefficients, column);
+    }
+  }
+}

@@ -1,0 +1,52 @@
+"""The tiles of kernels/matrix.cuh, and the kernels of one plan."""
+
+from collections.abc import Sequence
+from struct import pack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._planning import Problem
+from ..._runtime import BuildOptions, Plan, Refusal
+from ..._runtime.cuda import driver
+from ..._runtime.cuda.compiler import Variant
+from ..._runtime.cuda.driver import Grid, Launch
+from ..._runtime.cuda.structs import CStruct
+from ..._runtime.plan import Run
+
+SIDE, PANEL_BYTES, TILE_ROWS, THREADS = 64, 8192, 128, 256
+
+
+def squares_for(columns: int) -> int:
+    """The width of a tile."""
+    return 1 if columns <= SIDE else 2
+
+
+def stage_bytes(squares: int) -> int:
+    return (2 + squares) * PANEL_BYTES
+
+
+class Kernels:
+    """Loads a plan's kernels, and knows whether they all came from the disk."""
+
+    def __init__(self, problem: Problem[Any], options: BuildOptions) -> None:
+        self.gpu, self._purpose, self._from_disk = driver.gpu(problem.device), str(problem), True
+        self.sms = max(self.gpu.limits.sms - options.spare_sms, 1)
+
+    def launcher(
+        self, variant: Variant, operands: CStruct, grid: Grid, size: Sequence[int]
+    ) -> Launch:
+        if grid.shared_bytes > (most := self.gpu.limits.shared_bytes):
+            raise Refusal(
+                f"it needs {grid.shared_bytes} bytes of shared memory, and the GPU has {most}"
+            )
+        kernel = self.gpu.kernel(variant, self._purpose)
+        self._from_disk &= kernel.from_disk
+        return self.gpu.launcher(kernel, grid, [pack(f"{len(size)}I", *size)], operands.packer)
+
+    def floats(self, count: int) -> Tensor:
+        return self.gpu.empty((count,), (1,), torch.float32)
+
+    def plan(self, run: Run, workspace_bytes: int = 0) -> Plan[Run]:
+        return Plan(self.gpu.selected(run), workspace_bytes, self._from_disk)

@@ -1,0 +1,1 @@
+"""A convolution of stride 2 on one to four channels, on which cuDNN is slow."""

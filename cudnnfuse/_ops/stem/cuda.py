@@ -1,0 +1,73 @@
+"""The stem on the project's kernels."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._runtime import BuildOptions, Plan
+from ..._runtime.cuda.compiler import Variant
+from ..._runtime.cuda.driver import Grid
+from ..._runtime.cuda.structs import CStruct
+from ..matrix.cross import CrossLauncher
+from ..matrix.images import ELEMENTS, pack_dense, pack_images
+from ..matrix.launching import THREADS, Kernels
+from ..matrix.product import Ends, Product, ProductLauncher
+from .problem import CHANNELS, Convolve, StemBackward, StemForward, WeightGradient
+
+_STEPS = ("image_step", "channel_step", "line_step", "pixel_step")
+_PACK = CStruct("PackOperands", **dict.fromkeys(("workspace", "images", *_STEPS, "packed"), "Q"))
+
+
+def _windows(problem: StemForward | StemBackward) -> tuple[int, ...]:
+    """The packed images as a matrix with a row for each window, but for its address."""
+    batch, _, height, width = problem.output_shape
+    _, lines, pixels, _ = problem.packed_shape
+    pixel_bytes, taps = 2 * CHANNELS, problem.taps_shape
+    line_bytes = pixels * pixel_bytes
+    runs = taps[1] * CHANNELS, problem.window.size[1] * CHANNELS, line_bytes
+    steps = 2 * pixel_bytes, 2 * line_bytes, lines * line_bytes
+    return *steps, batch * height * width, math.prod(taps), width, height, *runs
+
+
+def forward(problem: StemForward, options: BuildOptions) -> Plan[Convolve]:
+    kernels, element = Kernels(problem, options), ELEMENTS[problem.dtype]
+    batch, lines, pixels, _ = shape = problem.packed_shape
+    pairs, strides = batch * lines * pixels // 2, torch.empty(shape, device="meta").stride()
+    name = f"pack<{'Float32' if problem.wide else element}, {element}>"
+    size = pairs, pixels // 2, lines, *problem.shape[1:], *problem.window.padding
+    grid = Grid(-(-pairs // THREADS), THREADS)
+    pack = kernels.launcher(Variant("pack.cuh", name, _PACK.checks), _PACK, grid, size)
+    product = ProductLauncher(kernels, Product(problem.output_shape, problem.dtype, 1))
+    windows, filling = (
+        _windows(problem),
+        (0, CHANNELS - problem.channels, 0, problem.window.size[1] % 2),
+    )
+
+    def run(images: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        packed = kernels.gpu.empty(shape, strides, problem.dtype)
+        pack(images.data_ptr(), *images.stride(), packed.data_ptr())
+        taps = F.pad(weight.movedim(1, -1), filling).clone(memory_format=torch.contiguous_format)
+        output, rights = (
+            product.new_result(problem.dtype),
+            pack_dense(taps.data_ptr(), *taps.flatten(1).shape),
+        )
+        product((packed.data_ptr(), *windows), rights, (), Ends(narrow=output))
+        return output, packed
+
+    return kernels.plan(run)
+
+
+def backward(problem: StemBackward, options: BuildOptions) -> Plan[WeightGradient]:
+    kernels, windows = Kernels(problem, options), _windows(problem)
+    filters, channels, _, width = problem.weight_shape
+    depth, rows = math.prod(problem.taps_shape), math.prod(problem.output_shape) // filters
+    cross = CrossLauncher(kernels, problem.dtype, rows, depth, filters)
+
+    def run(grad: Tensor, packed: Tensor) -> Tensor:
+        totals = cross((packed.data_ptr(), *windows), pack_images(grad))
+        taps = totals[: depth * filters].view(*problem.taps_shape, filters)[:, :width, :channels]
+        return taps.permute(3, 2, 0, 1).to(problem.dtype, memory_format=torch.channels_last)
+
+    return kernels.plan(run, cross.workspace_bytes)

@@ -1,0 +1,82 @@
+"""The problems of the ops that hold a convolution: in manifests, warmed up and tuned."""
+
+from functools import cache
+
+import pytest
+import torch
+
+import cudnnfuse
+from cudnnfuse._ops import Window
+from cudnnfuse._ops.stem.problem import StemForward
+from cudnnfuse._planning import Settings, prepare
+from cudnnfuse._planning.backends import sample_operands
+from torch.utils._pytree import tree_leaves
+from cudnnfuse._warmup.manifest import read_manifest
+from cudnnfuse._warmup.rows import problems_of
+from cudnnfuse._warmup.spelling import InputError
+from cudnnfuse._warmup.warm import warm
+from tests.ops.units.cases import FROZEN, GRAM, Case, Setup
+
+CPU = torch.device("cpu")
+STEM = StemForward(
+    (2, 3, 9, 8), torch.bfloat16, CPU, window=Window((3, 3), (2, 2), (1, 1), filters=8), wide=True
+)
+
+
+def problems_in(case):
+    setup = Setup(case)
+    with cudnnfuse.record() as plans:
+        setup.run(setup.fused, "cpu", case.dtype)
+    return [plan._problem for plan in plans]
+
+
+@cache
+def every_kind():
+    return [*(each for case in GRAM + FROZEN for each in problems_in(case)), STEM, STEM.backward()]
+
+
+def test_a_row_gives_its_problem_back():
+    for problem in every_kind():
+        assert problems_of(problem.fields(), CPU) == [problem]
+
+
+def test_a_manifest_opens_whole(tmp_path):
+    file = tmp_path / "units.toml"
+    cudnnfuse.save_manifest([prepare(problem, Settings()).info for problem in every_kind()], file)
+    assert set(read_manifest(file, CPU)) == set(every_kind())
+
+
+def test_sampled_operands_run():
+    for problem in every_kind():
+        results = prepare(problem, Settings()).run(*sample_operands(problem))
+        assert all(x.isfinite().all() for x in tree_leaves(results) if x is not None), problem
+
+
+@pytest.mark.parametrize(
+    ("op", "changes", "complaint"),
+    [
+        ("gram", {"filters": 12}, "filters: expected a multiple of 8"),
+        ("gram", {"shape": [2, 2048, 4, 4]}, "up to 1024 channels"),
+        ("gram", {"dtype": "float32"}, "bfloat16 or float16"),
+        ("stem", {"shape": [2, 5, 8, 8]}, "up to 4 channels"),
+        ("conv_norm_act", {"direction": "both"}, "needs a direction"),
+        ("conv_norm_act", {"activation": "silu"}, "has no mask"),
+        ("conv_norm_act", {"spread": 2}, "spread needs a residual"),
+        ("conv_norm_act", {"follower": 8}, "follower does not apply"),
+    ],
+)
+def test_a_wrong_row_names_its_cause(op, changes, complaint):
+    row = next(problem for problem in every_kind() if problem.op == op).fields()
+    with pytest.raises(InputError, match=complaint):
+        problems_of(row | changes, CPU)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("frozen", [False, True])
+def test_tuning_rejects_no_candidate(frozen, tmp_path, monkeypatch, fresh_plans):
+    monkeypatch.setenv("CUDNNFUSE_CACHE_DIR", str(tmp_path))
+    case = Case((8, 64, 14, 14), 256, frozen=frozen, residual=True, follower=64)
+    for problem in filter(lambda problem: problem.is_tunable, problems_in(case)):
+        warmed = warm(problem.replace(device=torch.device("cuda", 0)), tune=True)
+        assert not warmed.tuning.rejected
+        assert "tuned" in warmed.info.reason
