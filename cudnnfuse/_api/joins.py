@@ -20,6 +20,7 @@ from .._ops.maximum import passes as maximum
 from .._ops.maximum.problem import MaximumForward
 from .._ops.norm import reference
 from .._ops.norm.joined import NO_OUTLETS, JoinedOp, Outlets, joined_problem, step_vectors
+from .._ops.norm.parted import PartedOp
 from .._ops.norm.passes import describe
 from .._ops.norm.summed import SummedOp
 from .._ops.piece.passes import ConcatenateOp, Entry, joined_shape
@@ -74,10 +75,11 @@ def _fits(room: Tensor, piece: Tensor, shape: Sequence[int]) -> bool:
 def _branched(output: Tensor, pool: Window | None, outlets: Outlets) -> tuple[Tensor, ...]:
     if pool:
         return F.max_pool2d(output, *pool[:3]), output
-    return output, *(
+    views = tuple(
         output if count == output.shape[1] else output.narrow(1, first, count)
         for first, count in outlets.readers
     )
+    return views if outlets.is_parted else (output, *views)
 
 
 def _results(
@@ -109,7 +111,8 @@ def _results(
     source = None if residual is None else plain.epilogue.residual
     epilogue = Epilogue(source, activation, pool).with_steps(steps)
     problem = _joined_problem(plain, epilogue, outlets, 0 if room is None else room.shape[1])
-    op = JoinedOp(problem, current_settings(), norms, outlets, undisturbed, is_plain)
+    kind = PartedOp if outlets.is_parted else JoinedOp
+    op = kind(problem, current_settings(), norms, outlets, undisturbed, is_plain)
     return run(op, (*op.operands(input, addend), *step_vectors(steps, input), room))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._ops import IDENTITY, RELU
 from .._ops.layout import fits_both_formats
-from .._ops.levels.problem import MOST_TERMS, LevelsBackward, LevelsForward, Term
+from .._ops.levels.problem import MOST_TERMS, LevelsForward, Term
 from .._ops.maps.problem import MAX_ROWS
 from .._ops.maximum.problem import MaximumForward
 from .._ops.piece.problem import FACTORS, PieceBackward, PieceForward
@@ -71,7 +71,7 @@ def _take_levels(table: Table, op: str, direction: str, data: Data) -> list[Prob
     has_wide = wide or any(term.wide for term in terms)
     require(not has_wide or data.dtype.itemsize == 2, "wide needs a dtype of 16 bits")
     if direction == "backward":
-        return [LevelsBackward(**forward.values() | {"terms": (term,)}) for term in terms]
+        return list(map(forward.backward, terms))
     return [forward, *forward.backwards.values()]
 
 

@@ -7,7 +7,7 @@ from .._ops import Epilogue, Window
 from .._ops.epilogue import PRELU
 from .._ops.epilogue.description import MAX_WINDOW_PLACES
 from .._ops.finalize.problem import FinalizeBackward, FinalizeForward
-from .._ops.norm.problem import MOST_PIECES, NormForward
+from .._ops.norm.problem import MOST_PARTS, MOST_PIECES, NormForward
 from .._ops.stats.problem import StatsBackward, StatsForward
 from .._planning import Problem
 from .spelling import parse_integer, words
@@ -36,6 +36,7 @@ KEYS = (
     "learned_slope",
     "adds_first",
     "pieces",
+    "parts",
     "cat",
 )
 
@@ -74,7 +75,8 @@ def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Proble
     forward = NormForward(
         *data, source=source, epilogue=epilogue, stage=stage, pieces=pieces, cat=cat
     )
-    forward = forward.replace(adds_first=table.take("adds_first", parse_boolean, False))
+    adds_first = table.take("adds_first", parse_boolean, False)
+    forward = forward.replace(adds_first=adds_first, parts=table.take("parts", parse_integer, 0))
     two_gradients = table.take("two_gradients", parse_boolean, False)
     if two_gradients:
         require(direction != "forward", "two_gradients does not apply to a forward pass")
@@ -111,6 +113,19 @@ def _check_joins(problem: NormForward, direction: str, two_gradients: bool) -> N
         require(
             is_alone and problem.stage == "whole" and problem.source != "given" and not problem.cat,
             "adds_first needs a whole batch norm, with at most an activation after it",
+        )
+    if problem.parts:
+        vectors = problem.channels // math.gcd(
+            problem.channels, problem.alignment // problem.dtype.itemsize
+        )
+        require(
+            1 < problem.parts <= min(MOST_PARTS, vectors),
+            f"parts must be from 2 to {MOST_PARTS}, each at least as wide as the alignment",
+        )
+        others = epilogue.adds, pool, problem.pieces, problem.adds_first, problem.cat, two_gradients
+        require(
+            problem.channels_last and not any(others),
+            "parts need channels_last, and no add, pool, pieces, cat or two_gradients",
         )
     if problem.cat:
         require(problem.pitched and direction != "backward", "cat needs a pitched forward pass")

@@ -82,6 +82,31 @@ def test_every_spelling_of_a_split():
     assert gradients_met(plans) == [3] * 4
 
 
+def parted(n, x):
+    left, right = n.a(x).relu().split([2, 6], 1)
+    return torch.cat([right.sin() * right, left], 1)
+
+
+def test_a_result_that_is_only_read_in_parts(target):
+    twins = Twins(Net(parted).to(target.device))
+    for batch in (4, 3):
+        plans = twins.check(sample((batch, *SHAPE[1:]), target.device))
+        target.assert_ran(plans)
+        assert patterns(plans) == patterns(plans, "backward") == {"bn+relu+split": 1}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(lambda n, x: [(y := n.a(x))[:, :6].sin(), y[:, 4:].sin()], id="overlapping"),
+        pytest.param(lambda n, x: [(y := n.a(x))[:, :2].sin(), y[:, 4:].sin()], id="a gap"),
+        pytest.param(lambda n, x: [(y := n.a(x))[:, :4].sin(), y[:, 4:]], id="returned"),
+    ],
+)
+def test_other_slices_are_torchs(body):
+    check(body, {"bn": 1})
+
+
 UPSAMPLINGS = [
     nn.Upsample(scale_factor=2),
     nn.UpsamplingNearest2d((6, 4)),
@@ -148,7 +173,7 @@ def joined_without_gradients(n, x):
         slice_is_changed_before,
         joined_without_gradients,
         pytest.param(lambda n, x: (y := n.a(x), torch.cat([y, x], 1)), id="returned"),
-        pytest.param(lambda n, x: torch.cat(n.a(x).chunk(2, 1)[::-1], 1), id="shuffled"),
+        pytest.param(lambda n, x: torch.cat(n.a(x).chunk(8, 1)[::-1], 1), id="shuffled"),
         pytest.param(lambda n, x: torch.cat([n.a(x)[:, :4], x], 1), id="a part"),
         pytest.param(lambda n, x: torch.cat([n.a(x), x], 0), id="the batch"),
         pytest.param(lambda n, x: torch.cat([n.a(x), x.contiguous()], 1), id="mixed formats"),
@@ -251,12 +276,13 @@ def everything(n, x):
     left, right = F.silu(n.b(small)).chunk(2, 1)
     grown = F.silu(n.c(small * right.repeat(1, 2, 1, 1))) + small
     joined = torch.cat([left, right, grown, n.conv(F.max_pool2d(small, 3, 1, 1))], 1)
-    summed = (x + F.interpolate(small, scale_factor=2)).relu()
+    summed = (parted(n, x) + F.interpolate(small, scale_factor=2)).relu()
     return torch.cat([y, F.interpolate(joined, scale_factor=2)], 1) * summed[:, :1]
 
 
 EVERYTHING = {
     **dict.fromkeys(("bn+silu+skip+maxpool+cat", "bn+silu+cat", "bn+silu+add+cat"), 1),
+    "bn+relu+split": 1,
     **dict.fromkeys(("upsample+cat", "bias+cat", "maxpool", "upsample+add+relu"), 1),
 }
 
@@ -273,7 +299,11 @@ def test_on_each_backend_as_the_sizes_change(target, training):
 def test_a_format_other_than_the_predicted_one(monkeypatch):
     for test in ("is_channels_last", "are_maps"):
         monkeypatch.setattr(joins, test, lambda tensor: False)
-    assert patterns(Twins(Net(everything)).check(sample(SHAPE))) == {"bn+silu": 2, "bn+silu+add": 1}
+    assert patterns(Twins(Net(everything)).check(sample(SHAPE))) == {
+        "bn+silu": 2,
+        "bn+silu+add": 1,
+        "bn+relu": 1,
+    }
 
 
 def test_a_result_that_gets_no_gradient():
@@ -325,7 +355,8 @@ def test_a_recomputation_under_a_dispatch_mode_saves_the_same():
 
 def test_explain_and_warmup(tmp_path):
     net, x, path = Net(everything), sample(SHAPE), tmp_path / "manifest.toml"
-    assert [row.pattern for row in cudnnfuse.explain(net, x).rows] == list(EVERYTHING)[:3]
+    first, *others, last = list(EVERYTHING)[:4]
+    assert [row.pattern for row in cudnnfuse.explain(net, x).rows] == [f"{first}, {last}", *others]
     plans = cudnnfuse.warmup(net, x)
     assert patterns(plans) == EVERYTHING
     cudnnfuse.save_manifest(plans, path)

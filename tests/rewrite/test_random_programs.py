@@ -32,6 +32,8 @@ JOINS = [
     ["n.narrow(torch.cat([n.conv({1}), {0}], 1))"],
     ["F.interpolate(F.max_pool2d({1}, 2), scale_factor=2)", "{1} + {0}"],
     ["{0}.add_(F.interpolate(F.max_pool2d({1}, 2), (4, 4)))", "{0} + {1}", "{0}.relu_()"],
+    ["torch.cat([part.sin() for part in {0}.split([2, 6], 1)], 1)"],
+    ["0 + {0}", "{0}.add_({1})", "{0}.add_(0)"],
     ["{0}.sin() + {1}", "n.c({0}).sin() + {0}"],
     ["{0}.cos().add_({1})", "F.silu(n.b({0}))"],
 ]

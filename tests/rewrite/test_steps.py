@@ -154,11 +154,29 @@ def test_other_adds_stay_apart(body, expected):
     check(body, expected)
 
 
-def test_sums_of_several_normalised_branches():
-    def body(n, x):
-        return F.relu(n.a(n.conv(x)) + n.b(x) + n.c(x.sin()))
+def branches_added_in_place(n, x):
+    identity, total = n.c(x), 0
+    total += n.a(n.conv(x))
+    total += n.b(x.sin())
+    total += 0
+    total += identity
+    return F.relu(total)
 
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(lambda n, x: F.relu(n.a(n.conv(x)) + n.b(x) + n.c(x.sin())), id="plus"),
+        pytest.param(lambda n, x: sum(bn(x) for bn in (n.a, n.b, n.c)).relu(), id="sum"),
+        branches_added_in_place,
+    ],
+)
+def test_sums_of_several_normalised_branches(body):
     check(body, {"bn+bn+add": 1, "bn+add+relu": 1})
+
+
+def test_an_added_zero_still_protects_what_backward_needs():
+    check(lambda n, x: ((n.a(x) + x).relu() + 0).mul_(2), {"bn+add+relu": 1})
 
 
 def prelu(count=CHANNELS):

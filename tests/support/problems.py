@@ -42,6 +42,7 @@ _JOINED = [
     ),
     _IMAGES.replace(epilogue=Epilogue(None, RELU, Window((2, 2), (2, 2), (0, 0))), pieces=1),
     _IMAGES.replace(adds_first=True),
+    _IMAGES.replace(parts=2),
 ]
 JOINED = [*_JOINED, *(each.backward() for each in _JOINED), _JOINED[2].backward().replace(pieces=2)]
 PIECES = [

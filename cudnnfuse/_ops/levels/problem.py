@@ -80,10 +80,11 @@ class LevelsForward(LevelsProblem[Add]):
     def backwards(self) -> dict[Term, "LevelsBackward"]:
         """A term whose gradient is the result's needs none."""
         return {
-            term: LevelsBackward(**self.values() | {"terms": (term,)})
-            for term in self.terms
-            if self.relu or term != self.result
+            term: self.backward(term) for term in self.terms if self.relu or term != self.result
         }
+
+    def backward(self, term: Term) -> "LevelsBackward":
+        return LevelsBackward(**self.replace(terms=(term,)).values())
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -18,7 +18,7 @@ from ..layout import gap_of, strides_of
 from ..operands import Norm
 from .geometry import Geometry, Schedule, divider
 from .problem import (
-    MOST_PIECES,
+    MOST_PARTS,
     NO_EXTRAS,
     Extras,
     Gradient,
@@ -90,7 +90,7 @@ def _extras_packer(problem: NormProblem[Any]) -> Callable[[Extras], Sequence[int
     if not problem.has_extras:
         return lambda extras: ()
     divisors = tiling_for(problem).rows // problem.shape[0], problem.shape[-1]
-    rest = [0] * 4 * (MOST_PIECES - problem.pieces)
+    rest = [0] * 4 * (MOST_PARTS - problem.pieces - problem.parts)
     rest += (number for divisor in divisors for number in (divisor, *divider(divisor)))
 
     def pack(extras: Extras) -> list[int]:

@@ -17,7 +17,7 @@ Either = NormProblem[Any]
 
 
 def graph(problem: Either) -> Graph:
-    if problem.pieces or problem.adds_first:
+    if problem.pieces or problem.parts or problem.adds_first:
         raise Refusal("its batch-norm graphs have one output, and take one gradient")
     epilogue = EpilogueNodes(problem.epilogue, problem.gate)
     is_backward = problem.direction == "backward"

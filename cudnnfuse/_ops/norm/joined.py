@@ -37,11 +37,13 @@ class Outlets(NamedTuple):
 
     The first is the output. Then comes one for each span of `readers`, or a pool's input. With a
     `place`, the first full-size result lies from that channel on in the *room* of a concatenation,
-    and the readers get a dense copy.
+    and the readers get a dense copy. If it `is_parted` there is no output, and the spans cut the
+    channels up in order.
     """
 
     readers: tuple[Span, ...] = ()
     place: int | None = None
+    is_parted: bool = False
 
     @property
     def copied(self) -> Span:
@@ -74,10 +76,21 @@ def _aligned_to(problem: P, offsets: Sequence[int]) -> P:
     return problem.replace(alignment=bits & -bits)
 
 
+def aligned_to_pieces(problem: P, pieces: Sequence[Piece]) -> P:
+    for tensor, first in pieces:
+        edges = first, tensor.shape[1], gap_of(tensor.shape, tensor.stride()) or 0
+        offsets = [edge * tensor.itemsize for edge in edges]
+        problem = _aligned_to(problem, [tensor.data_ptr(), *offsets])
+    return problem
+
+
 def joined_problem(
     plain: NormForward, epilogue: Epilogue, outlets: Outlets, room_channels: int
 ) -> NormForward:
     """From the problem of the same tensors with no steps and one result."""
+    if outlets.is_parted:
+        problem = plain.replace(epilogue=epilogue, parts=len(outlets.readers))
+        return _aligned_to(problem, [sum(span) * plain.dtype.itemsize for span in outlets.readers])
     in_room = outlets.place is not None
     copies = in_room and bool(outlets.readers)
     pieces = int(copies or epilogue.pool is not None)
@@ -193,12 +206,7 @@ class JoinedOp(NormOp):
     def _placed_backward(self, grads: Tensors, saved: Tensors) -> NormBackward:
         problem = self.dense_backward()
         whole, *_, extras = self._plan_operands(problem, grads, saved)
-        problem = placed(problem, *whole, *saved[1:4])
-        for tensor, first in extras.pieces:
-            edges = first, tensor.shape[1], gap_of(tensor.shape, tensor.stride()) or 0
-            offsets = [edge * tensor.itemsize for edge in edges]
-            problem = _aligned_to(problem, [tensor.data_ptr(), *offsets])
-        return problem
+        return aligned_to_pieces(placed(problem, *whole, *saved[1:4]), extras.pieces)
 
     def _fitted(self, grads: Sequence[Tensor], saved: Tensors) -> tuple[list[Tensor], Tensors]:
         problem, (*others, scale, slopes) = self.problem, saved

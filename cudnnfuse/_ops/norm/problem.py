@@ -20,6 +20,7 @@ Stage = Literal["whole", "sums", "apply"]
 
 
 MOST_PIECES = 2
+MOST_PARTS = 4
 
 
 class Piece(NamedTuple):
@@ -88,6 +89,9 @@ class NormProblem(Problem[Run]):
     # Forward normalises the sum of its input and a tensor in the residual's place, and writes that
     # sum too. Backward takes the sum as its input, and adds a gradient to the one that it finds.
     adds_first: bool = False
+    # The result, or its gradient, exists only as so many pieces, which cut its channels up in
+    # order. A plan takes the first in the place of the whole too, and ignores it there.
+    parts: int = 0
 
     @property
     def op(self) -> str:
@@ -99,7 +103,7 @@ class NormProblem(Problem[Run]):
         norms[1:1] = ["mul"] * self.epilogue.sample_scale
         words = ["add"] * self.adds_first + norms + self.epilogue.words()
         words[-1:-1] = ["skip"] * self.skips_pool
-        return "+".join(words)
+        return "+".join(words + ["split"] * (self.parts > 0))
 
     @property
     def skips_pool(self) -> bool:
@@ -108,7 +112,7 @@ class NormProblem(Problem[Run]):
 
     @property
     def has_extras(self) -> bool:
-        return self.epilogue.has_steps or self.pieces > 0 or self.adds_first
+        return self.epilogue.has_steps or self.pieces + self.parts > 0 or self.adds_first
 
     @cached_property
     def output_shape(self) -> tuple[int, ...]:
@@ -149,13 +153,14 @@ class NormProblem(Problem[Run]):
     def own_fields(self) -> Fields:
         frozen = {"statistics": "running"} if self.source == "running" else {}
         stage = {} if self.stage == "whole" else {"stage": self.stage}
-        pieces = {"pieces": self.pieces} if self.pieces else {}
-        adds_first = {"adds_first": True} if self.adds_first else {}
-        return self.epilogue.fields() | frozen | stage | pieces | adds_first
+        joins = {key: getattr(self, key) for key in ("pieces", "adds_first", "parts")}
+        joins = {key: value for key, value in joins.items() if value}
+        return self.epilogue.fields() | frozen | stage | joins
 
     def remarks(self) -> list[str]:
         stage = [f"{self.stage} alone"] * (self.stage != "whole")
         pieces = [f"{self.pieces} more in pieces"] * (self.pieces > 0)
+        pieces += [f"in {self.parts} parts"] * (self.parts > 0)
         return ["frozen"] * ("running" in self.sources) + stage + pieces + super().remarks()
 
 

@@ -1,5 +1,6 @@
 """The norm in torch operations: for CPU tensors, fp64, empty batches and higher derivatives."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -143,7 +144,10 @@ def _normalize(
         if not problem.skips_pool:
             layout.winners(reserve).copy_(winners)
         layout.places(reserve).copy_(places)
-    output = (new_tensor(problem, problem.output_shape) if out is None else out).copy_(result)
+    if problem.parts:
+        output = extras.pieces[0].tensor
+    else:
+        output = (new_tensor(problem, problem.output_shape) if out is None else out).copy_(result)
     for update in updates:
         running.update(*update)
     return output, reserve
@@ -178,7 +182,9 @@ def gradient(
     grad = widened(grads[0] + grads[1] if problem.two_gradients else grads[0])
     if pool:
         grad = encodings.unpool(grad, layout.places(reserve), input, pool)
-    if extras.pieces:
+    if problem.parts:
+        grad = widened(torch.cat([part.tensor for part in extras.pieces], 1))
+    elif extras.pieces:
         grad = widened(sum(map(partial(_padded, problem), extras.pieces), grad).to(problem.dtype))
     arrived, slope_grads = grad, []
     if problem.gate == "mask":
@@ -253,7 +259,7 @@ def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
     extras = Extras(
         halves + 0.5 if epilogue.sample_scale else None,
         sampler.vector() if epilogue.learned_slope else None,
-        tuple(Piece(sampler.data(problem.shape)) for _ in range(problem.pieces)),
+        _sample_pieces(problem, sampler),
         new_tensor(problem, problem.shape).copy_(residual) if problem.adds_first else None,
     )
     rest = [extras] * problem.has_extras
@@ -266,6 +272,7 @@ def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
     weights = [sampler.positive_vector() for _ in norms]
     given = tuple(Norm("given", weight, torch.full_like(weight, 1 / 256)) for weight in weights)
     values = {key: value for key, value in problem.values().items() if key != "two_gradients"}
+    values["parts"] = 0
     out = sampler.data(problem.output_shape)
     operands = input, None if problem.adds_first else residual, given, Extras(*extras[:2])
     output, reserve = _normalize(NormForward(**values), *operands, out=out)
@@ -279,3 +286,12 @@ def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
         sampler.vector(2 * len(norms)) if problem.stage == "apply" else None,
         *rest,
     )
+
+
+def _sample_pieces(problem: NormForward | NormBackward, sampler: Sampler) -> tuple[Piece, ...]:
+    if not problem.parts:
+        return tuple(Piece(sampler.data(problem.shape)) for _ in range(problem.pieces))
+    step = math.gcd(problem.channels, problem.alignment // problem.dtype.itemsize)
+    starts = [at * step for at in range(problem.parts)]
+    parts = sampler.data(problem.shape).tensor_split(starts[1:], 1)
+    return tuple(map(Piece, parts, starts))

@@ -49,7 +49,8 @@ def _channels_last(problem: NormProblem[Any], lanes: int, plane: int) -> Tiling 
         return Tiling("Columns", lanes, channels // lanes, rows, slice_unit=unit)
     fold = lanes // math.gcd(channels, lanes)
     needs_own_rows = problem.epilogue.pool or problem.pitched or problem.epilogue.sample_scale
-    if needs_own_rows or problem.pieces or rows % fold or channels > _MOST_FOLDED_CHANNELS:
+    has_pieces = problem.pieces or problem.parts
+    if needs_own_rows or has_pieces or rows % fold or channels > _MOST_FOLDED_CHANNELS:
         return None
     return Tiling("Interleaved", lanes, fold * channels // lanes, rows // fold, 1, fold, channels)
 

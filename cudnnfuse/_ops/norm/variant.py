@@ -10,7 +10,7 @@ from ..._runtime.cuda.structs import CStruct
 from ..cuda import NORM
 from ..epilogue.description import BRANCHES
 from .geometry import COEFFICIENTS, GEOMETRY
-from .problem import MOST_PIECES, NormBackward
+from .problem import MOST_PARTS, NormBackward
 from .tiling import MOST_THREADS
 from .work import Work
 
@@ -26,7 +26,7 @@ EXTRAS = CStruct(
     sample_scale="Q",
     slopes="Q",
     total="Q",
-    pieces=MOST_PIECES * PIECE.format,
+    pieces=MOST_PARTS * PIECE.format,
     sample_rows=DIVISOR.format,
     line_rows=DIVISOR.format,
 )
@@ -75,6 +75,7 @@ def variant_for(work: Work) -> Variant:
     largest = max(problem.numel, math.prod(problem.output_shape))
     indexed_together = 1 if tiling.kind == "OddPlanes" else tiling.lanes
     two_gradients = isinstance(problem, NormBackward) and problem.two_gradients
+    joins = problem.pieces, problem.adds_first, problem.parts
     arguments = (
         ELEMENTS[problem.dtype],
         str(tiling.lanes),
@@ -85,8 +86,7 @@ def variant_for(work: Work) -> Variant:
         f"Stage::k{problem.stage.title()}",
         str(two_gradients and not problem.epilogue.pool).lower(),
         str(problem.pitched).lower(),
-        *[str(problem.pieces)] * (problem.pieces > 0 or problem.adds_first),
-        *["true"] * problem.adds_first,
+        *(f"{number:d}" for number in joins if any(joins)),
     )
     structs = GEOMETRY, NORM, IMAGE, PIECE, DIVISOR, EXTRAS, OPERANDS[direction]
     checks = "".join(each.checks for each in structs)

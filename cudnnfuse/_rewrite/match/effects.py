@@ -194,7 +194,9 @@ def is_private(tensor: Node) -> bool:
     """True if the graph made the tensor for its one user, so that no one else sees it change."""
     if len(tensor.users) != 1 or not tensor.op.startswith("call_"):
         return False
+    if calls.is_call(tensor):  # its result is new, though it may stand for an add in place
+        return True
     if not may_alias(tensor.all_input_nodes, [tensor]):
-        return calls.is_call(tensor) or not _is_opaque(tensor)
+        return not _is_opaque(tensor)
     original = spellings.overwritten(tensor)
     return original is not None and is_private(original)

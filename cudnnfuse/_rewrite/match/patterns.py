@@ -25,6 +25,7 @@ def fuse_patterns(graph: Graph) -> None:
     """Rewrite the graph in place."""
     effects.note_hidden_aliases(graph)
     _follow_in_place_operations(graph)
+    _drop_added_zeros(graph)
     for node in [node for node in graph.nodes if spellings.is_batch_norm(node)]:
         if why := _reason_to_leave(node):
             node.meta[_REASON] = why
@@ -70,6 +71,21 @@ def _follow_in_place_operations(graph: Graph) -> None:
         ):
             for user in [user for user in operand.users if order[user] > index]:
                 user.replace_input_with(operand, node)
+
+
+def _drop_added_zeros(graph: Graph) -> None:
+    """Only after a norm or an add: any other step may save its result, which the sum protects."""
+    for node in list(graph.nodes):
+        if (
+            (operand := spellings.added_to_zero(node))
+            and (spellings.is_batch_norm(operand) or spellings.addends(operand))
+            and effects.is_private(operand)
+            and example(operand).is_floating_point()
+            and example(operand).requires_grad == example(node).requires_grad
+            and str(example(operand).stride()) == str(example(node).stride())
+        ):
+            node.replace_all_uses_with(operand)
+            graph.erase_node(node)
 
 
 def _reason_to_leave(node: Node) -> str | None:

@@ -153,6 +153,14 @@ def addends(node: Node) -> tuple[Node, Node] | None:
     return (left, right) if is_plain_sum else None
 
 
+def added_to_zero(node: Node) -> Node | None:
+    """As in `sum(branches)`, or for a branch that a block lacks."""
+    if _target(node) not in (*_ADDS, *_ADDS_IN_PLACE) or node.kwargs or len(node.args) != 2:
+        return None
+    zeros = [each for each in node.args if type(each) is int and each == 0]
+    return node.all_input_nodes[0] if len(zeros) == 1 and node.all_input_nodes else None
+
+
 def are_alike(left: Node, right: Node) -> bool:
     """True if their sum needs no broadcast and no promotion."""
     return have_one_shape(left, right) and example(left).dtype == example(right).dtype

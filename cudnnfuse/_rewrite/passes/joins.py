@@ -14,7 +14,8 @@ from torch.fx import Graph, Node
 from ..._api import joins, routing
 from ..._ops import Window
 from ..._ops.norm.joined import Outlets, Span
-from ..._ops.norm.problem import MOST_PIECES
+from ..._ops.norm.problem import MOST_PARTS, MOST_PIECES
+from ..._planning.problem import VECTOR_BYTES
 from ..dynamo import checkpoint_context_fn, example, set_example
 from ..match import effects, readers, spellings
 from ..match.calls import Call
@@ -49,6 +50,7 @@ class _Branching(NamedTuple):
     results: list[_Result]
     place: _Place | None = None
     pool: Window | None = None
+    is_parted: bool = False
 
 
 def join(graph: Graph, lowered: dict[Node, Call]) -> None:
@@ -122,6 +124,9 @@ class _Planner:
             and len(results := _shared_out(uses, 1 + MOST_PIECES)) > 2
         ):
             return _Branching(results)
+        parts = sorted(_shared_out(uses, 0), key=lambda result: result.span)
+        if _can_part(node, call, [span for span, _ in parts]):
+            return _Branching(parts, is_parted=True)
         return None
 
     def _place(
@@ -150,6 +155,17 @@ class _Planner:
         return window if is_fused else None
 
 
+def _can_part(node: Node, call: Call, spans: list[Span]) -> bool:
+    """Parts that end off the boundary of a half vector would slow the whole pass down."""
+    value, ends = _value_of(node), list(map(sum, spans))
+    return (
+        call.residual is call.post_add is None
+        and 1 < len(spans) <= MOST_PARTS
+        and [0, *ends] == [*(first for first, _ in spans), value.shape[1]]
+        and all(end * value.itemsize % (VECTOR_BYTES // 2) == 0 for end in ends)
+    )
+
+
 def _shared_out(uses: list[_Use], most: int) -> list[_Result]:
     """A result for each span, and up to `most` in all, so that fewer gradients meet in autograd."""
     by_span: dict[Span, list[_Use]] = defaultdict(list)
@@ -169,7 +185,7 @@ def _sends_gradient(use: _Use) -> bool:
 
 
 def _rewire(node: Node, call: Call, views: readers.Views, branching: _Branching) -> None:
-    graph, (results, place, pool), replaced = node.graph, branching, list(views.steps)
+    graph, (results, place, pool, is_parted), replaced = node.graph, branching, list(views.steps)
     with graph.inserting_before(node.next):
         items = [graph.call_function(operator.getitem, (node, at)) for at in range(len(results))]
     room, first_channel = None, None
@@ -187,7 +203,8 @@ def _rewire(node: Node, call: Call, views: readers.Views, branching: _Branching)
     for step in reversed(replaced):
         pieces.hand_over_end(step, step.prev)
         graph.erase_node(step)
-    outlets = Outlets(() if pool else tuple(span for span, _ in results[1:]), first_channel)
+    spans = tuple(span for span, _ in (results if is_parted else results[1:]))
+    outlets = Outlets(() if pool else spans, first_channel, is_parted)
     undisturbed, steps = node.args[6], node.args[7] if call.has_steps else call.steps
     node.target = joins.normalize
     node.args = *node.args[:4], pool, False, undisturbed, steps, outlets, room

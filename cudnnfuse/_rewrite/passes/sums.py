@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
 from torch.fx import Node
 
@@ -24,8 +25,9 @@ def take_sum(node: Node, call: Call, is_near: Callable[[Node, Node], bool]) -> N
     if min(add.users) is not node or not is_near(add, node):
         return
     graph, twin = node.graph, node.args[5]
+    arguments: Any = *addends, norm, call.activation, twin
     with graph.inserting_before(node):
-        both = graph.call_function(joins.normalize_sum, (*addends, norm, call.activation, twin))
+        both = graph.call_function(joins.normalize_sum, arguments)
         total = graph.call_function(operator.getitem, (both, 0))
     set_example(total, example(add))
     node.target, node.args = operator.getitem, (both, 1)

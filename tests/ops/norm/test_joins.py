@@ -73,6 +73,7 @@ QUICK = [
     Join("bn+silu+add+cat", readers=(WHOLE, (16, 16)), place=8),
     Join("bn+relu+skip+maxpool+cat", place=0),
     Join("bn+prelu"),
+    Join("bn+relu+split", readers=((0, 8), (8, 16), (24, 8))),
 ]
 OTHERS = [
     Join("bn+mul"),
@@ -91,6 +92,7 @@ OTHERS = [
     Join("bn+bn+add+relu+cat", readers=(WHOLE,), place=8),
     Join("bn+silu+skip+maxpool", window=(3, 2)),
     Join("bn+relu+skip+maxpool+cat", place=8, training=False, dtype=torch.float32),
+    Join("bn+mul+silu+split", readers=((0, 2), (2, 6), (8, 4), (12, 20)), training=False),
     Join("bn+add+prelu", twin=True),
     Join("bn+prelu+add", shape=(8, 35, 5, 7), training=False),
     Join("bn+prelu", shape=(5, 6, 20, 16), channels_last=False),
@@ -110,7 +112,8 @@ def stock_results(join, norms, tensors, scale, slopes):
     if "maxpool" in join.words:
         pooled, index = F.max_pool2d(full, join.window, return_indices=True)
         return [pooled, full], [safe.flatten(2).gather(2, index.flatten(2)).view_as(index), safe]
-    spans = [(0, join.shape[1])] * (1 + join.twin) + list(join.readers)
+    wholes = 1 + join.twin - ("split" in join.words)
+    spans = [(0, join.shape[1])] * wholes + list(join.readers)
     return [[each.narrow(1, *span) for span in spans] for each in (full, safe)]
 
 
@@ -133,8 +136,9 @@ def check(join, target):
     leaves = [*tensors, *([] if slopes is None else [slopes])]
     wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
     expected, safe = stock_results(join, stock, wide, scale, None if slopes is None else wide[-1])
+    gap = 8 * (room is not None or "split" in join.words)
     # Quarters, whose sums need no rounding. Those that a concatenation sends are slices.
-    grads = [join.sample(device, each.shape, 8 * (room is not None)) for each in expected]
+    grads = [join.sample(device, each.shape, gap) for each in expected]
     grads = [grad.mul_(4).round_().div_(4).mul_(ok) for grad, ok in zip(grads, safe, strict=True)]
     torch.autograd.backward(expected, [grad.double() for grad in grads])
 
@@ -142,7 +146,8 @@ def check(join, target):
     residual, post_add = (None, addend) if join.adds_late else (addend, None)
     activation = parse_activation(join.activation) if slopes is None else PRELU
     pool = Window(join.window, join.window, (0, 0)) if "maxpool" in join.words else None
-    outlets = Outlets(join.readers, join.place) if join.readers or pool else None
+    outlets = Outlets(join.readers, join.place, "split" in join.words)
+    outlets = outlets if join.readers or pool else None
     call = tensors[0], residual, tuple(map(read_norm, modules)), activation, pool, join.twin, False
     with cudnnfuse.record() as ran:
         results = joins.normalize(*call, Steps(scale, post_add, slopes), outlets, room)

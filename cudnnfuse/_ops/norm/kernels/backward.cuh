@@ -138,7 +138,8 @@ class Backward {
     ROLLED for (int step = 0; step < lesser(g.prefetch_steps, next.own_steps); ++step) {
       const Index row = next.template row_at<Index>(g, step);
       prefetch_to_l2(Vec::address(summed_tensor(0, row), next.at(g, step)));
-      if (!Op::kSkipsPool) prefetch_to_l2(Vec::address(grad_at(0, row), next.at(g, step)));
+      if (!Op::kSkipsPool && !Op::kParts)
+        prefetch_to_l2(Vec::address(grad_at(0, row), next.at(g, step)));
     }
   }
 
@@ -189,6 +190,9 @@ class Backward {
       const Index window = pooled * Index(g.row_vectors) + tile.first_column;
       item.grads[0] = Vec::load_shared_by_neighbours(grad_at(0, pooled), window);
       item.window.winners = reinterpret_cast<WindowPlaces<kLanes>*>(reserve.after_vectors())[window];
+    } else if constexpr (Op::kParts) {
+      const Piece& part = io.extras.part_with<Op>(tile.first_column);
+      item.grads[0] = part.load<Op>(row, tile.first_column, policy);
     } else {
       item.grads[0] = Vec::load(grad_at(0, row), at, policy);
     }

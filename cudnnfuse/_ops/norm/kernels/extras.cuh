@@ -41,8 +41,17 @@ struct Extras {
   const float* sample_scale;
   const float* slopes;
   void* total;      // forward: the sum that is normalised; backward: its other readers' gradient
-  Piece pieces[2];  // forward: a second place for the output; backward: more gradients
+  // Forward: a second place for the output; backward: more gradients. Or the parts of either.
+  Piece pieces[4];
   Divisor sample_rows, line_rows;
+
+  template <class Op>
+  DEVICE const Piece& part_with(u32 column) const {
+    int part = 0;
+    UNROLL for (int i = 1; i < Op::kParts; ++i)
+      part += column * Op::kLanes >= pieces[i].first_channel;
+    return pieces[part];
+  }
 
   template <class Op>
   DEVICE float scale_at(typename Op::Index row) const {

@@ -241,7 +241,12 @@ class Forward {
           void* output = Op::past_gaps(io.output, io.gaps[2], row_at(step));
           if (owned) {
             const Vec rounded = Vec::rounded(results);
-            rounded.store(output, tile.at(g, step));
+            if constexpr (Op::kParts) {
+              const Piece& part = io.extras.part_with<Op>(tile.first_column);
+              part.store<Op>(row_at(step), tile.first_column, rounded);
+            } else {
+              rounded.store(output, tile.at(g, step));
+            }
             if constexpr (Op::kPieces)
               io.extras.pieces[0].store<Op>(row_at(step), tile.first_column, rounded);
           }

@@ -7,7 +7,7 @@ enum class Stage { kWhole, kSums, kApply };
 
 template <class Element, int kLanes_, template <class, int> class Tiling, class Index_,
           Branch kInput, class Ending, Stage kStage_, bool kTwoGradients_, bool kPitched,
-          int kPieces_ = 0, bool kAddsFirst_ = false>
+          int kPieces_ = 0, bool kAddsFirst_ = false, int kParts_ = 0>
 struct Op : Ending {
   using Index = Index_;
   using Tile = Tiling<Index, kLanes_>;
@@ -16,7 +16,7 @@ struct Op : Ending {
   static constexpr int kLanes = kLanes_;
   static constexpr Stage kStage = kStage_;
   static constexpr bool kTwoGradients = kTwoGradients_;
-  static constexpr int kPieces = kPieces_;
+  static constexpr int kPieces = kPieces_, kParts = kParts_;
   static constexpr bool kAddsFirst = kAddsFirst_;  // the second addend is in the residual's place
   static constexpr bool kSkipsPool = Ending::kPools && kPieces;  // its input is a result too
   static constexpr int kNorms = Ending::kHasResidual && !Ending::kPlainResidual ? 2 : 1;
