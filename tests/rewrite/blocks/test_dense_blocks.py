@@ -97,6 +97,48 @@ def one_block_feeds_another(n, x):
     return n.grow[1](F.silu(n.norms[1](torch.cat([second, layer(n, 0, second)], 1))))
 
 
+def features_are_finished_in_place(n, x):
+    first = F.silu(layer(n, 0, x), inplace=True)
+    second = F.dropout(layer(n, 1, torch.cat([x, first], 1)), 0.2, training=False)
+    return layer(n, 2, torch.cat([x, first, second], 1))
+
+
+def a_feature_is_changed_through_an_older_view(n, x):
+    first = layer(n, 0, x)
+    view = first[:, 2:]
+    second = layer(n, 1, torch.cat([x, first], 1))
+    view.mul_(2)
+    return layer(n, 2, torch.cat([x, first, second], 1))
+
+
+def enlarged(small):
+    return F.interpolate(small, scale_factor=(2, 1))
+
+
+def begins_with_an_upsampling(n, x):
+    small = x[:, :, ::2].sin()
+    joined = torch.cat([enlarged(small), x], 1)
+    small.mul_(2)
+    return layer(n, 2, torch.cat([joined, layer(n, 1, joined)], 1))
+
+
+def adds_an_upsampling(n, x):
+    joined = torch.cat([x, enlarged(layer(n, 0, x)[:, :, ::2].sin())], 1)
+    return layer(n, 1, joined) + n.grow[1](joined)
+
+
+def a_norm_adds_late(n, x):
+    joined = torch.cat([x, layer(n, 0, x)], 1)
+    return F.silu(n.norms[1](joined)) + joined.sin()
+
+
+def features_come_from_norms(n, x):
+    features = [x]
+    for at, norm in enumerate((n.a, n.b)):
+        features.append(F.silu(norm(layer(n, at, torch.cat(features, 1)))))
+    return torch.cat(features, 1)
+
+
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
@@ -110,12 +152,18 @@ def one_block_feeds_another(n, x):
         (a_concatenation_has_another_reader, {DENSE: 2}),
         (one_block_feeds_another, {DENSE: 4}),
         (a_feature_is_changed_between_layers, {DENSE: 2, PLAIN: 1}),
+        (features_are_finished_in_place, {DENSE: 3}),
+        (a_feature_is_changed_through_an_older_view, {DENSE: 2, PLAIN: 1}),
         (a_concatenation_is_returned, {PLAIN: 2}),
         (a_concatenation_is_changed, {PLAIN: 2}),
         (a_feature_is_changed_before_its_norm, {PLAIN: 2}),
         (a_layer_without_gradients, {PLAIN: 2}),
         (unrelated_norms, {PLAIN: 2}),
         (along_the_width, {PLAIN: 2}),
+        (begins_with_an_upsampling, {DENSE: 2, "upsample+cat": 1, "cat": 1}),
+        (adds_an_upsampling, {PLAIN: 2, "upsample+cat": 1, "cat": 1}),
+        (a_norm_adds_late, {PLAIN: 1, "bn+silu+add": 1}),
+        (features_come_from_norms, {DENSE: 2, "bn+silu+cat": 2, "cat": 1}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts as selec
 from torch.utils.flop_counter import FlopCounterMode
 
 import cudnnfuse
-from cudnnfuse._rewrite.passes import blocks
+from cudnnfuse._rewrite.match import devices
 from cudnnfuse._runtime import Refusal
 from cudnnfuse._warmup.manifest import read_manifest
 
@@ -23,7 +23,8 @@ def compare(step, device, body=every_pattern, training=True):
     """`step(net, x)` returns tensors. Returns the fused model's plans."""
     net = network(body).train(training).to(device, memory_format=torch.channels_last)
     twins, input = Twins(net), sample(device=device)
-    expected = step(twins.stock, input.double().requires_grad_())
+    # On a GPU, stock's norm takes no batch of gradients.
+    expected = step(twins.stock.cpu(), input.double().cpu().requires_grad_())
     with cudnnfuse.record() as plans:
         actual = step(twins.call, input.requires_grad_())
     for own, other in zip(actual, expected, strict=True):
@@ -110,6 +111,36 @@ def test_backward_frees_the_buffer():
     loss.backward()
     assert sum(storage.expired() for storage in storages) >= 2
     assert sum(not storage.expired() for storage in storages) == 1  # a convolution's weight
+
+
+@pytest.mark.parametrize("name", ["norms.1", "grow.1", "a", "conv"])
+def test_hooks_that_keep_a_value_and_change_its_gradient(device, name):
+    def keep(module, inputs, output):
+        module.kept = [*inputs, output]
+
+    twins = Twins(network(every_pattern).to(device, memory_format=torch.channels_last))
+    input, seen = sample(device=device), []
+    for net in twins:
+        module = net.get_submodule(name)
+        module.register_forward_hook(keep)
+        loss = net(input.to(net.conv.weight.dtype)).sin().sum()
+        for tensor in module.kept:
+            tensor.register_hook(lambda grad: grad * 3)
+            tensor.retain_grad()
+        loss.backward()
+        seen.append([*module.kept, *(tensor.grad for tensor in module.kept)])
+    for own, other in zip(*seen, strict=True):
+        assert_close(own, other)
+    assert_same_state(*twins)
+
+
+def test_a_reentrant_checkpoint(device):
+    stock = network(every_pattern).to(device, memory_format=torch.channels_last)
+    model = copy.deepcopy(stock)
+    model.body = lambda n, x: checkpoint(every_pattern, n, x, use_reentrant=True)
+    plans = Twins(model, reference=stock).check(sample(device=device))
+    assert_ran_on(device, plans)
+    assert patterns(plans, "backward") == EVERY_PATTERN
 
 
 def checkpointed(n, x):
@@ -215,5 +246,5 @@ def test_a_machine_that_cannot_run_the_kernels_keeps_the_norms_apart(monkeypatch
     def refuse(capability):
         raise Refusal("the NVRTC library is missing", about_machine=True)
 
-    monkeypatch.setattr(blocks, "compiler", SimpleNamespace(architecture_for=refuse))
+    monkeypatch.setattr(devices, "compiler", SimpleNamespace(architecture_for=refuse))
     check(every_pattern, "cuda", {"bn+silu": 3, "bn": 1})
