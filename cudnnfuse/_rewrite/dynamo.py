@@ -1,18 +1,19 @@
 """The names private to TorchDynamo and `torch.compile`. Each is pinned by a test."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import FunctionType
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.comptime import comptime as at_trace_time
 from torch._dynamo.eval_frame import OptimizedModule as CompiledModule
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _python_dispatch
@@ -138,6 +139,16 @@ def set_example(node: Node, value: object) -> None:
     node.meta["example_value"] = value
 
 
+def example_again(node: Node, fake: Any) -> Any:
+    """What Dynamo would find for the operands' present examples. None if they do not fit."""
+    operands: Any = map_arg((node.args, node.kwargs), example)
+    args, kwargs = operands
+    call: Any = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
+    with fake.fake_mode, enable_python_dispatcher(), suppress(RuntimeError, TypeError):
+        return call(*args, **kwargs)
+    return None
+
+
 def usual(size: int | torch.SymInt) -> int:
     """What a size was in the call that was captured. It adds no guard."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
@@ -162,7 +173,20 @@ def is_wrapped_number(node: Node) -> bool:
 def switches_mode(node: Node) -> bool:
     """True for the calls that `no_grad` and `autocast` blocks become."""
     name = getattr(node.target, "__name__", "")
-    return node.target is torch._C._set_grad_enabled or "autocast" in name
+    return switches_grad_mode(node) or "autocast" in name
+
+
+def switches_grad_mode(node: Node) -> bool:
+    return node.target is torch._C._set_grad_enabled
+
+
+def enters_autocast(node: Node) -> bool:
+    """Its arguments are those of `torch.autocast`."""
+    return getattr(node.target, "__name__", "") == "_enter_autocast"
+
+
+def exits_autocast(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") == "_exit_autocast"
 
 
 def is_foreign_operator(node: Node) -> bool:

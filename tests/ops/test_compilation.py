@@ -37,7 +37,7 @@ PROBLEMS = [
     *(problem(direction=d, shape=(8, 3, 65, 65), channels_last=False) for d in DIRECTIONS),
     *(problem(direction=d, pitched=True, **fusion) for d in DIRECTIONS for fusion in FUSIONS[:4]),
     *every_stage(),
-    *JOINED[:-1],
+    *JOINED,
     *PIECES[:2],
 ]
 

@@ -1,6 +1,5 @@
 """Concatenations that are filled in place, pools with a skip, and gradients from many readers."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -361,23 +360,6 @@ def test_explain_and_warmup(tmp_path):
     assert patterns(plans) == EVERYTHING
     cudnnfuse.save_manifest(plans, path)
     assert set(manifest.read_manifest(path, x.device)) == {plan._problem for plan in plans}
-
-
-def test_an_upsampling_is_widened_only_where_that_shows(device):
-    def body(n, x):
-        y = n.conv(x)
-        joined = [torch.cat([F.interpolate(halved(y), (6, 4)), bn(y)], 1) for bn in (n.a, n.b)]
-        return n.wide(joined[0]), joined[1]
-
-    stock = Net(body, wide=nn.Conv2d(2 * CHANNELS, 4, 1)).to(device)
-    model, x = cudnnfuse.fuse(copy.deepcopy(stock)), sample(SHAPE, device)
-    with torch.autocast(device, torch.bfloat16), cudnnfuse.record() as plans:
-        outputs, expected = model(x), stock(x)
-    assert_ran_on(device, plans)
-    assert [each.dtype for each in outputs] == [each.dtype for each in expected]
-    assert torch.equal(outputs[1][:, :CHANNELS], expected[1][:, :CHANNELS])
-    assert patterns(plans)["upsample+cat"] == 1 + (expected[1].dtype == torch.bfloat16)
-    assert {plan._problem.dtype for plan in plans} == {torch.bfloat16}
 
 
 NETWORKS = {

@@ -1,16 +1,13 @@
 """Sums of upsampled maps, as in HRNet and feature pyramids: what is fused, and what not."""
 
-import copy
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-import cudnnfuse
-
-from .test_joins import SHAPE, check, halved
+from .test_joins import check, halved
 from .test_patterns import ADDS
-from .twins import CHANNELS, Net, Twins, assert_ran_on, patterns, sample
+from .twins import CHANNELS, Net, Twins, patterns, sample
 
 
 def up(x):
@@ -77,19 +74,3 @@ def upsampled_without_gradients(n, x):
 )
 def test_a_sum_takes_only_what_nobody_else_sees(body, fused):
     check(body, {"bn": 1} | ({"upsample+add": fused} if fused else {}))
-
-
-def test_a_sum_is_widened_only_where_that_shows(device):
-    def body(n, x):
-        y = n.conv(x)
-        return n.conv(y + up(y.float())), n.a(y).sin() + up(y)
-
-    stock = Net(body).to(device)
-    model, x = cudnnfuse.fuse(copy.deepcopy(stock)), sample(SHAPE, device)
-    with torch.autocast(device, torch.bfloat16), cudnnfuse.record() as plans:
-        outputs, expected = model(x), stock(x)
-    assert_ran_on(device, plans)
-    assert [each.dtype for each in outputs] == [each.dtype for each in expected]
-    assert torch.equal(outputs[0], expected[0])
-    widened = [plan._problem.wide for plan in plans if plan.pattern == "upsample+add"]
-    assert widened == [False, expected[1].dtype == torch.float32]

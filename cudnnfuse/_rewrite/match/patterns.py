@@ -13,7 +13,7 @@ from ..._api.functional import check_call
 from ..._ops import IDENTITY, RELU, Norm, is_channels_last
 from ..._ops.epilogue import PRELU
 from ..dynamo import example, set_example, stands_for_plain_tensor
-from . import calls, devices, effects, readers, scales, spellings
+from . import calls, devices, effects, readers, scales, spellings, upcasts
 from .calls import Call
 
 NOT_PLAIN = "an operand is a tensor subclass, is being transformed, or has a data-dependent size"
@@ -23,6 +23,7 @@ _REASON = "cudnnfuse_reason"
 
 def fuse_patterns(graph: Graph) -> None:
     """Rewrite the graph in place."""
+    upcasts.correct_examples(graph)
     effects.note_hidden_aliases(graph)
     _follow_in_place_operations(graph)
     _drop_added_zeros(graph)

@@ -250,7 +250,7 @@ class Backward {
     Pair sums[kNorms][kOwn] = {}, slope_sums[kOwn] = {};
     constexpr int kPlainSums = Op::kScalesSamples ? kNorms : 1;  // else the norms share one
     auto is_reread = [&](int step) { return kTwoPasses && !kOnlyPools && step >= g.held_steps; };
-    sweep<batch_for<Vec>(kReads + (kOnePass && Op::kAddsFirst))>(
+    sweep<batch_for<Vec>(kReads + (kOnePass && Op::kAddsFirst) + Op::kLearnsSlope)>(
         tile.steps, tile.own_steps,
         [&](int step) {
           const Position at = tile.at(g, step);
