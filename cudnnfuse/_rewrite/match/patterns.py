@@ -13,7 +13,7 @@ from ..._api.functional import check_call
 from ..._ops import IDENTITY, RELU, Norm, is_channels_last
 from ..._ops.epilogue import PRELU
 from ..dynamo import example, set_example, stands_for_plain_tensor
-from . import calls, devices, effects, readers, scales, spellings
+from . import calls, devices, effects, readers, scales, spellings, upcasts
 from .calls import Call
 
 NOT_PLAIN = "an operand is a tensor subclass, is being transformed, or has a data-dependent size"
@@ -23,8 +23,10 @@ _REASON = "cudnnfuse_reason"
 
 def fuse_patterns(graph: Graph) -> None:
     """Rewrite the graph in place."""
+    upcasts.correct_examples(graph)
     effects.note_hidden_aliases(graph)
     _follow_in_place_operations(graph)
+    _drop_added_zeros(graph)
     for node in [node for node in graph.nodes if spellings.is_batch_norm(node)]:
         if why := _reason_to_leave(node):
             node.meta[_REASON] = why
@@ -70,6 +72,21 @@ def _follow_in_place_operations(graph: Graph) -> None:
         ):
             for user in [user for user in operand.users if order[user] > index]:
                 user.replace_input_with(operand, node)
+
+
+def _drop_added_zeros(graph: Graph) -> None:
+    """Only after a norm or an add: any other step may save its result, which the sum protects."""
+    for node in list(graph.nodes):
+        if (
+            (operand := spellings.added_to_zero(node))
+            and (spellings.is_batch_norm(operand) or spellings.addends(operand))
+            and effects.is_private(operand)
+            and example(operand).is_floating_point()
+            and example(operand).requires_grad == example(node).requires_grad
+            and str(example(operand).stride()) == str(example(node).stride())
+        ):
+            node.replace_all_uses_with(operand)
+            graph.erase_node(node)
 
 
 def _reason_to_leave(node: Node) -> str | None:
