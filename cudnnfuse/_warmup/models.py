@@ -4,8 +4,8 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from fractions import Fraction
 from difflib import get_close_matches
+from fractions import Fraction
 from functools import cache, partial
 from importlib import import_module
 from types import ModuleType

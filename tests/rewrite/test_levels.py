@@ -1,6 +1,5 @@
 """Sums of upsampled maps, as in HRNet and feature pyramids: what is fused, and what not."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

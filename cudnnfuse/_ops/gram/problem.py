@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..._planning.encoding import Fields
 from ..._planning.problem import Choice
-from ..matrix.problem import MatrixProblem
 from ..._runtime.plan import Run
+from ..matrix.problem import MatrixProblem
 from ..operands import Norm
 
 Measure = Callable[[Tensor, Tensor, Norm], Tensor]

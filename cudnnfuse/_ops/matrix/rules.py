@@ -64,7 +64,9 @@ def product_pays(device: torch.device, depth: int) -> bool:
 
 
 def stem_pays(device: torch.device, shape: Sequence[int]) -> bool:
-    return _grown(shape[0] * shape[2] * shape[3]) >= MIN_STEM_PIXELS and capability(device) == _HOPPER
+    return (
+        _grown(shape[0] * shape[2] * shape[3]) >= MIN_STEM_PIXELS and capability(device) == _HOPPER
+    )
 
 
 def can_run_gram(activation: Activation, has_other_terms: bool) -> bool:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ..._planning.encoding import Fields
 from ..._planning.problem import Choice
-from ..matrix.problem import MatrixProblem
 from ..._runtime.plan import Run
 from ..epilogue import Window
 from ..matrix.images import CHUNK
+from ..matrix.problem import MatrixProblem
 
 CHANNELS, MAX_SIZE = 4, 16
 

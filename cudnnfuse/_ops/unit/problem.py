@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..._planning.encoding import Fields
 from ..._planning.problem import Choice
-from ..matrix.problem import MatrixProblem
 from ..._runtime.plan import Run
 from ..epilogue import IDENTITY, Activation, Epilogue, Window
+from ..matrix.problem import MatrixProblem
 from ..operands import Norm
 
 Width = Literal["narrow", "wide"]

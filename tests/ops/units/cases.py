@@ -65,7 +65,9 @@ class Setup:
             modules["second_norm"] = random_norm(4, filters, "cpu", eps=1e-3, momentum=0.3)
             self.inputs["shortcut"] = like_relu((shape[0], case.projection, *shape[2:]))
         if case.residual:
-            self.inputs["residual"] = torch.randn(*shape[:2], *(n // case.enlarges for n in shape[2:]))
+            self.inputs["residual"] = torch.randn(
+                *shape[:2], *(n // case.enlarges for n in shape[2:])
+            )
         if case.follower:
             modules["follower"] = nn.Conv2d(filters, case.follower, 1)
         if case.frozen:
@@ -133,7 +135,9 @@ class Setup:
         if case.projection:
             value = value + modules.second_norm(modules.projection(shortcut))
         if case.enlarges > 1:
-            residual = torch.kron(residual.contiguous(), residual.new_ones(1, 1, *[case.enlarges] * 2))
+            residual = torch.kron(
+                residual.contiguous(), residual.new_ones(1, 1, *[case.enlarges] * 2)
+            )
         result = self._activated(value + residual if case.residual else value)
         narrow = result.to(input.dtype)
         outputs = [narrow] * case.narrow

@@ -12,7 +12,9 @@ from tests.support.backends import TORCH
 from tests.support.oracle import assert_rounded_once, laid_out
 
 
-def check_stem(target, shape, size, padding, filters=8, dtype=torch.bfloat16, wide=True, change=None):
+def check_stem(
+    target, shape, size, padding, filters=8, dtype=torch.bfloat16, wide=True, change=None
+):
     images = torch.randn(shape, device=target.device).to(dtype)
     weight = torch.randn(filters, shape[1], *size, device=target.device).to(dtype).requires_grad_()
     images = (change or (lambda x: laid_out(x, True)))(images.float() if wide else images)
@@ -59,7 +61,9 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(kernels):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
-@pytest.mark.parametrize(("dtype", "wide"), [(torch.bfloat16, True), (torch.float16, False)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "wide"), [(torch.bfloat16, True), (torch.float16, False)], ids=str
+)
 def test_a_large_batch(kernels, dtype, wide):
     check_stem(kernels, (8, 3, 224, 224), (7, 7), (3, 3), 64, dtype, wide)
 
