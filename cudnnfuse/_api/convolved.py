@@ -42,7 +42,7 @@ def can_convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Win
         and all((t.dtype, t.device) == (input.dtype, input.device) for t in parameters)
         and (bias is None or bias.shape == (window.filters,))
         and weight.shape == (window.filters, input.shape[1] / window.groups, *window.size)
-        and min(window.output_shape(tuple(input.shape))) > 0
+        and min(window.output_shape(tuple(input.shape))[1:]) > 0
     )
 
 

@@ -37,7 +37,7 @@ def forward(problem: StemForward, options: BuildOptions) -> Plan[Convolve]:
 def gradient(problem: StemBackward, grad: Tensor, packed: Tensor) -> Tensor:
     operands = _unpacked(problem, packed), problem.weight_shape, grad.float()
     with torch.autocast(grad.device.type, enabled=False):
-        result: Tensor = conv2d_weight(*operands, stride=2)  # type: ignore[no-untyped-call]
+        result: Tensor = conv2d_weight(*operands, stride=2)
     return result.to(problem.dtype, memory_format=torch.channels_last)
 
 

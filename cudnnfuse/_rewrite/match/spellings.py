@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._ops import Activation, Norm, Window
+from ..._ops.conv.widened import wide_convolution
 from ..._ops.epilogue.activations import ROWS
 from ..._ops.piece.problem import FACTORS
 from ..dynamo import example, is_call_input, stands_for_plain_tensor
@@ -25,7 +26,7 @@ _BATCH_NORMS: dict[Any, tuple[str, ...]] = {
 }
 
 _CONVOLUTIONS = (
-    *(torch.conv1d, torch.conv2d, torch.conv3d),
+    *(torch.conv1d, torch.conv2d, torch.conv3d, wide_convolution),
     *(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
 )
 
@@ -322,13 +323,13 @@ def nearest_upsampling(node: Node) -> tuple[Node, tuple[int, int]] | None:
 
 def convolution(node: Node) -> tuple[Node, Node, Node | None, Window] | None:
     """The input, weight, bias and geometry of a 2-D convolution with constant settings."""
-    if _target(node) is not torch.conv2d:
+    if _target(node) not in (torch.conv2d, wide_convolution):
         return None
     names = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
     given = _arguments(node, names, bias=None, stride=1, padding=0, dilation=1, groups=1)
     input, weight, bias, stride, padding, dilation, groups = (given[name] for name in names)
     filters, _, *size = example(weight).shape
-    if isinstance(padding, str):
+    if isinstance(padding, str) or len(size) != 2:
         return None
     pairs = _pair(size), _pair(stride), _pair(padding), _pair(dilation)
     if not all(type(number) is int for number in (*sum(pairs, ()), filters, groups)):

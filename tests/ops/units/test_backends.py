@@ -72,7 +72,7 @@ def test_cudnn_is_left_alone_when_torch_has_it_off(fresh_plans):
 def test_cudnn_compiles_for_few_shapes_of_one_convolution(monkeypatch):
     monkeypatch.setattr(unit_cudnn, "_shapes", type(unit_cudnn._shapes)(set))
     monkeypatch.setattr(unit_cudnn, "Engine", lambda *_: type("Built", (), {"from_disk": False}))
-    problem = next(plan._problem for plan in check_case(FROZEN[0], TORCH)[0])
+    problem = next(plan._problem for plan in check_case(FROZEN[1], TORCH)[0])
     for batch in (*range(1, unit_cudnn.MAX_SHAPES + 1), 1):
         unit_cudnn._engine(problem.replace(shape=(batch, *problem.shape[1:])), None)
     with pytest.raises(Refusal, match="keeps changing"):
