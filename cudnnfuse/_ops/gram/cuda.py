@@ -79,7 +79,9 @@ def backward(problem: GramBackward, options: BuildOptions) -> Plan[Gradients]:
     shared_floats = _CHANNELS_OF_BLOCK * (4 * _ALGEBRA_THREADS + 2 * filters + 2) + filters
     grid = Grid(channels // _CHANNELS_OF_BLOCK, _ALGEBRA_THREADS, 4 * shared_floats)
     mix = _algebra(kernels, problem, "mix", grid)
-    product = ProductLauncher(kernels, Product(problem.shape, problem.dtype, 3))
+    product = ProductLauncher(
+        kernels, Product(problem.shape, problem.dtype, (filters, channels, channels))
+    )
     sizes = 2 * channels * filters, *[2 * channels * channels] * 2, *[4 * channels] * 3
     *offsets, mixed_bytes = accumulate(sizes, initial=0)
 

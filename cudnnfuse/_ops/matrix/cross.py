@@ -9,12 +9,21 @@ from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid
 from ..._runtime.cuda.structs import CStruct
 from .images import ELEMENTS, MATRIX
-from .launching import SIDE, THREADS, TILE_ROWS, Kernels, squares_for, stage_bytes
+from .launching import (
+    MIN_STAGES,
+    SIDE,
+    THREADS,
+    TILE_ROWS,
+    Kernels,
+    resident_blocks,
+    room_of_block,
+    stage_bytes,
+)
 
 _CROSS = CStruct("CrossOperands", workspace="Q", left=MATRIX.format, right=MATRIX.format, parts="Q")
 _PARTS = CStruct("PartsOperands", workspace="Q", parts="Q", totals="Q")
 
-_MIN_STAGES, _MAX_STAGES = 3, 8
+_MAX_STAGES = 8
 _MIN_STEPS = 4  # in a part; fewer would write more sums than they read rows
 
 
@@ -24,14 +33,13 @@ class CrossLauncher:
     def __init__(
         self, kernels: Kernels, dtype: torch.dtype, rows: int, height: int, width: int
     ) -> None:
-        squares = squares_for(width)
+        squares = 1 if width <= SIDE else 2
         tiles, all_steps = -(-height // TILE_ROWS) * -(-width // (squares * SIDE)), -(-rows // SIDE)
-        steps = max(-(-all_steps // max(kernels.sms // tiles, 1)), _MIN_STEPS)
-        parts, fitting = (
-            -(-all_steps // steps),
-            kernels.gpu.limits.shared_bytes // stage_bytes(squares),
-        )
-        stages = min(max(fitting, _MIN_STAGES), _MAX_STAGES)
+        most_parts = max(resident_blocks(squares) * kernels.sms // tiles, 1)
+        steps = max(-(-all_steps // most_parts), _MIN_STEPS)
+        parts = -(-all_steps // steps)
+        fitting = room_of_block(kernels.gpu.limits.shared_bytes, squares) // stage_bytes(squares)
+        stages = min(max(fitting, MIN_STAGES), _MAX_STAGES)
 
         name = f"cross<{ELEMENTS[dtype]}, {squares}, {stages}>"
         grid = Grid(parts * tiles, THREADS, stages * stage_bytes(squares))

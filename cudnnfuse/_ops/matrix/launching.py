@@ -16,15 +16,22 @@ from ..._runtime.cuda.structs import CStruct
 from ..._runtime.plan import Run
 
 SIDE, PANEL_BYTES, TILE_ROWS, THREADS = 64, 8192, 128, 256
+MIN_STAGES = 3
+_SYSTEM_BYTES = 1024  # of shared memory, in each block
 
 
-def squares_for(columns: int) -> int:
-    """The width of a tile."""
-    return 1 if columns <= SIDE else 2
+def resident_blocks(squares: int) -> int:
+    """On a multiprocessor, for tiles so many squares wide."""
+    return 2 // squares
 
 
-def stage_bytes(squares: int) -> int:
-    return (2 + squares) * PANEL_BYTES
+def room_of_block(shared_bytes: int, squares: int) -> int:
+    """`shared_bytes` is what a block could have alone."""
+    return (shared_bytes + _SYSTEM_BYTES) // resident_blocks(squares) - _SYSTEM_BYTES
+
+
+def stage_bytes(right_panels: int) -> int:
+    return (2 + right_panels) * PANEL_BYTES
 
 
 class Kernels:

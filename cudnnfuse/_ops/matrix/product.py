@@ -12,7 +12,17 @@ from ..._runtime.cuda.structs import CStruct, addresses
 from ..cuda import NO_NORM, NORM
 from ..epilogue import IDENTITY, Activation
 from .images import ELEMENTS, MATRIX, NO_MATRIX
-from .launching import SIDE, THREADS, TILE_ROWS, Kernels, squares_for, stage_bytes
+from .launching import (
+    MIN_STAGES,
+    PANEL_BYTES,
+    SIDE,
+    THREADS,
+    TILE_ROWS,
+    Kernels,
+    resident_blocks,
+    room_of_block,
+    stage_bytes,
+)
 
 Packed = Sequence[float]
 
@@ -29,7 +39,9 @@ _OPERANDS = CStruct(
     scaling=_SCALING.format,
     ends=_ENDS.format,
 )
-_BYTES_OF_STAGES = 192 << 10  # on a multiprocessor
+_EXCHANGE_BYTES, _COEFFICIENT_BYTES = 16 << 10, 1 << 10  # for each square of a tile's width
+_MAX_STAGES = {1: 4, 2: 6}  # by that width
+_MAX_SHALLOW_DEPTH = 256  # up to here two narrow blocks beat a wide one
 
 
 class Ends(NamedTuple):
@@ -46,12 +58,27 @@ class Ends(NamedTuple):
     scale: Tensor | None = None
 
 
+class Tiling(NamedTuple):
+    squares: int  # a tile's width
+    stages: int = 0
+    kept_panels: int = 0  # of the right operands; none if they come with each stage
+
+    @property
+    def shared_bytes(self) -> int:
+        stages = self.stages * stage_bytes(0 if self.kept_panels else self.squares)
+        ends = self.squares * (_COEFFICIENT_BYTES + _EXCHANGE_BYTES * bool(self.stages))
+        return stages + ends + self.kept_panels * PANEL_BYTES
+
+    def fits(self, shared_bytes: int) -> bool:
+        return self.shared_bytes <= room_of_block(shared_bytes, self.squares)
+
+
 class Product(NamedTuple):
     """What the kernel computes, in a result of the given shape."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    products: int
+    depths: tuple[int, ...]  # of each product in the sum
     step: Literal["Activate", "Gate", "Derivative"] = "Activate"
     activation: Activation = IDENTITY
     addend: bool = False
@@ -59,24 +86,22 @@ class Product(NamedTuple):
     spread: int = 1
     sample_scale: bool = False
 
-    @property
-    def squares(self) -> int:
-        return squares_for(self.shape[1])
+    def tilings(self, squares: int) -> list[Tiling]:
+        """The best first."""
+        panels = squares * sum(-(-depth // SIDE) for depth in self.depths)
+        counts = range(_MAX_STAGES[squares], MIN_STAGES - 1, -1)
+        return [Tiling(squares, stages, kept) for kept in (panels, 0) for stages in counts]
 
-    @property
-    def resident(self) -> int:
-        """Blocks on a multiprocessor."""
-        return 2
+    def tiling(self, shared_bytes: int) -> Tiling:
+        squares = 1 if self.shape[1] <= SIDE else 2
+        if not self.depths:
+            return Tiling(squares)
+        wanted = self.tilings(squares if sum(self.depths) > _MAX_SHALLOW_DEPTH else 1)
+        fitting = (each for each in wanted if each.fits(shared_bytes))
+        return next(fitting, Tiling(1, MIN_STAGES))
 
-    def stages(self, shared_bytes: int) -> int:
-        most = min(_BYTES_OF_STAGES // self.resident, shared_bytes - self.coefficient_bytes)
-        return max(most // stage_bytes(self.squares), 3)
-
-    @property
-    def coefficient_bytes(self) -> int:
-        return 16 * self.squares * SIDE
-
-    def variant(self, stages: int) -> Variant:
+    def variant(self, tiling: Tiling) -> Variant:
+        products = len(self.depths)
         reads = {
             "kAddend": self.addend,
             "kResidual": self.residual == "narrow",
@@ -86,33 +111,32 @@ class Product(NamedTuple):
         }
         steps = ELEMENTS[self.dtype], f"Step::k{self.step}", f"activation::{self.activation.name}"
         read = " | ".join(name for name in reads if reads[name]) or 0
-        finisher = f"Finisher<{', '.join(steps)}, {read}, {self.products > 1:d}>"
+        finisher = f"Finisher<{', '.join(steps)}, {read}, {products > 1:d}>"
         # A follower's weight is the one right operand that is summed over its rows.
         depth = "Depth::kDown" if self.step == "Gate" else "Depth::kAcross"
-        sizes = f"{self.squares}, {stages}, {self.resident}"
-        kernel = f"product<{finisher}, {self.products}, {depth}, {sizes}>"
-        if not self.products:
-            kernel = f"no_product<{finisher}, {self.squares}>"
+        sizes = f"{tiling.squares}, {tiling.stages}, {tiling.kept_panels > 0:d}"
+        kernel = f"product<{finisher}, {products}, {depth}, {sizes}>"
+        if not products:
+            kernel = f"no_product<{finisher}, {tiling.squares}>"
         checks = "".join(struct.checks for struct in (MATRIX, NORM, _ENDS, _SCALING, _OPERANDS))
         return Variant("product.cuh", kernel, checks)
 
-    def blocks(self, sms: int) -> int:
+    def blocks(self, squares: int, sms: int) -> int:
         batch, columns, height, width = self.shape
-        down, across = -(-batch * height * width // TILE_ROWS), -(-columns // (self.squares * SIDE))
-        if not self.products:
+        down, across = -(-batch * height * width // TILE_ROWS), -(-columns // (squares * SIDE))
+        if not self.depths:
             return down * across
-        rounds = -(-down // max(self.resident * sms // across, 1))
+        rounds = -(-down // max(resident_blocks(squares) * sms // across, 1))
         return -(-down // rounds) * across
 
 
 class ProductLauncher:
     def __init__(self, kernels: Kernels, product: Product) -> None:
         batch, columns, height, width = product.shape
-        stages = product.stages(kernels.gpu.limits.shared_bytes) * bool(product.products)
-        shared_bytes = stages * stage_bytes(product.squares) + product.coefficient_bytes
-        grid = Grid(product.blocks(kernels.sms), THREADS, shared_bytes)
+        tiling = product.tiling(kernels.gpu.limits.shared_bytes)
+        grid = Grid(product.blocks(tiling.squares, kernels.sms), THREADS, tiling.shared_bytes)
         size = batch * height * width, columns
-        self._launch = kernels.launcher(product.variant(stages), _OPERANDS, grid, size)
+        self._launch = kernels.launcher(product.variant(tiling), _OPERANDS, grid, size)
         self._settings = height, width, product.spread, product.activation.slope
         self._layout = product.shape, (height * width * columns, 1, width * columns, columns)
         self._gpu = kernels.gpu

@@ -129,6 +129,8 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
         *,
         out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        if problem.parts:  # there is no whole result
+            out = extras.pieces[0].tensor
         output = empty(shape, strides, dtype) if out is None else out
         reserve = empty(reserve_shape, (1,), torch.uint8)
         launch(

@@ -39,7 +39,8 @@ def forward(problem: StemForward, options: BuildOptions) -> Plan[Convolve]:
     size = pairs, pixels // 2, lines, *problem.shape[1:], *problem.window.padding
     grid = Grid(-(-pairs // THREADS), THREADS)
     pack = kernels.launcher(Variant("pack.cuh", name, _PACK.checks), _PACK, grid, size)
-    product = ProductLauncher(kernels, Product(problem.output_shape, problem.dtype, 1))
+    depth = math.prod(problem.taps_shape)
+    product = ProductLauncher(kernels, Product(problem.output_shape, problem.dtype, (depth,)))
     windows, filling = (
         _windows(problem),
         (0, CHANNELS - problem.channels, 0, problem.window.size[1] % 2),

@@ -44,7 +44,7 @@ def _pack_weight(weight: Tensor) -> tuple[int, ...]:
 
 
 def forward_product(problem: UnitForward, multiplies: bool) -> Product:
-    products = multiplies + bool(problem.projection)
+    depths = tuple(filter(None, (problem.channels * multiplies, problem.projection)))
     steps = (
         problem.activation,
         not multiplies,
@@ -52,16 +52,16 @@ def forward_product(problem: UnitForward, multiplies: bool) -> Product:
         problem.spread,
         problem.sample_scale,
     )
-    return Product(problem.output_shape, problem.dtype, products, "Activate", *steps)
+    return Product(problem.output_shape, problem.dtype, depths, "Activate", *steps)
 
 
 def backward_product(problem: UnitBackward) -> Product:
-    products = int(bool(problem.follower or problem.recomputes))
+    depths = tuple(filter(None, [problem.recomputes or problem.follower]))
     steps = problem.activation, problem.first, problem.second, problem.spread, problem.sample_scale
     return Product(
         problem.shape,
         problem.dtype,
-        products,
+        depths,
         "Derivative" if problem.recomputes else "Gate",
         *steps,
     )

@@ -65,6 +65,8 @@ def _forward_graph(problem: UnitForward) -> Graph:
 def _backward_graph(problem: UnitBackward) -> Graph:
     if problem.recomputes or problem.spread > 1:
         raise Refusal("its graphs cannot compute a gate again, or spread a gradient")
+    if problem.gated == "wide":  # seen with cuDNN 9.19 on an H100
+        raise Refusal("such a graph has given a wrong fp32 gradient")
 
     def add_nodes(b: Builder) -> None:
         g, terms = b.graph, []
@@ -82,7 +84,7 @@ def _backward_graph(problem: UnitBackward) -> Graph:
             mask = b.tensor("mask", b.cudnn.data_type.BOOLEAN)
             total = g.binary_select(total, closed or g.mul(total, b.scalar("slope")), mask)
         if problem.gated:
-            b.tensor_result("gated", g.identity(total), _dtype(problem, problem.gated))
+            b.tensor_result("gated", g.identity(total))
         if problem.channel_scale:
             b.tensor_result("scaled", g.mul(total, b.vector("scale")))
 
@@ -143,7 +145,7 @@ def backward(problem: UnitBackward, options: BuildOptions) -> Plan[Gradient]:
 
     def run(incoming: Incoming, gate: Gate) -> tuple[Tensor | None, Tensor | None]:
         _check_enabled()
-        gated = _new(problem, problem.gated) if problem.gated else None
+        gated = _new(problem, "narrow") if problem.gated else None
         scaled = _new(problem, "narrow") if problem.is_scaled else None
         given = {"first": incoming.first, "second": incoming.second, "mask": gate.mask}
         if incoming.follower:  # as a forward convolution, which cuDNN always runs repeatably

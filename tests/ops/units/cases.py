@@ -119,6 +119,8 @@ class Setup:
             Unit(window_of(conv), case.dtype, activation, *facts),
             Operands(tuple(branches), residual, scale, None, weight),
         )
+        saved = outputs[0].grad_fn.saved_tensors
+        self.masks = [x for x in saved if x is not None and x.dtype == torch.uint8]
         self.result = outputs[
             -1 if case.widened and case.second and not case.follower else 0
         ].detach()
@@ -148,13 +150,19 @@ class Setup:
         """With the unit's own gate, since a value at a kink may fairly fall on either side."""
         result, own = stock_activation(value, self.case.activation), self.result.to(value.device)
         slopes = {
-            "relu": lambda: ~(own <= 0),
+            "relu": lambda: ~(own <= 0) | self._passed_and_vanished(value),
             "relu6": lambda: ~((own <= 0) | (value >= 6)),
             "leaky_relu": lambda: torch.where(own > 0, 1, 0.01),
         }
         if self.case.activation not in slopes:
             return result
         return _WithSlope.apply(value, result.detach(), slopes[self.case.activation]())
+
+    def _passed_and_vanished(self, value):
+        """Among millions of elements, one is positive and yet rounds to zero in fp16."""
+        bits = self.masks[0][:, None] >> torch.arange(8, device=value.device) & 1
+        passed = bits.flatten()[: value.numel()].view(value.movedim(1, -1).shape).movedim(-1, 1)
+        return passed.bool() & (value.abs() < 1e-3)
 
 
 class _WithSlope(torch.autograd.Function):

@@ -51,6 +51,12 @@ def cancelling_weights(modules):
     modules.conv.weight.sub_(modules.conv.weight.mean(1, keepdim=True))
 
 
+def large_cancelling_weights(modules):
+    """Smaller ones would have gradients beyond fp16."""
+    cancelling_weights(modules)
+    modules.conv.weight.mul_(16)
+
+
 def small_weights(modules):
     modules.conv.weight.mul_(0.1)
 
@@ -68,7 +74,7 @@ HARD = [
     Case(data=nearly_constant, adjust=cancelling_weights),
     Case(data=far_from_zero, dtype=torch.float16),
     Case(data=nearly_collinear, adjust=cancelling_weights),
-    Case(data=nearly_collinear, adjust=cancelling_weights, dtype=torch.float16),
+    Case(data=nearly_collinear, adjust=large_cancelling_weights, dtype=torch.float16),
     Case(data=with_an_outlier),
     Case(data=near_the_largest, adjust=small_weights, dtype=torch.float16),
     Case(data=with_a_nan),

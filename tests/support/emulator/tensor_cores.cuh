@@ -7,6 +7,8 @@ inline void copy_async(void* to, const void* from, int bytes) {
   if (bytes && emulator::is_aligned(from, 16)) memcpy(to, from, bytes);
 }
 
+inline void copy_async_again(void* to, const void* from, int bytes) { copy_async(to, from, bytes); }
+
 inline void commit_copies() {}
 
 template <int kPending>

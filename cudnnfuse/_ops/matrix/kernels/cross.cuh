@@ -16,7 +16,7 @@ struct CrossOperands {
 };
 
 template <class Element, int kSquares, int kStages>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, kResident<kSquares>)
     cross(const CrossSize size, const __grid_constant__ CrossOperands io) {
   const u32 height = io.left.columns, width = io.right.columns, half = threadIdx.x / 128;
   const u32 across = ceil_div(width, kSquares * kSide), tiles = across * ceil_div(height, kTileRows);
@@ -30,18 +30,18 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   u32 next_row = first_step * kSide;
   auto fill = [&](Stage<kSquares>& stage) {
-    io.left.copy_to<2>(stage.left, next_row, top);
-    io.right.copy_to<kSquares>(stage.right, next_row, left);
+    io.left.copy_to<2>(stage.left(), next_row, top);
+    io.right.copy_to<kSquares>(stage.right(), next_row, left);
     next_row += kSide;
   };
   auto begin = [&](Stage<kSquares>& stage) {
-    multiply<Element, Depth::kDown, Depth::kDown>(latest, stage.left[half], stage.right, false);
+    multiply<Element, Depth::kDown, Depth::kDown>(latest, stage.left()[half], stage.right(), false);
   };
   auto end = [&](Stage<kSquares>& stage) {
     if (left == 0) UNROLL for (int i = 0; i < 2; ++i) {
       const int row = own_row(), at = own_chunk();
-      const Panel::Chunk upper = stage.left[i].chunk(row, at);
-      const Panel::Chunk lower = stage.left[i].chunk(row + kRowsAtOnce, at);
+      const Panel::Chunk upper = stage.left()[i].chunk(row, at);
+      const Panel::Chunk lower = stage.left()[i].chunk(row + kRowsAtOnce, at);
       UNROLL for (int lane = 0; lane < 8; ++lane) {
         column_sums[i][lane] += Element::get(upper.words, lane) + Element::get(lower.words, lane);
       }

@@ -42,6 +42,11 @@ struct Matrix {
     return {column / run * run_bytes + column % run * 2, lesser(int(used - column % run) * 2, 16)};
   }
 
+  // Windows overlap.
+  DEVICE void copy(Panel::Chunk& to, const u8* from, int bytes) const {
+    run ? copy_async_again(&to, from, bytes) : copy_async(&to, from, bytes);
+  }
+
   // The whole block starts to copy panels that lie side by side.
   template <int kCount>
   DEVICE void copy_to(Panel* panels, u32 top, u32 left) const {
@@ -51,16 +56,23 @@ struct Matrix {
       const u32 at = top + down + own_row();
       const u8* start = row(lesser(at, rows - 1));
       UNROLL for (int i = 0; i < kCount; ++i) {
-        copy_async(&panels[i].chunk(down + own_row(), own_chunk()), start + chunks[i].offset,
-                   at < rows ? chunks[i].bytes : 0);
+        copy(panels[i].chunk(down + own_row(), own_chunk()), start + chunks[i].offset,
+             at < rows ? chunks[i].bytes : 0);
       }
     }
   }
 };
 
+// Blocks on a multiprocessor, for tiles so many squares wide. The registers allow no more.
 template <int kSquares>
+constexpr int kResident = 2 / kSquares;
+
+template <int kRights>
 struct Stage {
-  Panel left[2], right[kSquares];
+  Panel panels[2 + kRights];
+
+  DEVICE Panel* left() { return panels; }
+  DEVICE Panel* right() { return panels + 2; }
 };
 
 // Each function takes a stage. `fill` runs some steps ahead, while the tensor cores are busy: after

@@ -2,6 +2,7 @@
 //
 // A block keeps its columns and walks down the rows, a tile of 128 at a time. Its copies run on into
 // the next tiles while it finishes one. Neighbouring blocks take the same rows, and find them in L2.
+// L2's bandwidth is the limit, so a block keeps its columns of the right operands if they fit.
 #pragma once
 #include "finish.cuh"
 #include "matrix.cuh"
@@ -29,33 +30,42 @@ struct Walk {
 };
 
 // Fills one stage after the other. Rows past the end repeat the last, as their results are dropped.
-template <int kProducts, Depth kRight, int kSquares>
+template <int kProducts, Depth kRight, int kSquares, bool kKeepsRight>
 struct Feed {
   const ProductOperands& io;
   Walk walk;
+  Panel* to_keep;  // null after the first tile
   u32 product = 0, depth = 0;
   const u8* rows[kTileRows / kRowsAtOnce];
 
-  DEVICE void operator()(Stage<kSquares>& stage) {
-    const Matrix &left = io.lefts[product], &right = io.rights[product];
+  template <class Stage>
+  DEVICE void operator()(Stage& stage) {
+    copy_left(stage.left());
+    if (!kKeepsRight) copy_right(stage.right());
+    if (kKeepsRight && to_keep) copy_right(to_keep), to_keep += kSquares;
+    if ((depth += kSide) < io.lefts[product].columns) return;
+    depth = 0;
+    if (kProducts == 1 || ++product == kProducts) product = 0, walk.top += walk.stride, to_keep = nullptr;
+  }
+
+  DEVICE void copy_left(Panel* panels) {
+    const Matrix& left = io.lefts[product];
     if (depth == 0) UNROLL for (int i = 0; i < 4; ++i) {
       rows[i] = left.row(lesser(walk.top + i * kRowsAtOnce + own_row(), left.rows - 1));
     }
     const Matrix::Chunk chunk = left.chunk(depth);
-    UNROLL for (int i = 0; i < 4; ++i) {
-      copy_async(&place(stage.left, i), rows[i] + chunk.offset, chunk.bytes);
-    }
+    UNROLL for (int i = 0; i < 4; ++i) left.copy(place(panels, i), rows[i] + chunk.offset, chunk.bytes);
+  }
+
+  DEVICE void copy_right(Panel* panels) const {
     constexpr bool kIsAcross = kRight == Depth::kAcross;
+    const Matrix& right = io.rights[product];
     UNROLL for (int i = 0; i < 2 * kSquares; ++i) {
       const u32 row = own_row() + (kIsAcross ? walk.left + i * kRowsAtOnce : depth + i % 2 * kRowsAtOnce);
       const u32 column = 8 * own_chunk() + (kIsAcross ? depth : walk.left + i / 2 * kSide);
       const bool exists = row < right.rows && column < right.columns;
-      copy_async(&place(stage.right, i), right.data + 2 * u64(row * right.columns + column),
-                 exists ? 16 : 0);
+      copy_async(&place(panels, i), right.data + 2 * u64(row * right.columns + column), exists ? 16 : 0);
     }
-    if ((depth += kSide) < left.columns) return;
-    depth = 0;
-    if (kProducts == 1 || ++product == kProducts) product = 0, walk.top += walk.stride;
   }
 
   static DEVICE Panel::Chunk& place(Panel* panels, int i) {
@@ -89,15 +99,17 @@ struct Exchange {
   }
 };
 
-template <class Finisher, int kProducts, Depth kRight, int kSquares, int kStages, int kResident>
-__global__ void __launch_bounds__(kThreads, kResident)
+template <class Finisher, int kProducts, Depth kRight, int kSquares, int kStages, bool kKeepsRight>
+__global__ void __launch_bounds__(kThreads, kResident<kSquares>)
     product(const ProductSize size, const __grid_constant__ ProductOperands io) {
-  using Own = Stage<kSquares>;
+  using Own = Stage<kKeepsRight ? 0 : kSquares>;
   constexpr int kColumns = kSquares * kSide, kAcross = kColumns / 8, kDown = 32 / kAcross;
   constexpr int kOfHalf = 8 / kDown;  // a thread's rows among eight of its warp's
 
   Own* stages = reinterpret_cast<Own*>(shared_memory());
-  auto& coefficients = *reinterpret_cast<Coefficients<kColumns>*>(stages + kStages);
+  auto* exchanges = reinterpret_cast<Exchange<kSquares>*>(stages + kStages);
+  auto& coefficients = *reinterpret_cast<Coefficients<kColumns>*>(exchanges + kThreads / 32);
+  Panel* kept = reinterpret_cast<Panel*>(&coefficients + 1);
   const Walk walk(size, kColumns);
   const u32 warp = threadIdx.x / 32, down = threadIdx.x % 32 / kAcross;
   const u32 column = threadIdx.x % kAcross * 8;
@@ -109,7 +121,14 @@ __global__ void __launch_bounds__(kThreads, kResident)
   u32 top = walk.top;
   int step = 0;
   Square sums[kSquares] = {};
+  typename Finisher::Inputs inputs[2 * kOfHalf];
 
+  auto row_of = [&](int i) { return top + 16 * warp + i * kDown + down; };
+  auto load_inputs = [&] {
+    UNROLL for (int i = 0; i < 2 * kOfHalf; ++i) {
+      if (row_of(i) < own_rows) inputs[i] = finisher.load(row_of(i));
+    }
+  };
   auto prefetch = [&](u32 first) {
     constexpr int kLines = kColumns / Finisher::kColumnsOfLine;
     UNROLL for (int at = threadIdx.x; at < kTileRows * kLines; at += kThreads) {
@@ -128,36 +147,28 @@ __global__ void __launch_bounds__(kThreads, kResident)
   };
   auto begin = [&](Own& stage) {
     if (kProducts > 1 && step == first_steps) rescale();
-    multiply<typename Finisher::Element, Depth::kAcross, kRight>(sums, stage.left[warp / 4], stage.right, true);
+    const Panel* right = kKeepsRight ? kept + step * kSquares : stage.right();
+    multiply<typename Finisher::Element, Depth::kAcross, kRight>(sums, stage.left()[warp / 4], right, true);
     if (step == 0) prefetch(top + walk.stride);
   };
-  auto end = [&](Own& stage) {
-    if (++step < steps) return await_products(sums);
-    auto row_of = [&](int i) { return top + 16 * warp + i * kDown + down; };
-    typename Finisher::Inputs inputs[2 * kOfHalf];
-    auto load = [&](int i) {
-      if (row_of(i) < own_rows) inputs[i] = finisher.load(row_of(i));
-    };
-    constexpr int kAhead = kResident == 1 ? 2 * kOfHalf : 2;  // rows that the registers hold
-    UNROLL for (int i = 0; i < kAhead; ++i) load(i);
+  auto end = [&](Own&) {
     await_products(sums);
-    __syncthreads();  // both warpgroups are done with the stage
-    auto& exchange = reinterpret_cast<Exchange<kSquares>*>(&stage)[warp];
+    if (++step < steps) return;
     UNROLL for (int i = 0; i < 2 * kOfHalf; ++i) {
-      if (i % kOfHalf == 0) exchange.put(sums, i / kOfHalf);
+      if (i % kOfHalf == 0) exchanges[warp].put(sums, i / kOfHalf);
       float values[8];
-      exchange.get(values, i % kOfHalf * kDown + down, column);
+      exchanges[warp].get(values, i % kOfHalf * kDown + down, column);
       if (row_of(i) < own_rows) finisher.finish(row_of(i), values, inputs[i], coefficients, column);
-      if (i + kAhead < 2 * kOfHalf) load(i + kAhead);
     }
     UNROLL for (Square& square : sums) square = {};
     step = 0, top += walk.stride;
+    load_inputs();
   };
 
-  prefetch(top);
+  load_inputs();
   coefficients.find(io.scaling, kProducts > 1, walk.left, size.columns, top == 0);
   pipeline<kStages>(stages, steps * ceil_div(size.rows - top, walk.stride),
-                    Feed<kProducts, kRight, kSquares>{io, walk}, begin, end);
+                    Feed<kProducts, kRight, kSquares, kKeepsRight>{io, walk, kept}, begin, end);
 }
 
 // The same steps on a convolution's stored output. A block takes one tile.

@@ -10,6 +10,12 @@ DEVICE void copy_async(void* to, const void* from, int bytes) {
                :: "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
+// The same through L1, for bytes that the block reads several times.
+DEVICE void copy_async_again(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // All but the thread's latest kPending groups of copies are then there for the tensor cores.
