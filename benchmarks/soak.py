@@ -2,6 +2,8 @@
 
 Fails unless memory levels off and evicted plans are freed. A CUDA graph and some backward passes
 from before the first step must still work after their plans have been evicted.
+
+With --jobs, whole fused networks train instead, replayed, with a validation in every round.
 """
 
 import argparse
@@ -25,9 +27,12 @@ from cudnnfuse._planning import CachedPlan, planner
 
 from . import report, timing
 from .checking import Expectation, results_of
+from .job_list import JOBS, shrunk
 from .layers import fused, layer_inputs, preactivation
 from .suites import Layer
+from .training import Trainer
 from .workload import random_norm
+from .yardstick import Yardstick
 
 THREADS, STREAMS, ROUNDS = 8, 2, 10
 CHANNELS = (16, 58, 64, 256)
@@ -164,6 +169,38 @@ def soak(layers, device):
     return usages, launches
 
 
+class Training:
+    """One of the jobs. Every round ends on its first step, which is checked against fp32."""
+
+    def __init__(self, job, device):
+        self._yardstick = Yardstick(job, device)
+        self._yardstick.run_eager()
+        self._yardstick.run_exact()
+        self._trainer = Trainer(job, "fused", device)
+        self._trainer.first_step()
+
+    def round(self, steps):
+        trainer, yardstick = self._trainer, self._yardstick
+        for _ in range(steps):
+            trainer.step()
+        with trainer.validating():
+            for _ in range(steps // 4):
+                trainer.step()
+        _, plans, outputs = trainer.first_step()
+        yardstick.check(yardstick.errors(yardstick.values(trainer, outputs)), False)
+        return plans
+
+
+def soak_jobs(jobs, steps, device):
+    trainings, launches, usages = [Training(job, device) for job in jobs], Counter(), []
+    for _ in range(ROUNDS):
+        for training in trainings:
+            plans = training.round(steps // ROUNDS // len(jobs))
+            launches.update(f"{plan.op}{', replayed' * plan.replayed}" for plan in plans)
+        usages.append(usage(device))
+    return usages, launches
+
+
 def faults_in(usages, max_plans):
     halfway, last = usages[ROUNDS // 2 - 1], usages[-1]
     for name, limit in GROWTH_LIMITS.items():
@@ -179,19 +216,21 @@ def main(arguments=None):
     parser.add_argument("--steps", type=int, default=10_000)
     parser.add_argument("--backend", choices=["auto", "cudnn", "cuda", "torch"], default="auto")
     parser.add_argument("--max-plans", type=int, help="shrink the cache, so that short runs evict")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[], metavar="NAME")
     options = parser.parse_args(arguments)
     device = timing.default_device()
     max_plans = options.max_plans or cudnnfuse.cache_info().max_size
     print(report.describe_machine(device))
     torch.manual_seed(0)
     layers = random_layers(options.steps, longest_side=40 if device.type == "cuda" else 6)
+    jobs = [JOBS[name] if device.type == "cuda" else shrunk(JOBS[name]) for name in options.jobs]
 
     start, before = time.perf_counter(), cudnnfuse.cache_info()
     with (
         cudnnfuse.use_backend(options.backend),
         mock.patch.object(planner._plans, "max_size", max_plans),
     ):
-        usages, launches = soak(layers, device)
+        usages, launches = soak_jobs(jobs, options.steps, device) if jobs else soak(layers, device)
     after = cudnnfuse.cache_info()
     made = after.builds + after.disk_hits - before.builds - before.disk_hits
 

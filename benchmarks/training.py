@@ -126,6 +126,14 @@ class Trainer:
             self.optimizer.step()
         return [output.detach() for output in outputs]
 
+    @contextmanager
+    def validating(self):
+        trained, self.trains = self.trains, False
+        self.model.eval()
+        yield
+        self.trains = trained
+        self.model.train(trained)
+
     def now(self):
         if self.device.type == "cuda":
             torch.cuda.synchronize()

@@ -51,6 +51,14 @@ def test_a_dry_run_predicts_the_problems_of_a_real_step(cli, tmp_path):
     assert set(result.out.splitlines()) == {*map(str, real), f"{len(real)} problems"}
 
 
+def test_a_dry_run_predicts_the_units_that_pay_at_each_batch_size(cli):
+    model = ("--model", f"{NETWORKS}:widening", "--input-size", "16x32x32")
+    result = cli("warmup", *model, "--batch-size", 4, 1024, "--dry-run", "--json")
+    found = {(row["op"], row["shape"][0]) for row in json.loads(result.out)["problems"]}
+    units = {("gram", 1024), ("conv_norm_act", 1024)}
+    assert found == {("batch_norm_act", 4), ("batch_norm_act", 1024), *units}
+
+
 def test_eval_lists_frozen_forward_problems_and_stdout_holds_data_alone(cli):
     flags = ("--eval", "--dtype", "fp32", "--memory-format", "NCHW", "--batch-size", "1,2")
     model = ("--model", f"{NETWORKS}:talkative", "--input-size", "3,4,4")

@@ -6,7 +6,6 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
 from timm.layers import DropPath
 from torch import nn
 from torchvision.models.resnet import BasicBlock
@@ -15,7 +14,7 @@ from torchvision.ops import StochasticDepth
 import cudnnfuse
 
 from .twins import assert_ran_on, patterns, sample
-from .zoo import QUICK, SLOW, norms_of
+from .zoo import QUICK, SLOW, digits_accuracy, norms_of
 
 networks = pytest.mark.parametrize(
     "network",
@@ -113,27 +112,6 @@ def test_pretrained_logits():
     torch.testing.assert_close(logits.double(), expected, rtol=0, atol=1e-4)
 
 
-def digits_accuracy(model, device):
-    digits = load_digits()
-    order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0))
-    images = torch.tensor(digits.images / 8 - 1).float()[order, None].expand(-1, 3, -1, -1)
-    images = images.to(device).contiguous(memory_format=torch.channels_last)
-    labels = torch.tensor(digits.target)[order].to(device)
-    batches, epochs, held_out = 22, 5, slice(22 * 64, None)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, batches * epochs)
-    for step in range(batches * epochs):
-        batch = slice(step % batches * 64, (step % batches + 1) * 64)
-        optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            loss = F.cross_entropy(model(images[batch]), labels[batch])
-        loss.backward()
-        optimizer.step()
-        schedule.step()
-    with torch.no_grad():
-        return (model.eval()(images[held_out]).argmax(1) == labels[held_out]).float().mean().item()
-
-
 def test_training_on_the_digits(device):
     shortcut = nn.Sequential(nn.Conv2d(16, 32, 1, bias=False), nn.BatchNorm2d(32))
     stock = nn.Sequential(
@@ -141,8 +119,9 @@ def test_training_on_the_digits(device):
         *(BasicBlock(16, 32, downsample=shortcut), BasicBlock(32, 32)),
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)),
     ).to(device, memory_format=torch.channels_last)
+    autocast = torch.bfloat16 if device == "cuda" else None
     with cudnnfuse.record() as plans:
-        accuracy = digits_accuracy(cudnnfuse.fuse(copy.deepcopy(stock)), device)
+        accuracy = digits_accuracy(cudnnfuse.fuse(copy.deepcopy(stock)), device, autocast)
     assert_ran_on(device, plans)
     assert set(patterns(plans)) == set(QUICK[0].calls)
-    assert accuracy >= max(digits_accuracy(stock, device) - 0.02, 0.96)
+    assert accuracy >= max(digits_accuracy(stock, device, autocast) - 0.02, 0.96)

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import timm
 import torch
+import torch.nn.functional as F
 import torchvision
+from sklearn.datasets import load_digits
 from torch import nn
 
 RESNET = "1 bn+relu+maxpool, 32 bn+relu, 4 bn+bn+add+relu, 12 bn+add+relu"
@@ -131,3 +133,24 @@ SLOW = [
     Network("timm/skresnet18", "1 bn+relu+maxpool, 24 bn+relu, 5 bn+add+relu, 3 bn+bn+add+relu"),
     Network("timm/starnet_s050", "1 bn+relu6, 16 bn, 1 bn+mean"),
 ]
+
+
+def digits_accuracy(model, device, autocast, epochs=5):
+    digits = load_digits()
+    order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0))
+    images = torch.tensor(digits.images / 8 - 1).float()[order, None].expand(-1, 3, -1, -1)
+    images = images.to(device).contiguous(memory_format=torch.channels_last)
+    labels = torch.tensor(digits.target)[order].to(device)
+    batches, held_out = 22, slice(22 * 64, None)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, batches * epochs)
+    for step in range(batches * epochs):
+        batch = slice(step % batches * 64, (step % batches + 1) * 64)
+        optimizer.zero_grad()
+        with torch.autocast(device, autocast, enabled=autocast is not None):
+            loss = F.cross_entropy(model(images[batch]), labels[batch])
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+    with torch.no_grad():
+        return (model.eval()(images[held_out]).argmax(1) == labels[held_out]).float().mean().item()

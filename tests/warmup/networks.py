@@ -40,3 +40,7 @@ def talkative():
 
 def not_a_model():
     return 3
+
+
+def widening():
+    return nn.Sequential(nn.Conv2d(16, 64, 1, bias=False), nn.BatchNorm2d(64), nn.ReLU())
