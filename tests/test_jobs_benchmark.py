@@ -64,7 +64,7 @@ def test_peers_are_checked_and_timed_though_one_fails(monkeypatch):
     for result in results.values():
         assert (result.failure, result.wrong, len(result.rounds_ms)) == ("", "", 3)
         assert result.steady_errors == pytest.approx(result.errors, rel=0.1)
-    assert sum(results["fused"].backends.values()) == 4
+    assert sum(results["fused"].backends.values()) == 5  # the last norm's statistics are a plan too
 
 
 def test_a_model_that_is_not_fused_is_wrong(monkeypatch):

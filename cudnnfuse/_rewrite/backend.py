@@ -4,12 +4,14 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule
 
-from .._torch_private import LACKS, BatchNorm, step_aside
+from .._torch_private import LACKS, BatchNorm, has_saved_tensor_hooks, step_aside
 from . import dynamo, replay
 from .match import calls, frozen, patterns, spellings
 from .passes import biases, blocks, casts, checkpoints, lowering, modes, observers, stems, units
@@ -53,6 +55,14 @@ def modes_in_graphs_alone() -> Iterator[None]:
             activity.hidden_modes = earlier
 
 
+@contextmanager
+def _hidden_from_checkpoints() -> Iterator[None]:
+    """Passes compute on example values. A checkpoint around the call would count what they save."""
+    own_hooks = saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with own_hooks if has_saved_tensor_hooks() else nullcontext():
+        yield
+
+
 def backend(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -90,6 +100,7 @@ def with_blocks(module: GraphModule) -> list[GraphModule]:
     return [module, *(each for body in dict.fromkeys(bodies) for each in with_blocks(body))]
 
 
+@_hidden_from_checkpoints()
 def match(module: GraphModule, options: Options) -> bool:
     """Turn patterns into fused calls. True if the graph holds a norm, fused or not."""
     graphs = [each.graph for each in with_blocks(module)]
@@ -153,6 +164,7 @@ def _forward(module: GraphModule) -> Callable[..., Any]:
     return lambda *inputs: module.forward(*inputs)  # it is generated on its first use
 
 
+@_hidden_from_checkpoints()
 def _run_passes(module: GraphModule, options: Options) -> None:
     graph = module.graph
     for node in filter(dynamo.is_checkpoint, graph.nodes):

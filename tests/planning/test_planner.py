@@ -186,6 +186,9 @@ def test_keys_tell_every_field_apart_but_the_device():
         "residual": "plain",
         "pool": Window((3, 3), (2, 2), (1, 1)),
         "stage": "apply",
+        **dict.fromkeys(("sample_scale", "post_add", "learned_slope", "cat", "adds_first"), True),
+        "pieces": 1,
+        "parts": 2,
         "device": torch.device("cuda", 3),
     }
     assert {*changes, "epilogue"} == {"op", "direction", *problem().values(), *Epilogue._fields}

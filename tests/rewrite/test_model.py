@@ -239,7 +239,7 @@ def test_subclasses_keep_their_forward():
             return super().forward(x) * 2
 
     net = Net(block, a=Doubling(CHANNELS), b=BatchNormAct2d(CHANNELS, act_layer=nn.SiLU))
-    assert patterns(Twins(net).check(sample())) == {"bn": 1, "bn+silu": 1}
+    assert patterns(Twins(net).check(sample())) == {"bn": 1, "bn+silu+add": 1}
 
 
 def through_pickle(net):
@@ -434,7 +434,8 @@ def test_the_counter_is_folded_into_the_call():
         graphs.append(module.graph)
         return torch._dynamo.lookup_backend("cudnnfuse")(module, inputs)
 
-    Twins(Net(block), lambda net: torch.compile(net, backend=keeping)).check(sample())
+    net = Net(block, conv=nn.Conv2d(CHANNELS, CHANNELS, 1, bias=False))
+    Twins(net, lambda net: torch.compile(net, backend=keeping)).check(sample())
     steps = [node.target.__name__ for node in graphs[0].nodes if node.op.startswith("call")]
     assert steps == ["normalize", "conv2d", "normalize"]
 

@@ -27,7 +27,7 @@ def problem(direction="forward", shape=(4, 8, 5, 3), op="norm", **fields):
     """A norm's ends in a ReLU, unless it is given other steps of an epilogue."""
     fields = {"dtype": torch.bfloat16, "device": CPU, **fields}
     if op == "norm":
-        steps = {"residual": None, "activation": RELU, "pool": None}
+        steps = Epilogue(activation=RELU)._asdict()
         fields["epilogue"] = Epilogue(*(fields.pop(*step) for step in steps.items()))
     return _KINDS[op][direction == "backward"](shape, **fields)
 

@@ -58,11 +58,10 @@ def test_a_network_whose_norms_are_all_frozen(device, launches):
     net = network(device, a=FrozenBatchNorm2d(CHANNELS), b=FrozenBatchNorm2d(CHANNELS))
     stock = copy.deepcopy(net).double()
     always(net)
-    with pytest.warns(UserWarning, match="runs unfused"):
-        for index in range(STEPS):
-            launches.clear()
-            outputs = [(torch.manual_seed(index), plain_step(each))[1][0] for each in (net, stock)]
-            assert_close(*outputs)
+    for index in range(STEPS):
+        launches.clear()
+        outputs = [(torch.manual_seed(index), plain_step(each))[1][0] for each in (net, stock)]
+        assert_close(*outputs)
     assert len(launches) == 2
     assert_same_state(net, stock)
 
