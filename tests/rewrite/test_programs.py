@@ -42,7 +42,7 @@ def test_an_ordinary_loop_is_replayed(monkeypatch, capsys):
     first, last = losses(text)
     assert last < first
     assert "first batch norm: 61" in text
-    assert "98 of 98 fused calls were replayed" in text
+    assert re.search(r"^([1-9]\d+) of \1 fused calls were replayed", text, re.MULTILINE)
 
 
 @pytest.mark.slow

@@ -109,6 +109,8 @@ def compare_program(seed, device, joins):
     model.to(device, torch.float64 if device == "cpu" else torch.float32)
     model.calls = 0
     stock, found = copy.deepcopy(model).double(), set()
+    # On a GPU, torch's fp64 convolutions are never channels-last.
+    for_strides = copy.deepcopy(model) if device == "cuda" else None
     cudnnfuse.fuse(model)
     for call in range(3):
         shape, is_last = (rng.choice([4, 4, 3]), CHANNELS, 4, 4), rng.random() < 0.8
@@ -122,13 +124,14 @@ def compare_program(seed, device, joins):
             actual = step(model, tensors, *options)
         for ours, theirs in zip(actual[0] + actual[1], expected[0] + expected[1], strict=True):
             assert_close(ours, theirs, floor=10.0)
-        assert actual[2] == expected[2]
+        assert actual[2] == (step(for_strides, tensors, *options) if for_strides else expected)[2]
         assert_same_state(model, stock)
         assert model.calls == stock.calls
         assert all((plan.backend == "torch") == (device == "cpu") for plan in plans)
         found.update(patterns(plans))
         change = rng.choice(CHANGES)
-        change(model), change(stock)
+        for each in filter(None, (model, stock, for_strides)):
+            change(each)
     return found
 
 

@@ -74,7 +74,7 @@ SLOW = [
     ),
     Network(
         "timm/cs3darknet_focus_s",
-        "21 bn+silu, 4 bn+silu+add+cat, 5 bn+silu+add, 1 bn+silu+mean",
+        "17 bn+silu, 4 bn+silu+split, 4 bn+silu+add+cat, 5 bn+silu+add, 1 bn+silu+mean",
     ),
     Network(
         "timm/dla34",
@@ -106,7 +106,8 @@ SLOW = [
     Network("timm/legacy_xception", "23 bn+relu, 4 bn+maxpool, 12 bn+add, 1 bn+relu+mean"),
     Network(
         "timm/mixnet_s",
-        "6 bn+relu, 11 bn+add, 5 bn, 13 bn+silu, 13 bn+silu+mean, 13 bn+silu+gate, 1 bn+relu+mean",
+        "4 bn+relu, 2 bn+relu+split, 11 bn+add, 5 bn, 1 bn+silu, 12 bn+silu+split, "
+        "13 bn+silu+mean, 13 bn+silu+gate, 1 bn+relu+mean",
     ),
     Network(
         "timm/mobilevit_xxs", "21 bn+silu, 3 bn+add, 1 bn, 3 bn+cat, 3 bn+silu+cat, 1 bn+silu+mean"
@@ -114,7 +115,7 @@ SLOW = [
     Network("timm/repvgg_a0", "5 bn+bn+add+relu, 17 bn+bn+add, 17 bn+add+relu"),
     Network(
         "timm/res2net50_48w_2s",
-        "1 bn+relu+maxpool, 16 bn+relu, 16 bn+relu+cat, 4 bn+bn+add+relu, 12 bn+add+relu",
+        "1 bn+relu+maxpool, 16 bn+relu+split, 16 bn+relu+cat, 4 bn+bn+add+relu, 12 bn+add+relu",
     ),
     Network("timm/resnest14d", "14 bn+relu, 1 bn+relu+maxpool, 4 bn+bn+add+relu"),
     Network(
@@ -124,7 +125,8 @@ SLOW = [
     Network("timm/resnetv2_18", "9 bn+relu, 7 add+bn+relu, 1 bn+relu+mean"),
     Network(
         "timm/rexnet_100",
-        "16 bn+silu, 3 bn+relu6, 16 bn, 13 bn+mean, 13 bn+relu, 13 bn+gate+relu6, 1 bn+silu+mean",
+        "16 bn+silu, 3 bn+relu6, 14 bn, 2 bn+split, 13 bn+mean, 13 bn+relu, "
+        "13 bn+gate+relu6, 1 bn+silu+mean",
     ),
     Network(
         "timm/seresnet18",

@@ -8,6 +8,7 @@ import torch
 
 import cudnnfuse
 from benchmarks.startup import run_module
+from cudnnfuse._ops.matrix import rules
 from cudnnfuse._planning import Settings, clear_plans, prepare
 from cudnnfuse._planning.tuning import tune
 from cudnnfuse._runtime import store as _store
@@ -36,11 +37,14 @@ def test_a_new_process_trains_on_a_warmed_manifest_without_building(cli, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
-def test_a_dry_run_predicted_what_the_gpu_runs(cli, tmp_path, name):
-    saved = tmp_path / "real.toml"
-    assert cli("warmup", "--model", f"torchvision:{name}", "--save", saved).code == 0
+def test_a_dry_run_predicted_what_the_gpu_runs(cli, tmp_path, name, monkeypatch):
+    saved, real = tmp_path / "real.toml", set()
+    for capability in ((9, 0), (8, 0)):  # with units, and without
+        monkeypatch.setattr(rules, "capability", lambda device, own=capability: own)
+        assert cli("warmup", "--model", f"torchvision:{name}", "--save", saved).code == 0
+        real.update(manifest.read_manifest(saved, CPU))
     predicted = manifest.read_manifest(manifest.find_manifest(name), CPU)
-    assert set(manifest.read_manifest(saved, CPU)) == {p for p in predicted if p.shape[0] == 32}
+    assert real == {p for p in predicted if p.shape[0] == 32}
 
 
 def test_every_kind_of_problem_can_be_warmed():

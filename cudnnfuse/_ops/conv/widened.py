@@ -8,8 +8,9 @@ from torch import Tensor
 
 def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     convolve = getattr(torch, f"conv{weight.dim() - 2}d")
+    bias = None if bias is None else bias.float()
     with torch.autocast("cpu", enabled=False):
-        output: Tensor = convolve(input.float(), weight, bias, *settings)
+        output: Tensor = convolve(input.float(), weight.float(), bias, *settings)
     return output.to(torch.get_autocast_dtype("cpu"))
 
 

@@ -18,7 +18,7 @@ MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS = 1024, 4096
 MAX_DEPTH = 1024  # of a product that is as fast as cuDNN's convolution
 MIN_WIDENING = 2
 MIN_OUTPUT_BYTES = 32 << 20
-MIN_ROWS_PER_CHANNEL = 64
+MIN_BYTES_PER_CHANNEL = 384 << 10  # of output, against the algebra on the input's channels
 MIN_STEM_PIXELS = 1 << 20  # in a batch; below, the launches cost the host more than the GPU saves
 
 _AMPERE, _HOPPER = (8, 0), (9, 0)
@@ -80,6 +80,6 @@ def gram_pays(device: torch.device, rows: int, channels: Sequence[int], filters:
         all(type(count) is int and product_pays(device, count) for count in channels)
         and max(channels) <= MAX_GRAM_CHANNELS
         and MIN_WIDENING * max(channels) <= filters <= MAX_GRAM_FILTERS
-        and 2 * _grown(rows) * filters >= MIN_OUTPUT_BYTES
-        and _grown(rows) >= MIN_ROWS_PER_CHANNEL * channels[0]
+        and 2 * _grown(rows) * filters
+        >= max(MIN_OUTPUT_BYTES, MIN_BYTES_PER_CHANNEL * max(channels))
     )

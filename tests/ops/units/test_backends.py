@@ -101,7 +101,7 @@ def test_a_gradient_penalty(case, target):
 @pytest.mark.parametrize("stride", [1, 2])
 def test_resnet_unit_takes_the_gram_route_where_it_pays(target, stride, monkeypatch):
     monkeypatch.setattr(rules, "MIN_OUTPUT_BYTES", 0)
-    monkeypatch.setattr(rules, "MIN_ROWS_PER_CHANNEL", 0)
+    monkeypatch.setattr(rules, "MIN_BYTES_PER_CHANNEL", 0)
     convs = [nn.Conv2d(8, 32, 1, bias=False), nn.Conv2d(16, 32, 1, stride, bias=False)]
     modules = nn.ModuleList(
         [*(c.bfloat16() for c in convs), *(random_norm(4, 32, "cpu") for _ in convs)]

@@ -42,22 +42,27 @@ DEVICE float element_at(const void* matrix, u32 at) {
 template <int kRows, class QuadAt>
 DEVICE void few_rows_times(const float* rows, u32 depth, u32 width, float* scratch, QuadAt quad_at) {
   using Quad = Vector<Float32, 4>;
-  constexpr int kBatch = 8;  // loads in flight together, as few blocks run
+  constexpr int kBatch = 64 / kRows;  // loads in flight together, as few blocks run
   const u32 quads = width / 4, slices = kAlgebraThreads / quads;
   const u32 quad = threadIdx.x % quads, slice = threadIdx.x / quads;
   if (slice < slices) {
     float sums[kRows][4] = {};
-    ROLLED for (u32 first = slice; first < depth; first += kBatch * slices) {
-      decltype(quad_at(0, 0)) rights[kBatch];
-      UNROLL for (int i = 0; i < kBatch; ++i) rights[i] = quad_at(lesser(first + i * slices, depth - 1), quad);
-      UNROLL for (int i = 0; i < kBatch; ++i) {
-        const u32 step = first + i * slices;
-        const Quad* left = reinterpret_cast<const Quad*>(rows + lesser(step, depth - 1) * kRows);
-        UNROLL for (int row = 0; row < kRows; ++row) UNROLL for (int lane = 0; lane < 4; ++lane) {
-          if (step < depth) sums[row][lane] = fmaf(left[row / 4][row % 4], rights[i][lane], sums[row][lane]);
+    using Right = decltype(quad_at(0, 0));
+    auto add = [&](u32 step, const Right right) {
+      UNROLL for (int first = 0; first < kRows; first += 4) {
+        const Quad left = *reinterpret_cast<const Quad*>(rows + step * kRows + first);
+        UNROLL for (int row = 0; row < 4; ++row) UNROLL for (int lane = 0; lane < 4; ++lane) {
+          sums[first + row][lane] = fmaf(left[row], right[lane], sums[first + row][lane]);
         }
       }
+    };
+    u32 step = slice;
+    ROLLED for (; step + (kBatch - 1) * slices < depth; step += kBatch * slices) {
+      Right rights[kBatch];
+      UNROLL for (int i = 0; i < kBatch; ++i) rights[i] = quad_at(step + i * slices, quad);
+      UNROLL for (int i = 0; i < kBatch; ++i) add(step + i * slices, rights[i]);
     }
+    ROLLED for (; step < depth; step += slices) add(step, quad_at(step, quad));
     UNROLL for (int row = 0; row < kRows; ++row) {
       reinterpret_cast<Quad*>(scratch)[(slice * kRows + row) * quads + quad] = Quad::rounded(sums[row]);
     }

@@ -69,7 +69,7 @@ DEVICE float put(u16& place, float value) {
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kAlgebraThreads) mix(const GramSize size, const MixOperands io) {
+__global__ void __launch_bounds__(kAlgebraThreads, 1) mix(const GramSize size, const MixOperands io) {
   using Quad = Vector<Element, 4>;
   const u32 channels = size.channels, filters = size.filters, first = blockIdx.x * kChannelsOfBlock;
   const Reserve reserve(io.reserve, size);

@@ -43,7 +43,7 @@ DEVICE Moments measure(const Matrix& input, const float* weights, Moments* share
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kAlgebraThreads)
+__global__ void __launch_bounds__(kAlgebraThreads, 1)
     statistics(const GramSize size, const __grid_constant__ StatisticsOperands io) {
   using Quad = Vector<Float32, 4>;
   const u32 channels = size.channels, first = blockIdx.x * kFiltersOfBlock;

@@ -87,14 +87,18 @@ struct PartsOperands {
 };
 
 // Eight threads share a quad, so that few loads wait for each other.
-__global__ void add_parts(const PartsSize size, const PartsOperands io) {
+__global__ void __launch_bounds__(kThreads, 4) add_parts(const PartsSize size, const PartsOperands io) {
   using Quad = Vector<Float32, 4>;
   const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
   const u32 quad = thread / 32 * 4 + thread % 4, sharer = thread % 32 / 4;
   float sums[4] = {};
-  if (quad < size.quads) _Pragma("unroll 8") for (u32 part = sharer; part < size.parts; part += 8) {
-    const Quad share = Quad::load_shared_by_neighbours(io.parts, u64(part) * size.quads + quad);
-    UNROLL for (int lane = 0; lane < 4; ++lane) sums[lane] += share[lane];
+  ROLLED for (u32 first = sharer; first < size.parts; first += 8 * 8) {
+    Quad shares[8] = {};
+    UNROLL for (u32 i = 0, part = first; i < 8; ++i, part += 8) {
+      if (quad >= size.quads || part >= size.parts) continue;
+      shares[i] = Quad::load_shared_by_neighbours(io.parts, u64(part) * size.quads + quad);
+    }
+    UNROLL for (const Quad& share : shares) UNROLL for (int lane = 0; lane < 4; ++lane) sums[lane] += share[lane];
   }
   UNROLL for (int distance = 4; distance < 32; distance *= 2) UNROLL for (float& sum : sums) {
     sum += __shfl_xor_sync(~0u, sum, distance);

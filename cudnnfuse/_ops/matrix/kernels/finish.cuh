@@ -91,7 +91,6 @@ struct Finisher {
   static constexpr bool kIsGated = requires { Activation::passes(0.f); };
   static constexpr bool kReadsMask = kIsGated && kStep == Step::kGate;
   static constexpr bool kIsWide = kReads & kWideResidual, kHasAddend = kReads & kAddend;
-  static constexpr int kColumnsOfLine = kIsWide ? 32 : 64;  // in a line of the cache
 
   // What a thread reads of one row.
   struct Inputs {
@@ -113,14 +112,6 @@ struct Finisher {
 
   DEVICE float scale_of(u32 row) const {
     return kReads & kSampleScale ? ends.sample_scale[row / (ends.height * ends.width)] : 1.f;
-  }
-
-  DEVICE void prefetch(u32 row) const {
-    if (kHasAddend) prefetch_to_l2(Narrow::address(ends.addend, vector_at(row)));
-    if (kReadsMask) prefetch_to_l2(ends.mask + vector_at(row));
-    if (const int from = residual_row(row); from >= 0) {
-      prefetch_to_l2(Narrow::address(ends.residual, vector_at(from) << kIsWide));
-    }
   }
 
   DEVICE Inputs load(u32 row) const {

@@ -129,13 +129,6 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
       if (row_of(i) < own_rows) inputs[i] = finisher.load(row_of(i));
     }
   };
-  auto prefetch = [&](u32 first) {
-    constexpr int kLines = kColumns / Finisher::kColumnsOfLine;
-    UNROLL for (int at = threadIdx.x; at < kTileRows * kLines; at += kThreads) {
-      const u32 row = first + at / kLines, left = walk.left + at % kLines * Finisher::kColumnsOfLine;
-      if (row < size.rows && left < size.columns) Finisher{io.ends, size.columns, left}.prefetch(row);
-    }
-  };
   auto rescale = [&] {
     float weights[2];
     UNROLL for (int i = 0; i < 2; ++i) {
@@ -149,7 +142,6 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
     if (kProducts > 1 && step == first_steps) rescale();
     const Panel* right = kKeepsRight ? kept + step * kSquares : stage.right();
     multiply<typename Finisher::Element, Depth::kAcross, kRight>(sums, stage.left()[warp / 4], right, true);
-    if (step == 0) prefetch(top + walk.stride);
   };
   auto end = [&](Own&) {
     await_products(sums);
