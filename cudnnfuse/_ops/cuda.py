@@ -26,3 +26,9 @@ def pack_norm(norm: Norm) -> tuple[float, ...]:
         momentum or 0.0,
         eps,
     )
+
+
+def divider(divisor: int) -> tuple[int, int]:
+    """m and s such that n // divisor == ((n * m >> 32) + n) >> s for every n below 2**31."""
+    shift = (divisor - 1).bit_length()
+    return (2**32 * (2**shift - divisor) // divisor + 1) % 2**32, shift

@@ -109,13 +109,13 @@ def compare_program(seed, device, joins):
     model.to(device, torch.float64 if device == "cpu" else torch.float32)
     model.calls = 0
     stock, found = copy.deepcopy(model).double(), set()
-    # On a GPU, torch's fp64 convolutions are never channels-last.
-    for_strides = copy.deepcopy(model) if device == "cuda" else None
     cudnnfuse.fuse(model)
     for call in range(3):
         shape, is_last = (rng.choice([4, 4, 3]), CHANNELS, 4, 4), rng.random() < 0.8
         tensors = [sample(shape, device, model.conv.weight.dtype, is_last) for _ in range(2)]
         options = call and rng.random() < 0.4, rng.random() < 0.3
+        # On a GPU, torch's fp64 convolutions are never channels-last.
+        for_strides = copy.deepcopy(stock).float() if device == "cuda" else None
         try:
             expected = step(stock, [tensor.double() for tensor in tensors], *options)
         except RuntimeError:  # it overwrote what its own backward needs
@@ -130,8 +130,7 @@ def compare_program(seed, device, joins):
         assert all((plan.backend == "torch") == (device == "cpu") for plan in plans)
         found.update(patterns(plans))
         change = rng.choice(CHANGES)
-        for each in filter(None, (model, stock, for_strides)):
-            change(each)
+        change(model), change(stock)
     return found
 
 

@@ -31,7 +31,13 @@ class CrossLauncher:
     """`left' * right` in fp32, of that height and width. After it, `left`'s column sums."""
 
     def __init__(
-        self, kernels: Kernels, dtype: torch.dtype, rows: int, height: int, width: int
+        self,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        rows: int,
+        height: int,
+        width: int,
+        windows: bool = False,
     ) -> None:
         squares = 1 if width <= SIDE else 2
         tiles, all_steps = -(-height // TILE_ROWS) * -(-width // (squares * SIDE)), -(-rows // SIDE)
@@ -41,7 +47,7 @@ class CrossLauncher:
         fitting = room_of_block(kernels.gpu.limits.shared_bytes, squares) // stage_bytes(squares)
         stages = min(max(fitting, MIN_STAGES), _MAX_STAGES)
 
-        name = f"cross<{ELEMENTS[dtype]}, {squares}, {stages}>"
+        name = f"cross<{ELEMENTS[dtype]}, {squares}, {stages}, {windows:d}>"
         grid = Grid(parts * tiles, THREADS, stages * stage_bytes(squares))
         self._multiply = kernels.launcher(
             Variant("cross.cuh", name, _CROSS.checks), _CROSS, grid, [steps]

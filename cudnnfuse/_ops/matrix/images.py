@@ -1,20 +1,25 @@
 """Channels-last images as matrices with a row for each pixel. The C++ is kernels/matrix.cuh."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from ..._planning.problem import VECTOR_BYTES
 from ..._runtime.cuda.structs import CStruct
+from ..cuda import divider
 
 MATRIX = CStruct(
     "Matrix",
-    **dict.fromkeys(("data", "pixel_bytes", "line_bytes", "image_bytes"), "Q"),
-    **dict.fromkeys(("rows", "columns", "width", "height"), "I"),
+    data="Q",
+    **dict.fromkeys(("pixel_bytes", "line_gap", "image_gap"), "q"),
+    **dict.fromkeys(("rows", "columns"), "I"),
+    **dict.fromkeys(("by_width", "by_height", "by_run"), "II"),
     run="H",
     used="H",
-    run_bytes="I",
+    run_gap="i",
 )
-NO_MATRIX = (0,) * 11
+NO_MATRIX = (0,) * 15
 ELEMENTS = {torch.bfloat16: "BFloat16", torch.float16: "Float16"}
 
 CHUNK = 8  # elements; a matrix's columns come in whole chunks
@@ -23,16 +28,22 @@ MAX_ROWS = 2**31 - 1
 
 def pack_images(images: Tensor) -> tuple[int, ...]:
     batch, channels, height, width = images.shape
-    rows = batch * height * width
     if images.is_contiguous(memory_format=torch.channels_last):
-        return pack_dense(images.data_ptr(), rows, channels)
+        return pack_dense(images.data_ptr(), batch * height * width, channels)
     image, _, line, pixel = images.stride()
-    steps = 2 * pixel, 2 * line, 2 * image
-    return images.data_ptr(), *steps, rows, channels, width, height, 0, 0, 0
+    grid = pack_grid((batch, height, width), (2 * image, 2 * line, 2 * pixel), channels)
+    return images.data_ptr(), *grid, 0, 0, 0, 0, 0
+
+
+def pack_grid(sizes: Sequence[int], steps: Sequence[int], columns: int) -> tuple[int, ...]:
+    """Of a matrix whose rows lie so many bytes apart: all but its address and its runs."""
+    (batch, height, width), (image, line, pixel) = sizes, steps
+    gaps = line - width * pixel, image - height * line
+    return pixel, *gaps, batch * height * width, columns, *divider(width), *divider(height)
 
 
 def pack_dense(address: int, rows: int, columns: int) -> tuple[int, ...]:
-    return address, 2 * columns, 0, 0, rows, columns, 0, 0, 0, 0, 0
+    return address, 2 * columns, 0, 0, rows, columns, *NO_MATRIX[6:]
 
 
 def aligned_dense(images: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid
 from ..._runtime.cuda.structs import CStruct, addresses
-from ..cuda import NO_NORM, NORM
+from ..cuda import NO_NORM, NORM, divider
 from ..epilogue import IDENTITY, Activation
 from .images import ELEMENTS, MATRIX, NO_MATRIX
 from .launching import (
@@ -28,7 +28,11 @@ Packed = Sequence[float]
 
 _TENSORS = ("addend", "residual", "sample_scale", "mask", "narrow", "wide", "scaled")
 _ENDS = CStruct(
-    "Ends", **dict.fromkeys(_TENSORS, "Q"), height="I", width="I", spread="I", slope="f"
+    "Ends",
+    **dict.fromkeys(_TENSORS, "Q"),
+    **dict.fromkeys(("by_height", "by_width", "by_spread"), "II"),
+    **dict.fromkeys(("height", "width", "spread", "down", "across"), "I"),
+    slope="f",
 )
 _SCALING = CStruct("Scaling", norms=NORM.format * 2, bias="Q", scale="Q")
 _OPERANDS = CStruct(
@@ -41,7 +45,8 @@ _OPERANDS = CStruct(
 )
 _EXCHANGE_BYTES, _COEFFICIENT_BYTES = 16 << 10, 1 << 10  # for each square of a tile's width
 _MAX_STAGES = {1: 4, 2: 6}  # by that width
-_MAX_SHALLOW_DEPTH = 256  # up to here two narrow blocks beat a wide one
+# Up to these depths the epilogue is most of the work, and two narrow blocks beat a wide one.
+_SHALLOW, _SHALLOW_IF_SPREAD = 64, 256
 
 
 class Ends(NamedTuple):
@@ -85,6 +90,7 @@ class Product(NamedTuple):
     residual: Literal["narrow", "wide"] | None = None
     spread: int = 1
     sample_scale: bool = False
+    windows: bool = False  # the left operand's rows are a convolution's
 
     def tilings(self, squares: int) -> list[Tiling]:
         """The best first."""
@@ -96,7 +102,8 @@ class Product(NamedTuple):
         squares = 1 if self.shape[1] <= SIDE else 2
         if not self.depths:
             return Tiling(squares)
-        wanted = self.tilings(squares if sum(self.depths) > _MAX_SHALLOW_DEPTH else 1)
+        is_shallow = max(self.depths) <= (_SHALLOW_IF_SPREAD if self.spread > 1 else _SHALLOW)
+        wanted = self.tilings(1 if is_shallow else squares)
         fitting = (each for each in wanted if each.fits(shared_bytes))
         return next(fitting, Tiling(1, MIN_STAGES))
 
@@ -115,7 +122,7 @@ class Product(NamedTuple):
         # A follower's weight is the one right operand that is summed over its rows.
         depth = "Depth::kDown" if self.step == "Gate" else "Depth::kAcross"
         sizes = f"{tiling.squares}, {tiling.stages}, {tiling.kept_panels > 0:d}"
-        kernel = f"product<{finisher}, {products}, {depth}, {sizes}>"
+        kernel = f"product<{finisher}, {products}, {depth}, {sizes}, {self.windows:d}>"
         if not products:
             kernel = f"no_product<{finisher}, {tiling.squares}>"
         checks = "".join(struct.checks for struct in (MATRIX, NORM, _ENDS, _SCALING, _OPERANDS))
@@ -137,7 +144,10 @@ class ProductLauncher:
         grid = Grid(product.blocks(tiling.squares, kernels.sms), THREADS, tiling.shared_bytes)
         size = batch * height * width, columns
         self._launch = kernels.launcher(product.variant(tiling), _OPERANDS, grid, size)
-        self._settings = height, width, product.spread, product.activation.slope
+        divisors = height, width, product.spread
+        spread_out = -(-height // product.spread), -(-width // product.spread)
+        dividers = (number for divisor in divisors for number in divider(divisor))
+        self._settings = *dividers, *divisors, *spread_out, product.activation.slope
         self._layout = product.shape, (height * width * columns, 1, width * columns, columns)
         self._gpu = kernels.gpu
 

@@ -13,10 +13,10 @@ from ..._runtime.cuda import driver
 from ..._runtime.cuda.structs import addresses
 from ..._runtime.plan import BuildOptions, Knobs, Plan, Run
 from ..copies import Build, copying_slices_on_a_miss
-from ..cuda import NO_NORM, pack_norm
+from ..cuda import NO_NORM, divider, pack_norm
 from ..layout import gap_of, strides_of
 from ..operands import Norm
-from .geometry import Geometry, Schedule, divider
+from .geometry import Geometry, Schedule
 from .problem import (
     MOST_PARTS,
     NO_EXTRAS,

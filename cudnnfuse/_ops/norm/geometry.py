@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from ..._runtime import Knobs, Refusal
 from ..._runtime.cuda.driver import Grid, Limits
 from ..._runtime.cuda.structs import CStruct
+from ..cuda import divider
 from .tiling import MOST_THREADS, WARP
 from .work import Work, ceil_div, round_up
 
@@ -135,12 +136,6 @@ class Geometry:
         """log2 of the threads that add up one output: as many as are free and have work."""
         sharers = min(WARP, self.grid.threads // outputs, ceil_div(entries, 2))
         return max(sharers, 1).bit_length() - 1
-
-
-def divider(divisor: int) -> tuple[int, int]:
-    """m and s such that n // divisor == ((n * m >> 32) + n) >> s for every n below 2**31."""
-    shift = (divisor - 1).bit_length()
-    return (2**32 * (2**shift - divisor) // divisor + 1) % 2**32, shift
 
 
 def _check(work: Work, schedule: Schedule, limits: Limits) -> None:

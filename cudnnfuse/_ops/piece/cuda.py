@@ -10,9 +10,9 @@ from ..._runtime import BuildOptions, Plan
 from ..._runtime.cuda import driver
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.structs import CStruct
+from ..cuda import divider
 from ..layout import strides_of
 from ..norm.cuda import gaps_of
-from ..norm.geometry import divider
 from ..norm.variant import DIVISOR, ELEMENTS
 from . import biased
 from .problem import Gather, PieceBackward, PieceForward, PieceProblem, Spread

@@ -10,8 +10,9 @@ from ..._runtime import BuildOptions, Plan
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid
 from ..._runtime.cuda.structs import CStruct
+from ..cuda import divider
 from ..matrix.cross import CrossLauncher
-from ..matrix.images import ELEMENTS, pack_dense, pack_images
+from ..matrix.images import ELEMENTS, pack_dense, pack_grid, pack_images
 from ..matrix.launching import THREADS, Kernels
 from ..matrix.product import Ends, Product, ProductLauncher
 from .problem import CHANNELS, Convolve, StemBackward, StemForward, WeightGradient
@@ -26,9 +27,9 @@ def _windows(problem: StemForward | StemBackward) -> tuple[int, ...]:
     _, lines, pixels, _ = problem.packed_shape
     pixel_bytes, taps = 2 * CHANNELS, problem.taps_shape
     line_bytes = pixels * pixel_bytes
-    runs = taps[1] * CHANNELS, problem.window.size[1] * CHANNELS, line_bytes
-    steps = 2 * pixel_bytes, 2 * line_bytes, lines * line_bytes
-    return *steps, batch * height * width, math.prod(taps), width, height, *runs
+    steps, run = (lines * line_bytes, 2 * line_bytes, 2 * pixel_bytes), taps[1] * CHANNELS
+    runs = *divider(run), run, problem.window.size[1] * CHANNELS, line_bytes - 2 * run
+    return *pack_grid((batch, height, width), steps, math.prod(taps)), *runs
 
 
 def forward(problem: StemForward, options: BuildOptions) -> Plan[Convolve]:
@@ -40,7 +41,9 @@ def forward(problem: StemForward, options: BuildOptions) -> Plan[Convolve]:
     grid = Grid(-(-pairs // THREADS), THREADS)
     pack = kernels.launcher(Variant("pack.cuh", name, _PACK.checks), _PACK, grid, size)
     depth = math.prod(problem.taps_shape)
-    product = ProductLauncher(kernels, Product(problem.output_shape, problem.dtype, (depth,)))
+    product = ProductLauncher(
+        kernels, Product(problem.output_shape, problem.dtype, (depth,), windows=True)
+    )
     windows, filling = (
         _windows(problem),
         (0, CHANNELS - problem.channels, 0, problem.window.size[1] % 2),
@@ -64,7 +67,7 @@ def backward(problem: StemBackward, options: BuildOptions) -> Plan[WeightGradien
     kernels, windows = Kernels(problem, options), _windows(problem)
     filters, channels, _, width = problem.weight_shape
     depth, rows = math.prod(problem.taps_shape), math.prod(problem.output_shape) // filters
-    cross = CrossLauncher(kernels, problem.dtype, rows, depth, filters)
+    cross = CrossLauncher(kernels, problem.dtype, rows, depth, filters, windows=True)
 
     def run(grad: Tensor, packed: Tensor) -> Tensor:
         totals = cross((packed.data_ptr(), *windows), pack_images(grad))

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudnnfuse._ops import RELU
-from cudnnfuse._ops.norm.geometry import Geometry, Schedule, divider
+from cudnnfuse._ops.cuda import divider
+from cudnnfuse._ops.norm.geometry import Geometry, Schedule
 from cudnnfuse._ops.norm.schedules import alternatives, default_schedule
 from cudnnfuse._ops.norm.tiling import tiling_for
 from cudnnfuse._ops.norm.work import Work

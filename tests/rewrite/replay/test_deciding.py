@@ -201,6 +201,7 @@ def test_a_job_that_fills_the_card_runs_to_its_end(largest, launches):
 
     shares = (0.86, 0.3) if largest == "training" else (0.1, 0.86)
     training_step, validation_step = taking(shares[0], train), taking(shares[1], validate)
+    always(cudnnfuse.unfuse(net))  # so that it has seen neither size
     memory._peaks.clear(), torch.cuda.reset_peak_memory_stats()
     for epoch in range(2):
         launches.clear()

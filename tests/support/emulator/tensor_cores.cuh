@@ -2,6 +2,8 @@
 #pragma once
 #include "panel.cuh"
 
+inline u32 own_warpgroup() { return threadIdx.x / 128; }
+
 inline void copy_async(void* to, const void* from, int bytes) {
   memset(to, 0, 16);
   if (bytes && emulator::is_aligned(from, 16)) memcpy(to, from, bytes);

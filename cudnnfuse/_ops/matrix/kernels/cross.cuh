@@ -15,10 +15,32 @@ struct CrossOperands {
   float* parts;
 };
 
-template <class Element, int kSquares, int kStages>
+// Copies panels that lie side by side, from one band of 64 rows after the other.
+template <int kCount, bool kIsWindows>
+struct Strip {
+  const Matrix& matrix;
+  Matrix::Chunk chunks[kCount];
+
+  DEVICE Strip(const Matrix& matrix, u32 left) : matrix(matrix) {
+    UNROLL for (int i = 0; i < kCount; ++i) chunks[i] = matrix.chunk<kIsWindows>(left + i * kSide);
+  }
+
+  DEVICE void copy_to(Panel* panels, u32 top) const {
+    const u8* starts[kSide / kRowsAtOnce];
+    matrix.find_rows(starts, top);
+    UNROLL for (int down = 0; down < 2; ++down) UNROLL for (int i = 0; i < kCount; ++i) {
+      const u32 row = down * kRowsAtOnce + own_row();
+      copy_chunk<kIsWindows>(panels[i].chunk(row, own_chunk()), starts[down] + chunks[i].offset,
+                             top + row < matrix.rows ? chunks[i].bytes : 0);
+    }
+  }
+};
+
+// If the left matrix is of windows, its sums are left at zero.
+template <class Element, int kSquares, int kStages, bool kIsWindows>
 __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
     cross(const CrossSize size, const __grid_constant__ CrossOperands io) {
-  const u32 height = io.left.columns, width = io.right.columns, half = threadIdx.x / 128;
+  const u32 height = io.left.columns, width = io.right.columns, half = own_warpgroup();
   const u32 across = ceil_div(width, kSquares * kSide), tiles = across * ceil_div(height, kTileRows);
   const u32 part = blockIdx.x / tiles, tile = blockIdx.x % tiles, first_step = part * size.steps;
   const u32 top = tile / across * kTileRows, left = tile % across * kSquares * kSide;
@@ -28,17 +50,24 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
   Square totals[kSquares] = {}, latest[kSquares] = {};
   float column_sums[2][8] = {};
 
+  // The blocks of one band of the result share its column sums out.
+  auto takes_sums = [&](u32 panel) { return tile % across == panel % across && top + panel * kSide < height; };
+  const bool sums_panel[2] = {takes_sums(0), takes_sums(1)};
+
+  const Strip<2, kIsWindows> lefts(io.left, top);
+  const Strip<kSquares, false> rights(io.right, left);
   u32 next_row = first_step * kSide;
   auto fill = [&](Stage<kSquares>& stage) {
-    io.left.copy_to<2>(stage.left(), next_row, top);
-    io.right.copy_to<kSquares>(stage.right(), next_row, left);
+    lefts.copy_to(stage.left(), next_row);
+    rights.copy_to(stage.right(), next_row);
     next_row += kSide;
   };
   auto begin = [&](Stage<kSquares>& stage) {
     multiply<Element, Depth::kDown, Depth::kDown>(latest, stage.left()[half], stage.right(), false);
   };
   auto end = [&](Stage<kSquares>& stage) {
-    if (left == 0) UNROLL for (int i = 0; i < 2; ++i) {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      if (kIsWindows || !sums_panel[i]) continue;
       const int row = own_row(), at = own_chunk();
       const Panel::Chunk upper = stage.left()[i].chunk(row, at);
       const Panel::Chunk lower = stage.left()[i].chunk(row + kRowsAtOnce, at);
@@ -62,14 +91,13 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
           .store(result, (row * width + column) / 2, CachePolicy::keep_if(true));
     }
   }
-  if (left != 0) return;
   __syncthreads();  // the stages are free for other uses
   auto* shares = reinterpret_cast<float(*)[kTileRows]>(shared_memory());
   UNROLL for (int i = 0; i < 2; ++i) UNROLL for (int lane = 0; lane < 8; ++lane) {
     shares[own_row()][i * kSide + 8 * own_chunk() + lane] = column_sums[i][lane];
   }
   __syncthreads();
-  if (threadIdx.x < kTileRows && top + threadIdx.x < height) {
+  if (threadIdx.x < kTileRows && takes_sums(threadIdx.x / kSide) && top + threadIdx.x < height) {
     float sum = 0.f;
     UNROLL for (int row = 0; row < kRowsAtOnce; ++row) sum += shares[row][threadIdx.x];
     result[height * width + top + threadIdx.x] = sum;

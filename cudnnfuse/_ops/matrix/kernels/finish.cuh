@@ -2,6 +2,7 @@
 // gradient, and the stores. A thread finishes eight channels of several rows.
 #pragma once
 #include "activation.cuh"
+#include "divider.cuh"
 #include "norm.cuh"
 #include "vector.cuh"
 
@@ -28,16 +29,19 @@ struct Ends {
   u8* mask;
   void *narrow, *wide;
   void* scaled;  // backward's result times the norm's scale and the sample's
+  Divider by_height, by_width, by_spread;
   u32 height, width;
-  u32 spread;  // the residual has only every so many pixels, in both directions
+  u32 spread;        // the residual has only every so many pixels, in both directions
+  u32 down, across;  // which leaves these
   float slope;
 
   // The residual's row for one of the result's. Between its pixels it repeats them, or has none: -1.
   DEVICE int residual_row(u32 row, bool repeats) const {
-    const u32 x = row % width, y = row / width % height, image = row / width / height;
-    const u32 across = (width + spread - 1) / spread, down = (height + spread - 1) / spread;
-    if (!repeats && (x % spread || y % spread)) return -1;
-    return (image * down + y / spread) * across + x / spread;
+    const u32 line = by_width(row), image = by_height(line);
+    const u32 x = row - line * width, y = line - image * height;
+    const u32 own_x = by_spread(x), own_y = by_spread(y);
+    const bool exists = repeats || (own_x * spread == x && own_y * spread == y);
+    return exists ? int((image * down + own_y) * across + own_x) : -1;
   }
 };
 
@@ -111,7 +115,7 @@ struct Finisher {
   }
 
   DEVICE float scale_of(u32 row) const {
-    return kReads & kSampleScale ? ends.sample_scale[row / (ends.height * ends.width)] : 1.f;
+    return kReads & kSampleScale ? ends.sample_scale[ends.by_height(ends.by_width(row))] : 1.f;
   }
 
   DEVICE Inputs load(u32 row) const {

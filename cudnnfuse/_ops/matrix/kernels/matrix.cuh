@@ -1,5 +1,6 @@
 // Images as matrices with a row for each pixel, and their way to the tensor cores.
 #pragma once
+#include "divider.cuh"
 #include "tensor_cores.cuh"
 
 constexpr int kThreads = 256;  // two warpgroups, each with a panel of the left operand
@@ -15,13 +16,14 @@ DEVICE int own_chunk() { return threadIdx.x % 8; }
 // Of 16-bit elements, with a multiple of eight columns. What lies outside it is read as zeros.
 struct Matrix {
   const u8* data;
-  u64 pixel_bytes, line_bytes, image_bytes;
+  u64 pixel_bytes, line_gap, image_gap;  // a gap is in bytes, and wraps round if it is negative
   u32 rows, columns;
-  u32 width, height;  // 0 if the rows lie evenly apart
+  Divider by_width, by_height;
   // If a row is a convolution's window, it has a run of columns for each line of the image, and
-  // only the first few of a run are used. If not, these are 0.
+  // only the first few of a run are used.
+  Divider by_run;
   u16 run, used;
-  u32 run_bytes;
+  u32 run_gap;
 
   struct Chunk {
     u32 offset;
@@ -29,39 +31,36 @@ struct Matrix {
   };
 
   DEVICE const u8* row(u32 at) const {
-    if (width == 0) return data + at * pixel_bytes;
-    const u32 line = at / width;
-    return data + at % width * pixel_bytes + line % height * line_bytes + line / height * image_bytes;
+    const u32 line = by_width(at);
+    return data + at * pixel_bytes + line * line_gap + by_height(line) * image_gap;
+  }
+
+  // Those that the thread copies of a band. Rows past the end repeat the last.
+  template <int kCount>
+  DEVICE void find_rows(const u8* (&starts)[kCount], u32 top) const {
+    auto own = [&](int i) { return lesser(top + i * kRowsAtOnce + own_row(), rows - 1); };
+    if (line_gap | image_gap) {
+      UNROLL for (int i = 0; i < kCount; ++i) starts[i] = row(own(i));
+    } else {
+      UNROLL for (int i = 0; i < kCount; ++i) starts[i] = data + own(i) * pixel_bytes;
+    }
   }
 
   // The thread's own in any row of the panel that starts at that column.
+  template <bool kIsWindows>
   DEVICE Chunk chunk(u32 left) const {
-    const u32 column = left + 8 * own_chunk();
+    const u32 column = left + 8 * own_chunk(), runs = by_run(column);
     if (column >= columns) return {0, 0};
-    if (run == 0) return {2 * column, 16};
-    return {column / run * run_bytes + column % run * 2, lesser(int(used - column % run) * 2, 16)};
-  }
-
-  // Windows overlap.
-  DEVICE void copy(Panel::Chunk& to, const u8* from, int bytes) const {
-    run ? copy_async_again(&to, from, bytes) : copy_async(&to, from, bytes);
-  }
-
-  // The whole block starts to copy panels that lie side by side.
-  template <int kCount>
-  DEVICE void copy_to(Panel* panels, u32 top, u32 left) const {
-    Chunk chunks[kCount];
-    UNROLL for (int i = 0; i < kCount; ++i) chunks[i] = chunk(left + i * kSide);
-    UNROLL for (int down = 0; down < kSide; down += kRowsAtOnce) {
-      const u32 at = top + down + own_row();
-      const u8* start = row(lesser(at, rows - 1));
-      UNROLL for (int i = 0; i < kCount; ++i) {
-        copy(panels[i].chunk(down + own_row(), own_chunk()), start + chunks[i].offset,
-             at < rows ? chunks[i].bytes : 0);
-      }
-    }
+    if (!kIsWindows) return {2 * column, 16};
+    return {2 * column + runs * run_gap, lesser(int(used + runs * run - column) * 2, 16)};
   }
 };
+
+// Windows overlap, so they are read through L1.
+template <bool kIsWindows>
+DEVICE void copy_chunk(Panel::Chunk& to, const u8* from, int bytes) {
+  kIsWindows ? copy_async_again(&to, from, bytes) : copy_async(&to, from, bytes);
+}
 
 // Blocks on a multiprocessor, for tiles so many squares wide. The registers allow no more.
 template <int kSquares>

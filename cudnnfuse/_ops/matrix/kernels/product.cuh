@@ -2,7 +2,7 @@
 //
 // A block keeps its columns and walks down the rows, a tile of 128 at a time. Its copies run on into
 // the next tiles while it finishes one. Neighbouring blocks take the same rows, and find them in L2.
-// L2's bandwidth is the limit, so a block keeps its columns of the right operands if they fit.
+// It keeps its columns of the right operands if they fit. Instructions limit it as much as memory does.
 #pragma once
 #include "finish.cuh"
 #include "matrix.cuh"
@@ -29,8 +29,8 @@ struct Walk {
   }
 };
 
-// Fills one stage after the other. Rows past the end repeat the last, as their results are dropped.
-template <int kProducts, Depth kRight, int kSquares, bool kKeepsRight>
+// Fills one stage after the other. The results of rows past the end are dropped.
+template <int kProducts, Depth kRight, int kSquares, bool kKeepsRight, bool kIsWindows>
 struct Feed {
   const ProductOperands& io;
   Walk walk;
@@ -40,31 +40,28 @@ struct Feed {
 
   template <class Stage>
   DEVICE void operator()(Stage& stage) {
-    copy_left(stage.left());
-    if (!kKeepsRight) copy_right(stage.right());
-    if (kKeepsRight && to_keep) copy_right(to_keep), to_keep += kSquares;
-    if ((depth += kSide) < io.lefts[product].columns) return;
+    const Matrix &left = io.lefts[product], &right = io.rights[product];
+    if (depth == 0) left.find_rows(rows, walk.top);
+    const Matrix::Chunk chunk = left.chunk<kIsWindows>(depth);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      copy_chunk<kIsWindows>(place(stage.left(), i), rows[i] + chunk.offset, chunk.bytes);
+    }
+    if (!kKeepsRight) copy_right(right, stage.right());
+    if (kKeepsRight && to_keep) copy_right(right, to_keep), to_keep += kSquares;
+    if ((depth += kSide) < left.columns) return;
     depth = 0;
     if (kProducts == 1 || ++product == kProducts) product = 0, walk.top += walk.stride, to_keep = nullptr;
   }
 
-  DEVICE void copy_left(Panel* panels) {
-    const Matrix& left = io.lefts[product];
-    if (depth == 0) UNROLL for (int i = 0; i < 4; ++i) {
-      rows[i] = left.row(lesser(walk.top + i * kRowsAtOnce + own_row(), left.rows - 1));
-    }
-    const Matrix::Chunk chunk = left.chunk(depth);
-    UNROLL for (int i = 0; i < 4; ++i) left.copy(place(panels, i), rows[i] + chunk.offset, chunk.bytes);
-  }
-
-  DEVICE void copy_right(Panel* panels) const {
+  // Only what lies past the depth must be zeros.
+  DEVICE void copy_right(const Matrix& right, Panel* panels) const {
     constexpr bool kIsAcross = kRight == Depth::kAcross;
-    const Matrix& right = io.rights[product];
     UNROLL for (int i = 0; i < 2 * kSquares; ++i) {
       const u32 row = own_row() + (kIsAcross ? walk.left + i * kRowsAtOnce : depth + i % 2 * kRowsAtOnce);
       const u32 column = 8 * own_chunk() + (kIsAcross ? depth : walk.left + i / 2 * kSide);
-      const bool exists = row < right.rows && column < right.columns;
-      copy_async(&place(panels, i), right.data + 2 * u64(row * right.columns + column), exists ? 16 : 0);
+      const u32 at = lesser(row, right.rows - 1) * right.columns + lesser(column, right.columns - 8);
+      const bool exists = kIsAcross ? column < right.columns : row < right.rows;
+      copy_async(&place(panels, i), reinterpret_cast<const u16*>(right.data) + at, exists ? 16 : 0);
     }
   }
 
@@ -99,7 +96,7 @@ struct Exchange {
   }
 };
 
-template <class Finisher, int kProducts, Depth kRight, int kSquares, int kStages, bool kKeepsRight>
+template <class Finisher, int kProducts, Depth kRight, int kSquares, int kStages, bool kKeepsRight, bool kIsWindows>
 __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
     product(const ProductSize size, const __grid_constant__ ProductOperands io) {
   using Own = Stage<kKeepsRight ? 0 : kSquares>;
@@ -111,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
   auto& coefficients = *reinterpret_cast<Coefficients<kColumns>*>(exchanges + kThreads / 32);
   Panel* kept = reinterpret_cast<Panel*>(&coefficients + 1);
   const Walk walk(size, kColumns);
-  const u32 warp = threadIdx.x / 32, down = threadIdx.x % 32 / kAcross;
+  const u32 half = own_warpgroup(), warp = threadIdx.x / 32, down = threadIdx.x % 32 / kAcross;
   const u32 column = threadIdx.x % kAcross * 8;
   const u32 own_rows = walk.left + column < size.columns ? size.rows : 0;
   const Finisher finisher{io.ends, size.columns, walk.left + column};
@@ -132,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
   auto rescale = [&] {
     float weights[2];
     UNROLL for (int i = 0; i < 2; ++i) {
-      weights[i] = finisher.scale_of(lesser(top + warp / 4 * kSide + Square::row(2 * i), size.rows - 1));
+      weights[i] = finisher.scale_of(lesser(top + half * kSide + Square::row(2 * i), size.rows - 1));
     }
     UNROLL for (int i = 0; i < kSquares; ++i) UNROLL for (int at = 0; at < 32; ++at) {
       sums[i].values[at] *= coefficients.ratio[i * kSide + Square::column(at)] * weights[at / 2 % 2];
@@ -141,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
   auto begin = [&](Own& stage) {
     if (kProducts > 1 && step == first_steps) rescale();
     const Panel* right = kKeepsRight ? kept + step * kSquares : stage.right();
-    multiply<typename Finisher::Element, Depth::kAcross, kRight>(sums, stage.left()[warp / 4], right, true);
+    multiply<typename Finisher::Element, Depth::kAcross, kRight>(sums, stage.left()[half], right, true);
   };
   auto end = [&](Own&) {
     await_products(sums);
@@ -160,7 +157,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
   load_inputs();
   coefficients.find(io.scaling, kProducts > 1, walk.left, size.columns, top == 0);
   pipeline<kStages>(stages, steps * ceil_div(size.rows - top, walk.stride),
-                    Feed<kProducts, kRight, kSquares, kKeepsRight>{io, walk, kept}, begin, end);
+                    Feed<kProducts, kRight, kSquares, kKeepsRight, kIsWindows>{io, walk, kept}, begin, end);
 }
 
 // The same steps on a convolution's stored output. A block takes one tile.

@@ -10,6 +10,7 @@
 //   Planes       Channels-first. A slice is one channel, and its planes are laid end to end.
 //   OddPlanes    The same where no vector fits a plane: the lanes come from different images.
 #pragma once
+#include "divider.cuh"
 #include "vector.cuh"
 
 // A row count, as a group takes it: whole steps, then a step that only the first rows take.
@@ -18,15 +19,6 @@ struct Rows {
 };
 
 enum class Barrier : int { kNone, kCluster, kGrid };
-
-// Division of a number below 2^31 by a constant of the plan, in three instructions.
-struct Divider {
-  u32 multiplier, shift;
-
-  DEVICE u32 operator()(u32 number) const {
-    return (__umulhi(number, multiplier) + number) >> shift;
-  }
-};
 
 struct Geometry {
   u64 row_vectors;  // for Planes and OddPlanes, in a plane

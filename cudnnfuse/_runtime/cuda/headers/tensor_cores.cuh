@@ -4,6 +4,9 @@
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// The shuffle tells the compiler that a warp agrees, which keeps the descriptors in uniform registers.
+DEVICE u32 own_warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+
 // Sixteen bytes, of which only so many are read. The others are zeros.
 DEVICE void copy_async(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
@@ -37,8 +40,8 @@ constexpr bool kIsBFloat<BFloat16> = true;
 // Sixteen steps of depth: the address, the next panel's, 1024 bytes to the next eight rows, the swizzle.
 template <Depth kDepth>
 DEVICE u64 describe(const Panel& panel, int slice) {
-  const u32 start = shared_address(&panel) + slice * (kDepth == Depth::kAcross ? 32 : 2048);
-  return (start & 0x3ffff) >> 4 | sizeof(Panel) / 16 << 16 | 64ull << 32 | 1ull << 62;
+  const u32 first = (shared_address(&panel) & 0x3ffff) / 16 | sizeof(Panel) / 16 << 16;
+  return first + slice * (kDepth == Depth::kAcross ? 2 : 128) | 64ull << 32 | 1ull << 62;
 }
 
 #define EIGHT(d, at)                                                               \
