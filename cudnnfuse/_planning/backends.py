@@ -19,6 +19,8 @@ from .._runtime.plan import BuildOptions, Plan, Refusal, Run
 from .encoding import key_of
 from .problem import Problem
 
+_VERDICT, _MISHAP = "refusal", "mishap"  # the store's kinds
+
 
 def backend_of(problem: Problem[Any], name: str) -> Any:
     return import_module(f"..{'reference' if name == 'torch' else name}", type(problem).__module__)
@@ -34,7 +36,7 @@ def sample_operands(problem: Problem[Any]) -> tuple[Any, ...]:
 
 
 def build(problem: Problem[Run], backend: str, options: BuildOptions) -> Plan[Run]:
-    if backend == "cudnn" and (reason := store.load(*_refusal_label(problem, options))):
+    if backend == "cudnn" and (reason := store.load(_VERDICT, *_label(problem, options))):
         raise Refusal(reason.decode(errors="replace"))
     try:
         plan: Plan[Run] = getattr(backend_of(problem, backend), problem.direction)(problem, options)
@@ -42,6 +44,8 @@ def build(problem: Problem[Run], backend: str, options: BuildOptions) -> Plan[Ru
         remember(refusal, problem, backend, options)
         raise
     except store.CacheMiss as miss:
+        if backend == "cudnn" and (reason := store.load(_MISHAP, *_label(problem, options))):
+            raise Refusal(reason.decode(errors="replace"), about_machine=True) from None
         if str(problem) in str(miss):
             raise
         raise store.CacheMiss(f"{problem} was not warmed up: {miss}") from None
@@ -49,16 +53,20 @@ def build(problem: Problem[Run], backend: str, options: BuildOptions) -> Plan[Ru
 
 
 def remember(refusal: Refusal, problem: Problem[Any], backend: str, options: BuildOptions) -> None:
-    """Store a refusal of cuDNN's. The kernels' own cost nothing to find again."""
-    if backend == "cudnn" and not refusal.about_machine:
+    """Store a refusal of cuDNN's. The kernels' own cost nothing to find again.
+
+    A mishap is read only by a process that may not build, and so cannot ask again.
+    """
+    if backend == "cudnn":
+        kind = _MISHAP if refusal.about_machine else _VERDICT
         with suppress(Refusal):
-            store.save(*_refusal_label(problem, options), str(refusal).encode())
+            store.save(kind, *_label(problem, options), str(refusal).encode())
 
 
-def _refusal_label(problem: Problem[Any], options: BuildOptions) -> tuple[str, str, dict[str, str]]:
+def _label(problem: Problem[Any], options: BuildOptions) -> tuple[str, dict[str, str]]:
     fields = problem.fields()  # cuDNN is not told of `spare_sms` or `cooperative`
     if options.deterministic:
         fields["deterministic"] = True
     if options.knobs is not None:
         fields["knobs"] = options.knobs
-    return "refusal", key_of(fields), fingerprint("cudnn", problem.device)
+    return key_of(fields), fingerprint("cudnn", problem.device)

@@ -97,12 +97,14 @@ def test_a_stored_refusal_serves_a_job_of_several_ranks(fake):
     assert (plan.info.reason, len(fake.cudnn.asked)) == ("cuDNN refused: no engine", 1)
 
 
-def test_a_refusal_about_the_machine_is_not_stored(fake, cache):
+def test_a_refusal_about_the_machine_is_asked_again(fake, cache):
     fake.cudnn.refusal = Refusal("a library is missing", about_machine=True)
     assert in_new_process(CUDNN).info.backend == "cuda"
     fake.cudnn.missing = "no cuDNN"
     assert in_new_process(CUDNN).info.reason == "cuDNN refused: no cuDNN"
-    assert [found.label.kind for found in _store.inspect(cache)] == ["cubin"]
+    assert sorted(found.label.kind for found in _store.inspect(cache)) == ["cubin", "mishap"]
+    fake.cudnn.refusal = fake.cudnn.missing = None
+    assert in_new_process(CUDNN).info.backend == "cudnn"
 
 
 def test_a_refusal_for_determinism_binds_nobody_else(fake):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from cudnnfuse._planning import Settings, clear_plans, prepare
-from cudnnfuse._runtime import Refusal
+from cudnnfuse._runtime import Refusal, store
 from cudnnfuse._runtime.cudnn import engines, frontend
 from tests.support.fakes import problem
 
@@ -75,6 +75,22 @@ def test_the_kernel_takes_over_and_only_a_verdict_is_stored(
         assert info.backend == "cuda"
         assert cause in info.reason
     assert len(attempts) == (1 if is_stored else 2)
+
+
+def test_a_warm_up_is_complete_though_a_build_failed(library, fake, monkeypatch):
+    def unbuilt(problem, options):
+        store.check_may_build(str(problem))
+        with frontend.Handle(0).borrowed():
+            raise Declined(UNBUILT)
+
+    monkeypatch.setattr(fake.cudnn, "forward", unbuilt)
+    warmed = prepare(problem(), Settings("cudnn")).info
+    clear_plans()
+    monkeypatch.setenv("CUDNNFUSE_ON_MISS", "error")
+    plan = prepare(problem(), Settings("cudnn"))
+    assert (plan.info.backend, plan.info.reason, plan.from_disk) == ("cuda", warmed.reason, True)
+    with pytest.raises(store.CacheMiss):
+        prepare(problem(shape=(5, 8)), Settings("cudnn"))
 
 
 @pytest.mark.parametrize("text", ["CUDNN_STATUS_INTERNAL_ERROR", "CUDA out of memory"])
