@@ -1,10 +1,12 @@
-"""Draws a suite from `benchmarks.layers --json` against the floor. Needs matplotlib."""
+"""Draws the figures of `benchmarks.jobs --json` or `benchmarks.layers --json`. Needs matplotlib."""
 
 import argparse
 import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+
+from .job_list import TEN_JOBS
 
 PEERS = {
     "eager": ("eager", "#b8b8b8"),
@@ -14,14 +16,8 @@ PEERS = {
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figures", type=Path, help="the JSON file")
-    parser.add_argument("picture", type=Path)
-    parser.add_argument("--suite", default="batch256")
-    options = parser.parse_args()
-    figures = json.loads(options.figures.read_text())
-    rows = figures["tables"][options.suite]
+def draw_layers(figures, suite):
+    rows = figures["tables"][suite]
     peers = [peer for peer in PEERS if peer in rows[0]["peers"]]
 
     _, axes = plt.subplots(figsize=(10, 4.2), layout="constrained")
@@ -38,6 +34,44 @@ def main():
     axes.set_ylim(top=axes.get_ylim()[1] * 1.1)
     axes.legend(ncols=len(peers) + 1, loc="upper center", frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw_jobs(figures):
+    results = {(each["job"], each["peer"]): each for each in figures["results"]}
+    bars = {
+        ("compile", "clock_ms"): ("torch.compile", "#f3cf80"),
+        ("compile", "gpu_ms"): ("torch.compile, its GPU time alone", PEERS["compile"][1]),
+        ("fused", "clock_ms"): PEERS["auto"],
+    }
+    _, axes = plt.subplots(figsize=(10, 3.6), layout="constrained")
+    width = 0.8 / len(bars)
+    for index, ((peer, figure), (label, colour)) in enumerate(bars.items()):
+        places = [at - 0.4 + (index + 0.5) * width for at in range(len(TEN_JOBS))]
+        ratios = [
+            results[job, "eager"]["clock_ms"] / results[job, peer][figure] for job in TEN_JOBS
+        ]
+        drawn = axes.bar(places, ratios, width, label=label, color=colour)
+        axes.bar_label(drawn, fmt="%.1f", fontsize=8)
+    axes.axhline(1, color="black", linestyle="--", linewidth=1, label="eager", zorder=0)
+    axes.set_xticks(range(len(TEN_JOBS)), TEN_JOBS, rotation=20, ha="right")
+    axes.set_ylabel("times as fast as eager")
+    axes.set_title(f"A training step in bf16: {figures['machine']}", fontsize=10)
+    axes.set_ylim(top=axes.get_ylim()[1] * 1.15)
+    axes.legend(ncols=len(bars) + 1, loc="upper center", frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("figures", type=Path, help="the JSON file")
+    parser.add_argument("picture", type=Path)
+    parser.add_argument("--suite", default="batch256", help="of the layers")
+    options = parser.parse_args()
+    figures = json.loads(options.figures.read_text())
+    if "tables" in figures:
+        draw_layers(figures, options.suite)
+    else:
+        draw_jobs(figures)
     plt.savefig(options.picture, dpi=110)
 
 
