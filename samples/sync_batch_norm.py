@@ -10,6 +10,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if torch loads this later, it pins the group, and exit may abort
 import torch.nn.functional as F
 from torch import nn
 

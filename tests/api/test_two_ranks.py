@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if torch loads this later, it pins the group, and exit may abort
 import torch.multiprocessing
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
