@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python samples/train_digits.py
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 16
+	$(BIN)/python -m pytest -n auto --maxprocesses 16 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -25,6 +26,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each full collection walks torch and every test again
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,8 @@ import torch
 from cudnnfuse._runtime.cuda import compiler
 from cudnnfuse._runtime.cuda.driver import Kernel, Limits
 
+_HERE = Path(__file__).parent
+_FLAGS = ["-std=c++20", "-w", "-fPIC", "-fvisibility-inlines-hidden"]
 _FAULTS = {1: "deadlock", 2: "misaligned access", 3: "write past shared memory"}
 _ENTRY = """
 {stub}
@@ -26,25 +28,28 @@ extern "C" int launch(void* a, void* b, u32 blocks, u32 threads, u32 shared, u32
 IS_AVAILABLE = shutil.which("g++") is not None
 
 
+def _built(name, level, sources, *arguments):
+    """Built once for all the workers of a test run, in the run's own cache folder."""
+    result = Path(os.environ["CUDNNFUSE_CACHE_DIR"], "emulator", level, name)
+    if not result.exists():
+        result.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=result.parent) as folder:
+            for file, text in sources.items():
+                Path(folder, file).write_bytes(text)
+            subprocess.run(["g++", *_FLAGS, level, *arguments, "-o", "out"], cwd=folder, check=True)
+            Path(folder, "out").replace(result)
+    return result
+
+
 @cache
 def _library(variant):
-    """Built once for all the workers of a test run, in the run's own cache folder."""
+    level = "-O1" if "Matrix" in variant.checks or "Cross" in variant.checks else "-O0"
+    stand_ins = {path.name: path.read_bytes() for path in _HERE.glob("*.cuh")}
+    entry = _ENTRY.format(stub=variant.stub, kernel=variant.kernel).encode()
+    sources = {**compiler.headers(), **stand_ins, "entry.cpp": entry}
+    standard = _built("standard.h.gch", level, {}, _HERE / "standard.h").with_suffix("")
     name = hashlib.sha256(repr(variant).encode()).hexdigest()[:16]
-    library = Path(os.environ["CUDNNFUSE_CACHE_DIR"], "emulator", f"{name}.so")
-    if not library.exists():
-        library.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            for file, text in compiler.headers().items():
-                Path(folder, file).write_bytes(text)
-            for stand_in in Path(__file__).parent.glob("*.cuh"):
-                shutil.copy(stand_in, folder)
-            Path(folder, "entry.cpp").write_text(
-                _ENTRY.format(stub=variant.stub, kernel=variant.kernel)
-            )
-            level = "-O1" if "Matrix" in variant.checks or "Cross" in variant.checks else "-O0"
-            flags = ["-std=c++20", level, "-w", "-shared", "-fPIC", "-fvisibility-inlines-hidden"]
-            subprocess.run(["g++", *flags, "entry.cpp", "-o", "out.so"], cwd=folder, check=True)
-            Path(folder, "out.so").replace(library)
+    library = _built(f"{name}.so", level, sources, "-include", standard, "-shared", "entry.cpp")
     return ctypes.CDLL(str(library))
 
 

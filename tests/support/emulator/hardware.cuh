@@ -1,16 +1,8 @@
 // Stands in for the kernels' hardware.cuh, so that g++ can build them and a CPU can run them.
 // Every CUDA thread is a fibre that runs until it meets a barrier. Shared memory starts as NaN,
 // and the fibres' order flips at every turn, so that a missing barrier shows as a wrong result.
+// g++ is given standard.h first.
 #pragma once
-#include <ucontext.h>
-
-#include <bit>
-#include <cmath>
-#include <cstdlib>
-#include <cstring>
-#include <functional>
-#include <memory>
-#include <vector>
 
 #define DEVICE inline
 #define __global__
