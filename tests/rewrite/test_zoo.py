@@ -41,7 +41,8 @@ def with_optimizers(*models):
 
 
 def assert_all_fused(network, model, plans):
-    assert patterns(plan for plan in plans if "bn" in plan.pattern) == network.calls
+    expected = network.calls(next(model.parameters()).dtype)
+    assert patterns(plan for plan in plans if "bn" in plan.pattern) == expected
     for direction in ("forward", "backward"):
         # A gate's norm is also that of a mean.
         calls = patterns((plan for plan in plans if plan.op != "excite"), direction)
@@ -66,9 +67,11 @@ def test_three_steps_in_fp64(network):
     [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
 )
 @networks
-def test_three_steps_in_fp32(network, device):
+def test_three_steps_in_fp32(network, device, monkeypatch):
     """Rounding flips a few ReLUs, and a deep net amplifies each flip. So every step starts from
     the reference's state, and gradients are judged as a whole, beside stock torch's own error."""
+    # oneDNN can crash in the backward of a strided 1x1 convolution on three channels.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     stock = network.build().to(device)
     for module in stock.modules():
         if isinstance(module, (nn.Dropout, StochasticDepth)) and module.p:
@@ -123,5 +126,5 @@ def test_training_on_the_digits(device):
     with cudnnfuse.record() as plans:
         accuracy = digits_accuracy(cudnnfuse.fuse(copy.deepcopy(stock)), device, autocast)
     assert_ran_on(device, plans)
-    assert set(patterns(plans)) == set(QUICK[0].calls)
+    assert set(patterns(plans)) == set(QUICK[0].calls())
     assert accuracy >= max(digits_accuracy(stock, device, autocast) - 0.02, 0.96)
