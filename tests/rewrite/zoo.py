@@ -1,6 +1,5 @@
 """Networks of many families, with the calls that hold their norms in one forward pass."""
 
-import re
 from typing import NamedTuple
 
 import timm
@@ -24,11 +23,13 @@ class Network(NamedTuple):
     name: str
     listed: str
     side: int = 64
-    in_fp64: str = ""  # the counts that differ, since more parts end on a vector's boundary
+    in_fp64: tuple = ()  # the counts that differ, since more parts end on a vector's boundary
 
     def calls(self, dtype=torch.float32):
-        listed = f"{self.listed}, {self.in_fp64}" if dtype == torch.float64 else self.listed
-        return {name: int(count) for count, name in re.findall(r"(\d+) ([\w+]+)", listed)}
+        entries = self.listed.split(",")
+        if dtype == torch.float64:
+            entries += self.in_fp64
+        return {name: int(count) for count, name in map(str.split, entries)}
 
     def build(self):
         library, _, name = self.name.partition("/")
@@ -129,7 +130,7 @@ SLOW = [
         "timm/rexnet_100",
         "16 bn+silu, 3 bn+relu6, 14 bn, 2 bn+split, 13 bn+mean, 13 bn+relu, "
         "13 bn+gate+relu6, 1 bn+silu+mean",
-        in_fp64="5 bn, 11 bn+split",
+        in_fp64=("5 bn", "11 bn+split"),
     ),
     Network(
         "timm/seresnet18",
