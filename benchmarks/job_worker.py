@@ -1,5 +1,6 @@
 """What one process of `benchmarks.jobs` does: prepare, check and time some peers of one job."""
 
+import math
 import os
 import statistics
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ class Result(Figures):
     peer: str
     steady_errors: dict = field(default_factory=dict)  # of the first step, taken again when warm
     replayed: float | None = None  # the share of that step's plans that ran in CUDA graphs
+    held_gb: float = math.nan  # a warm step's peak, with the whole of its CUDA graphs' pools
     wrong: str = ""  # which check failed; the peer is timed all the same
     is_finished: bool = False
 
@@ -76,9 +78,7 @@ class Peer:
 
     def warm_up(self, result):
         """On the quiet machine, because `fuse` decides from these steps whether to replay."""
-        with self.trainer.watching_memory():
-            for _ in range(self.method.warm_up_steps):
-                self.trainer.step()
+        result.held_gb = self.trainer.warm_up(self.method.warm_up_steps)
         result.peak_gb = self.trainer.peak_gb
 
     def check_steady_step(self, result):

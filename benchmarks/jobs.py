@@ -86,6 +86,7 @@ class Board:
             "x compile's GPU": lambda result: against(result, "compile", "gpu_ms"),
             "x reduce-overhead": lambda result: against(result, "reduce-overhead", "clock_ms"),
             "peak, GB": lambda result: number(result.peak_gb, 2),
+            "held, GB": lambda result: number(result.held_gb, 2),
             "replayed": replayed,
             "check": verdict,
         }

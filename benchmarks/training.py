@@ -158,21 +158,38 @@ class Trainer:
             self.step()
         return (self.now() - start) * 1e3 / steps
 
+    def others_bytes(self):
+        """What is allocated now, and is not this trainer's."""
+        self.optimizer.zero_grad()
+        own = [*self.model.state_dict().values()]
+        own += [tensor for batch in self.batches for tensor in batch]
+        own += [state["momentum_buffer"] for state in self.optimizer.state.values()]
+        return torch.cuda.memory_allocated() - sum(tensor.nbytes for tensor in own)
+
     @contextmanager
     def watching_memory(self):
         """Counts what this trainer holds and what the block adds, but not the other peers."""
         if self.device.type != "cuda":
             yield
             return
-        self.optimizer.zero_grad()
-        own = [*self.model.state_dict().values()]
-        own += [tensor for batch in self.batches for tensor in batch]
-        own += [state["momentum_buffer"] for state in self.optimizer.state.values()]
-        others_bytes = torch.cuda.memory_allocated() - sum(tensor.nbytes for tensor in own)
+        others_bytes = self.others_bytes()
         torch.cuda.reset_peak_memory_stats()
         yield
         peak_gb = (torch.cuda.max_memory_allocated() - others_bytes) / 1e9
         self.peak_gb = peak_gb if math.isnan(self.peak_gb) else max(self.peak_gb, peak_gb)
+
+    def warm_up(self, steps):
+        """The GB that a step ties up afterwards. To torch, most of a graph's pool is not in use."""
+        on_gpu = self.device.type == "cuda"
+        others_bytes = self.others_bytes() + idle_in_pools() if on_gpu else 0
+        with self.watching_memory():
+            for _ in range(steps):
+                self.step()
+        if not on_gpu:
+            return math.nan
+        torch.cuda.reset_peak_memory_stats()
+        self.step()
+        return (torch.cuda.max_memory_allocated() + idle_in_pools() - others_bytes) / 1e9
 
     def kernels(self):
         """Operators stand in for them on the CPU."""
@@ -188,6 +205,11 @@ class Trainer:
         ]
         steps = PROFILED_STEPS
         return sorted(((us / 1e3 / steps, e.count / steps, e.key) for us, e in rows), reverse=True)
+
+
+def idle_in_pools():
+    pooled = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
+    return sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
 
 
 def measure_kernels(result, trainer, shown):

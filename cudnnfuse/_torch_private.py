@@ -54,6 +54,7 @@ __all__ = [
     "scale_each",
     "scaled_copies",
     "step_aside",
+    "storage_at",
     "too_new",
     "tree_leaves",
     "tree_map_only",
@@ -95,6 +96,7 @@ NEEDS = {
     "fuse": ("_C._autograd._top_saved_tensors_default_hooks", "_foreach_copy_"),
     "replay": (
         "_C._autograd._get_current_graph_task_keep_graph",
+        "_C._construct_storage_from_data_pointer",
         "_foreach_mul",
         "Tensor._backward_hooks",
         "Tensor._post_accumulate_grad_hooks",
@@ -158,6 +160,8 @@ scale_each: Callable[..., object] = _bare("_foreach_mul_")
 add_to_each: Callable[..., object] = _bare("_foreach_add_")
 
 scaled_copies: Callable[..., Sequence[Tensor]] = _bare("_foreach_mul")
+# From an address, a device and a size in bytes. It does not own the memory.
+storage_at: Callable[..., torch.UntypedStorage] = _bare("_C._construct_storage_from_data_pointer")
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 
 # Of the backward pass that is running. A plain one is asked for every gradient.

@@ -10,14 +10,14 @@ from ..._torch_private import (
     direct_apply,
     has_dispatch_mode,
     has_gradient_hooks,
-    is_plain_backward,
     is_plain_tensor,
     keeps_graph,
     version_of,
 )
 from .. import dynamo
 from .graphs import copies
-from .slot import Grads, Lease, Slot, differentiate
+from .requests import Grads, frees_saved_tensors
+from .slot import Lease, Slot, differentiate
 
 _FREED = (
     "Trying to backward through the graph a second time, after a replayed region has freed what "
@@ -84,6 +84,7 @@ class Visit:
         self._held: tuple[Slot, Lease, list[Tensor]] | None = slot, lease, sources
         self._saved, self._versions = saved, list(map(version_of, saved))
         self._spent: set[int] = set()
+        self._has_derivative = False  # whose backward may come after any other
 
     def backward(self, grads: Grads) -> Grads:
         asked = [at for at, grad in enumerate(grads) if grad is not None]
@@ -92,13 +93,13 @@ class Visit:
         slot, lease, sources = self._held
         self._check_versions(slot, asked)
         if torch.is_grad_enabled():
+            self._has_derivative = True
             found = Derivative(slot.outputs, slot.leaves, sources, (slot, lease)).of(grads)
         elif self._is_ordinary(slot, grads):
-            found = slot.backward(grads)
+            found = slot.backward(grads, frees_saved_tensors() and not self._has_derivative)
         else:
             found = copies(differentiate(slot.outputs, slot.leaves, grads))
-        # Stock frees only what a backward passes, and one for chosen inputs may pass little.
-        if is_plain_backward() and not keeps_graph():
+        if frees_saved_tensors():
             self._spent.update(*(slot.freed_with[at] for at in asked))
             if len(self._spent) == len(grads):
                 self._held, self._saved = None, []

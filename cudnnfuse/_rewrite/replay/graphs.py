@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -74,9 +73,19 @@ class Pool:
             trivial.native.capture_end()
             raise
 
-    def allocating(self) -> Any:
-        """For eager work whose tensors all die before a graph of the pool runs again."""
-        return torch.cuda.use_mem_pool(SimpleNamespace(id=self._id), self.device)  # type: ignore[arg-type]
+    def blocks_in_use(self) -> dict[int, int]:
+        """Sizes by address. Only torch's own allocator tells."""
+        is_native = torch.cuda.get_allocator_backend() == "native"
+        return {
+            block["address"]: block["size"]
+            for segment in (torch.cuda.memory_snapshot(self._id) if is_native else ())
+            for block in segment["blocks"]
+            if block["state"] != "inactive"
+        }
+
+    def move_on(self) -> None:
+        """Later graphs get other memory."""
+        self._id = torch.cuda.graph_pool_handle()
 
 
 def _begin(graph: Graph, pool: Any) -> None:

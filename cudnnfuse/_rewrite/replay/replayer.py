@@ -20,7 +20,8 @@ from .. import dynamo
 from ..match import effects
 from ..watching import watch
 from . import bridge, memory
-from .slot import Lease, Slot, library_settings
+from .requests import Forecast, Request, library_settings
+from .slot import Lease, Slot
 
 PATIENCE = 4  # calls that run as they are before a capture; they are its warm-up
 MAX_PATIENCE = 256
@@ -75,6 +76,7 @@ class Sample(NamedTuple):
     start: torch.cuda.Event
     end: torch.cuda.Event
     saved_bytes: int
+    backward: Forecast
 
     def host_share(self) -> float:
         """Near 1 if the GPU waited for each launch."""
@@ -172,7 +174,7 @@ class Replayer:
             self._pause = PAUSE
             return None
         self._release_for_another()
-        self._attempt(lambda: self._capture(key, inputs, nbytes))
+        self._attempt(lambda: self._capture(key, inputs, nbytes, sample.backward.request))
         del self._samples[hash(key)]
         self._recent = deque(
             ((each, is_miss and each != hash(key)) for each, is_miss in self._recent),
@@ -190,10 +192,16 @@ class Replayer:
         self._slots.sort(key=is_in_use)
         self.release(keep=min(MAX_SLOTS - 1, sum(map(is_in_use, self._slots))))
 
-    def _capture(self, key: Hashable, inputs: Sequence[Any], nbytes: int) -> None:
+    def _capture(
+        self, key: Hashable, inputs: Sequence[Any], nbytes: int, backward: Request | None
+    ) -> None:
         torch.cuda.empty_cache()  # a pool cannot use what the warm-up left cached
         reserved = torch.cuda.memory_reserved(self.device)
         slot = Slot(self._function, inputs, self._arguments, self.device)
+        if backward and not slot.capture_last_backward(backward):
+            del slot
+            self._capture(key, inputs, nbytes, None)
+            return
         slot.nbytes = max(nbytes, torch.cuda.memory_reserved(self.device) - reserved)
         if not memory.has_room(self.device, slot.nbytes):
             raise torch.OutOfMemoryError("it would leave too little memory")
@@ -237,7 +245,7 @@ class Replayer:
         with self._lock:
             if len(self._samples) > 2 * MAX_STEADY_SHAPES:
                 self._samples.clear()
-            self._samples[key] = Sample(host_ms, start, end, saved_bytes)
+            self._samples[key] = Sample(host_ms, start, end, saved_bytes, Forecast(results, inputs))
         return results
 
 

@@ -1,7 +1,7 @@
 """A piece captured for one set of shapes and addresses: its tensors, and its graphs.
 
 The autograd graph that the capture recorded is kept, and with it all that forward saves. So any
-derivative can be taken through it, and the usual one is captured once it has been asked for.
+derivative can be taken through it, and the usual ones are captured.
 """
 
 import weakref
@@ -15,36 +15,14 @@ from ..._autograd import history
 from ..._torch_private import copy_each, version_of
 from ..passes import modes
 from .graphs import Graph, Pool, copies
-
-Grads = Sequence[Tensor | None]
+from .lending import Loan, SavedTensors, address_of
+from .requests import Grads, Request, Strides, library_settings
 
 MAX_BACKWARD_GRAPHS = 4
 
 
 class Unsuitable(Exception):
     """Replaying the piece would show."""
-
-
-def library_settings() -> tuple[object, ...]:
-    """What decides torch's choice of kernels, and no guard covers."""
-    cudnn: Any = torch.backends.cudnn
-    precisions = cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision
-    is_deterministic = torch.are_deterministic_algorithms_enabled()
-    return cudnn.enabled, cudnn.benchmark, cudnn.deterministic, is_deterministic, precisions
-
-
-class Request(NamedTuple):
-    """One way of running backward."""
-
-    strides: tuple[tuple[int, ...] | None, ...]  # of each result's gradient, if it has one
-    autocast: torch.dtype | None
-    settings: tuple[object, ...]
-
-    @classmethod
-    def of(cls, grads: Grads) -> "Request":
-        strides = tuple(None if grad is None else grad.stride() for grad in grads)
-        autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
-        return cls(strides, autocast, library_settings())
 
 
 class Backward(NamedTuple):
@@ -70,7 +48,8 @@ class Slot:
         self.replays = self.nbytes = 0
         self._lease: Callable[[], Lease | None] = lambda: None
         self._backwards: dict[Request, Backward] = {}
-        self._asked: dict[Request, list[Tensor | None]] = {}
+        self._asked: set[Request] = set()
+        self._saved = SavedTensors()
         with torch.inference_mode(False):
             self._buffers = [torch.empty_like(inputs[at]) for at in arguments]
             own = list(inputs)
@@ -81,28 +60,20 @@ class Slot:
                 x.data.requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in own
             ]
             self._buffers = [buffer.data for buffer in self._buffers]
-        saved = self._capture_forward(function, own)
-        self._note_roles(own, saved)
+        self._capture_forward(function, own)
+        self._note_roles(own)
 
-    def _capture_forward(self, function: Callable[..., Any], own: list[Any]) -> set[int]:
-        saved: set[int] = set()
-
-        def pack(tensor: Tensor) -> Tensor:
-            saved.add(_storage(tensor))
-            return tensor.detach()
-
+    def _capture_forward(self, function: Callable[..., Any], own: list[Any]) -> None:
         before = modes.Modes.now()
         try:
-            noting = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
-            with noting, self.pool.capturing() as self._forward:
+            with self._saved.noting(), self.pool.capturing() as self._forward:
                 self.results = tuple(function(*own))
             if modes.Modes.now() != before:
                 raise Unsuitable("it ends in another grad mode or autocast than it began in")
         finally:
             before.restore()
-        return saved
 
-    def _note_roles(self, own: list[Any], saved: set[int]) -> None:
+    def _note_roles(self, own: list[Any]) -> None:
         tensors = {at: x for at, x in enumerate(own) if isinstance(x, Tensor)}
         places = {id(tensor): at for at, tensor in tensors.items()}
         self.handed_back = {
@@ -113,8 +84,8 @@ class Slot:
         self.written = [at for at, tensor in tensors.items() if version_of(tensor)]
         if not set(self.written).isdisjoint(self.arguments):
             raise Unsuitable("it writes to an argument")
-        in_place = tensors.keys() - set(self.arguments)
-        self.saved = sorted(at for at in in_place if _storage(tensors[at]) in saved)
+        in_place, saved = tensors.keys() - set(self.arguments), self._saved.addresses()
+        self.saved = sorted(at for at in in_place if address_of(tensors[at]) in saved)
         self.addresses = [tensors[at].data_ptr() for at in self.saved]
         self.values = [x.detach() if isinstance(x, Tensor) else x for x in self.results]
         self.live = [at for at, x in enumerate(self.results) if getattr(x, "requires_grad", False)]
@@ -152,36 +123,54 @@ class Slot:
         if self.written:
             torch.autograd.graph.increment_version([inputs[at] for at in self.written])
 
-    def backward(self, grads: Grads) -> Grads:
+    def backward(self, grads: Grads, is_last: bool) -> Grads:
         """Gradients for the leaves, which nothing will overwrite."""
-        request, present = Request.of(grads), [grad for grad in grads if grad is not None]
-        if backward := self._backwards.get(request):
-            copy_each(backward.seeds, present)
+        request = Request.of(grads, is_last)
+        harmless = request._replace(is_last=False)
+        if backward := self._backwards.get(request) or self._backwards.get(harmless):
+            copy_each(backward.seeds, [grad for grad in grads if grad is not None])
             backward.graph.replay()
             return copies(backward.grads)
-        if len(self._backwards) + len(self._asked) >= MAX_BACKWARD_GRAPHS:
-            return copies(differentiate(self.outputs, self.leaves, grads))
         # This run is the warm-up. The capture waits for the next forward, on the user's thread.
-        seeds = self._asked[request] = [None if grad is None else grad.clone() for grad in grads]
-        with self.pool.allocating():
-            found = differentiate(self.outputs, self.leaves, seeds)
-        return copies(found)
+        if len(self._backwards) + len(self._asked) < MAX_BACKWARD_GRAPHS:
+            self._asked.add(harmless)
+        return copies(differentiate(self.outputs, self.leaves, grads))
 
     @property
     def awaits_capture(self) -> bool:
         return bool(self._asked)
 
     def capture_backwards(self) -> None:
+        torch.cuda.empty_cache()  # a pool cannot use what the warm-up left cached
         while self._asked:
-            request, seeds = self._asked.popitem()
-            if request.settings != library_settings():
-                continue
-            autocast = torch.autocast("cuda", request.autocast, request.autocast is not None)
-            with autocast, self.pool.capturing() as graph:
-                grads = differentiate(self.outputs, self.leaves, seeds)
-                if any(grad is not None and grad.layout != torch.strided for grad in grads):
-                    raise Unsuitable("a gradient is sparse")
-            self._backwards[request] = Backward(graph, [s for s in seeds if s is not None], grads)
+            self._capture_backward(self._asked.pop())
+
+    def capture_last_backward(self, request: Request) -> bool:
+        """Right after forward, into the memory that it saved. False if that spoiled the slot."""
+        if len(request.strides) != len(self.outputs):
+            return True
+        loan = Loan(self.pool)
+        for tensor in (*self.results, *self.values):
+            if isinstance(tensor, Tensor):
+                tensor.data = loan.alias(tensor)
+        with self._saved.given_up(loan, self.outputs):
+            self._capture_backward(request)
+        borrowers = [x for each in self._backwards.values() for x in (*each.seeds, *each.grads)]
+        is_sound = not loan.is_taken_by_others(borrowers)
+        self.pool.move_on()
+        return is_sound
+
+    def _capture_backward(self, request: Request) -> None:
+        if request.settings != library_settings():
+            return
+        autocast = torch.autocast("cuda", request.autocast, request.autocast is not None)
+        layouts = list(map(_strides_of_clone, self.outputs, request.strides))
+        with autocast, self.pool.capturing() as graph:
+            seeds = list(map(_unfilled, self.outputs, layouts))
+            grads = differentiate(self.outputs, self.leaves, seeds)
+            if any(grad is not None and grad.layout != torch.strided for grad in grads):
+                raise Unsuitable("a gradient is sparse")
+        self._backwards[request] = Backward(graph, [s for s in seeds if s is not None], grads)
 
 
 def differentiate(
@@ -194,13 +183,24 @@ def differentiate(
     )
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+def _strides_of_clone(output: Tensor, strides: Strides | None) -> Strides | None:
+    if strides is None:
+        return None
+    untouched = torch.empty_strided(output.shape, strides, dtype=torch.uint8, device="cpu")
+    return torch.empty_like(untouched).stride()
+
+
+def _unfilled(output: Tensor, strides: Strides | None) -> Tensor | None:
+    """Under deterministic algorithms, `torch.empty` would put a fill into the graph."""
+    if strides is None:
+        return None
+    storage = torch.UntypedStorage(output.nbytes, device=output.device)
+    return output.new_empty(0).set_(storage, 0, output.shape, strides)
 
 
 def _check_results(results: Sequence[Any], inputs: Any) -> None:
     """A copy must be all that a result is."""
-    owners: dict[int, Tensor | None] = dict.fromkeys(map(_storage, inputs))
+    owners: dict[int, Tensor | None] = dict.fromkeys(map(address_of, inputs))
     for result in results:
         if not isinstance(result, Tensor):
             if not isinstance(result, int | float | torch.Size | None):
@@ -208,7 +208,7 @@ def _check_results(results: Sequence[Any], inputs: Any) -> None:
             continue
         if torch.empty_like(result, device="meta").stride() != result.stride():
             raise Unsuitable("a result is a view with gaps or repeats")
-        first = owners.setdefault(_storage(result), result)
+        first = owners.setdefault(address_of(result), result)
         # The two aliases that a fused call makes for its readers are never written to.
         are_twins = first is not None and first.grad_fn is result.grad_fn is not None
         if first is not result and result.numel() and not (are_twins and result._base is None):

@@ -155,7 +155,7 @@ def test_a_loop(device, step, launches):
 def test_record_lists_the_same_plans_and_statistics_move_once(device, momentum, launches):
     net = network(device, settings={"momentum": momentum})
     before = int(net.a.num_batches_tracked)
-    assert compare_loop(net, plain_step, launches) == [0] * 4 + [1] + [2] * 5
+    assert compare_loop(net, plain_step, launches) == [0] * 4 + [2] * 6
     assert net.a.num_batches_tracked == before + STEPS
     with cudnnfuse.record() as plans:
         plain_step(net)

@@ -79,5 +79,5 @@ def test_two_hundred_steps_give_the_same_bits(dtype, launches, monkeypatch):
         losses = run_twins(make, step, 200, launches)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert len(launches) == 2 * 200 - 9
+    assert len(launches) == 2 * 200 - 8
     assert torch.stack(losses).isfinite().all()

@@ -1,0 +1,69 @@
+"""The ways in which a loop runs backward. Each needs a graph of its own."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._torch_private import is_plain_backward, is_plain_tensor, keeps_graph
+
+Grads = Sequence[Tensor | None]
+Strides = tuple[int, ...]
+
+
+def library_settings() -> tuple[object, ...]:
+    """What decides torch's choice of kernels, and no guard covers."""
+    cudnn: Any = torch.backends.cudnn
+    precisions = cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    return cudnn.enabled, cudnn.benchmark, cudnn.deterministic, is_deterministic, precisions
+
+
+def frees_saved_tensors() -> bool:
+    """Stock frees only what a backward passes, and one for chosen inputs may pass little."""
+    return is_plain_backward() and not keeps_graph()
+
+
+class Request(NamedTuple):
+    strides: tuple[Strides | None, ...]  # of each result's gradient, if it has one
+    autocast: torch.dtype | None
+    settings: tuple[object, ...]
+    is_last: bool  # nothing will read again what it reads
+
+    @classmethod
+    def of(cls, grads: Grads, is_last: bool) -> "Request":
+        strides = tuple(None if grad is None else grad.stride() for grad in grads)
+        autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+        return cls(strides, autocast, library_settings(), is_last)
+
+
+class Forecast:
+    """Watches the backward of a call that ran as it is, for the next call's capture."""
+
+    def __init__(self, results: Sequence[Any], inputs: Sequence[Any]) -> None:
+        handed_back = set(map(id, inputs))
+        outputs = [
+            x for x in results if getattr(x, "requires_grad", False) and id(x) not in handed_back
+        ]
+        self._count, self._is_usual = len(outputs), True
+        self._seen: dict[int, Request] = {}
+        for at, output in enumerate(outputs):
+            if output.grad_fn is not None:
+                output.grad_fn.register_prehook(partial(self._note, at, output.output_nr))
+
+    def _note(self, at: int, position: int, grads: Grads) -> None:
+        grad = grads[position]
+        self._is_usual &= frees_saved_tensors() and not torch.is_grad_enabled()
+        if grad is not None and is_plain_tensor(grad):
+            self._seen[at] = Request.of([grad], is_last=True)
+
+    @property
+    def request(self) -> Request | None:
+        """If there was one backward, and it freed what forward had saved."""
+        if not (self._is_usual and self._seen):
+            return None
+        seen = map(self._seen.get, range(self._count))
+        strides = tuple(each.strides[0] if each else None for each in seen)
+        return next(iter(self._seen.values()))._replace(strides=strides)

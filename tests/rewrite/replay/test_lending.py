@@ -1,0 +1,122 @@
+"""The usual backward overwrites what forward saved. No other backward may notice."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import cudnnfuse
+from cudnnfuse._rewrite.replay import lending
+
+from ..twins import CHANNELS
+from .loops import STEPS, WARM, always, batch, compare_loop, gradients, loss_of, network, plain_step
+from .test_deciding import images, wide
+
+
+def once(loss, x):
+    loss.backward()
+
+
+def keeping_the_graph(loss, x):
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def for_chosen_inputs(loss, x):
+    torch.autograd.grad(loss, x, retain_graph=True)
+    loss.backward()
+
+
+def with_a_penalty(loss, x):
+    (grad,) = torch.autograd.grad(loss, x, create_graph=True)
+    (loss + grad.square().sum()).backward()
+
+
+@pytest.mark.parametrize(
+    ("backward", "graphs"),
+    [(keeping_the_graph, 3), (for_chosen_inputs, 3), (with_a_penalty, 2)],
+)
+def test_a_loop_that_changes_its_backward_after_the_capture(device, backward, graphs, launches):
+    def step(net, index):
+        x = batch(net).requires_grad_()
+        net.zero_grad()
+        (backward if index >= WARM and index % 2 else once)(loss_of(net(x)), x)
+        return x.grad, gradients(net)
+
+    counts = compare_loop(network(device), step, launches, 14)
+    assert (counts[4], counts[-2], counts[-1]) == (2, 2, graphs)
+
+
+def test_a_gradient_can_be_differentiated_after_the_last_backward(device, launches):
+    def step(net, index):
+        x = batch(net).requires_grad_()
+        loss = net(x).sum()
+        if index < WARM:
+            return loss.backward()
+        (grad,) = torch.autograd.grad(loss, x, create_graph=True)
+        loss.backward(retain_graph=x.dtype == torch.float64)  # or stock would refuse the next
+        grad.square().sum().backward()
+        return gradients(net)
+
+    assert compare_loop(network(device), step, launches)[-1] == 2
+
+
+def test_a_result_that_waits_for_its_backward_keeps_what_it_saved(device, launches):
+    def apart(n, x):
+        return F.silu(n.a(n.conv(x))).sin(), F.silu(n.b(x.cos())).sin()
+
+    def step(net, index):
+        first, second = net(batch(net))
+        loss_of(first).backward()
+        if index >= WARM:
+            loss_of(second).backward()
+        return gradients(net)
+
+    assert compare_loop(network(device, apart), step, launches)[4:] == [2, 2, 2, 2, 3, 3]
+
+
+def test_seeds_are_not_filled_under_deterministic_algorithms(device, launches, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert compare_loop(network(device), plain_step, launches)[-1] == 2
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_capture_is_redone_if_a_library_keeps_lent_memory(device, launches, monkeypatch):
+    monkeypatch.setattr(lending.Loan, "is_taken_by_others", lambda self, borrowers: True)
+    assert compare_loop(network(device), plain_step, launches) == [0] * 4 + [1] + [2] * 5
+
+
+@pytest.mark.gpu
+def test_memory_that_backward_keeps_is_noticed(launches, monkeypatch):
+    kept, let_go = [], lending.SavedTensors._unpack
+
+    def unpack(self, saved):
+        if self._read is not None:
+            kept.append(torch.empty_like(saved.tensor))
+        return let_go(self, saved)
+
+    monkeypatch.setattr(lending.SavedTensors, "_unpack", unpack)
+    assert compare_loop(network("cuda"), plain_step, launches)[4:6] == [1, 2]
+
+
+@pytest.mark.gpu
+def test_replay_adds_little_to_the_peak(launches):
+    x = images(64, CHANNELS, 128)
+
+    def peak_of(net):
+        net(x).mean().backward()
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(STEPS):
+            net(x).mean().backward()
+        return torch.cuda.max_memory_allocated() - before
+
+    def pooled():
+        return nn.Sequential(*wide(CHANNELS, 4), nn.AvgPool2d(8), *wide(CHANNELS, 2))
+
+    unreplayed = peak_of(cudnnfuse.fuse(pooled(), replay=False))
+    assert peak_of(always(pooled())) < unreplayed + 1.5 * x.nbytes  # its copy of the input
+    assert launches
