@@ -10,14 +10,16 @@ from torch import Tensor
 
 from .._autograd import run
 from .._ops import Window, is_channels_last, running
+from .._ops.convolution import NO_SOURCE, ConvolutionOp, Source
 from .._ops.epilogue import Steps
 from .._ops.layout import fits_both_formats
 from .._ops.matrix.images import ELEMENTS, MAX_ROWS, every
 from .._ops.stem.passes import StemOp
 from .._ops.stem.problem import StemForward, is_stem
-from .._ops.unit.passes import FollowerOp, Operands, Unit, UnitOp
+from .._ops.unit.passes import Operands, Unit, UnitOp
 from .._ops.unit.problem import POINTWISE, Branch
 from .._planning import current_settings
+from .._runtime.aside import Aside
 from .._runtime.store import CacheMiss
 from . import joins, routing
 
@@ -125,14 +127,8 @@ def _fit_together(unit: Unit, operands: Operands, shape: tuple[int, ...]) -> boo
 
 
 def _step_by_step(unit: Unit, operands: Operands) -> tuple[Any, ...]:
-    (branches, residual, scale, _, follower), (_, stride, padding, dilation, _, groups) = (
-        operands,
-        unit.window,
-    )
-    convolved = [
-        torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
-        for input, weight, bias, _ in branches
-    ]
+    branches, residual, scale, _, follower = operands
+    convolved = [_in_torch(*branch[:3], unit.window) for branch in branches]
     input, residual, *_ = *(x.float() if unit.is_widened else x for x in convolved), residual
     norms = tuple(branch.norm for branch in branches)
     twin = unit.narrow + bool(unit.second) + (follower is not None and not unit.is_widened) > 1
@@ -153,12 +149,48 @@ def _step_by_step(unit: Unit, operands: Operands) -> tuple[Any, ...]:
 
 def follow(tap: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A 1x1 convolution of a unit's result, which leaves its input's gradient to that unit."""
-    if tap is not None and routing.route(input, weight, bias) == "plans":
+    if tap is None:
+        return torch.conv2d(input, weight, bias)
+    return _convolve(input, weight, bias, POINTWISE._replace(filters=tap.shape[1]), tap=tap)
+
+
+def convolve(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    plans_bias: bool,
+    source: Source,
+) -> Tensor:
+    """`torch.conv2d`. See `ConvolutionOp`, which costs the host more than torch's own node."""
+    if plans_bias or source.tensor is not None or Aside.of(input):
+        return _convolve(input, weight, bias, window, plans_bias, source)
+    return _in_torch(input, weight, bias, window)
+
+
+def _convolve(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    plans_bias: bool = False,
+    source: Source = NO_SOURCE,
+    tap: Tensor | None = None,
+) -> Tensor:
+    if routing.route(input, weight, bias, source.tensor) == "plans":
         input, weight, bias = as_autocast(input, weight, bias)
-        window, operands = POINTWISE._replace(filters=tap.shape[1]), (tap, input, weight, bias)
         if can_convolve(input, weight, bias, window):
-            return run(FollowerOp(window, operands), operands)[0]
-    return torch.conv2d(input, weight, bias)
+            whole = source.tensor
+            is_same = whole is not None and whole.dtype == input.dtype
+            operands = input, weight, bias, tap, whole if is_same else None
+            op = ConvolutionOp(window, operands, source.first, plans_bias, current_settings())
+            return run(op, operands)[0]
+    return _in_torch(input, weight, bias, window)
+
+
+def _in_torch(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
+    _, stride, padding, dilation, _, groups = window
+    return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
 
 def stem(images: Tensor, weight: Tensor, window: Window) -> Tensor:
@@ -178,4 +210,4 @@ def stem(images: Tensor, weight: Tensor, window: Window) -> Tensor:
             and _is_warm(op)
         ):
             return run(op, (images, weight))[0]
-    return torch.conv2d(images, weight, None, window.stride, window.padding)
+    return _in_torch(images, weight, None, window)

@@ -1,6 +1,7 @@
 """Autocast's casts of several weights, as one autograd node and one launch each way."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
+from .._runtime.aside import Aside
 from .._torch_private import copy_each, direct_apply, is_ordinary_call, is_plain_tensor
 
 # A model that is called again and again before backward must not keep a copy for each call.
@@ -37,17 +39,28 @@ def _converted(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return results
 
 
+def _widened(grads: Sequence[Any]) -> Sequence[Tensor | None]:
+    if torch.is_grad_enabled() or not all(map(is_plain_tensor, grads)):
+        return [None if grad is None else grad.float() for grad in grads]
+    return _converted(grads, torch.float32)
+
+
 class Casts(torch.autograd.Function):
+    """Nothing else in the region uses these weights, so a CUDA graph may cast at any time."""
+
     @staticmethod
     def forward(ctx: Any, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        return tuple(_converted(weights, dtype))
+        cast, aside = partial(_converted, weights, dtype), Aside.of(weights[0])
+        ctx.reads_aside = bool(aside)
+        return tuple(aside.early(cast) if aside else cast())
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() or not all(map(is_plain_tensor, grads)):
-            return None, *(None if grad is None else grad.float() for grad in grads)
-        return None, *_converted(grads, torch.float32)
+        present = [grad for grad in grads if grad is not None] if ctx.reads_aside else []
+        if present and (aside := Aside.of(present[0])):
+            return None, *aside.late(partial(_widened, grads), present, aside.now())
+        return None, *_widened(grads)
 
 
 _apply = direct_apply(Casts)

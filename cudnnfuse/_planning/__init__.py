@@ -1,7 +1,7 @@
 """From a problem to a plan: choose a backend, build once, and report what ran. It names no op."""
 
 from .cache import CacheInfo
-from .planner import CachedPlan, cache_info, clear_plans, prepare
+from .planner import CachedPlan, cache_info, clear_plans, prepare, prepare_if_allowed
 from .problem import Problem
 from .report import PlanInfo, record
 from .settings import Settings, current_settings, use_backend
@@ -16,6 +16,7 @@ __all__ = [
     "clear_plans",
     "current_settings",
     "prepare",
+    "prepare_if_allowed",
     "record",
     "use_backend",
 ]

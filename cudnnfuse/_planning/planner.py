@@ -8,6 +8,7 @@ from typing import Any, Generic
 import torch
 
 from .._runtime.plan import BuildOptions, Refusal, Run
+from .._runtime.store import CacheMiss
 from . import tuned
 from .backends import build, remember
 from .cache import CacheInfo, LruCache
@@ -116,6 +117,14 @@ _plans: LruCache[tuple[str, Settings, bool], CachedPlan[Any]] = LruCache(MAX_PLA
 def prepare(problem: Problem[Run], settings: Settings) -> CachedPlan[Run]:
     key = problem.key, settings, torch.are_deterministic_algorithms_enabled()
     return _plans.find(key) or _plans.make(key, partial(CachedPlan, problem, *key[1:]))
+
+
+def prepare_if_allowed(problem: Problem[Run], settings: Settings) -> CachedPlan[Run] | None:
+    """For a step that torch can do too. None if the plan is not stored, and may not be built."""
+    try:
+        return prepare(problem, settings)
+    except CacheMiss:
+        return None
 
 
 def cache_info() -> CacheInfo:

@@ -14,7 +14,18 @@ from torch.fx import GraphModule
 from .._torch_private import LACKS, BatchNorm, has_saved_tensor_hooks, step_aside
 from . import dynamo, replay
 from .match import calls, frozen, patterns, spellings
-from .passes import biases, blocks, casts, checkpoints, lowering, modes, observers, stems, units
+from .passes import (
+    biases,
+    blocks,
+    casts,
+    checkpoints,
+    leftover_convolutions,
+    lowering,
+    modes,
+    observers,
+    stems,
+    units,
+)
 from .replay import Replayers
 
 
@@ -151,7 +162,7 @@ def _eager(
     if replayers:
         replay.mark_pieces(module.graph)
     for each in modules:
-        _run_passes(each, options)
+        _run_passes(each, options, bool(replayers))
     switches_modes = any(map(modes.switches_modes, modules))
     if replayers:
         module = replay.in_pieces(
@@ -165,7 +176,7 @@ def _forward(module: GraphModule) -> Callable[..., Any]:
 
 
 @_hidden_from_checkpoints()
-def _run_passes(module: GraphModule, options: Options) -> None:
+def _run_passes(module: GraphModule, options: Options, may_be_replayed: bool) -> None:
     graph = module.graph
     for node in filter(dynamo.is_checkpoint, graph.nodes):
         checkpoints.make_real(node, checkpoints.saved_operands(checkpoints.body_of(node)))
@@ -180,6 +191,8 @@ def _run_passes(module: GraphModule, options: Options) -> None:
         stems.take_stems(graph)
         units.fuse_units(graph)
     lowering.lower_calls(graph)
+    if takes_convolutions:
+        leftover_convolutions.take_convolutions(graph, may_be_replayed)
     observers.insert_calls(graph)
     graph.lint()
     module.recompile()

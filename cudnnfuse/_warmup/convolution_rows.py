@@ -8,7 +8,7 @@ from .._ops.conv.problem import ConvForward
 from .._ops.gram.problem import GramForward
 from .._ops.matrix.images import CHUNK, ELEMENTS, MAX_ROWS
 from .._ops.matrix.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
-from .._ops.stem.problem import CHANNELS, MAX_SIZE, StemForward, is_stem
+from .._ops.stem.problem import CHANNELS, MAX_SIZES, StemForward, is_stem
 from .._ops.unit.problem import UnitBackward, UnitForward, is_pointwise
 from .._planning import Problem
 from .._planning.problem import VECTOR_BYTES
@@ -82,8 +82,9 @@ def _take_stem(table: Table, op: str, direction: str, data: Data) -> list[Proble
     check_window(window, data.shape)
     require(
         is_stem(data.shape[1], window),
-        f"a stem has stride 2, up to {CHANNELS} channels, a size up to {MAX_SIZE}, a multiple of "
-        f"{CHUNK} filters, and no dilation or groups",
+        f"a stem has stride 2 and a size up to {MAX_SIZES[2, 2]}, or stride 1 and a size up to "
+        f"{MAX_SIZES[1, 1]}; up to {CHANNELS} channels, a multiple of {CHUNK} filters, and no "
+        "dilation or groups",
     )
     forward = StemForward(*data, window=window, wide=table.take("wide", parse_boolean, False))
     require(math.prod(forward.packed_shape[:3]) <= MAX_ROWS, "a stem takes fewer than 2**31 pixels")

@@ -1,9 +1,10 @@
-"""The rows of a concatenation's pieces, of max-pools, and of sums of several resolutions."""
+"""The rows of a concatenation's pieces, biases, max-pools, and sums of several resolutions."""
 
 import math
 from typing import Any
 
 from .._ops import IDENTITY, RELU
+from .._ops.bias.problem import BiasBackward, BiasForward
 from .._ops.layout import fits_both_formats
 from .._ops.levels.problem import MOST_TERMS, LevelsForward, Term
 from .._ops.maps.problem import MAX_ROWS
@@ -29,6 +30,12 @@ def _take_piece(table: Table, op: str, direction: str, data: Data) -> list[Probl
     return [forward, PieceBackward(**forward.values())]
 
 
+def _take_bias(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+    _check_maps(op, data)
+    _check_pixels(forward := BiasForward(*data))
+    return [forward, BiasBackward(*data)]
+
+
 def _take_maximum(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
     _check_maps(op, data)
     window = table.take("max_pool", parse_max_pool)
@@ -47,7 +54,7 @@ def _check_pixels(problem: Problem[Any]) -> None:
 def _check_maps(op: str, data: Data) -> None:
     is_image = len(data.shape) == 4 and not fits_both_formats(data.shape)
     require(is_image and data.channels_last, f"{op} needs channels_last images")
-    require(not data.pitched, f"pitched does not apply to {op}, whose plans all read slices")
+    require(not data.pitched, f"pitched does not apply to {op}")
 
 
 def _parse_factors(value: object) -> tuple[int, int]:
@@ -89,4 +96,9 @@ def _parse_term(value: object) -> Term:
     return term
 
 
-READERS = {"cat": _take_piece, "max_pool": _take_maximum, "upsample_add": _take_levels}
+READERS = {
+    "cat": _take_piece,
+    "bias": _take_bias,
+    "max_pool": _take_maximum,
+    "upsample_add": _take_levels,
+}

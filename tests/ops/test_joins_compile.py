@@ -1,4 +1,4 @@
-"""The kernels of concatenations, max-pools and sums of resolutions compile with no spills."""
+"""The kernels of the joins, and of a bias, compile with no spills."""
 
 import re
 
@@ -11,7 +11,7 @@ from cudnnfuse._planning import backends
 from cudnnfuse._runtime import BuildOptions
 from cudnnfuse._runtime.cuda import compiler, driver
 from tests.support.emulator import EmulatedGpu
-from tests.support.problems import LEVELS, MAXIMA, PIECES
+from tests.support.problems import BIASES, LEVELS, MAXIMA, PIECES
 
 pytest.importorskip("cuda.bindings")
 
@@ -50,6 +50,7 @@ class CompilingGpu(EmulatedGpu):
     "problem",
     [
         *PIECES[2:],
+        *BIASES,
         *MAXIMA[:2],
         *LEVELS[::2],
         *(pytest.param(each, marks=pytest.mark.slow) for each in RARE),

@@ -3,6 +3,7 @@
 import torch
 
 from cudnnfuse._ops import IDENTITY, RELU, Activation, Epilogue, Window
+from cudnnfuse._ops.bias.problem import BiasBackward, BiasForward
 from cudnnfuse._ops.epilogue import PRELU
 from cudnnfuse._ops.levels.problem import LevelsForward, Term
 from cudnnfuse._ops.maximum.problem import MaximumBackward, MaximumForward
@@ -50,6 +51,7 @@ PIECES = [
     for own in ({"factors": (2, 2)}, {"adds_bias": True}, {})
     for kind in (PieceForward, PieceBackward)
 ]
+BIASES = [kind((4, 16, 6, 4), torch.bfloat16, CPU) for kind in (BiasForward, BiasBackward)]
 MAXIMA = [
     kind((4, 16, 6, 4), torch.bfloat16, CPU, window=window, ceil_mode=window == POOL)
     for window in (Window((5, 5), (1, 1), (2, 2)), POOL)
@@ -63,6 +65,7 @@ EVERY_KIND = [
     *TUNABLE,
     *JOINED,
     *PIECES,
+    *BIASES,
     *MAXIMA,
     *LEVELS,
     *(

@@ -18,7 +18,7 @@ from .tiling import RESIDENT, THREADS, Merge, Tiling
 
 ROWS = "2Q"
 
-_ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32"}
+ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32"}
 _TILING = CStruct("Tiling", **dict.fromkeys(Tiling._fields, "I"))
 _MERGE = CStruct("Merge", **dict.fromkeys(Merge._fields, "I"))
 _CONSTANTS = f"static_assert(kThreads == {THREADS} && kResident == {RESIDENT});\n"
@@ -50,10 +50,10 @@ class Kernels:
     def __init__(self, problem: MapProblem[Any], header: str) -> None:
         self._problem, self._header = problem, header
         self._gpu, self._from_disk = driver.gpu(problem.device), True
-        self.element = _ELEMENTS[problem.dtype]
+        self.element = ELEMENTS[problem.dtype]
 
-    def tiling(self, maps: int, pixels: int, channels: int) -> Tiling:
-        return Tiling.of(maps, pixels, channels, self._problem.lanes, self._gpu.limits.sms)
+    def tiling(self, maps: int, pixels: int, channels: int, width: int = 0) -> Tiling:
+        return Tiling.of(maps, pixels, channels, self._problem.lanes, self._gpu.limits.sms, width)
 
     def walk(self, name: str, tiling: Tiling, struct: CStruct, *arguments: str) -> driver.Launch:
         """The kernel's template arguments are its Walker, then the given ones."""

@@ -26,9 +26,11 @@ class Tiling(NamedTuple):
     height: int
 
     @classmethod
-    def of(cls, maps: int, pixels: int, channels: int, lanes: int, sms: int) -> "Tiling":
+    def of(
+        cls, maps: int, pixels: int, channels: int, lanes: int, sms: int, width: int = 0
+    ) -> "Tiling":
         vectors = channels // lanes
-        width = _width(vectors, THREADS // lanes)
+        width = width or _width(vectors, THREADS // lanes)
         slices, height = _ceil_div(vectors, width), THREADS // width
         parts = _parts(maps * slices, _ceil_div(pixels, height), RESIDENT * sms)
         return cls(maps, pixels, channels, slices, parts, width, height)

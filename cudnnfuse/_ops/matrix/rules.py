@@ -1,16 +1,18 @@
 """Where units are used. The figures behind the thresholds are in docs/performance.md."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from fractions import Fraction
 
 import torch
+from torch import Tensor
 
 from ..._runtime import Refusal
 from ..._runtime.cuda import compiler, driver
 from ..epilogue import IDENTITY, Activation
-from .images import CHUNK
+from .images import CHUNK, ELEMENTS
 
 # What a block's shared memory holds on an H100.
 MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS = 1024, 4096
@@ -20,6 +22,7 @@ MIN_WIDENING = 2
 MIN_OUTPUT_BYTES = 32 << 20
 MIN_BYTES_PER_CHANNEL = 384 << 10  # of output, against the algebra on the input's channels
 MIN_STEM_PIXELS = 1 << 20  # in a batch; below, the launches cost the host more than the GPU saves
+MIN_PASS_BYTES = 2 << 20  # the same for a pass of ours round torch's convolution
 
 _AMPERE, _HOPPER = (8, 0), (9, 0)
 
@@ -67,6 +70,12 @@ def stem_pays(device: torch.device, shape: Sequence[int]) -> bool:
     return (
         _grown(shape[0] * shape[2] * shape[3]) >= MIN_STEM_PIXELS and capability(device) == _HOPPER
     )
+
+
+def pass_pays(like: Tensor, shape: Sequence[int]) -> bool:
+    """Over channels-last images of that shape."""
+    is_served = like.dtype in ELEMENTS and shape[1] % CHUNK == 0 and has_products(like.device)
+    return is_served and 2 * _grown(math.prod(shape)) >= MIN_PASS_BYTES
 
 
 def can_run_gram(activation: Activation, has_other_terms: bool) -> bool:

@@ -10,11 +10,12 @@ from ..._runtime import BuildOptions, Plan
 from ..._runtime.cuda import driver
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.structs import CStruct
+from ..bias import cuda as biases
 from ..cuda import divider
 from ..layout import strides_of
+from ..maps.cuda import Kernels, partial_bytes
 from ..norm.cuda import gaps_of
 from ..norm.variant import DIVISOR, ELEMENTS
-from . import biased
 from .problem import Gather, PieceBackward, PieceForward, PieceProblem, Spread
 
 _THREADS = 256
@@ -52,7 +53,8 @@ def _launcher(problem: PieceProblem[Any]) -> tuple[Callable[[Tensor, Tensor], No
 
 def forward(problem: PieceForward, options: BuildOptions) -> Plan[Spread]:
     if problem.adds_bias:
-        return biased.forward(problem)
+        kernels = Kernels(problem, biases.HEADER)
+        return kernels.plan(biases.adding(kernels, problem, problem.compute_dtype))
     launch, from_disk = _launcher(problem)
 
     def run(piece: Tensor, place: Tensor, bias: Tensor | None) -> Tensor:
@@ -62,9 +64,23 @@ def forward(problem: PieceForward, options: BuildOptions) -> Plan[Spread]:
     return Plan(driver.gpu(problem.device).selected(run), 0, from_disk)
 
 
+def _gather_and_sum(problem: PieceBackward) -> Plan[Gather]:
+    kernels = Kernels(problem, biases.HEADER)
+    tiling, new_maps = (
+        kernels.tiling(1, problem.per_channel, problem.channels),
+        kernels.maps(problem.shape),
+    )
+    sum_rows = biases.summing(kernels, "sum_rows", tiling, problem.compute_dtype)
+
+    def run(grad: Tensor) -> Sequence[Tensor]:
+        return (result := new_maps()), sum_rows(grad, result)
+
+    return kernels.plan(run, partial_bytes(tiling, 1))
+
+
 def backward(problem: PieceBackward, options: BuildOptions) -> Plan[Gather]:
     if problem.adds_bias:
-        return biased.backward(problem)
+        return _gather_and_sum(problem)
     gpu, strides = driver.gpu(problem.device), strides_of(problem, problem.shape)
     launch, from_disk = _launcher(problem)
 

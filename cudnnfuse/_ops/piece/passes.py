@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ..._planning import Settings, prepare
-from ..layout import fitted_vector, placed, readable
+from ..._planning import Settings, prepare, prepare_if_allowed
+from ..layout import fitted_vector, gap_of, placed, readable
 from ..maps.problem import MAX_ROWS
 from ..memo import Memo
 from ..op import Op, Tensors
@@ -51,6 +51,15 @@ def _problem(kind: type[Either], entry: Entry, adds_bias: bool, *tensors: Tensor
         dense = kind(shape, place.dtype, place.device, factors=(down, across), adds_bias=adds_bias)
         _problems.put(key, tensors, (), problem := placed(dense, *tensors))
     return problem
+
+
+def dense_copy(images: Tensor, settings: Settings) -> Tensor:
+    """Of a slice of channels, which torch would copy more slowly. Anything else stays as it is."""
+    is_slice = gap_of(images.shape, images.stride()) and joined_shape([images], [Entry()])
+    plan = is_slice and prepare_if_allowed(
+        _problem(PieceBackward, Entry(), False, images), settings
+    )
+    return plan.run(images)[0] if plan else images
 
 
 class ConcatenateOp(Op):

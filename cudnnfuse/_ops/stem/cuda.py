@@ -12,10 +12,10 @@ from ..._runtime.cuda.driver import Grid
 from ..._runtime.cuda.structs import CStruct
 from ..cuda import divider
 from ..matrix.cross import CrossLauncher
-from ..matrix.images import ELEMENTS, pack_dense, pack_grid, pack_images
+from ..matrix.images import CHUNK, ELEMENTS, pack_dense, pack_grid, pack_images
 from ..matrix.launching import THREADS, Kernels
 from ..matrix.product import Ends, Product, ProductLauncher
-from .problem import CHANNELS, Convolve, StemBackward, StemForward, WeightGradient
+from .problem import Convolve, StemBackward, StemForward, WeightGradient
 
 _STEPS = ("image_step", "channel_step", "line_step", "pixel_step")
 _PACK = CStruct("PackOperands", **dict.fromkeys(("workspace", "images", *_STEPS, "packed"), "Q"))
@@ -24,30 +24,27 @@ _PACK = CStruct("PackOperands", **dict.fromkeys(("workspace", "images", *_STEPS,
 def _windows(problem: StemForward | StemBackward) -> tuple[int, ...]:
     """The packed images as a matrix with a row for each window, but for its address."""
     batch, _, height, width = problem.output_shape
-    _, lines, pixels, _ = problem.packed_shape
-    pixel_bytes, taps = 2 * CHANNELS, problem.taps_shape
-    line_bytes = pixels * pixel_bytes
-    steps, run = (lines * line_bytes, 2 * line_bytes, 2 * pixel_bytes), taps[1] * CHANNELS
-    runs = *divider(run), run, problem.window.size[1] * CHANNELS, line_bytes - 2 * run
+    (_, lines, pixels, channels), taps = problem.packed_shape, problem.taps_shape
+    line_bytes, run = 2 * pixels * channels, taps[1] * channels
+    steps = lines * line_bytes, problem.window.stride[0] * line_bytes, 2 * CHUNK
+    runs = *divider(run), run, problem.window.size[1] * channels, line_bytes - 2 * run
     return *pack_grid((batch, height, width), steps, math.prod(taps)), *runs
 
 
 def forward(problem: StemForward, options: BuildOptions) -> Plan[Convolve]:
     kernels, element = Kernels(problem, options), ELEMENTS[problem.dtype]
-    batch, lines, pixels, _ = shape = problem.packed_shape
-    pairs, strides = batch * lines * pixels // 2, torch.empty(shape, device="meta").stride()
-    name = f"pack<{'Float32' if problem.wide else element}, {element}>"
-    size = pairs, pixels // 2, lines, *problem.shape[1:], *problem.window.padding
-    grid = Grid(-(-pairs // THREADS), THREADS)
+    _, lines, pixels, channels = shape = problem.packed_shape
+    chunks, strides = math.prod(shape) // CHUNK, torch.empty(shape, device="meta").stride()
+    name = f"pack<{'Float32' if problem.wide else element}, {element}, {channels}>"
+    size = chunks, pixels * channels // CHUNK, lines, *problem.shape[1:], *problem.window.padding
+    grid = Grid(-(-chunks // THREADS), THREADS)
     pack = kernels.launcher(Variant("pack.cuh", name, _PACK.checks), _PACK, grid, size)
     depth = math.prod(problem.taps_shape)
     product = ProductLauncher(
         kernels, Product(problem.output_shape, problem.dtype, (depth,), windows=True)
     )
-    windows, filling = (
-        _windows(problem),
-        (0, CHANNELS - problem.channels, 0, problem.window.size[1] % 2),
-    )
+    windows = _windows(problem)
+    filling = 0, channels - problem.channels, 0, problem.taps_shape[1] - problem.window.size[1]
 
     def run(images: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         packed = kernels.gpu.empty(shape, strides, problem.dtype)

@@ -1,7 +1,8 @@
 """The stem's two problems.
 
-The images are *packed*: cast, padded, and filled up to four channels. A line of a window is then a
-run of whole chunks, and the convolution is one matrix product that reads its windows in place.
+The images are *packed*: cast, padded, and filled up so that a stride is a chunk long. A line of a
+window is then a run of whole chunks, and the convolution is one matrix product that reads its
+windows in place.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,8 @@ from ..epilogue import Window
 from ..matrix.images import CHUNK
 from ..matrix.problem import MatrixProblem
 
-CHANNELS, MAX_SIZE = 4, 16
+CHANNELS = 4
+MAX_SIZES = {(1, 1): 3, (2, 2): 16}  # by stride
 
 Convolve = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From the images, of any strides, and the weight, to the output and the packed images."""
@@ -29,8 +31,8 @@ WeightGradient = Callable[[Tensor, Tensor], Tensor]
 def is_stem(channels: int, window: Window) -> bool:
     return (
         channels <= CHANNELS
-        and (window.stride, window.dilation, window.groups) == ((2, 2), (1, 1), 1)
-        and max(window.size) <= MAX_SIZE
+        and (window.dilation, window.groups) == ((1, 1), 1)
+        and max(window.size) <= MAX_SIZES.get(window.stride, 0)
         and window.filters % CHUNK == 0
     )
 
@@ -52,16 +54,16 @@ class StemProblem(MatrixProblem[Run]):
 
     @property
     def taps_shape(self) -> tuple[int, int, int]:
-        """A window of the packed images. Its width is even."""
-        height, width = self.window.size
-        return height, width + width % 2, CHANNELS
+        """A window of the packed images. Its width is whole strides."""
+        (height, width), stride = self.window.size, self.window.stride[0]
+        return height, width + -width % stride, CHUNK // stride
 
     @cached_property
     def packed_shape(self) -> tuple[int, ...]:
-        """(N, H, W, 4)"""
+        """(N, H, W, C)"""
         batch, _, down, across = self.output_shape
-        height, width, _ = self.taps_shape
-        return batch, 2 * (down - 1) + height, 2 * (across - 1) + width, CHANNELS
+        (height, width, channels), stride = self.taps_shape, self.window.stride[0]
+        return batch, stride * (down - 1) + height, stride * (across - 1) + width, channels
 
     def rule(self) -> Choice:
         return Choice("cuda", "cuDNN is slow on so few channels")

@@ -9,13 +9,13 @@ from torch.nn.grad import conv2d_weight
 
 from ..._runtime import BuildOptions, Plan
 from ..samples import Sampler
-from .problem import CHANNELS, Convolve, StemBackward, StemForward, WeightGradient
+from .problem import Convolve, StemBackward, StemForward, WeightGradient
 
 
 def _packed(problem: StemForward | StemBackward, images: Tensor) -> Tensor:
-    (_, lines, pixels, _), (top, left) = problem.packed_shape, problem.window.padding
+    (_, lines, pixels, filled), (top, left) = problem.packed_shape, problem.window.padding
     _, channels, height, width = problem.shape
-    margins = 0, CHANNELS - channels, left, pixels - left - width, top, lines - top - height
+    margins = 0, filled - channels, left, pixels - left - width, top, lines - top - height
     return F.pad(images.to(problem.dtype).movedim(1, -1), margins).contiguous()
 
 
@@ -28,7 +28,9 @@ def forward(problem: StemForward, options: BuildOptions) -> Plan[Convolve]:
     def run(images: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         packed = _packed(problem, images)
         with torch.autocast(images.device.type, enabled=False):
-            output = torch.conv2d(_unpacked(problem, packed), weight.float(), stride=2)
+            output = torch.conv2d(
+                _unpacked(problem, packed), weight.float(), None, problem.window.stride
+            )
         return output.to(problem.dtype, memory_format=torch.channels_last), packed
 
     return Plan(run)
@@ -37,7 +39,7 @@ def forward(problem: StemForward, options: BuildOptions) -> Plan[Convolve]:
 def gradient(problem: StemBackward, grad: Tensor, packed: Tensor) -> Tensor:
     operands = _unpacked(problem, packed), problem.weight_shape, grad.float()
     with torch.autocast(grad.device.type, enabled=False):
-        result: Tensor = conv2d_weight(*operands, stride=2)
+        result: Tensor = conv2d_weight(*operands, stride=problem.window.stride)
     return result.to(problem.dtype, memory_format=torch.channels_last)
 
 

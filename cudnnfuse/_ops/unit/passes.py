@@ -11,14 +11,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._planning import Settings, prepare
+from ..._planning import Settings, prepare, prepare_if_allowed
 from ..._planning.problem import VECTOR_BYTES
+from ..._runtime.aside import may_be_late
 from .. import running
+from ..convolution import Gradients, needs_gradient
 from ..epilogue import IDENTITY, Activation, Window
 from ..formulas import scale_of
 from ..gram import reference as gram_reference
 from ..gram.problem import GramForward
 from ..layout import check_operand, fitted_vector
+from ..levels import passes as levels
+from ..levels.problem import Term
+from ..levels.reference import gradient as level_gradient
+from ..matrix import rules
 from ..matrix.images import aligned_dense, as_images, every, in_chunks
 from ..op import Op, Tensors
 from ..operands import VECTOR_NAMES, Norm
@@ -61,23 +67,6 @@ def _width(tensor: Tensor | None) -> Width | None:
     return None if tensor is None else "wide" if tensor.dtype == torch.float32 else "narrow"
 
 
-def _needs_gradient(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
-
-
-def convolution_gradients(
-    grad: Tensor, input: Tensor, weight: Tensor, window: Window, needs: Sequence[bool]
-) -> Tensors:
-    """Torch's, of those of the input, the weight and the bias that are needed."""
-    if not any(needs):
-        return None, None, None
-    settings = window.stride, window.padding, window.dilation, False, (0, 0), window.groups
-    found = torch.ops.aten.convolution_backward(
-        grad, input, weight, [window.filters], *settings, needs
-    )
-    return [each if is_needed else None for each, is_needed in zip(found, needs, strict=True)]
-
-
 class UnitOp(Op):
     """Its operands have been checked. Its norms are all in training, or all frozen and learn
     nothing. Two frozen ones have no backward."""
@@ -86,7 +75,8 @@ class UnitOp(Op):
         self.unit, self.settings = unit, settings
         self.norms = tuple(branch.norm for branch in operands.branches)
         self.is_frozen = self.norms[0].source != "batch"
-        self.needs = list(map(_needs_gradient, operands.flat()))
+        self.needs = list(map(needs_gradient, operands.flat()))
+        self.may_be_late = self.is_frozen and may_be_late(*operands.branches[0][1:3])
         self.has_tap = operands.tap is not None
         self.follower_shape = None if operands.follower is None else operands.follower.shape
         first, *others = (branch.input for branch in operands.branches)
@@ -186,7 +176,7 @@ class UnitOp(Op):
         if problem.pattern or gated is None:  # else one gradient has nothing to go through
             gated, scaled = prepare(problem, self.settings).run(incoming, gate)
         if self.is_frozen:
-            return self._through_convolution(gated, scaled, *branches[0][:2])
+            return self._through_convolution(gated, scaled, *branches[0][:2], is_planned=True)
         results = [gated if self.needs[0] else None, None, None, None]
         for at, (input, weight, _, reserve) in enumerate(branches):
             grad: Any = gated if at or scaled is None else scaled
@@ -198,7 +188,7 @@ class UnitOp(Op):
         problem, incoming, gate, branches = self._unpacked(grads, saved)
         if self.is_frozen:
             gated, scaled = reference.gradient(problem, incoming, gate)
-            return self._through_convolution(gated, scaled, *branches[0][:2])
+            return self._through_convolution(gated, scaled, *branches[0][:2], is_planned=False)
         value, coefficients = None, []
         for (input, weight, gain, reserve), norm in zip(branches, self.norms, strict=True):
             centred = gram_reference.centred_output(input, weight)
@@ -218,7 +208,9 @@ class UnitOp(Op):
     def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
         return [each if needs else None for each, needs in zip(results, self.needs, strict=True)]
 
-    def _through_convolution(self, gated: Any, grad: Any, input: Any, weight: Any) -> Tensors:
+    def _through_convolution(
+        self, gated: Any, grad: Any, input: Any, weight: Any, *, is_planned: bool
+    ) -> Tensors:
         """What was not saved is only looked at for its shape and format."""
         problem, needs = self.problem, (self.needs[4] and not self.has_tap, *self.needs[5::2])
         own: Tensors = None, None, None
@@ -226,11 +218,20 @@ class UnitOp(Op):
         if any(needs):
             input = _blank(problem, problem.shape) if input is None else input
             weight = _blank(problem, problem.weight_shape) if weight is None else weight
-            own = convolution_gradients(grad, input, weight, problem.window, needs)
-        if self.needs[0] and (times := problem.spread) > 1:
-            blocks = gated.movedim(1, -1).unflatten(2, (-1, times)).unflatten(1, (-1, times))
-            gated = blocks.sum((2, 4), dtype=torch.float32).movedim(-1, 1)
+            plans_bias = needs[2] and rules.pass_pays(grad, grad.shape)
+            find = Gradients(problem.window, needs, self.settings, plans_bias, self.may_be_late)
+            own = (find.planned if is_planned else find.in_torch)(grad, input, weight)
+        if self.needs[0] and problem.spread > 1:
+            gated = self._of_enlarged(gated, is_planned)
         return gated, None, grad if self.has_tap else None, None, *own[:2], None, own[2]
+
+    def _of_enlarged(self, gated: Tensor, is_planned: bool) -> Tensor:
+        """The residual's gradient."""
+        own, is_wide = self.problem, gated.dtype == torch.float32
+        term = Term(own.spread, own.spread, own.residual == "wide")
+        total = levels.problem_of(own.output_shape, own.dtype, own.device, (term,), False, is_wide)
+        plan = is_planned and prepare_if_allowed(total.backwards[term], self.settings)
+        return plan.run(gated, None) if plan else level_gradient(total.backwards[term], gated, None)
 
     def _unpacked(
         self, grads: Sequence[Tensor], saved: Tensors
@@ -283,25 +284,6 @@ class UnitOp(Op):
             None if tensor is None else _as_kind(tensor, *kind, problem.device)
             for tensor, kind in zip(saved, kinds, strict=True)
         ]
-
-
-class FollowerOp(Op):
-    """Torch's convolution as a follower. Operands: the tap, the input, the weight and the bias."""
-
-    def __init__(self, window: Window, operands: Tensors) -> None:
-        self.window, self.needs = window, (False, *map(_needs_gradient, operands[2:]))
-
-    def forward(self, operands: Tensors) -> Sequence[Tensor]:
-        return [torch.conv2d(*operands[1:])]
-
-    def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
-        return operands[1:3]
-
-    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        (grad,), (input, weight) = grads, saved
-        return grad, *convolution_gradients(grad, input, weight, self.window, self.needs)
-
-    reference_backward = backward
 
 
 def _per_filter(problem: UnitForward | GramForward) -> UnitBackward:

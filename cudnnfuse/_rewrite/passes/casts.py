@@ -32,6 +32,11 @@ def group_casts(graph: Graph, ends_stretch: Callable[[Node], bool]) -> None:
                     _insert_cast(group)
 
 
+def grouped_cast(weight: Node) -> Node | None:
+    source = weight.all_input_nodes[0] if weight.target is operator.getitem else weight
+    return source if source.target is cast_together else None
+
+
 def _dependants(graph: Graph) -> dict[int, list[int]]:
     """For the `id` of each leaf, the results whose backward reaches it, by number."""
     ends = (*graph.output_node().all_input_nodes, *graph.find_nodes(op="placeholder"))

@@ -20,7 +20,7 @@ from ..dynamo import checkpoint_context_fn, example, set_example
 from ..match import effects, readers, spellings
 from ..match.calls import Call
 from ..replay import pieces
-from . import levels, pools, sums
+from . import leftover_convolutions, levels, pools, sums
 from .concatenations import Concatenation, is_image
 
 
@@ -68,7 +68,7 @@ def join(graph: Graph, lowered: dict[Node, Call]) -> None:
     for node, call in lowered.items():
         views = readers.views_of(node) if readers.is_only_read(node) else None
         if views and (branching := planner.branching(node, call, views)):
-            _rewire(node, call, views, branching)
+            _rewire(node, call, views, branching, is_near)
         else:
             sums.take_sum(node, call, is_near)
     for concatenation in planner.concatenations.values():
@@ -184,17 +184,29 @@ def _sends_gradient(use: _Use) -> bool:
     return values[0].requires_grad and any(value.requires_grad for value in values[1:])
 
 
-def _rewire(node: Node, call: Call, views: readers.Views, branching: _Branching) -> None:
+def _rewire(
+    node: Node,
+    call: Call,
+    views: readers.Views,
+    branching: _Branching,
+    is_near: Callable[[Node, Node], bool],
+) -> None:
     graph, (results, place, pool, is_parted), replaced = node.graph, branching, list(views.steps)
     with graph.inserting_before(node.next):
         items = [graph.call_function(operator.getitem, (node, at)) for at in range(len(results))]
     room, first_channel = None, None
     if place:
         room, first_channel = place.concatenation.give_place(place.run, node, items[bool(pool)])
+    # Convolutions save a concatenation that they read, and never change it.
+    is_kept = (
+        place and not pool and readers.read_as(place.concatenation.node) == _value_of(node).dtype
+    )
     for item, (span, uses) in zip(items, results, strict=True):
         set_example(item, _value_of(node).narrow(1, *span))
         for use in uses:
             use.reader.replace_input_with(use.view, item)
+            if is_kept and use.reader.args[:1] == (item,) and is_near(node, use.reader):
+                leftover_convolutions.offer_source(use.reader, items[0], span[0])
     if pool:
         replaced.append(pooling := results[0].uses[0].reader)
         set_example(items[0], example(pooling))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._planning import PlanInfo, report
+from ..._runtime import aside
 from ..._runtime.cuda.driver import new_stream
 from ..._torch_private import abandon_capture, is_plain_tensor, scaled_copies
 
@@ -33,19 +34,21 @@ class Graph:
 
 
 class Pool:
-    """Memory for graphs that never run at the same time, and a stream to capture them on.
+    """Memory for graphs that never run at the same time, and the streams to capture them on.
 
-    The stream is its own: torch's are shared, so another thread's work could end up in a graph,
+    The streams are its own: torch's are shared, so another thread's work could end up in a graph,
     and cuBLAS ties its workspace to the stream.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._id = device, torch.cuda.graph_pool_handle()
-        spare = _spare_streams[device]
-        self._stream = (
-            spare.pop() if spare else torch.cuda.ExternalStream(new_stream(device), device)
-        )
-        weakref.finalize(self, spare.append, self._stream)
+        self._stream, self._side = self._borrowed_stream(), self._borrowed_stream()
+
+    def _borrowed_stream(self) -> torch.cuda.Stream:
+        device, spare = self.device, _spare_streams[self.device]
+        stream = spare.pop() if spare else torch.cuda.ExternalStream(new_stream(device), device)
+        weakref.finalize(self, spare.append, stream)
+        return stream
 
     @contextmanager
     def capturing(self) -> Iterator[Graph]:
@@ -55,7 +58,8 @@ class Pool:
             with report.diverted() as plans:
                 _begin(graph, self._id)
                 try:
-                    yield graph
+                    with aside.opened(self.device, self._side):
+                        yield graph
                 finally:
                     self._end(graph)
         graph.plans = [replace(plan, replayed=True) for plan in plans]

@@ -13,18 +13,18 @@ from tests.support.oracle import assert_rounded_once, laid_out
 
 
 def check_stem(
-    target, shape, size, padding, filters=8, dtype=torch.bfloat16, wide=True, change=None
+    target, shape, size, padding, filters=8, stride=2, dtype=torch.bfloat16, wide=True, change=None
 ):
     images = torch.randn(shape, device=target.device).to(dtype)
     weight = torch.randn(filters, shape[1], *size, device=target.device).to(dtype).requires_grad_()
     images = (change or (lambda x: laid_out(x, True)))(images.float() if wide else images)
     exact_weight = weight.detach().double().cpu().requires_grad_()
-    expected = torch.conv2d(images.double().cpu(), exact_weight, None, 2, padding)
+    expected = torch.conv2d(images.double().cpu(), exact_weight, None, stride, padding)
     grad = torch.randn(expected.shape).to(dtype)
     expected.backward(grad.double())
     with cudnnfuse.record() as plans:
         with torch.autocast(target.device, dtype):
-            output = stem(images, weight, Window(size, (2, 2), padding, filters=filters))
+            output = stem(images, weight, Window(size, (stride,) * 2, padding, filters=filters))
         output.backward(grad.to(target.device))
     target.assert_ran(plans)
     assert [plan.op for plan in plans] == ["stem", "stem"]
@@ -38,6 +38,8 @@ WINDOWS = [
     ((2, 3, 12, 9), (3, 3), (1, 1), 32),
     ((2, 4, 10, 8), (6, 6), (2, 2), 16),
     ((5, 1, 9, 8), (5, 4), (0, 5), 72),
+    ((2, 3, 11, 14), (3, 3), (1, 1), 64, 1),
+    ((3, 4, 7, 6), (1, 2), (0, 2), 8, 1),
 ]
 
 
@@ -57,6 +59,7 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(kernels):
         return images
 
     check_stem(kernels, *WINDOWS[0], change=with_a_nan)
+    check_stem(kernels, *WINDOWS[4], change=with_a_nan)
 
 
 @pytest.mark.gpu
@@ -65,10 +68,13 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(kernels):
     ("dtype", "wide"), [(torch.bfloat16, True), (torch.float16, False)], ids=str
 )
 def test_a_large_batch(kernels, dtype, wide):
-    check_stem(kernels, (8, 3, 224, 224), (7, 7), (3, 3), 64, dtype, wide)
+    check_stem(kernels, (8, 3, 224, 224), (7, 7), (3, 3), 64, 2, dtype, wide)
+    check_stem(kernels, (2, 3, 224, 224), (3, 3), (1, 1), 64, 1, dtype, wide)
 
 
 def test_the_reference_on_every_small_geometry():
     for pixels, size, padding in itertools.product(range(2, 7), range(1, 8), range(4)):
         if size <= pixels + 2 * padding:
             check_stem(TORCH, (2, 3, pixels, pixels), (size, size), (padding, padding))
+        if size <= min(3, pixels + 2 * padding):
+            check_stem(TORCH, (2, 3, pixels, pixels), (size, size), (padding, padding), stride=1)

@@ -99,13 +99,14 @@ def install(monkeypatch):
     def event(enable_timing):
         return SimpleNamespace(record=nothing, synchronize=nothing, elapsed_time=lambda end: 0.0)
 
-    for name in ("ExternalStream", "stream"):
-        monkeypatch.setattr(torch.cuda, name, nothing)
+    monkeypatch.setattr(torch.cuda, "stream", nothing)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", SimpleNamespace)
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
     monkeypatch.setattr(torch.cuda, "memory_snapshot", snapshot)
     monkeypatch.setattr(lending.SavedTensors, "given_up", spoiling(lending.SavedTensors.given_up))
-    stream = SimpleNamespace(synchronize=nothing)
+    methods = "synchronize", "record_event", "wait_event", "wait_stream"
+    stream = SimpleNamespace(**dict.fromkeys(methods, nothing))
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, device: stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", EmulatedGraph)
     monkeypatch.setattr(torch.cuda, "Event", event)

@@ -10,4 +10,5 @@ def device(request, monkeypatch):
     monkeypatch.setattr(rules, "MIN_OUTPUT_BYTES", 0)
     monkeypatch.setattr(rules, "MIN_BYTES_PER_CHANNEL", 0)
     monkeypatch.setattr(rules, "MIN_STEM_PIXELS", 0)
+    monkeypatch.setattr(rules, "MIN_PASS_BYTES", 0)
     return request.param

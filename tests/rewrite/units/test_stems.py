@@ -7,8 +7,12 @@ from torch import nn
 from tests.rewrite.units.mixed import check, images, randomised
 
 
-def network(channels=3, filters=8, stride=2, training=True):
-    layers = nn.Conv2d(channels, filters, 7, stride, 3), nn.BatchNorm2d(filters), nn.SiLU()
+def network(channels=3, filters=8, stride=2, size=7, training=True):
+    layers = (
+        nn.Conv2d(channels, filters, size, stride, size // 2),
+        nn.BatchNorm2d(filters),
+        nn.SiLU(),
+    )
     return randomised(nn.Sequential(*layers)).train(training)
 
 
@@ -20,6 +24,11 @@ def stem_plans(plans):
 def test_a_stem(device, training):
     options = {"steps": 6, "replay": True} if device == "cuda" else {}
     plans = check(network(training=training), images(device, (4, 3, 11, 14), False), **options)
+    assert stem_plans(plans) == ["forward", "backward"]
+
+
+def test_a_small_stem_of_stride_one(device):
+    plans = check(network(stride=1, size=3), images(device, (4, 3, 11, 14), False))
     assert stem_plans(plans) == ["forward", "backward"]
 
 

@@ -15,8 +15,9 @@ from ...dynamo import example
 from ...match import calls, spellings
 from ...replay import pieces
 from .. import spans
+from ..casts import grouped_cast
 from .finding import Convolution, Found, names_of, value_of
-from .sharing import Shares, grouped_cast
+from .sharing import Shares
 
 
 def _call_before(node: Node, unit: Unit, branches: list[Branch], *others: Node | None) -> Node:

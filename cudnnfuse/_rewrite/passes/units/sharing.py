@@ -1,18 +1,17 @@
 """Which of a unit's outputs each reader gets, so that no pass casts or adds between them."""
 
-import operator
 from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
-from ...._autograd import cast_together
 from ...._ops import IDENTITY
 from ...._ops.matrix import rules
 from ...._ops.unit.problem import POINTWISE, is_pointwise
 from ...dynamo import example, stands_for_plain_tensor
 from ...match import calls, effects, spellings
 from .. import spans
+from ..casts import grouped_cast
 from .finding import Convolution, Found, names_of, readers_of, value_of
 
 
@@ -75,8 +74,3 @@ def _can_follow(node: Node, convolution: Convolution, absorbed: dict[Node, Found
         and stands_for_plain_tensor(example(weight))
         and _is_near(node, convolution.node, (weight,))
     )
-
-
-def grouped_cast(weight: Node) -> Node | None:
-    source = weight.all_input_nodes[0] if weight.target is operator.getitem else weight
-    return source if source.target is cast_together else None

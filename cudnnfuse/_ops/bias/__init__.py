@@ -1,0 +1,1 @@
+"""A convolution's bias where no norm takes it, and the gradient's way into that convolution."""

@@ -1,0 +1,42 @@
+"""The bias's two passes. Each leaves to torch what no plan takes, or no warm-up has stored."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._planning import Settings, prepare_if_allowed
+from ..._planning.problem import VECTOR_BYTES
+from ..formulas import per_channel
+from ..layout import MAX_REMEMBERED, fits_both_formats
+from ..maps.problem import MAX_ROWS
+from .problem import BiasBackward, BiasForward
+
+
+@lru_cache(MAX_REMEMBERED)
+def _problem(kind: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
+    problem = kind(tuple(shape), dtype, device)
+    return problem if 0 < problem.per_channel <= MAX_ROWS and not fits_both_formats(shape) else None
+
+
+def _plan(kind: Any, maps: Tensor, settings: Settings) -> Any:
+    problem = _problem(kind, maps.shape, maps.dtype, maps.device)
+    return problem and not maps.data_ptr() % VECTOR_BYTES and prepare_if_allowed(problem, settings)
+
+
+def _are_rows(maps: Tensor) -> bool:
+    return maps.is_contiguous(memory_format=torch.channels_last)
+
+
+def add_(maps: Tensor, bias: Tensor, settings: Settings) -> Tensor:
+    if _are_rows(maps) and (plan := _plan(BiasForward, maps, settings)):
+        plan.run(maps, bias.contiguous())
+        return maps
+    return maps.add_(per_channel(bias, maps))
+
+
+def gradient(grad: Tensor, settings: Settings) -> tuple[Tensor, Tensor | None]:
+    """The output's gradient channels-last, and the bias's. Or the first as it is, and None."""
+    plan = (_are_rows(grad) or grad.is_contiguous()) and _plan(BiasBackward, grad, settings)
+    return plan.run(grad) if plan else (grad, None)

@@ -1,0 +1,120 @@
+"""Torch's convolution with a backward of our own, which the units share."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._planning import Settings
+from .._runtime.aside import Aside, may_be_late
+from .bias import passes as biases
+from .epilogue import Window
+from .layout import as_dense, is_channels_last
+from .op import Op, Tensors
+from .piece.passes import dense_copy
+
+
+def needs_gradient(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+class Gradients(NamedTuple):
+    """Finds those of a convolution's input, weight and bias that are needed."""
+
+    window: Window
+    needs: Sequence[bool]
+    settings: Settings
+    plans_bias: bool = False
+    may_be_late: bool = False  # the parameters' gradients
+    is_slice: bool = False  # the input
+
+    def in_torch(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
+        """Differentiable."""
+        window, needs = self.window, self.needs
+        if not any(needs):
+            return None, None, None
+        geometry = window.stride, window.padding, window.dilation, False, (0, 0), window.groups
+        found = torch.ops.aten.convolution_backward(
+            grad, input, weight, [window.filters], *geometry, needs
+        )
+        return [each if is_needed else None for each, is_needed in zip(found, needs, strict=True)]
+
+    def planned(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
+        if self.plans_bias and self.needs[2]:
+            grad, bias_grad = biases.gradient(grad, self.settings)
+            if bias_grad is not None:
+                rest = self._replace(needs=(*self.needs[:2], False))
+                return *rest.planned(grad, input, weight)[:2], bias_grad
+        aside = Aside.of(grad) if self.may_be_late and any(self.needs[1:]) else None
+        if aside and aside.pays_for((grad, input)):
+            return self._side_by_side(aside, grad, input, weight)
+        return self.in_torch(grad, self._dense(input), weight)
+
+    def _dense(self, input: Tensor) -> Tensor:
+        return dense_copy(input, self.settings) if self.is_slice else input
+
+    def _side_by_side(self, aside: Aside, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
+        """Only the input's gradient is on the way to the layers before."""
+        dense = as_dense(grad, channels_last=True) if is_channels_last(input) else grad
+        for_input, for_weight, for_bias = self.needs
+
+        def of_parameters() -> Any:
+            own = self._replace(needs=(False, for_weight, False))
+            weight_grad = own.in_torch(dense, self._dense(input), weight)[1]
+            return weight_grad, grad.sum((0, 2, 3)) if for_bias else None
+
+        ready = aside.now()
+        outline = torch.empty_like(input) if self.is_slice else input  # its values do not count
+        input_grad = self._replace(needs=(for_input, False, False)).in_torch(dense, outline, weight)
+        operands = (grad, input, weight) + (dense,) * (dense is not grad)
+        return input_grad[0], *aside.late(of_parameters, operands, ready)
+
+
+class Source(NamedTuple):
+    """A tensor that is kept anyway, and has the input's values from a channel on."""
+
+    tensor: Any = None
+    first: int = 0
+
+
+NO_SOURCE = Source()
+
+
+class ConvolutionOp(Op):
+    """Operands: the input, the weight, the bias, a unit's tap, and the tensor of a `Source`.
+
+    Given a tap, it leaves its input's gradient to that unit. Given a source, it saves that.
+    """
+
+    def __init__(
+        self, window: Window, operands: Tensors, first: int, plans_bias: bool, settings: Settings
+    ) -> None:
+        input, weight, bias, tap, source = operands
+        needs = needs_gradient(input) and tap is None, needs_gradient(weight), needs_gradient(bias)
+        self.has_tap = tap is not None
+        self.span = None if source is None else (first, input.shape[1])
+        is_late = may_be_late(weight, bias)
+        self.find = Gradients(window, needs, settings, plans_bias, is_late, bool(self.span))
+
+    def forward(self, operands: Tensors) -> Sequence[Tensor]:
+        (input, weight, bias, *_), (window, _, settings, plans_bias, *_) = operands, self.find
+        geometry = window.stride, window.padding, window.dilation, window.groups
+        if plans_bias:
+            return [biases.add_(torch.conv2d(input, weight, None, *geometry), bias, settings)]
+        return [torch.conv2d(input, weight, bias, *geometry)]
+
+    def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
+        return operands[4 if self.span else 0], operands[1]
+
+    def _restored(self, saved: Tensors) -> Tensors:
+        return (saved[0].narrow(1, *self.span), saved[1]) if self.span else saved
+
+    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        return self.find.planned(grads[0], *self._restored(saved))
+
+    def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        return self.find.in_torch(grads[0], *self._restored(saved))
+
+    def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
+        return *results, grads[0] if self.has_tap else None, None

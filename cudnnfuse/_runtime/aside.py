@@ -1,0 +1,105 @@
+"""Work that a CUDA graph does beside its main chain of kernels, which then need not wait for it.
+
+Torch's allocator knows of one stream for each tensor. So whatever one stream made and the other
+reads is held here, until the first has waited for the second.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+MAX_PENDING = 4
+MAX_PENDING_BYTES = 256 << 20
+
+_open: list["Aside"] = []  # torch allows one capture at a time
+
+
+class _Pending(NamedTuple):
+    done: Any
+    operands: Sequence[Tensor]
+
+
+def _bytes_of(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+class Aside:
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream) -> None:
+        self._device, self._side, self._main = device, stream, torch.cuda.current_stream(device)
+        self._start = self.now()
+        self._pending: deque[_Pending] = deque()
+        self._early: list[object] = []
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Aside | None":
+        """That of the capture which this thread's work on the tensor belongs to."""
+        for each in _open:
+            is_near = tensor.device == each._device
+            if is_near and torch.cuda.current_stream(each._device) == each._main:
+                return each
+        return None
+
+    @staticmethod
+    def pays_for(operands: Sequence[Tensor]) -> bool:
+        """Larger ones keep the whole GPU busy, and would only be held for longer."""
+        return 2 * _bytes_of(operands) <= MAX_PENDING_BYTES
+
+    def now(self) -> Any:
+        return self._main.record_event()
+
+    def early(self, work: Callable[[], T]) -> T:
+        """For work on what the graph never writes. The main chain waits for it here."""
+        result, done = self._run(work, self._start)
+        self._main.wait_event(done)
+        self._early.append(result)
+        return result
+
+    def late(self, work: Callable[[], T], operands: Sequence[Tensor], ready: Any) -> T:
+        """For a result that only more such work reads. `ready` is when the operands were."""
+        result, done = self._run(work, ready)
+        self._pending.append(_Pending(done, operands))
+        while len(self._pending) > MAX_PENDING or self._held_bytes() > MAX_PENDING_BYTES:
+            self._await_oldest()
+        return result
+
+    def _run(self, work: Callable[[], T], ready: Any) -> tuple[T, Any]:
+        self._side.wait_event(ready)
+        try:
+            with torch.cuda.stream(self._side):
+                return work(), self._side.record_event()
+        except BaseException:
+            self._main.wait_stream(self._side)  # or the capture could not end
+            raise
+
+    def _held_bytes(self) -> int:
+        return sum(_bytes_of(each.operands) for each in self._pending)
+
+    def _await_oldest(self) -> None:
+        self._main.wait_event(self._pending.popleft().done)
+
+
+@contextmanager
+def opened(device: torch.device, stream: torch.cuda.Stream) -> Iterator[None]:
+    """Within a capture on the current stream."""
+    _open.append(aside := Aside(device, stream))
+    try:
+        yield
+    finally:
+        _open.pop()
+        while aside._pending:
+            aside._await_oldest()
+
+
+def may_be_late(*parameters: Tensor | None) -> bool:
+    """True if only an autograd node that `reads_aside` reads their gradients."""
+    return all(
+        getattr(each.grad_fn, "reads_aside", False)
+        for each in parameters
+        if each is not None and each.requires_grad
+    )

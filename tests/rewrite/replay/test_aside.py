@@ -1,0 +1,81 @@
+"""Casts and the parameters' gradients run beside the main chain, and no bit changes."""
+
+import pytest
+import torch
+from torch import nn
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.ops import FrozenBatchNorm2d
+
+from benchmarks.networks import Detector
+from cudnnfuse._ops.matrix import rules
+from cudnnfuse._runtime import aside
+
+from ..twins import CHANNELS
+from .loops import STEPS, gradients
+from .test_repeatability import run_twins
+
+
+@pytest.fixture
+def late(monkeypatch):
+    """Each work that is put aside in backward. On a GPU it starts late, which bares a race."""
+    seen, real = [], aside.Aside.late
+
+    def slowly(self, work, operands, ready):
+        def delayed():
+            if operands[0].is_cuda:
+                torch.cuda._sleep(200_000)
+            return work()
+
+        seen.append(getattr(work, "__name__", "casts"))
+        return real(self, delayed, operands, ready)
+
+    monkeypatch.setattr(aside.Aside, "late", slowly)
+    return seen
+
+
+def stack(count=5):
+    layers = [nn.BatchNorm2d(CHANNELS)]
+    for _ in range(count):
+        layers += nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1, bias=False), nn.SiLU()
+    return nn.Sequential(*layers)
+
+
+def check(make, device, shape, launches, retain_graph=False):
+    def step(net, context):
+        images = torch.randn(shape, device=device).contiguous(memory_format=torch.channels_last)
+        net.zero_grad()
+        with torch.autocast(device, torch.bfloat16):
+            outputs = torch.utils._pytree.tree_leaves(net(images))
+        sum(each.float().square().mean() for each in outputs).backward(retain_graph=retain_graph)
+        return [each.detach() for each in outputs], gradients(net)
+
+    run_twins(lambda: make().to(device, memory_format=torch.channels_last), step, STEPS, launches)
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_weights_get_their_gradients_aside(device, retain_graph, late, launches):
+    check(stack, device, (4, CHANNELS, 9, 8), launches, retain_graph)
+    assert late == ["of_parameters"] * 5 + ["casts"]
+
+
+def test_weights_that_are_cast_one_by_one_wait_for_theirs(device, late, launches):
+    check(lambda: stack(3), device, (4, CHANNELS, 9, 8), launches)
+    assert not late
+
+
+def test_large_operands_stay_on_the_main_chain(device, late, launches, monkeypatch):
+    monkeypatch.setattr(aside, "MAX_PENDING_BYTES", 4 * 2 * (4 * CHANNELS * 9 * 8) - 1)
+    check(stack, device, (4, CHANNELS, 9, 8), launches)
+    assert late == ["casts"]
+
+
+def pyramid():
+    return resnet_fpn_backbone(backbone_name="resnet18", weights=None, norm_layer=FrozenBatchNorm2d)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [Detector, pyramid])
+def test_a_whole_network(make, late, launches, monkeypatch):
+    monkeypatch.setattr(rules, "MIN_PASS_BYTES", 1 << 15)
+    check(make, "cuda", (4, 3, 128, 128), launches)
+    assert late.count("of_parameters") > 12
