@@ -10,14 +10,17 @@ import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
 from .._runtime.aside import Aside
-from .._torch_private import copy_each, direct_apply, is_ordinary_call, is_plain_tensor
+from .._runtime.batches import copy_all
+from .._torch_private import direct_apply, is_ordinary_call, is_plain_tensor
 
 # A model that is called again and again before backward must not keep a copy for each call.
 _awaiting_backward: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()
 
 
-def cast_together(*weights: Tensor) -> tuple[Tensor, ...]:
+def cast_together(*weights: Tensor, only_aside: bool = False) -> tuple[Tensor, ...]:
     """The fp32 weights as autocast would cast them, or as they are, which leaves that to it."""
+    if only_aside and not Aside.of(weights[0]):
+        return weights
     kind, key = weights[0].device.type, id(weights[0])
     if not torch.is_autocast_enabled(kind) or not is_ordinary_call():
         return weights
@@ -35,7 +38,7 @@ def has_other_ranks() -> bool:
 
 def _converted(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     results = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
-    copy_each(results, tensors)
+    copy_all(results, tensors)
     return results
 
 

@@ -185,7 +185,7 @@ def _run_passes(module: GraphModule, options: Options, may_be_replayed: bool) ->
     if takes_convolutions:
         biases.fold_biases(graph)
     if options.group_casts:
-        casts.group_casts(graph, replay.ends_piece)
+        casts.group_casts(graph, replay.ends_piece, may_be_replayed)
     blocks.fuse_blocks(graph)
     if takes_convolutions:
         stems.take_stems(graph)

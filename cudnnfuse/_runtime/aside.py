@@ -15,7 +15,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 MAX_PENDING = 4
-MAX_PENDING_BYTES = 256 << 20
+MAX_OPERAND_BYTES = 64 << 20
 
 _open: list["Aside"] = []  # torch allows one capture at a time
 
@@ -23,10 +23,6 @@ _open: list["Aside"] = []  # torch allows one capture at a time
 class _Pending(NamedTuple):
     done: Any
     operands: Sequence[Tensor]
-
-
-def _bytes_of(tensors: Sequence[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
 
 
 class Aside:
@@ -48,7 +44,7 @@ class Aside:
     @staticmethod
     def pays_for(operands: Sequence[Tensor]) -> bool:
         """Larger ones keep the whole GPU busy, and would only be held for longer."""
-        return 2 * _bytes_of(operands) <= MAX_PENDING_BYTES
+        return sum(each.nbytes for each in operands) <= MAX_OPERAND_BYTES
 
     def now(self) -> Any:
         return self._main.record_event()
@@ -64,7 +60,7 @@ class Aside:
         """For a result that only more such work reads. `ready` is when the operands were."""
         result, done = self._run(work, ready)
         self._pending.append(_Pending(done, operands))
-        while len(self._pending) > MAX_PENDING or self._held_bytes() > MAX_PENDING_BYTES:
+        if len(self._pending) > MAX_PENDING:
             self._await_oldest()
         return result
 
@@ -76,9 +72,6 @@ class Aside:
         except BaseException:
             self._main.wait_stream(self._side)  # or the capture could not end
             raise
-
-    def _held_bytes(self) -> int:
-        return sum(_bytes_of(each.operands) for each in self._pending)
 
     def _await_oldest(self) -> None:
         self._main.wait_event(self._pending.popleft().done)

@@ -18,18 +18,22 @@ MAX_GROUP_BYTES = 32 << 20  # a group's gradients all wait for its first convolu
 MIN_GROUP_SIZE = 4  # fewer casts cost less than the Python call that would replace them
 
 
-def group_casts(graph: Graph, ends_stretch: Callable[[Node], bool]) -> None:
+def group_casts(graph: Graph, ends_stretch: Callable[[Node], bool], may_be_replayed: bool) -> None:
+    """A CUDA graph casts every group aside. Eager calls gain only from large ones that learn:
+    without gradients, autocast's own cache may spare the casts altogether."""
     dependants = _dependants(graph)
     for stretch in _stretches(graph, ends_stretch):
-        alike: dict[object, list[Node]] = defaultdict(list)
+        alike: dict[tuple[object, tuple[int, ...]], list[Node]] = defaultdict(list)
         for weight in stretch:
             # Weights behind different results must not meet: one may get no gradient at all.
-            if results := dependants.get(id(example(weight))):
-                alike[example(weight).device, tuple(results)].append(weight)
-        for weights in alike.values():
-            for group in _within_limit(weights):
-                if len(group) >= MIN_GROUP_SIZE:
-                    _insert_cast(group)
+            results = tuple(dependants.get(id(example(weight)), ())) if _learns(weight) else ()
+            if results or not _learns(weight):
+                alike[example(weight).device, results].append(weight)
+        for (_, results), weights in alike.items():
+            for group in filter(None, _within_limit(weights)):
+                always_pays = bool(results) and len(group) >= MIN_GROUP_SIZE
+                if always_pays or may_be_replayed:
+                    _insert_cast(group, only_aside=not always_pays)
 
 
 def grouped_cast(weight: Node) -> Node | None:
@@ -57,7 +61,7 @@ def _stretches(graph: Graph, ends_stretch: Callable[[Node], bool]) -> Iterator[l
             yield stretch
             stretch = []
         for weight in spellings.convolution_parameters(node):
-            if weight not in shared and _is_autocast_for_training(weight):
+            if weight not in shared and _is_autocast(weight):
                 stretch.append(weight)
         if ends_stretch(node):
             yield stretch
@@ -65,17 +69,18 @@ def _stretches(graph: Graph, ends_stretch: Callable[[Node], bool]) -> Iterator[l
     yield stretch
 
 
-def _is_autocast_for_training(weight: Node) -> bool:
-    """Without gradients, autocast's own cache may spare the casts altogether."""
+def _learns(weight: Node) -> bool:
+    return bool(example(weight).requires_grad and example(_convolution(weight)).requires_grad)
+
+
+def _is_autocast(weight: Node) -> bool:
     value, result = example(weight), example(_convolution(weight))
     return (
         weight.op == "placeholder"
         and len(weight.users) == 1
         and stands_for_plain_tensor(value)
         and value.dtype == torch.float32
-        and value.requires_grad
         and all(type(size) is int for size in value.shape)
-        and result.requires_grad
         and result.dtype in (torch.bfloat16, torch.float16)
     )
 
@@ -97,10 +102,10 @@ def _within_limit(weights: list[Node]) -> Iterator[list[Node]]:
     yield group
 
 
-def _insert_cast(weights: list[Node]) -> None:
+def _insert_cast(weights: list[Node], only_aside: bool) -> None:
     graph, convolutions = weights[0].graph, list(map(_convolution, weights))
     with graph.inserting_before(convolutions[0]):
-        together = graph.call_function(cast_together, tuple(weights))
+        together = graph.call_function(cast_together, tuple(weights), {"only_aside": only_aside})
         for index, (weight, convolution) in enumerate(zip(weights, convolutions, strict=True)):
             cast = graph.call_function(operator.getitem, (together, index))
             set_example(cast, example(weight))  # only its shape is read

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..._runtime.batches import copies
 from ..._torch_private import (
     direct_apply,
     has_dispatch_mode,
@@ -15,7 +16,6 @@ from ..._torch_private import (
     version_of,
 )
 from .. import dynamo
-from .graphs import copies
 from .requests import Grads, frees_saved_tensors
 from .slot import Lease, Slot, differentiate
 

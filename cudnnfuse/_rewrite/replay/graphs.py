@@ -4,18 +4,17 @@ import gc
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..._planning import PlanInfo, report
 from ..._runtime import aside
 from ..._runtime.cuda.driver import new_stream
-from ..._torch_private import abandon_capture, is_plain_tensor, scaled_copies
+from ..._torch_private import abandon_capture
 
 _capturing = threading.Lock()  # torch allows one capture at a time
 _spare_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
@@ -107,21 +106,3 @@ def _without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def copies(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """For tensors that need no gradient; in a few launches, however many there are."""
-    results = list(tensors)
-    alike: defaultdict[torch.dtype, list[int]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        if tensor is not None:
-            alike[tensor.dtype].append(index)
-    for dtype, indices in alike.items():
-        group: list[Any] = [tensors[index] for index in indices]
-        is_many = len(group) > 4 and dtype.is_floating_point and dtype.itemsize > 1
-        is_many &= is_plain_tensor(group[0])  # batched gradients are not
-        for index, copy in zip(
-            indices, scaled_copies(group, 1) if is_many else map(Tensor.clone, group), strict=True
-        ):
-            results[index] = copy
-    return results

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ..._autograd import history
-from ..._torch_private import copy_each, version_of
+from ..._runtime.batches import copies, copy_all
+from ..._torch_private import version_of
 from ..passes import modes
-from .graphs import Graph, Pool, copies
+from .graphs import Graph, Pool
 from .lending import Loan, SavedTensors, address_of
 from .requests import Grads, Request, Strides, library_settings
 
@@ -128,7 +129,7 @@ class Slot:
         request = Request.of(grads, is_last)
         harmless = request._replace(is_last=False)
         if backward := self._backwards.get(request) or self._backwards.get(harmless):
-            copy_each(backward.seeds, [grad for grad in grads if grad is not None])
+            copy_all(backward.seeds, [grad for grad in grads if grad is not None])
             backward.graph.replay()
             return copies(backward.grads)
         # This run is the warm-up. The capture waits for the next forward, on the user's thread.

@@ -58,13 +58,30 @@ def test_weights_get_their_gradients_aside(device, retain_graph, late, launches)
     assert late == ["of_parameters"] * 5 + ["casts"]
 
 
-def test_weights_that_are_cast_one_by_one_wait_for_theirs(device, late, launches):
-    check(lambda: stack(3), device, (4, CHANNELS, 9, 8), launches)
+def test_a_lone_weight_and_frozen_ones_are_cast_aside_too(device, late, launches, monkeypatch):
+    def make():
+        net = stack(3).requires_grad_(False)
+        net[3].requires_grad_()
+        return net
+
+    early, real = [], aside.Aside.early
+    monkeypatch.setattr(aside.Aside, "early", lambda *call: early.append(real(*call)) or early[-1])
+    check(make, device, (4, CHANNELS, 9, 8), launches)
+    assert (list(map(len, early)), late) == ([2, 1], ["of_parameters", "casts"])
+
+
+def test_a_weight_that_is_used_twice_waits_for_its_gradients(device, late, launches):
+    def make():
+        net = stack(2)
+        net[3].weight = net[1].weight
+        return net
+
+    check(make, device, (4, CHANNELS, 9, 8), launches)
     assert not late
 
 
 def test_large_operands_stay_on_the_main_chain(device, late, launches, monkeypatch):
-    monkeypatch.setattr(aside, "MAX_PENDING_BYTES", 4 * 2 * (4 * CHANNELS * 9 * 8) - 1)
+    monkeypatch.setattr(aside, "MAX_OPERAND_BYTES", 2 * 2 * (4 * CHANNELS * 9 * 8) - 1)
     check(stack, device, (4, CHANNELS, 9, 8), launches)
     assert late == ["casts"]
 
