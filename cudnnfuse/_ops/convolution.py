@@ -14,6 +14,16 @@ from .layout import as_dense, is_channels_last
 from .op import Op, Tensors
 from .piece.passes import dense_copy
 
+# Of the input and the gradient, for work aside. Beside more, the blocks of a norm in training wait
+# longer at their barrier than the overlap saves. A frozen norm has no barrier.
+MAX_LATE_BYTES, MAX_LATE_BYTES_IF_FROZEN = 48 << 20, 96 << 20
+
+
+def late_bytes(window: Window, weight: Tensor, bias: Tensor | None, is_frozen: bool = False) -> int:
+    """A convolution in groups is limited by memory, as its neighbours are, and gains nothing."""
+    most = MAX_LATE_BYTES_IF_FROZEN if is_frozen else MAX_LATE_BYTES
+    return most if window.groups == 1 and may_be_late(weight, bias) else 0
+
 
 def needs_gradient(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
@@ -26,7 +36,7 @@ class Gradients(NamedTuple):
     needs: Sequence[bool]
     settings: Settings
     plans_bias: bool = False
-    may_be_late: bool = False  # the parameters' gradients
+    late_bytes: int = 0  # of operands, up to which the parameters' gradients are found aside
     is_slice: bool = False  # the input
 
     def in_torch(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
@@ -46,8 +56,8 @@ class Gradients(NamedTuple):
             if bias_grad is not None:
                 rest = self._replace(needs=(*self.needs[:2], False))
                 return *rest.planned(grad, input, weight)[:2], bias_grad
-        aside = Aside.of(grad) if self.may_be_late and any(self.needs[1:]) else None
-        if aside and aside.pays_for((grad, input)):
+        is_late = any(self.needs[1:]) and grad.nbytes + input.nbytes <= self.late_bytes
+        if is_late and (aside := Aside.of(grad)):
             return self._side_by_side(aside, grad, input, weight)
         return self.in_torch(grad, self._dense(input), weight)
 
@@ -94,8 +104,8 @@ class ConvolutionOp(Op):
         needs = needs_gradient(input) and tap is None, needs_gradient(weight), needs_gradient(bias)
         self.has_tap = tap is not None
         self.span = None if source is None else (first, input.shape[1])
-        is_late = may_be_late(weight, bias)
-        self.find = Gradients(window, needs, settings, plans_bias, is_late, bool(self.span))
+        most = late_bytes(window, weight, bias)
+        self.find = Gradients(window, needs, settings, plans_bias, most, bool(self.span))
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
         (input, weight, bias, *_), (window, _, settings, plans_bias, *_) = operands, self.find

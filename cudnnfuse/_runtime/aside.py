@@ -15,7 +15,6 @@ from torch import Tensor
 T = TypeVar("T")
 
 MAX_PENDING = 4
-MAX_OPERAND_BYTES = 64 << 20
 
 _open: list["Aside"] = []  # torch allows one capture at a time
 
@@ -40,11 +39,6 @@ class Aside:
             if is_near and torch.cuda.current_stream(each._device) == each._main:
                 return each
         return None
-
-    @staticmethod
-    def pays_for(operands: Sequence[Tensor]) -> bool:
-        """Larger ones keep the whole GPU busy, and would only be held for longer."""
-        return sum(each.nbytes for each in operands) <= MAX_OPERAND_BYTES
 
     def now(self) -> Any:
         return self._main.record_event()

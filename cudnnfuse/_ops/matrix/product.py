@@ -90,6 +90,7 @@ class Product(NamedTuple):
     residual: Literal["narrow", "wide"] | None = None
     spread: int = 1
     sample_scale: bool = False
+    wide: bool = False  # one of the results is fp32
     windows: bool = False  # the left operand's rows are a convolution's
 
     def tilings(self, squares: int) -> list[Tiling]:
@@ -109,16 +110,17 @@ class Product(NamedTuple):
 
     def variant(self, tiling: Tiling) -> Variant:
         products = len(self.depths)
-        reads = {
+        extras = {
             "kAddend": self.addend,
             "kResidual": self.residual == "narrow",
             "kWideResidual": self.residual == "wide",
             "kSpreadOut": self.spread > 1,
             "kSampleScale": self.sample_scale,
+            "kWideResult": self.wide,
         }
         steps = ELEMENTS[self.dtype], f"Step::k{self.step}", f"activation::{self.activation.name}"
-        read = " | ".join(name for name in reads if reads[name]) or 0
-        finisher = f"Finisher<{', '.join(steps)}, {read}, {products > 1:d}>"
+        flags = " | ".join(name for name in extras if extras[name]) or 0
+        finisher = f"Finisher<{', '.join(steps)}, {flags}, {products > 1:d}>"
         # A follower's weight is the one right operand that is summed over its rows.
         depth = "Depth::kDown" if self.step == "Gate" else "Depth::kAcross"
         sizes = f"{tiling.squares}, {tiling.stages}, {tiling.kept_panels > 0:d}"

@@ -17,7 +17,7 @@ from .images import CHUNK, ELEMENTS
 # What a block's shared memory holds on an H100.
 MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS = 1024, 4096
 
-MAX_DEPTH = 1024  # of a product that is as fast as cuDNN's convolution
+MAX_DEPTH = 512  # of a product that beats torch's convolution and a pass after it
 MIN_WIDENING = 2
 MIN_OUTPUT_BYTES = 32 << 20
 MIN_BYTES_PER_CHANNEL = 384 << 10  # of output, against the algebra on the input's channels
@@ -61,9 +61,9 @@ def has_products(device: torch.device) -> bool:
     return capability(device) >= _AMPERE
 
 
-def product_pays(device: torch.device, depth: int) -> bool:
-    """Against torch's convolution and a pass after it. Only the H100 is measured."""
-    return depth % CHUNK == 0 and depth <= MAX_DEPTH and capability(device) == _HOPPER
+def product_pays(device: torch.device, depth: int, most: int = MAX_DEPTH) -> bool:
+    """Only Hopper is measured."""
+    return depth % CHUNK == 0 and depth <= most and capability(device) == _HOPPER
 
 
 def stem_pays(device: torch.device, shape: Sequence[int]) -> bool:
@@ -86,8 +86,10 @@ def can_run_gram(activation: Activation, has_other_terms: bool) -> bool:
 def gram_pays(device: torch.device, rows: int, channels: Sequence[int], filters: int) -> bool:
     """`channels` has those of each branch."""
     return (
-        all(type(count) is int and product_pays(device, count) for count in channels)
-        and max(channels) <= MAX_GRAM_CHANNELS
+        all(
+            type(count) is int and product_pays(device, count, MAX_GRAM_CHANNELS)
+            for count in channels
+        )
         and MIN_WIDENING * max(channels) <= filters <= MAX_GRAM_FILTERS
         and 2 * _grown(rows) * filters
         >= max(MIN_OUTPUT_BYTES, MIN_BYTES_PER_CHANNEL * max(channels))

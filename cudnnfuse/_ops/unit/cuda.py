@@ -51,6 +51,7 @@ def forward_product(problem: UnitForward, multiplies: bool) -> Product:
         problem.residual,
         problem.spread,
         problem.sample_scale,
+        problem.outputs != "narrow",
     )
     return Product(problem.output_shape, problem.dtype, depths, "Activate", *steps)
 
@@ -64,6 +65,7 @@ def backward_product(problem: UnitBackward) -> Product:
         depths,
         "Derivative" if problem.recomputes else "Gate",
         *steps,
+        problem.gated == "wide",
     )
 
 

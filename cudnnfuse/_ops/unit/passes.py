@@ -13,9 +13,8 @@ from torch import Tensor
 
 from ..._planning import Settings, prepare, prepare_if_allowed
 from ..._planning.problem import VECTOR_BYTES
-from ..._runtime.aside import may_be_late
 from .. import running
-from ..convolution import Gradients, needs_gradient
+from ..convolution import Gradients, late_bytes, needs_gradient
 from ..epilogue import IDENTITY, Activation, Window
 from ..formulas import scale_of
 from ..gram import reference as gram_reference
@@ -28,6 +27,7 @@ from ..matrix import rules
 from ..matrix.images import aligned_dense, as_images, every, in_chunks
 from ..op import Op, Tensors
 from ..operands import VECTOR_NAMES, Norm
+from ..piece.problem import FACTORS
 from . import reference
 from .problem import Branch, Gate, Incoming, UnitBackward, UnitForward, Width
 
@@ -76,7 +76,7 @@ class UnitOp(Op):
         self.norms = tuple(branch.norm for branch in operands.branches)
         self.is_frozen = self.norms[0].source != "batch"
         self.needs = list(map(needs_gradient, operands.flat()))
-        self.may_be_late = self.is_frozen and may_be_late(*operands.branches[0][1:3])
+        self.late_bytes = late_bytes(unit.window, *operands.branches[0][1:3], is_frozen=True)
         self.has_tap = operands.tap is not None
         self.follower_shape = None if operands.follower is None else operands.follower.shape
         first, *others = (branch.input for branch in operands.branches)
@@ -219,7 +219,7 @@ class UnitOp(Op):
             input = _blank(problem, problem.shape) if input is None else input
             weight = _blank(problem, problem.weight_shape) if weight is None else weight
             plans_bias = needs[2] and rules.pass_pays(grad, grad.shape)
-            find = Gradients(problem.window, needs, self.settings, plans_bias, self.may_be_late)
+            find = Gradients(problem.window, needs, self.settings, plans_bias, self.late_bytes)
             own = (find.planned if is_planned else find.in_torch)(grad, input, weight)
         if self.needs[0] and problem.spread > 1:
             gated = self._of_enlarged(gated, is_planned)
@@ -230,8 +230,9 @@ class UnitOp(Op):
         own, is_wide = self.problem, gated.dtype == torch.float32
         term = Term(own.spread, own.spread, own.residual == "wide")
         total = levels.problem_of(own.output_shape, own.dtype, own.device, (term,), False, is_wide)
-        plan = is_planned and prepare_if_allowed(total.backwards[term], self.settings)
-        return plan.run(gated, None) if plan else level_gradient(total.backwards[term], gated, None)
+        share, is_served = total.backwards[term], is_planned and own.spread in FACTORS
+        plan = is_served and prepare_if_allowed(share, self.settings)
+        return plan.run(gated, None) if plan else level_gradient(share, gated, None)
 
     def _unpacked(
         self, grads: Sequence[Tensor], saved: Tensors

@@ -138,7 +138,7 @@ class Replayer:
         """All that a graph holds fixed and Dynamo's guards leave open."""
         arguments = [inputs[at] for at in self._arguments]
         return (
-            tuple([inputs[at].data_ptr() for at in self._state]),
+            tuple(map(Tensor.data_ptr, map(inputs.__getitem__, self._state))),
             tuple([(x.shape, x.stride(), x.dtype, x.requires_grad) for x in arguments]),
             tuple([inputs[at] for at in self._numbers]),
             current_stream(self.device.index),

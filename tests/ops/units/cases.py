@@ -195,7 +195,8 @@ def check_case(case, target):
     with cudnnfuse.record() as plans:
         actual = setup.run(setup.fused, target.device, case.dtype)
     target.assert_ran(plans)
-    assert {plan.op for plan in plans} == {"conv_norm_act", *["gram"] * (not case.frozen)}
+    others = ["gram"] * (not case.frozen) + ["upsample_add"] * (case.enlarges == 2)
+    assert {plan.op for plan in plans} == {"conv_norm_act", *others}
     exact = setup.run(setup.stock, target.device, torch.float64)
     stock = setup.run(setup.stock, target.device, case.dtype)
     assert actual.keys() == exact.keys()
@@ -225,4 +226,5 @@ FROZEN = [
     Case(frozen=True, convolution=(3, 2, 1), widened=True, follower=8),
     Case((2, 3, 9, 9), 16, torch.float16, "leaky_relu", True, (3, 1, 2, 2), bias=True),
     Case(frozen=True, convolution=(3, 1, 1, 1, 24), second="narrow"),
+    Case((2, 8, 6, 10), 24, frozen=True, residual=True, enlarges=2, widened=True, second="wide"),
 ]

@@ -14,14 +14,15 @@ pytest.importorskip("cuda.bindings")
 
 WIDE, NARROW = ((1, channels, 2, 2) for channels in (256, 64))
 PRODUCTS = [
-    Product(WIDE, torch.bfloat16, (), "Activate", RELU, residual="wide"),
+    Product(WIDE, torch.bfloat16, (), "Activate", RELU, residual="wide", wide=True),
     Product(WIDE, torch.bfloat16, (64,), "Activate", RELU, residual="narrow"),
-    Product(WIDE, torch.bfloat16, (64,), "Activate", RELU, residual="wide"),
+    Product(WIDE, torch.bfloat16, (64,), "Activate", RELU, residual="wide", wide=True),
     Product(WIDE, torch.float16, (256, 512), "Activate", RELU),
     Product(WIDE, torch.bfloat16, (128,), "Gate", RELU, True, "narrow", 2),
     Product(WIDE, torch.bfloat16, (32,), "Derivative", Activation("silu"), True),
     Product(WIDE, torch.bfloat16, (64,), "Gate", RELU, True, "wide"),
-    Product(WIDE, torch.bfloat16, (512,), "Gate", RELU, True, "wide"),
+    Product(WIDE, torch.bfloat16, (512,), "Gate", RELU, True, "wide", wide=True),
+    Product(WIDE, torch.bfloat16, (64,), "Gate", RELU, False, "wide", wide=True),
     Product(WIDE, torch.bfloat16, (1024, 256, 256)),
     Product(NARROW, torch.bfloat16, (224,), windows=True),
     Product(NARROW, torch.bfloat16, (256, 64, 64)),

@@ -7,6 +7,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
 
 from benchmarks.networks import Detector
+from cudnnfuse._ops import convolution
 from cudnnfuse._ops.matrix import rules
 from cudnnfuse._runtime import aside
 
@@ -81,7 +82,7 @@ def test_a_weight_that_is_used_twice_waits_for_its_gradients(device, late, launc
 
 
 def test_large_operands_stay_on_the_main_chain(device, late, launches, monkeypatch):
-    monkeypatch.setattr(aside, "MAX_OPERAND_BYTES", 2 * 2 * (4 * CHANNELS * 9 * 8) - 1)
+    monkeypatch.setattr(convolution, "MAX_LATE_BYTES", 2 * 2 * (4 * CHANNELS * 9 * 8) - 1)
     check(stack, device, (4, CHANNELS, 9, 8), launches)
     assert late == ["casts"]
 

@@ -13,16 +13,17 @@ enum class Step {
   kDerivative,  // the gradient addend + residual, times the activation's slope at norm(sums)
 };
 
-// What a kernel reads besides its products' operands. The host adds them up.
-enum Reads {
+// What a kernel has besides its products' operands. The host adds them up.
+enum Extras {
   kAddend = 1,
   kResidual = 2,
   kWideResidual = 4,
   kSpreadOut = 8,  // the residual is smaller than the result
   kSampleScale = 16,
+  kWideResult = 32,
 };
 
-// The vectors may be null, and so may any result. Tensors are dense, and 16-bit unless called wide.
+// The vectors may be null, and so may any 16-bit result. Tensors are dense, and 16-bit unless called wide.
 struct Ends {
   const void *addend, *residual;
   const float* sample_scale;
@@ -87,14 +88,14 @@ struct alignas(16) Coefficients {
 };
 
 // `kIsWeighed` says that the sums are of several products, and hold the sample's scale already.
-template <class OwnElement, Step kStep, class Activation, int kReads, bool kIsWeighed>
+template <class OwnElement, Step kStep, class Activation, int kExtras, bool kIsWeighed>
 struct Finisher {
   using Element = OwnElement;
   using Narrow = Vector<Element, 8>;
   using Quad = Vector<Float32, 4>;
   static constexpr bool kIsGated = requires { Activation::passes(0.f); };
   static constexpr bool kReadsMask = kIsGated && kStep == Step::kGate;
-  static constexpr bool kIsWide = kReads & kWideResidual, kHasAddend = kReads & kAddend;
+  static constexpr bool kIsWide = kExtras & kWideResidual, kHasAddend = kExtras & kAddend;
 
   // What a thread reads of one row.
   struct Inputs {
@@ -105,17 +106,19 @@ struct Finisher {
   };
 
   const Ends& ends;
-  const u32 columns, column;
+  const u32 rows, columns, column;
+
+  DEVICE bool exists(u32 row) const { return row < rows && column < columns; }
 
   DEVICE u64 vector_at(u32 row) const { return u64(row) * (columns / 8) + column / 8; }
 
   DEVICE int residual_row(u32 row) const {
-    if (!(kReads & (kResidual | kWideResidual))) return -1;
-    return kReads & kSpreadOut ? ends.residual_row(row, kStep == Step::kActivate) : row & 0x7fffffff;
+    if (!(kExtras & (kResidual | kWideResidual))) return -1;
+    return kExtras & kSpreadOut ? ends.residual_row(row, kStep == Step::kActivate) : row & 0x7fffffff;
   }
 
   DEVICE float scale_of(u32 row) const {
-    return kReads & kSampleScale ? ends.sample_scale[ends.by_height(ends.by_width(row))] : 1.f;
+    return kExtras & kSampleScale ? ends.sample_scale[ends.by_height(ends.by_width(row))] : 1.f;
   }
 
   DEVICE Inputs load(u32 row) const {
@@ -134,20 +137,21 @@ struct Finisher {
     return in;
   }
 
-  // `own` is the thread's first column among the block's.
+  // A whole warp calls this, rows or not. `own` is the thread's first column among the block's.
   template <int kColumns>
   DEVICE void finish(u32 row, float (&values)[8], const Inputs& in,
                      const Coefficients<kColumns>& shared, u32 own) const {
+    if (!(kExtras & kWideResult) && !exists(row)) return;
     float scale[8], shift[8], offset[8];
     read(scale, shared.scale + own), read(shift, shared.shift + own), read(offset, shared.offset + own);
-    const float weight = kReads & kSampleScale ? in.sample_scale : 1.f;
+    const float weight = kExtras & kSampleScale ? in.sample_scale : 1.f;
     u32 bits = 0;
     UNROLL for (int lane = 0; lane < 8; ++lane) {
       float& value = values[lane];
       // Adding -0 changes nothing, so the compiler drops it.
       const float addend = kHasAddend ? in.addend[lane] : -0.f;
       const float residual = kIsWide              ? in.wide_residual[lane / 4][lane % 4]
-                             : kReads & kResidual ? in.residual[lane]
+                             : kExtras & kResidual ? in.residual[lane]
                                                   : -0.f;
       if constexpr (kStep == Step::kActivate) {
         value = kIsWeighed
@@ -165,16 +169,30 @@ struct Finisher {
     }
     const u64 at = vector_at(row);
     const CachePolicy keep = CachePolicy::keep_if(true);
+    if (kExtras & kWideResult) store_wide(row, values, keep);
+    if (!exists(row)) return;
     if (kStep == Step::kActivate && kIsGated && ends.mask) ends.mask[at] = u8(bits);
     if (ends.narrow) Narrow::rounded(values).store(ends.narrow, at, keep);
-    if (ends.wide) {
-      Quad::rounded({values[0], values[1], values[2], values[3]}).store(ends.wide, 2 * at, keep);
-      Quad::rounded({values[4], values[5], values[6], values[7]}).store(ends.wide, 2 * at + 1, keep);
-    }
     if (kStep == Step::kGate && ends.scaled) {
       UNROLL for (int lane = 0; lane < 8; ++lane) values[lane] *= scale[lane] * weight;
       Narrow::rounded(values).store(ends.scaled, at, keep);
     }
+  }
+
+  // A thread's values fill a sector, which it could store only by halves. So two neighbours trade
+  // a half each, and store first the one's sector and then the other's.
+  DEVICE void store_wide(u32 row, const float (&values)[8], CachePolicy policy) const {
+    const u32 is_second = column / 8 % 2;
+    float first[4], second[4];
+    UNROLL for (int lane = 0; lane < 4; ++lane) {
+      const float low = values[lane], high = values[lane + 4];
+      const float traded = __shfl_xor_sync(~0u, is_second ? low : high, 1);
+      first[lane] = is_second ? traded : low;
+      second[lane] = is_second ? high : traded;
+    }
+    const u64 at = 2 * vector_at(row) - is_second;
+    if (row < rows && (column & ~8) < columns) Quad::rounded(first).store(ends.wide, at, policy);
+    if (row < rows && (column | 8) < columns) Quad::rounded(second).store(ends.wide, at + 2, policy);
   }
 
   static DEVICE void read(float (&values)[8], const float* from) {

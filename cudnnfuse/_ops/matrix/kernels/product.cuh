@@ -110,8 +110,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
   const Walk walk(size, kColumns);
   const u32 half = own_warpgroup(), warp = threadIdx.x / 32, down = threadIdx.x % 32 / kAcross;
   const u32 column = threadIdx.x % kAcross * 8;
-  const u32 own_rows = walk.left + column < size.columns ? size.rows : 0;
-  const Finisher finisher{io.ends, size.columns, walk.left + column};
+  const Finisher finisher{io.ends, size.rows, size.columns, walk.left + column};
   const int first_steps = ceil_div(io.lefts[0].columns, kSide);
   const int steps = first_steps + (kProducts - 1) * ceil_div(io.lefts[1].columns, kSide);
 
@@ -123,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
   auto row_of = [&](int i) { return top + 16 * warp + i * kDown + down; };
   auto load_inputs = [&] {
     UNROLL for (int i = 0; i < 2 * kOfHalf; ++i) {
-      if (row_of(i) < own_rows) inputs[i] = finisher.load(row_of(i));
+      if (finisher.exists(row_of(i))) inputs[i] = finisher.load(row_of(i));
     }
   };
   auto rescale = [&] {
@@ -147,7 +146,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
       if (i % kOfHalf == 0) exchanges[warp].put(sums, i / kOfHalf);
       float values[8];
       exchanges[warp].get(values, i % kOfHalf * kDown + down, column);
-      if (row_of(i) < own_rows) finisher.finish(row_of(i), values, inputs[i], coefficients, column);
+      finisher.finish(row_of(i), values, inputs[i], coefficients, column);
     }
     UNROLL for (Square& square : sums) square = {};
     step = 0, top += walk.stride;
@@ -170,19 +169,18 @@ __global__ void __launch_bounds__(kThreads, 2)
   auto& coefficients = *reinterpret_cast<Coefficients<kColumns>*>(shared_memory());
   const Walk walk(size, kColumns);
   const u32 column = threadIdx.x % kAcross * 8;
-  const u32 own_rows = walk.left + column < size.columns ? size.rows : 0;
-  const Finisher finisher{io.ends, size.columns, walk.left + column};
+  const Finisher finisher{io.ends, size.rows, size.columns, walk.left + column};
   coefficients.find(io.scaling, false, walk.left, size.columns, walk.top == 0);
   __syncthreads();
   ROLLED for (u32 down = threadIdx.x / kAcross; down < kTileRows; down += kBatch * kDown) {
     typename Finisher::Inputs inputs[kBatch];
     auto row_of = [&](int i) { return walk.top + down + i * kDown; };
     UNROLL for (int i = 0; i < kBatch; ++i) {
-      if (row_of(i) < own_rows) inputs[i] = finisher.load(row_of(i));
+      if (finisher.exists(row_of(i))) inputs[i] = finisher.load(row_of(i));
     }
     UNROLL for (int i = 0; i < kBatch; ++i) {
       float values[8] = {};
-      if (row_of(i) < own_rows) finisher.finish(row_of(i), values, inputs[i], coefficients, column);
+      finisher.finish(row_of(i), values, inputs[i], coefficients, column);
     }
   }
 }
