@@ -37,7 +37,7 @@ class Gradients(NamedTuple):
     settings: Settings
     plans_bias: bool = False
     late_bytes: int = 0  # of operands, up to which the parameters' gradients are found aside
-    is_slice: bool = False  # the input
+    has_gaps: bool = False  # the input
 
     def in_torch(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
         """Differentiable."""
@@ -62,7 +62,7 @@ class Gradients(NamedTuple):
         return self.in_torch(grad, self._dense(input), weight)
 
     def _dense(self, input: Tensor) -> Tensor:
-        return dense_copy(input, self.settings) if self.is_slice else input
+        return dense_copy(input, self.settings) if self.has_gaps else input
 
     def _side_by_side(self, aside: Aside, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
         """Only the input's gradient is on the way to the layers before."""
@@ -75,7 +75,7 @@ class Gradients(NamedTuple):
             return weight_grad, grad.sum((0, 2, 3)) if for_bias else None
 
         ready = aside.now()
-        outline = torch.empty_like(input) if self.is_slice else input  # its values do not count
+        outline = torch.empty_like(input) if self.has_gaps else input  # its values do not count
         input_grad = self._replace(needs=(for_input, False, False)).in_torch(dense, outline, weight)
         operands = (grad, input, weight) + (dense,) * (dense is not grad)
         return input_grad[0], *aside.late(of_parameters, operands, ready)

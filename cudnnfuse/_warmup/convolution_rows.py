@@ -27,7 +27,7 @@ from .table import (
 
 KEYS = (
     *("convolution", "filters", "projection", "outputs", "mask", "first", "second", "spread"),
-    *("follower", "recomputes", "gated", "channel_scale", "wide"),
+    *("follower", "recomputes", "gated", "channel_scale", "second_scale", "wide"),
 )
 
 _WIDTHS = words("width", "none", "narrow", "wide", plain="narrow")
@@ -144,6 +144,11 @@ def _take_backward(table: Table, data: Data, steps: dict[str, Any]) -> Problem[A
         recomputes=table.take("recomputes", _parse_columns, 0),
         gated=table.take("gated", _parse_width, None),
         channel_scale=table.take("channel_scale", parse_boolean, False),
+        second_scale=table.take("second_scale", parse_boolean, False),
+    )
+    require(
+        not problem.second_scale or (problem.channel_scale and problem.gated == "narrow"),
+        "second_scale needs channel_scale, and gated must be narrow",
     )
     require(
         problem.first or problem.second or problem.follower,

@@ -91,6 +91,7 @@ class Product(NamedTuple):
     spread: int = 1
     sample_scale: bool = False
     wide: bool = False  # one of the results is fp32
+    second_scale: bool = False
     windows: bool = False  # the left operand's rows are a convolution's
 
     def tilings(self, squares: int) -> list[Tiling]:
@@ -103,7 +104,8 @@ class Product(NamedTuple):
         squares = 1 if self.shape[1] <= SIDE else 2
         if not self.depths:
             return Tiling(squares)
-        is_shallow = max(self.depths) <= (_SHALLOW_IF_SPREAD if self.spread > 1 else _SHALLOW)
+        is_spread = self.spread > 1 and not self.wide  # both would spill a narrow tile's registers
+        is_shallow = max(self.depths) <= (_SHALLOW_IF_SPREAD if is_spread else _SHALLOW)
         wanted = self.tilings(1 if is_shallow else squares)
         fitting = (each for each in wanted if each.fits(shared_bytes))
         return next(fitting, Tiling(1, MIN_STAGES))
@@ -117,6 +119,7 @@ class Product(NamedTuple):
             "kSpreadOut": self.spread > 1,
             "kSampleScale": self.sample_scale,
             "kWideResult": self.wide,
+            "kSecondScale": self.second_scale,
         }
         steps = ELEMENTS[self.dtype], f"Step::k{self.step}", f"activation::{self.activation.name}"
         flags = " | ".join(name for name in extras if extras[name]) or 0

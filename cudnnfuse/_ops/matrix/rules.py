@@ -18,6 +18,7 @@ from .images import CHUNK, ELEMENTS
 MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS = 1024, 4096
 
 MAX_DEPTH = 512  # of a product that beats torch's convolution and a pass after it
+MAX_SHARED_DEPTH = 1024  # of one in a sum of two, which saves another pass
 MIN_WIDENING = 2
 MIN_OUTPUT_BYTES = 32 << 20
 MIN_BYTES_PER_CHANNEL = 384 << 10  # of output, against the algebra on the input's channels

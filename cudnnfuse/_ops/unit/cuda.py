@@ -66,6 +66,7 @@ def backward_product(problem: UnitBackward) -> Product:
         "Derivative" if problem.recomputes else "Gate",
         *steps,
         problem.gated == "wide",
+        problem.second_scale,
     )
 
 
@@ -94,7 +95,7 @@ def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
             wide = launch.new_result(torch.float32)
         if problem.mask:
             mask = kernels.gpu.empty((problem.reserve_bytes,), (1,), torch.uint8)
-        scale = kernels.floats(filters)
+        scale = kernels.floats(filters * len(branches))
         ends = Ends(stored, residual, sample_scale, mask, narrow, wide, None, bias, scale)
         launch(lefts, rights, [x for branch in branches for x in pack_norm(branch.norm)], ends)
         return Results(narrow, wide, mask, scale)
@@ -109,6 +110,8 @@ def backward(problem: UnitBackward, options: BuildOptions) -> Plan[Gradient]:
 
     def run(incoming: Incoming, gate: Gate) -> tuple[Tensor | None, Tensor | None]:
         factors, norm = incoming.follower, Norm("given", gate.scale)
+        if problem.second_scale and gate.scale is not None:
+            norm = Norm("given", gate.scale, gate.scale[problem.channels :])
         if gate.branch:
             factors, norm = gate.branch[:2], gate.branch.norm
         gated = scaled = None

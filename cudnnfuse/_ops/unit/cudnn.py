@@ -65,6 +65,8 @@ def _forward_graph(problem: UnitForward) -> Graph:
 def _backward_graph(problem: UnitBackward) -> Graph:
     if problem.recomputes or problem.spread > 1:
         raise Refusal("its graphs cannot compute a gate again, or spread a gradient")
+    if problem.second_scale:
+        raise Refusal("its graphs have one scale for each channel")
     if problem.gated == "wide":  # seen with cuDNN 9.19 on an H100
         raise Refusal("such a graph has given a wrong fp32 gradient")
 

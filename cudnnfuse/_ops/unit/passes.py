@@ -11,24 +11,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._planning import Settings, prepare, prepare_if_allowed
+from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
 from .. import running
-from ..convolution import Gradients, late_bytes, needs_gradient
+from ..convolution import late_bytes, needs_gradient
 from ..epilogue import IDENTITY, Activation, Window
 from ..formulas import scale_of
 from ..gram import reference as gram_reference
 from ..gram.problem import GramForward
 from ..layout import check_operand, fitted_vector
-from ..levels import passes as levels
-from ..levels.problem import Term
-from ..levels.reference import gradient as level_gradient
-from ..matrix import rules
 from ..matrix.images import aligned_dense, as_images, every, in_chunks
 from ..op import Op, Tensors
 from ..operands import VECTOR_NAMES, Norm
-from ..piece.problem import FACTORS
 from . import reference
+from .frozen import FrozenBackward
 from .problem import Branch, Gate, Incoming, UnitBackward, UnitForward, Width
 
 
@@ -69,14 +65,18 @@ def _width(tensor: Tensor | None) -> Width | None:
 
 class UnitOp(Op):
     """Its operands have been checked. Its norms are all in training, or all frozen and learn
-    nothing. Two frozen ones have no backward."""
+    nothing."""
 
     def __init__(self, unit: Unit, operands: Operands, settings: Settings) -> None:
         self.unit, self.settings = unit, settings
         self.norms = tuple(branch.norm for branch in operands.branches)
         self.is_frozen = self.norms[0].source != "batch"
         self.needs = list(map(needs_gradient, operands.flat()))
-        self.late_bytes = late_bytes(unit.window, *operands.branches[0][1:3], is_frozen=True)
+        self.late_bytes = [
+            late_bytes(unit.window, *each[1:3], is_frozen=True)
+            for each in operands.branches
+            if self.is_frozen
+        ]
         self.has_tap = operands.tap is not None
         self.follower_shape = None if operands.follower is None else operands.follower.shape
         first, *others = (branch.input for branch in operands.branches)
@@ -145,12 +145,12 @@ class UnitOp(Op):
 
     def saved(self, operands: Tensors, results: Tensors) -> Tensors:
         """The mask, the samples' scale and the follower's weight. Then for each branch the input,
-        the weight, the norm's weight, and the reserve or a frozen norm's scale."""
+        the weight, the norm's weight, and the reserve or the frozen norms' scales."""
         saved = [results[2], operands[1], operands[3]]
         if self.is_frozen:
-            needs_input, needs_weight = self.needs[4:6]
-            kept = operands[4] if needs_weight else None, operands[5] if needs_input else None
-            return *saved, *kept, None, results[3]
+            for at in range(4, len(operands), 4):
+                input = operands[at] if self.needs[at + 1] else None
+                saved += input, operands[at + 1] if self.needs[at] else None, None, results[3]
         for at, reserve in enumerate(results[4:], 1):
             saved += *operands[4 * at : 4 * at + 3], reserve
         return saved
@@ -176,7 +176,7 @@ class UnitOp(Op):
         if problem.pattern or gated is None:  # else one gradient has nothing to go through
             gated, scaled = prepare(problem, self.settings).run(incoming, gate)
         if self.is_frozen:
-            return self._through_convolution(gated, scaled, *branches[0][:2], is_planned=True)
+            return self._through_convolutions(gated, scaled, branches, is_planned=True)
         results = [gated if self.needs[0] else None, None, None, None]
         for at, (input, weight, _, reserve) in enumerate(branches):
             grad: Any = gated if at or scaled is None else scaled
@@ -188,7 +188,7 @@ class UnitOp(Op):
         problem, incoming, gate, branches = self._unpacked(grads, saved)
         if self.is_frozen:
             gated, scaled = reference.gradient(problem, incoming, gate)
-            return self._through_convolution(gated, scaled, *branches[0][:2], is_planned=False)
+            return self._through_convolutions(gated, scaled, branches, is_planned=False)
         value, coefficients = None, []
         for (input, weight, gain, reserve), norm in zip(branches, self.norms, strict=True):
             centred = gram_reference.centred_output(input, weight)
@@ -208,31 +208,21 @@ class UnitOp(Op):
     def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
         return [each if needs else None for each, needs in zip(results, self.needs, strict=True)]
 
-    def _through_convolution(
-        self, gated: Any, grad: Any, input: Any, weight: Any, *, is_planned: bool
+    def _through_convolutions(
+        self, gated: Any, scaled: Any, branches: list[Tensors], is_planned: bool
     ) -> Tensors:
-        """What was not saved is only looked at for its shape and format."""
-        problem, needs = self.problem, (self.needs[4] and not self.has_tap, *self.needs[5::2])
-        own: Tensors = None, None, None
-        grad = gated if grad is None else grad
-        if any(needs):
-            input = _blank(problem, problem.shape) if input is None else input
-            weight = _blank(problem, problem.weight_shape) if weight is None else weight
-            plans_bias = needs[2] and rules.pass_pays(grad, grad.shape)
-            find = Gradients(problem.window, needs, self.settings, plans_bias, self.late_bytes)
-            own = (find.planned if is_planned else find.in_torch)(grad, input, weight)
-        if self.needs[0] and problem.spread > 1:
-            gated = self._of_enlarged(gated, is_planned)
-        return gated, None, grad if self.has_tap else None, None, *own[:2], None, own[2]
-
-    def _of_enlarged(self, gated: Tensor, is_planned: bool) -> Tensor:
-        """The residual's gradient."""
-        own, is_wide = self.problem, gated.dtype == torch.float32
-        term = Term(own.spread, own.spread, own.residual == "wide")
-        total = levels.problem_of(own.output_shape, own.dtype, own.device, (term,), False, is_wide)
-        share, is_served = total.backwards[term], is_planned and own.spread in FACTORS
-        plan = is_served and prepare_if_allowed(share, self.settings)
-        return plan.run(gated, None) if plan else level_gradient(share, gated, None)
+        """With a projection, `gated` has been scaled for that."""
+        find, needs = FrozenBackward(self.problem, self.settings, is_planned), list(self.needs)
+        grads, needs[4] = (
+            (gated if scaled is None else scaled, gated),
+            needs[4] and not self.has_tap,
+        )
+        results = [find.of_residual(gated) if needs[0] else None, None, grads[0], None]
+        for at, saved in enumerate(branches):
+            input, weight, _, bias = needs[4 + 4 * at : 8 + 4 * at]
+            own = input, weight, bias
+            results += find.of_branch(at, grads[at], saved[:2], own, self.late_bytes[at])
+        return results
 
     def _unpacked(
         self, grads: Sequence[Tensor], saved: Tensors
@@ -250,6 +240,7 @@ class UnitOp(Op):
         gated: Any = "narrow"
         if (self.is_frozen and not is_ready) or (forward.sample_scale and not forward.projection):
             gated = ("wide" if unit.is_widened else "narrow") if self.needs[0] else None
+        has_two_scales = self.is_frozen and bool(forward.projection)
         problem = UnitBackward(
             forward.output_shape,
             forward.dtype,
@@ -261,8 +252,9 @@ class UnitOp(Op):
             spread=1 if second is None else unit.spread,
             follower=0 if tapped is None else tapped.shape[1],
             recomputes=forward.channels if is_smooth else 0,
-            gated=gated,
+            gated="narrow" if has_two_scales else gated,
             channel_scale=is_scaled,
+            second_scale=has_two_scales,
         )
         incoming = Incoming(first, second, None if tapped is None else (tapped, follower))
         gate = Gate(mask, None, branches[0][3] if is_scaled else None, sample_scale)
@@ -276,7 +268,9 @@ class UnitOp(Op):
             ("the samples' scale", problem.shape[:1], wide),
             ("the next convolution's weight", self.follower_shape, problem.dtype),
         ]
-        shapes = [(problem.shape, problem.weight_shape, filters)] * self.is_frozen
+        shapes = [
+            (*each[1:], filters * len(self.norms)) for each in problem.branches if self.is_frozen
+        ]
         shapes += [(g.shape, (filters, g.channels, 1, 1), g.reserve_bytes // 4) for g in self.grams]
         for input, weight, reserve in shapes:
             kinds += ("input", input, problem.dtype), ("weight", weight, problem.dtype)
@@ -290,11 +284,6 @@ class UnitOp(Op):
 def _per_filter(problem: UnitForward | GramForward) -> UnitBackward:
     """A problem whose channels are the norm's."""
     return UnitBackward(problem.output_shape, problem.dtype, problem.device)
-
-
-def _blank(problem: UnitForward, shape: tuple[int, ...]) -> Tensor:
-    layout = torch.channels_last
-    return torch.empty(shape, dtype=problem.dtype, device=problem.device, memory_format=layout)
 
 
 def _as_kind(

@@ -37,7 +37,7 @@ class Results(NamedTuple):
     narrow: Tensor | None
     wide: Tensor | None
     mask: Tensor | None
-    scale: Tensor  # the first norm's
+    scale: Tensor  # each norm's, one after the other
 
 
 Convolve = Callable[[tuple[Branch, ...], Tensor | None, Tensor | None], Results]
@@ -57,7 +57,7 @@ class Gate(NamedTuple):
 
     mask: Tensor | None = None
     branch: Branch | None = None
-    scale: Tensor | None = None
+    scale: Tensor | None = None  # one after the other, if there are two
     sample_scale: Tensor | None = None
 
 
@@ -113,6 +113,14 @@ class UnitForward(UnitProblem[Convolve]):
     def weight_shape(self) -> tuple[int, ...]:
         return self.window.filters, self.channels // self.window.groups, *self.window.size
 
+    @cached_property
+    def branches(self) -> list[tuple[Window, tuple[int, ...], tuple[int, ...]]]:
+        """Each one's window, and the shapes of its input and its weight."""
+        (batch, filters, *sides), channels = self.output_shape, self.projection
+        shapes = (batch, channels, *sides), (filters, channels, 1, 1)
+        second = [(POINTWISE._replace(filters=filters), *shapes)] * bool(channels)
+        return [(self.window, self.shape, self.weight_shape), *second]
+
     @property
     def reserve_bytes(self) -> int:
         return self.mask * math.prod(self.output_shape) // 8
@@ -141,6 +149,7 @@ class UnitBackward(UnitProblem[Gradient]):
     recomputes: int = 0  # the channels of the branch, for an activation that no mask describes
     gated: Width | None = "narrow"
     channel_scale: bool = False
+    second_scale: bool = False  # on the gated result, which goes to a frozen projection
 
     @property
     def pattern(self) -> str:
@@ -177,4 +186,5 @@ class UnitBackward(UnitProblem[Gradient]):
             recomputes=self.recomputes,
             gated=self.gated,
             channel_scale=self.channel_scale,
+            second_scale=self.second_scale,
         )

@@ -1,5 +1,6 @@
 """The unit in torch operations. Backward is differentiable."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -68,7 +69,7 @@ def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
             None if problem.outputs == "wide" else _rounded(output, problem.dtype),
             None if problem.outputs == "narrow" else _rounded(output, torch.float32),
             pack_mask(passes(value)) if problem.mask and passes else None,
-            affine(branches[0])[0],
+            torch.cat([affine(branch)[0] for branch in branches]),
         )
 
     return Plan(run)
@@ -91,7 +92,10 @@ def gradient(
         total = problem.activation.gated(total, unpack_mask(gate.mask, total))
     elif (value := _value(gate.branch) if gate.branch else value) is not None:
         total = problem.activation.gradient(total, value)
-    scaled = total if gate.scale is None else total * per_channel(gate.scale, total)
+    scales: Sequence[Tensor] = () if gate.scale is None else gate.scale.split(problem.channels)
+    scaled = total * per_channel(scales[0], total) if scales else total
+    if problem.second_scale:
+        total = total * per_channel(scales[1], total)
     if gate.sample_scale is not None:
         scaled = scaled * gate.sample_scale.view(-1, 1, 1, 1)
     gated_dtype = torch.float32 if problem.gated == "wide" else problem.dtype
@@ -134,9 +138,10 @@ def sample(problem: UnitForward | UnitBackward) -> tuple[Any, ...]:
     if depth := problem.follower:
         follower = sampler.data(problem.with_channels(depth)), weight(depth, filters, 1, 1)
     first = data(problem.shape, "narrow" if problem.first else None)
+    scales = [sampler.vector() for _ in range(problem.channel_scale + problem.second_scale)]
     return Incoming(first, data(problem.second_shape, problem.second), follower), Gate(
         pack_mask(sampler.data(problem.shape) > 0) if problem.has_mask else None,
         pointwise(problem.recomputes) if problem.recomputes else None,
-        sampler.vector() if problem.channel_scale else None,
+        torch.cat(scales) if scales else None,
         sample_scale,
     )

@@ -62,7 +62,9 @@ class Setup:
         self.inputs = {"input": case.data(case.shape)}
         if case.projection:
             modules["projection"] = nn.Conv2d(case.projection, filters, 1, bias=False)
-            modules["second_norm"] = random_norm(4, filters, "cpu", eps=1e-3, momentum=0.3)
+            modules["second_norm"] = random_norm(
+                4, filters, "cpu", not case.frozen, eps=1e-3, momentum=0.3
+            )
             self.inputs["shortcut"] = like_relu((shape[0], case.projection, *shape[2:]))
         if case.residual:
             self.inputs["residual"] = torch.randn(
@@ -71,7 +73,8 @@ class Setup:
         if case.follower:
             modules["follower"] = nn.Conv2d(filters, case.follower, 1)
         if case.frozen:
-            modules.norm.requires_grad_(False)
+            for name in {"norm", "second_norm"} & modules.keys():
+                modules[name].requires_grad_(False)
         self.scale = torch.tensor([0, 1.25, 2.0]).repeat(shape[0])[: shape[0]].view(-1, 1, 1, 1)
         with torch.no_grad():
             if case.adjust:
@@ -135,7 +138,7 @@ class Setup:
         if case.sample_scale:
             value = value * self.scale.to(value)
         if case.projection:
-            value = value + modules.second_norm(modules.projection(shortcut))
+            value = value + modules.second_norm(modules.projection(shortcut).to(value.dtype))
         if case.enlarges > 1:
             residual = torch.kron(
                 residual.contiguous(), residual.new_ones(1, 1, *[case.enlarges] * 2)
@@ -227,4 +230,6 @@ FROZEN = [
     Case((2, 3, 9, 9), 16, torch.float16, "leaky_relu", True, (3, 1, 2, 2), bias=True),
     Case(frozen=True, convolution=(3, 1, 1, 1, 24), second="narrow"),
     Case((2, 8, 6, 10), 24, frozen=True, residual=True, enlarges=2, widened=True, second="wide"),
+    Case(frozen=True, bias=True, projection=40, widened=True, second="wide", follower=8),
+    Case(frozen=True, projection=8, second="narrow", spread=2),
 ]

@@ -23,6 +23,8 @@ PRODUCTS = [
     Product(WIDE, torch.bfloat16, (64,), "Gate", RELU, True, "wide"),
     Product(WIDE, torch.bfloat16, (512,), "Gate", RELU, True, "wide", wide=True),
     Product(WIDE, torch.bfloat16, (64,), "Gate", RELU, False, "wide", wide=True),
+    Product(WIDE, torch.bfloat16, (128,), "Gate", RELU, True, "narrow", 2, wide=True),
+    Product(WIDE, torch.bfloat16, (128,), "Gate", RELU, False, "wide", second_scale=True),
     Product(WIDE, torch.bfloat16, (1024, 256, 256)),
     Product(NARROW, torch.bfloat16, (224,), windows=True),
     Product(NARROW, torch.bfloat16, (256, 64, 64)),

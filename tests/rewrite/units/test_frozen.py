@@ -7,10 +7,11 @@ from torch import nn
 from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 
 import cudnnfuse
+from cudnnfuse._ops.matrix import rules
 from tests.rewrite.twins import Twins, patterns, sample
 from tests.rewrite.units.mixed import bottlenecks, check, images, randomised, step, units
 
-FORWARD = {"conv+bn+relu": 8, "conv+bn": 2, "conv+bn+add+relu": 4}
+FORWARD = {"conv+bn+relu": 8, "conv+bn+conv+bn+add+relu": 2, "conv+bn+add+relu": 2}
 
 
 def along_channels(vector):
@@ -111,9 +112,38 @@ def test_the_libraries_frozen_norms(device, name):
 def test_fine_tuning_keeps_fp32_only_where_more_than_convolutions_read(device):
     plans = check(bottlenecks(FrozenBatchNorm2d), images(device, requires_grad=False), steps=2)
     assert units(plans) == FORWARD
-    outputs = [plan._problem.outputs for plan in plans if plan.pattern == "conv+bn+add+relu"]
+    outputs = [plan._problem.outputs for plan in plans if plan.pattern.endswith("bn+add+relu")]
     assert outputs == ["both", "narrow", "both", "wide"]
     assert {plan.op for plan in plans} == {"conv_norm_act"}
+    assert [plan._problem.spread for plan in plans].count(2) == 1  # the second stage's shortcut
+
+
+def test_a_deep_shortcut_is_a_unit_of_its_own(device, monkeypatch):
+    monkeypatch.setattr(rules, "MAX_SHARED_DEPTH", 16)
+    plans = check(bottlenecks(FrozenBatchNorm2d), images(device))
+    assert units(plans) == FORWARD | {
+        "conv+bn+conv+bn+add+relu": 1,
+        "conv+bn": 1,
+        "conv+bn+add+relu": 3,
+    }
+
+
+@pytest.mark.parametrize("learning", ["conv3", "downsample", "conv1"])
+def test_part_of_a_block_learns(device, learning):
+    model = bottlenecks(FrozenBatchNorm2d).requires_grad_(False)
+    getattr(model[2], learning).requires_grad_()
+    assert units(check(model, images(device, requires_grad=False))) == FORWARD
+
+
+def test_second_derivatives(device):
+    def call(model):
+        def with_a_penalty(input):
+            output = model(input)
+            return output, torch.autograd.grad(output.sin().sum(), input, create_graph=True)[0] * 1
+
+        return with_a_penalty
+
+    assert units(check(bottlenecks(FrozenBatchNorm2d), images(device), call)) == FORWARD
 
 
 @pytest.mark.gpu
@@ -129,7 +159,7 @@ def test_inference(device, norm):
     plans = check(
         bottlenecks(norm).eval(), images(device), lambda model: torch.no_grad()(model.__call__)
     )
-    assert units(plans) == {"conv+bn+relu": 8, "conv+bn+conv+bn+add+relu": 2, "conv+bn+add+relu": 2}
+    assert units(plans) == FORWARD
     assert not any(plan.reserve_bytes for plan in plans)
 
 

@@ -21,6 +21,7 @@ enum Extras {
   kSpreadOut = 8,  // the residual is smaller than the result
   kSampleScale = 16,
   kWideResult = 32,
+  kSecondScale = 64,  // backward's narrow result is multiplied by what stands for the norm's bias
 };
 
 // The vectors may be null, and so may any 16-bit result. Tensors are dense, and 16-bit unless called wide.
@@ -49,7 +50,7 @@ struct Ends {
 struct Scaling {
   Norm norms[2];      // of the first product, and of the others; each frozen or given
   const float* bias;  // added ahead of the first norm
-  float* scale;       // receives the first norm's
+  float* scale;       // receives each norm's, one after the other
 };
 
 struct Affine {
@@ -75,8 +76,9 @@ struct alignas(16) Coefficients {
     Affine first{}, second{};
     if (channel < columns) {
       first = Affine::of(io.norms[0], channel, io.bias ? io.bias[channel] : 0.f);
-      if (io.scale && publishes) io.scale[channel] = first.scale;
       if (has_two) second = Affine::of(io.norms[1], channel, 0.f);
+      if (io.scale && publishes) io.scale[channel] = first.scale;
+      if (io.scale && publishes && has_two) io.scale[columns + channel] = second.scale;
     }
     const float least = fabsf(first.scale) * 0x1p-60f;
     const float last = fabsf(second.scale) < least ? least : second.scale;
@@ -172,7 +174,11 @@ struct Finisher {
     if (kExtras & kWideResult) store_wide(row, values, keep);
     if (!exists(row)) return;
     if (kStep == Step::kActivate && kIsGated && ends.mask) ends.mask[at] = u8(bits);
-    if (ends.narrow) Narrow::rounded(values).store(ends.narrow, at, keep);
+    if (ends.narrow) {
+      float results[8];
+      UNROLL for (int lane = 0; lane < 8; ++lane) results[lane] = values[lane] * (kExtras & kSecondScale ? shift[lane] : 1.f);
+      Narrow::rounded(results).store(ends.narrow, at, keep);
+    }
     if (kStep == Step::kGate && ends.scaled) {
       UNROLL for (int lane = 0; lane < 8; ++lane) values[lane] *= scale[lane] * weight;
       Narrow::rounded(values).store(ends.scaled, at, keep);

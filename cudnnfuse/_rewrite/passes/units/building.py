@@ -7,11 +7,9 @@ from torch.fx import Node
 
 from ...._api import convolved
 from ...._ops import IDENTITY, Norm
-from ...._ops.matrix import rules
 from ...._ops.matrix.images import every
 from ...._ops.unit.passes import Operands, Unit
-from ...._ops.unit.problem import Branch, is_pointwise
-from ...dynamo import example
+from ...._ops.unit.problem import Branch
 from ...match import calls, spellings
 from ...replay import pieces
 from .. import spans
@@ -32,18 +30,6 @@ def _branch(convolution: Convolution, norm: Norm) -> Branch:
     return Branch._make((*convolution[1:4], norm))
 
 
-def _are_one_product(node: Node, convolutions: list[Convolution]) -> bool:
-    """Of two frozen norms. A backward would need the gradient under each one's scale."""
-    result, (first, second) = value_of(node), convolutions
-    depths = [example(each.weight).shape[1] for each in convolutions]
-    return (
-        not result.requires_grad
-        and all(is_pointwise(each.window) for each in convolutions)
-        and (first.window.stride, second.bias) == ((1, 1), None)
-        and all(rules.product_pays(result.device, depth) for depth in depths)
-    )
-
-
 class Builder:
     """Goes through the units in order. An earlier one may have changed a later one's operands."""
 
@@ -59,14 +45,14 @@ class Builder:
         is_widened = value_of(node).dtype != first.dtype
         branches = list(map(_branch, convolutions, call.norms))
         residual: Any = call.residual if len(branches) == 1 else None
-        if len(branches) == 2 and found.is_frozen and not _are_one_product(node, convolutions):
+        if len(branches) == 2 and not found.is_one_product:
             residual = self._shortcut(node, convolutions[1], branches.pop(), is_widened)
         if len(branches) == 2 and sources[1] not in self._subsampled:
             pixels: Any = spans.call_before(
                 node, every, convolutions[1].window.stride, branches[1].input
             )
             branches[1] = branches[1]._replace(input=pixels)
-        second: Any = "wide" if is_widened else "narrow"
+        second: Any = "wide" if is_widened and shares.spread == 1 else "narrow"
         has_second = shares.second or not shares.narrow
         unit = Unit(
             first.window,
@@ -99,7 +85,8 @@ class Builder:
 
     def _hand_out(self, node: Node, built: Node, unit: Unit, shares: Shares) -> None:
         result, names = value_of(node), names_of(node)
-        values = [result.to(unit.dtype)] * unit.narrow + [result] * bool(unit.second)
+        second = result if unit.second == "wide" else result.to(unit.dtype)
+        values = [result.to(unit.dtype)] * unit.narrow + [second] * bool(unit.second)
         items = [
             spans.call_before(node, operator.getitem, built, at, value=value)
             for at, value in enumerate(values + [values[0], ()] * bool(shares.follower))

@@ -49,6 +49,19 @@ class Found(NamedTuple):
     def is_frozen(self) -> bool:
         return self.call.norms[0].source != "batch"
 
+    @property
+    def is_one_product(self) -> bool:
+        """Two convolutions share their sums. A frozen shortcut may be a unit of its own instead."""
+        if len(self.convolutions) == 1 or not self.is_frozen:
+            return len(self.convolutions) == 2
+        (first, second), device = self.convolutions, example(self.convolutions[0].node).device
+        depths = [example(each.weight).shape[1] for each in self.convolutions]
+        return (
+            all(is_pointwise(each.window) for each in self.convolutions)
+            and (first.window.stride, second.bias) == ((1, 1), None)
+            and all(rules.product_pays(device, depth, rules.MAX_SHARED_DEPTH) for depth in depths)
+        )
+
 
 def takes_frozen(node: Node) -> bool:
     return calls.read(node).norms[0].source == "running" and find(node) is not None

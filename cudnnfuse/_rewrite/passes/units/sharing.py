@@ -40,15 +40,17 @@ def share_out(node: Node, unit: Found, absorbed: dict[Node, Found]) -> Shares:
         return Shares(result.dtype == dtype)
     convolutions = [each for reader in everyone if (each := reads_as(dtype, reader, names))]
     follower = next((each for each in convolutions if _can_follow(node, each, absorbed)), None)
-    if result.dtype != dtype:
-        narrow = {each.node for each in convolutions}
-        return Shares(bool(narrow), tuple(x for x in everyone if x not in narrow), 1, follower)
+    narrow = {each.node for each in convolutions}
+    if result.dtype != dtype and (wide := tuple(x for x in everyone if x not in narrow)):
+        return Shares(bool(narrow), wide, 1, follower)
     if not result.requires_grad:
         return Shares()
     for each in convolutions:
         (down, across), later = each.window.stride, absorbed.get(each.node)
-        if later and not later.is_frozen and down == across > 1 and _is_near(node, each.node):
+        if later and later.is_one_product and down == across > 1 and _is_near(node, each.node):
             return Shares(True, (each.node,), down, follower)
+    if result.dtype != dtype:
+        return Shares(follower=follower)
     others = [
         x for x in everyone if effects.yields_tensors(x) and x is not (follower and follower.node)
     ]
