@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._autograd import run
 from .._ops import Window, is_channels_last, running
-from .._ops.convolution import NO_SOURCE, ConvolutionOp, Source
+from .._ops.convolution import ConvolutionOp
 from .._ops.epilogue import Steps
 from .._ops.layout import fits_both_formats
 from .._ops.matrix.images import ELEMENTS, MAX_ROWS, every
@@ -22,6 +22,16 @@ from .._planning import current_settings
 from .._runtime.aside import Aside
 from .._runtime.store import CacheMiss
 from . import joins, routing
+
+
+class Source(NamedTuple):
+    """A tensor that is kept anyway, and has the input's values from a channel on."""
+
+    tensor: Any = None
+    first: int = 0
+
+
+NO_SOURCE = Source()
 
 
 def as_autocast(*tensors: Tensor | None) -> list[Any]:
@@ -180,11 +190,11 @@ def _convolve(
     if routing.route(input, weight, bias, source.tensor) == "plans":
         input, weight, bias = as_autocast(input, weight, bias)
         if can_convolve(input, weight, bias, window):
-            whole = source.tensor
-            is_same = whole is not None and whole.dtype == input.dtype
-            operands = input, weight, bias, tap, whole if is_same else None
-            op = ConvolutionOp(window, operands, source.first, plans_bias, current_settings())
-            return run(op, operands)[0]
+            (whole, first), kept = source, None
+            if whole is not None and whole.dtype == input.dtype:
+                kept = whole.narrow(1, first, input.shape[1])
+            operands = input, weight, bias, tap, kept
+            return run(ConvolutionOp(window, operands, plans_bias, current_settings()), operands)[0]
     return _in_torch(input, weight, bias, window)
 
 

@@ -81,31 +81,20 @@ class Gradients(NamedTuple):
         return input_grad[0], *aside.late(of_parameters, operands, ready)
 
 
-class Source(NamedTuple):
-    """A tensor that is kept anyway, and has the input's values from a channel on."""
-
-    tensor: Any = None
-    first: int = 0
-
-
-NO_SOURCE = Source()
-
-
 class ConvolutionOp(Op):
-    """Operands: the input, the weight, the bias, a unit's tap, and the tensor of a `Source`.
+    """Operands: the input, the weight, the bias, a unit's tap, and a slice with the input's values.
 
-    Given a tap, it leaves its input's gradient to that unit. Given a source, it saves that.
+    Given a tap, it leaves its input's gradient to that unit. Given a slice, it saves that.
     """
 
     def __init__(
-        self, window: Window, operands: Tensors, first: int, plans_bias: bool, settings: Settings
+        self, window: Window, operands: Tensors, plans_bias: bool, settings: Settings
     ) -> None:
-        input, weight, bias, tap, source = operands
+        input, weight, bias, tap, kept = operands
         needs = needs_gradient(input) and tap is None, needs_gradient(weight), needs_gradient(bias)
         self.has_tap = tap is not None
-        self.span = None if source is None else (first, input.shape[1])
         most = late_bytes(window, weight, bias)
-        self.find = Gradients(window, needs, settings, plans_bias, most, bool(self.span))
+        self.find = Gradients(window, needs, settings, plans_bias, most, kept is not None)
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
         (input, weight, bias, *_), (window, _, settings, plans_bias, *_) = operands, self.find
@@ -115,16 +104,13 @@ class ConvolutionOp(Op):
         return [torch.conv2d(input, weight, bias, *geometry)]
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
-        return operands[4 if self.span else 0], operands[1]
-
-    def _restored(self, saved: Tensors) -> Tensors:
-        return (saved[0].narrow(1, *self.span), saved[1]) if self.span else saved
+        return operands[4 if self.find.has_gaps else 0], operands[1]
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        return self.find.planned(grads[0], *self._restored(saved))
+        return self.find.planned(grads[0], *saved)
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        return self.find.in_torch(grads[0], *self._restored(saved))
+        return self.find.in_torch(grads[0], *saved)
 
     def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
         return *results, grads[0] if self.has_tap else None, None

@@ -18,6 +18,8 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _python_dispatch
 
+from .._torch_private import has_saved_tensor_hooks
+
 __all__ = ["CompiledModule", "at_trace_time", "is_fx_symbolic_tracing"]
 
 CALL_OVERRIDE = "_compiled_call_impl"
@@ -152,6 +154,12 @@ def example_again(node: Node, fake: Any) -> Any:
 def usual(size: int | torch.SymInt) -> int:
     """What a size was in the call that was captured. It adds no guard."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def decisive_sizes(shape: Sequence[Any]) -> list[Any]:
+    """For a rule that changes what is saved. A checkpoint may recompute with a later capture than
+    it ran, so there they stay symbols: each comparison becomes a guard, and all captures agree."""
+    return list(shape if has_saved_tensor_hooks() else map(usual, shape))
 
 
 def is_call_input(node: Node) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._planning.problem import VECTOR_BYTES
 from ..._runtime.cuda.structs import CStruct
+from ..._torch_private import is_plain_tensor
 from ..cuda import divider
 
 MATRIX = CStruct(
@@ -61,6 +62,12 @@ def in_chunks(images: Tensor) -> Tensor:
     return (
         images if is_readable and images.data_ptr() % VECTOR_BYTES == 0 else aligned_dense(images)
     )
+
+
+def rounded_images(images: Tensor, dtype: torch.dtype) -> Tensor:
+    """A channels-last copy, but a batch of gradients knows no formats."""
+    layout = torch.channels_last if is_plain_tensor(images) else torch.preserve_format
+    return images.to(dtype, copy=True, memory_format=layout)
 
 
 def every(stride: tuple[int, int], images: Tensor) -> Tensor:

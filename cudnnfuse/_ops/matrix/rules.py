@@ -41,7 +41,7 @@ def as_on_hopper(growth: Fraction) -> Iterator[None]:
 
 
 def _grown(count: int) -> int:
-    return int(count * (_growth.get() or 1))
+    return int(count * growth) if (growth := _growth.get()) else count
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -68,9 +68,8 @@ def product_pays(device: torch.device, depth: int, most: int = MAX_DEPTH) -> boo
 
 
 def stem_pays(device: torch.device, shape: Sequence[int]) -> bool:
-    return (
-        _grown(shape[0] * shape[2] * shape[3]) >= MIN_STEM_PIXELS and capability(device) == _HOPPER
-    )
+    pixels = _grown(shape[0] * shape[2] * shape[3])
+    return capability(device) == _HOPPER and bool(pixels >= MIN_STEM_PIXELS)
 
 
 def pass_pays(like: Tensor, shape: Sequence[int]) -> bool:
@@ -92,6 +91,8 @@ def gram_pays(device: torch.device, rows: int, channels: Sequence[int], filters:
             for count in channels
         )
         and MIN_WIDENING * max(channels) <= filters <= MAX_GRAM_FILTERS
-        and 2 * _grown(rows) * filters
-        >= max(MIN_OUTPUT_BYTES, MIN_BYTES_PER_CHANNEL * max(channels))
+        and bool(
+            2 * _grown(rows) * filters
+            >= max(MIN_OUTPUT_BYTES, MIN_BYTES_PER_CHANNEL * max(channels))
+        )
     )

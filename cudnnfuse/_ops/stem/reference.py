@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from ..._runtime import BuildOptions, Plan
+from ..matrix.images import rounded_images
 from ..samples import Sampler
 from .problem import Convolve, StemBackward, StemForward, WeightGradient
 
@@ -40,7 +41,7 @@ def gradient(problem: StemBackward, grad: Tensor, packed: Tensor) -> Tensor:
     operands = _unpacked(problem, packed), problem.weight_shape, grad.float()
     with torch.autocast(grad.device.type, enabled=False):
         result: Tensor = conv2d_weight(*operands, stride=problem.window.stride)
-    return result.to(problem.dtype, memory_format=torch.channels_last)
+    return rounded_images(result, problem.dtype)
 
 
 def backward(problem: StemBackward, options: BuildOptions) -> Plan[WeightGradient]:

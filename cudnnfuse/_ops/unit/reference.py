@@ -10,6 +10,7 @@ from ..._runtime import BuildOptions, Plan
 from ..epilogue import Window
 from ..epilogue.reference import pack_mask, unpack_mask
 from ..formulas import per_channel, scale_of
+from ..matrix.images import rounded_images
 from ..samples import Sampler
 from .problem import (
     POINTWISE,
@@ -49,10 +50,6 @@ def repeated(images: Tensor, times: int) -> Tensor:
     return images.repeat_interleave(times, 2).repeat_interleave(times, 3) if times > 1 else images
 
 
-def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
-    return value.to(dtype, copy=True, memory_format=torch.channels_last)
-
-
 def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
     def run(
         branches: tuple[Branch, ...], residual: Tensor | None, sample_scale: Tensor | None
@@ -66,8 +63,8 @@ def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
             value = value + repeated(residual, problem.spread)
         output = problem.activation.apply(value)
         return Results(
-            None if problem.outputs == "wide" else _rounded(output, problem.dtype),
-            None if problem.outputs == "narrow" else _rounded(output, torch.float32),
+            None if problem.outputs == "wide" else rounded_images(output, problem.dtype),
+            None if problem.outputs == "narrow" else rounded_images(output, torch.float32),
             pack_mask(passes(value)) if problem.mask and passes else None,
             torch.cat([affine(branch)[0] for branch in branches]),
         )
@@ -100,8 +97,8 @@ def gradient(
         scaled = scaled * gate.sample_scale.view(-1, 1, 1, 1)
     gated_dtype = torch.float32 if problem.gated == "wide" else problem.dtype
     return (
-        _rounded(total, gated_dtype) if problem.gated else None,
-        _rounded(scaled, problem.dtype) if problem.is_scaled else None,
+        rounded_images(total, gated_dtype) if problem.gated else None,
+        rounded_images(scaled, problem.dtype) if problem.is_scaled else None,
     )
 
 

@@ -78,6 +78,7 @@ def _is_autocast(weight: Node) -> bool:
     return (
         weight.op == "placeholder"
         and len(weight.users) == 1
+        and [*(user := _convolution(weight)).args, *user.kwargs.values()].count(weight) == 1
         and stands_for_plain_tensor(value)
         and value.dtype == torch.float32
         and all(type(size) is int for size in value.shape)

@@ -3,7 +3,7 @@
 from torch.fx import Graph, Node
 
 from ..._api import convolved
-from ..._ops.convolution import NO_SOURCE, Source
+from ..._api.convolved import NO_SOURCE, Source
 from ..._ops.matrix import rules
 from ..dynamo import example, usual
 from ..match import spellings

@@ -7,7 +7,7 @@ from ..._ops import Window, is_channels_last
 from ..._ops.matrix import rules
 from ..._ops.matrix.images import ELEMENTS
 from ..._ops.stem.problem import is_stem
-from ..dynamo import example, stands_for_plain_tensor, usual
+from ..dynamo import decisive_sizes, example, stands_for_plain_tensor, usual
 from ..match import spellings
 
 
@@ -28,5 +28,5 @@ def _is_taken(node: Node, input: Node, weight: Node, bias: Node | None, window: 
         and not images.requires_grad
         and output.dtype in ELEMENTS
         and is_channels_last(output)
-        and rules.stem_pays(output.device, list(map(usual, images.shape)))
+        and rules.stem_pays(output.device, decisive_sizes(images.shape))
     )

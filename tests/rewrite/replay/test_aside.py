@@ -11,7 +11,7 @@ from cudnnfuse._ops import convolution
 from cudnnfuse._ops.matrix import rules
 from cudnnfuse._runtime import aside
 
-from ..twins import CHANNELS
+from ..twins import CHANNELS, Net
 from .loops import STEPS, gradients
 from .test_repeatability import run_twins
 
@@ -78,6 +78,14 @@ def test_a_weight_that_is_used_twice_waits_for_its_gradients(device, late, launc
         return net
 
     check(make, device, (4, CHANNELS, 9, 8), launches)
+    assert not late
+
+
+def test_a_weight_that_is_also_the_input_waits_for_its_gradient(device, late, launches):
+    def body(net, x):
+        return net.a(x).sin(), torch.conv2d(net.conv.weight, net.conv.weight)
+
+    check(lambda: Net(body), device, (4, CHANNELS, 9, 8), launches)
     assert not late
 
 

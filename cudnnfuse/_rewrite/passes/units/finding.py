@@ -13,7 +13,7 @@ from ...._ops.layout import fits_both_formats
 from ...._ops.matrix import rules
 from ...._ops.matrix.images import CHUNK, ELEMENTS
 from ...._ops.unit.problem import is_pointwise
-from ...dynamo import example, stands_for_plain_tensor, usual
+from ...dynamo import decisive_sizes, example, stands_for_plain_tensor
 from ...match import calls, effects, frozen, readers, spellings
 from ...match.calls import Call
 from .. import spans
@@ -122,7 +122,7 @@ def convolution_before(input: Node, call: Node) -> Convolution | None:
 
 def _is_gram(node: Node, unit: Found) -> bool:
     call, first = unit.call, unit.convolutions[0]
-    batch, filters, *sides = map(usual, value_of(node).shape)
+    batch, filters, *sides = decisive_sizes(value_of(node).shape)
     channels = [example(each.weight).shape[1] for each in unit.convolutions]
     return (
         all(is_pointwise(each.window) and each.bias is None for each in unit.convolutions)
