@@ -30,8 +30,9 @@ MAX_SLOTS = 4
 REPLAYS_TO_PAY_OFF = 16
 PAUSE = 500  # calls until a refusal for time or memory is thought over
 MIN_OPERATIONS = 8  # fewer launches cost less than the copies around a replay
-# On an H100, replay lost 1.5% at a share of 0.52 (ResNet-50, batch 256), and gained from 0.87 up.
-MIN_HOST_SHARE = 0.65
+# A GPU that is never left waiting still idles between eager kernels. Below this share those gaps
+# are too few to be worth a pool.
+MIN_HOST_SHARE = 0.3
 POOL_OVER_SAVED = 1.4  # a pool also holds temporaries, and the gradients
 
 _log = logging.getLogger("cudnnfuse")

@@ -30,6 +30,13 @@ def test_the_switch(device, wrap, graphs, launches):
     assert compare_loop(net, plain_step, launches, wrap=wrap)[-1] == graphs
 
 
+@pytest.mark.parametrize(("share", "graphs"), [(0.25, 0), (0.35, 2)])
+def test_the_host_s_share_of_the_time_decides(device, share, graphs, launches, monkeypatch):
+    monkeypatch.setattr(replayer.Sample, "host_share", lambda sample: share)
+    net = network(device, lambda n, x: smooth(n, x).sin().cos())
+    assert compare_loop(net, plain_step, launches, wrap=cudnnfuse.fuse)[-1] == graphs
+
+
 def test_the_environment_overrules_it(device, launches, monkeypatch):
     monkeypatch.setenv("CUDNNFUSE_REPLAY", "0")
     assert compare_loop(network(device), plain_step, launches) == [0] * STEPS
@@ -159,10 +166,10 @@ def test_unfuse_returns_the_memory():
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_a_region_that_keeps_the_gpu_busy_is_not_replayed(launches):
-    net, x = cudnnfuse.fuse(wide(256, 6)), images(32, 256, 64)
+    net, x = cudnnfuse.fuse(wide(256, 6)), images(256, 256, 64)
     for _ in range(STEPS):
         for _ in range(1000):  # a backlog, which blocks the host's launches
-            x.mul_(1)
+            x[:32].mul_(1)
         net(x).sum().backward()
     assert not launches
 
