@@ -138,7 +138,7 @@ def _fit_together(unit: Unit, operands: Operands, shape: tuple[int, ...]) -> boo
 
 def _step_by_step(unit: Unit, operands: Operands) -> tuple[Any, ...]:
     branches, residual, scale, _, follower = operands
-    convolved = [_in_torch(*branch[:3], unit.window) for branch in branches]
+    convolved = [unit.window.convolve(*branch[:3]) for branch in branches]
     input, residual, *_ = *(x.float() if unit.is_widened else x for x in convolved), residual
     norms = tuple(branch.norm for branch in branches)
     twin = unit.narrow + bool(unit.second) + (follower is not None and not unit.is_widened) > 1
@@ -175,7 +175,7 @@ def convolve(
     """`torch.conv2d`. See `ConvolutionOp`, which costs the host more than torch's own node."""
     if plans_bias or source.tensor is not None or Aside.of(input):
         return _convolve(input, weight, bias, window, plans_bias, source)
-    return _in_torch(input, weight, bias, window)
+    return window.convolve(input, weight, bias)
 
 
 def _convolve(
@@ -195,12 +195,7 @@ def _convolve(
                 kept = whole.narrow(1, first, input.shape[1])
             operands = input, weight, bias, tap, kept
             return run(ConvolutionOp(window, operands, plans_bias, current_settings()), operands)[0]
-    return _in_torch(input, weight, bias, window)
-
-
-def _in_torch(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
-    _, stride, padding, dilation, _, groups = window
-    return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
+    return window.convolve(input, weight, bias)
 
 
 def stem(images: Tensor, weight: Tensor, window: Window) -> Tensor:
@@ -220,4 +215,4 @@ def stem(images: Tensor, weight: Tensor, window: Window) -> Tensor:
             and _is_warm(op)
         ):
             return run(op, (images, weight))[0]
-    return _in_torch(images, weight, None, window)
+    return window.convolve(images, weight)

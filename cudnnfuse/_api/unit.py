@@ -158,5 +158,4 @@ def convolve(
             problem, input = describe(input, window)
             op = ConvOp(problem, current_settings())
             return run(op, (input, weight, bias))[0], op.moments
-    settings = window.stride, window.padding, window.dilation, window.groups
-    return torch.conv2d(input, weight, bias, *settings), None
+    return window.convolve(input, weight, bias), None

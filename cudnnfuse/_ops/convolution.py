@@ -97,11 +97,10 @@ class ConvolutionOp(Op):
         self.find = Gradients(window, needs, settings, plans_bias, most, kept is not None)
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
-        (input, weight, bias, *_), (window, _, settings, plans_bias, *_) = operands, self.find
-        geometry = window.stride, window.padding, window.dilation, window.groups
-        if plans_bias:
-            return [biases.add_(torch.conv2d(input, weight, None, *geometry), bias, settings)]
-        return [torch.conv2d(input, weight, bias, *geometry)]
+        (input, weight, bias, *_), own = operands, self.find
+        if own.plans_bias:
+            return [biases.add_(own.window.convolve(input, weight), bias, own.settings)]
+        return [own.window.convolve(input, weight, bias)]
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         return operands[4 if self.find.has_gaps else 0], operands[1]

@@ -1,7 +1,11 @@
 """What the ops' kernel launches share. Its C++ is in kernels/."""
 
+import torch
+
 from .._runtime.cuda.structs import CStruct
 from .operands import Norm
+
+ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32"}
 
 NORM = CStruct(
     "Norm",

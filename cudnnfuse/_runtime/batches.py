@@ -14,13 +14,13 @@ LARGE = 8 << 20  # bytes; it also moves less in a second than a plain copy
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    pairs = list(zip(targets, sources, strict=True))
-    small = [pair for pair in pairs if pair[0].nbytes < LARGE]
+    alone = list(zip(targets, sources, strict=True))
+    small = [pair for pair in alone if pair[0].nbytes < LARGE]
     if len(small) >= FEW:
         copy_each(*zip(*small, strict=True))
-    for target, source in pairs:
-        if len(small) < FEW or target.nbytes >= LARGE:
-            target.copy_(source)
+        alone = [pair for pair in alone if pair[0].nbytes >= LARGE]
+    for target, source in alone:
+        target.copy_(source)
 
 
 def copies(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:

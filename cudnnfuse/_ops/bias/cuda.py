@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..._runtime import BuildOptions, Plan
 from ..._runtime.cuda.structs import addresses
-from ..maps.cuda import ELEMENTS, ROWS, Kernels, operands, pack_rows, partial_bytes
+from ..cuda import ELEMENTS
+from ..maps.cuda import ROWS, Kernels, operands, pack_rows, partial_bytes
 from ..maps.problem import MapProblem
 from ..maps.tiling import Tiling
 from .problem import Add, BiasBackward, BiasForward, Sum

@@ -2,16 +2,13 @@
 
 from typing import Any
 
-import torch
-
 from ..._runtime import BuildOptions, Plan
 from ..samples import Sampler
 from .problem import ConvForward, Convolve
 
 
 def forward(problem: ConvForward, options: BuildOptions) -> Plan[Convolve]:
-    _, stride, padding, dilation, _, groups = problem.window
-    return Plan(lambda x, w, b: [torch.conv2d(x, w, b, stride, padding, dilation, groups)])
+    return Plan(lambda x, w, b: [problem.window.convolve(x, w, b)])
 
 
 def sample(problem: ConvForward) -> tuple[Any, ...]:

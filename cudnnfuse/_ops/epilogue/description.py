@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+import torch
+from torch import Tensor
+
 from ..._planning.encoding import Fields
 from ..operands import Source
 from .activations import IDENTITY, Activation
@@ -45,6 +48,11 @@ class Window(NamedTuple):
                 for side, size, stride, padding, dilation in axes
             ),
         )
+
+    def convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Torch's convolution."""
+        _, stride, padding, dilation, _, groups = self
+        return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
     def fields(self) -> Fields:
         items = list(self._asdict().items())[: None if self.filters else 3]

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..._runtime import BuildOptions, Plan
 from ..._runtime.cuda import driver
+from ..cuda import ELEMENTS
 from ..layout import strides_of
 from ..maps.cuda import ROWS, Kernels, operands, pack_rows
-from ..norm.variant import ELEMENTS
 from .problem import MOST_TERMS, Add, LevelsBackward, LevelsForward, LevelsProblem, Share, Term
 
 _OPERANDS = operands("LevelsOperands", read=MOST_TERMS * ROWS, written=ROWS, width="I")

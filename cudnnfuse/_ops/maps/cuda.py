@@ -11,6 +11,7 @@ from ..._runtime.cuda import driver
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.structs import CStruct
 from ..._runtime.plan import Plan, Run
+from ..cuda import ELEMENTS
 from ..epilogue import Activation
 from ..layout import gap_of, strides_of
 from .problem import MapProblem
@@ -18,7 +19,6 @@ from .tiling import RESIDENT, THREADS, Merge, Tiling
 
 ROWS = "2Q"
 
-ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32"}
 _TILING = CStruct("Tiling", **dict.fromkeys(Tiling._fields, "I"))
 _MERGE = CStruct("Merge", **dict.fromkeys(Merge._fields, "I"))
 _CONSTANTS = f"static_assert(kThreads == {THREADS} && kResident == {RESIDENT});\n"

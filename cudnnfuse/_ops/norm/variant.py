@@ -3,18 +3,14 @@
 import math
 from struct import Struct
 
-import torch
-
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.structs import CStruct
-from ..cuda import NORM
+from ..cuda import ELEMENTS, NORM
 from ..epilogue.description import BRANCHES
 from .geometry import COEFFICIENTS, GEOMETRY
 from .problem import MOST_PARTS, NormBackward
 from .tiling import MOST_THREADS
 from .work import Work
-
-ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32"}
 
 IMAGE = CStruct(
     "Image", places_offset="Q", height="I", width="I", pooled_height="I", pooled_width="I"

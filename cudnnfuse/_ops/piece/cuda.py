@@ -11,11 +11,11 @@ from ..._runtime.cuda import driver
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.structs import CStruct
 from ..bias import cuda as biases
-from ..cuda import divider
+from ..cuda import ELEMENTS, divider
 from ..layout import strides_of
 from ..maps.cuda import Kernels, partial_bytes
 from ..norm.cuda import gaps_of
-from ..norm.variant import DIVISOR, ELEMENTS
+from ..norm.variant import DIVISOR
 from .problem import Gather, PieceBackward, PieceForward, PieceProblem, Spread
 
 _THREADS = 256

@@ -73,7 +73,7 @@ def backward_product(problem: UnitBackward) -> Product:
 def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
     kernels, multiplies = Kernels(problem, options), _multiplies(problem, options.knobs)
     launch = ProductLauncher(kernels, forward_product(problem, multiplies))
-    _, stride, padding, dilation, filters, groups = problem.window
+    window = problem.window
 
     def run(
         branches: tuple[Branch, ...], residual: Tensor | None, sample_scale: Tensor | None
@@ -82,11 +82,11 @@ def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
         lefts, rights, stored = list[int](), list[int](), None
         if multiplies:
             for branch in branches:
-                lefts += pack_images(every(stride, branch.input))
+                lefts += pack_images(every(window.stride, branch.input))
                 rights += _pack_weight(branch.weight)
         else:
             with torch.autocast(input.device.type, enabled=False):
-                stored = torch.conv2d(input, weight, None, stride, padding, dilation, groups)
+                stored = window.convolve(input, weight)
             stored = aligned_dense(stored)
         narrow = wide = mask = None
         if problem.outputs != "wide":
@@ -95,7 +95,7 @@ def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
             wide = launch.new_result(torch.float32)
         if problem.mask:
             mask = kernels.gpu.empty((problem.reserve_bytes,), (1,), torch.uint8)
-        scale = kernels.floats(filters * len(branches))
+        scale = kernels.floats(window.filters * len(branches))
         ends = Ends(stored, residual, sample_scale, mask, narrow, wide, None, bias, scale)
         launch(lefts, rights, [x for branch in branches for x in pack_norm(branch.norm)], ends)
         return Results(narrow, wide, mask, scale)

@@ -213,10 +213,8 @@ class UnitOp(Op):
     ) -> Tensors:
         """With a projection, `gated` has been scaled for that."""
         find, needs = FrozenBackward(self.problem, self.settings, is_planned), list(self.needs)
-        grads, needs[4] = (
-            (gated if scaled is None else scaled, gated),
-            needs[4] and not self.has_tap,
-        )
+        needs[4] &= not self.has_tap
+        grads = gated if scaled is None else scaled, gated
         results = [find.of_residual(gated) if needs[0] else None, None, grads[0], None]
         for at, saved in enumerate(branches):
             input, weight, _, bias = needs[4 + 4 * at : 8 + 4 * at]
@@ -268,9 +266,8 @@ class UnitOp(Op):
             ("the samples' scale", problem.shape[:1], wide),
             ("the next convolution's weight", self.follower_shape, problem.dtype),
         ]
-        shapes = [
-            (*each[1:], filters * len(self.norms)) for each in problem.branches if self.is_frozen
-        ]
+        frozen = problem.branches if self.is_frozen else []
+        shapes = [(input, weight, filters * len(frozen)) for _, input, weight in frozen]
         shapes += [(g.shape, (filters, g.channels, 1, 1), g.reserve_bytes // 4) for g in self.grams]
         for input, weight, reserve in shapes:
             kinds += ("input", input, problem.dtype), ("weight", weight, problem.dtype)

@@ -35,9 +35,8 @@ def affine(branch: Branch) -> tuple[Tensor, Tensor]:
 
 
 def _convolved(input: Tensor, weight: Tensor, window: Window = POINTWISE) -> Tensor:
-    settings = window.stride, window.padding, window.dilation, window.groups
     with torch.autocast(input.device.type, enabled=False):
-        return torch.conv2d(input.float(), weight.float(), None, *settings)
+        return window.convolve(input.float(), weight.float())
 
 
 def _value(branch: Branch, window: Window = POINTWISE) -> Tensor:

@@ -25,10 +25,12 @@ def group_casts(graph: Graph, ends_stretch: Callable[[Node], bool], may_be_repla
     for stretch in _stretches(graph, ends_stretch):
         alike: dict[tuple[object, tuple[int, ...]], list[Node]] = defaultdict(list)
         for weight in stretch:
+            value = example(weight)
+            if not (value.requires_grad and example(_convolution(weight)).requires_grad):
+                alike[value.device, ()].append(weight)
             # Weights behind different results must not meet: one may get no gradient at all.
-            results = tuple(dependants.get(id(example(weight)), ())) if _learns(weight) else ()
-            if results or not _learns(weight):
-                alike[example(weight).device, results].append(weight)
+            elif reached := dependants.get(id(value)):
+                alike[value.device, tuple(reached)].append(weight)
         for (_, results), weights in alike.items():
             for group in filter(None, _within_limit(weights)):
                 always_pays = bool(results) and len(group) >= MIN_GROUP_SIZE
@@ -69,16 +71,13 @@ def _stretches(graph: Graph, ends_stretch: Callable[[Node], bool]) -> Iterator[l
     yield stretch
 
 
-def _learns(weight: Node) -> bool:
-    return bool(example(weight).requires_grad and example(_convolution(weight)).requires_grad)
-
-
 def _is_autocast(weight: Node) -> bool:
-    value, result = example(weight), example(_convolution(weight))
+    convolution = _convolution(weight)
+    value, result = example(weight), example(convolution)
     return (
         weight.op == "placeholder"
         and len(weight.users) == 1
-        and [*(user := _convolution(weight)).args, *user.kwargs.values()].count(weight) == 1
+        and [*convolution.args, *convolution.kwargs.values()].count(weight) == 1
         and stands_for_plain_tensor(value)
         and value.dtype == torch.float32
         and all(type(size) is int for size in value.shape)

@@ -92,14 +92,15 @@ class Visit:
             raise RuntimeError(_FREED)
         slot, lease, sources = self._held
         self._check_versions(slot, asked)
+        frees = frees_saved_tensors()
         if torch.is_grad_enabled():
             self._has_derivative = True
             found = Derivative(slot.outputs, slot.leaves, sources, (slot, lease)).of(grads)
         elif self._is_ordinary(slot, grads):
-            found = slot.backward(grads, frees_saved_tensors() and not self._has_derivative)
+            found = slot.backward(grads, frees and not self._has_derivative)
         else:
             found = copies(differentiate(slot.outputs, slot.leaves, grads))
-        if frees_saved_tensors():
+        if frees:
             self._spent.update(*(slot.freed_with[at] for at in asked))
             if len(self._spent) == len(grads):
                 self._held, self._saved = None, []

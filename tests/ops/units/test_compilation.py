@@ -14,7 +14,10 @@ pytest.importorskip("cuda.bindings")
 
 WIDE, NARROW = ((1, channels, 2, 2) for channels in (256, 64))
 PRODUCTS = [
+    Product(WIDE, torch.bfloat16, (), "Activate", RELU, residual="wide"),
     Product(WIDE, torch.bfloat16, (), "Activate", RELU, residual="wide", wide=True),
+    Product(WIDE, torch.bfloat16, (64,), "Activate", RELU, residual="wide"),
+    Product(WIDE, torch.bfloat16, (512,), "Gate", RELU, True, "wide"),
     Product(WIDE, torch.bfloat16, (64,), "Activate", RELU, residual="narrow"),
     Product(WIDE, torch.bfloat16, (64,), "Activate", RELU, residual="wide", wide=True),
     Product(WIDE, torch.float16, (256, 512), "Activate", RELU),
