@@ -62,9 +62,9 @@ def joined_norm(
 
 
 def _count_batches(norms: tuple[Norm, ...], statistics: Tensor, input: Tensor) -> None:
-    for index, norm in enumerate(norms):
+    for norm, own in zip(norms, statistics.unbind(), strict=True):
         if norm.source == "batch":
-            mean, var = statistics[index].unbind()
+            mean, var = own.unbind()
             count_batch(norm, mean, var, norm.group is not None or bool(input.numel() == 0))
 
 
