@@ -146,7 +146,8 @@ class ProductLauncher:
     def __init__(self, kernels: Kernels, product: Product) -> None:
         batch, columns, height, width = product.shape
         tiling = product.tiling(kernels.gpu.limits.shared_bytes)
-        grid = Grid(product.blocks(tiling.squares, kernels.sms), THREADS, tiling.shared_bytes)
+        blocks = product.blocks(tiling.squares, kernels.sms)
+        grid = Grid(blocks, THREADS, tiling.shared_bytes, starts_early=True)
         size = batch * height * width, columns
         self._launch = kernels.launcher(product.variant(tiling), _OPERANDS, grid, size)
         divisors = height, width, product.spread

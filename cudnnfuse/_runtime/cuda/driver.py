@@ -51,11 +51,13 @@ class Grid(NamedTuple):
     cooperative: bool = False
     cluster: int = 1
     workspace_bytes: int = 0
+    starts_early: bool = False  # as the kernel before ends, so it must `await_earlier_kernel`
 
 
 class Kernel(NamedTuple):
     function: Any
     from_disk: bool
+    can_await: bool = False  # it was compiled for a GPU that has `await_earlier_kernel`
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
@@ -140,12 +142,16 @@ class Gpu:
         if variant not in self._kernels:
             architecture = compiler.architecture_for(self.capability)
             api, cubin = driver(), compiler.cubin_for(variant, architecture, purpose)
-            most_shared = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            asked = api.CUfunction_attribute
+            most_shared = asked.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.current():
                 module = _checked(api.cuModuleLoadData(cubin.image))
                 function = _checked(api.cuModuleGetFunction(module, cubin.symbol.encode()))
                 _checked(api.cuFuncSetAttribute(function, most_shared, self.limits.shared_bytes))
-            self._kernels[variant] = Kernel(function, cubin.from_disk)
+                version = _checked(
+                    api.cuFuncGetAttribute(asked.CU_FUNC_ATTRIBUTE_PTX_VERSION, function)
+                )
+            self._kernels[variant] = Kernel(function, cubin.from_disk, can_await=version >= 90)
         return self._kernels[variant]
 
     def launcher(
@@ -197,7 +203,7 @@ class Launcher:
         self._if_too_large = if_too_large
         self._launch_kernel = driver().cuLaunchKernelEx
         self._function = kernel.function
-        self._config = _launch_config(grid)
+        self._config = _launch_config(grid, kernel)
         self._workspace_bytes = grid.workspace_bytes
         self._stream = 0
         self._pack = operands.pack_into
@@ -236,7 +242,7 @@ class Launcher:
             _checked((status,))
 
 
-def _launch_config(grid: Grid) -> Any:
+def _launch_config(grid: Grid, kernel: Kernel) -> Any:
     api = driver()
     config = api.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
@@ -251,6 +257,9 @@ def _launch_config(grid: Grid) -> Any:
         attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = attribute.value.clusterDim
         size.x, size.y, size.z = grid.cluster, 1, 1
+    elif grid.starts_early and kernel.can_await:
+        attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
     else:
         return config
     config.attrs, config.numAttrs = [attribute], 1

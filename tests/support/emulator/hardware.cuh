@@ -191,4 +191,6 @@ void store_words(void* to, const u32* words, CachePolicy) {
 }
 
 inline void prefetch_to_l2(const void*) {}
+
+inline void await_earlier_kernel() {}
 inline void increment(long long* counter) { ++*counter; }

@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
       totals[i].values[at] += latest[i].values[at];
     }
   };
-  pipeline<kStages>(reinterpret_cast<Stage<kSquares>*>(shared_memory()), steps, fill, begin, end);
+  pipeline<kStages>(reinterpret_cast<Stage<kSquares>*>(shared_memory()), steps, fill, [] {}, begin, end);
 
   float* result = io.parts + u64(part) * height * (width + 1);
   UNROLL for (int i = 0; i < kSquares; ++i) UNROLL for (int at = 0; at < 32; at += 2) {

@@ -98,6 +98,7 @@ struct Finisher {
   static constexpr bool kIsGated = requires { Activation::passes(0.f); };
   static constexpr bool kReadsMask = kIsGated && kStep == Step::kGate;
   static constexpr bool kIsWide = kExtras & kWideResidual, kHasAddend = kExtras & kAddend;
+  static constexpr bool kHasResidual = kExtras & (kResidual | kWideResidual);
 
   // What a thread reads of one row.
   struct Inputs {
@@ -115,7 +116,7 @@ struct Finisher {
   DEVICE u64 vector_at(u32 row) const { return u64(row) * (columns / 8) + column / 8; }
 
   DEVICE int residual_row(u32 row) const {
-    if (!(kExtras & (kResidual | kWideResidual))) return -1;
+    if (!kHasResidual) return -1;
     return kExtras & kSpreadOut ? ends.residual_row(row, kStep == Step::kActivate) : row & 0x7fffffff;
   }
 

@@ -74,15 +74,16 @@ struct Stage {
   DEVICE Panel* right() { return panels + 2; }
 };
 
-// Each function takes a stage. `fill` runs some steps ahead, while the tensor cores are busy: after
-// `begin` has set them to work, and before `end` waits for them.
-template <int kStages, class Stage, class Fill, class Begin, class End>
-DEVICE void pipeline(Stage* stages, int steps, Fill fill, Begin begin, End end) {
+// `fill` runs some steps ahead, while the tensor cores are busy: after `begin` has set them to work,
+// and before `end` waits for them. Each takes a stage. `set_up` runs while the first copies travel.
+template <int kStages, class Stage, class Fill, class SetUp, class Begin, class End>
+DEVICE void pipeline(Stage* stages, int steps, Fill fill, SetUp set_up, Begin begin, End end) {
   auto start = [&](int step, Stage& stage) {
     if (step < steps) fill(stage);
     commit_copies();
   };
   ROLLED for (int step = 0; step < kStages - 1; ++step) start(step, stages[step]);
+  set_up();
   Stage *now = stages, *spent = stages + kStages - 1;
   ROLLED for (int step = 0; step < steps; ++step) {
     await_copies<kStages - 2>();

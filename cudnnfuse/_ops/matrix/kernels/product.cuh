@@ -125,6 +125,10 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
       if (finisher.exists(row_of(i))) inputs[i] = finisher.load(row_of(i));
     }
   };
+  auto set_up = [&] {
+    load_inputs();
+    coefficients.find(io.scaling, kProducts > 1, walk.left, size.columns, top == 0);
+  };
   auto rescale = [&] {
     float weights[2];
     UNROLL for (int i = 0; i < 2; ++i) {
@@ -153,10 +157,9 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
     load_inputs();
   };
 
-  load_inputs();
-  coefficients.find(io.scaling, kProducts > 1, walk.left, size.columns, top == 0);
-  pipeline<kStages>(stages, steps * ceil_div(size.rows - top, walk.stride),
-                    Feed<kProducts, kRight, kSquares, kKeepsRight, kIsWindows>{io, walk, kept}, begin, end);
+  const Feed<kProducts, kRight, kSquares, kKeepsRight, kIsWindows> feed{io, walk, kept};
+  await_earlier_kernel();
+  pipeline<kStages>(stages, steps * ceil_div(size.rows - top, walk.stride), feed, set_up, begin, end);
 }
 
 // The same steps on a convolution's stored output. A block takes one tile.
@@ -164,19 +167,23 @@ template <class Finisher, int kSquares>
 __global__ void __launch_bounds__(kThreads, 2)
     no_product(const ProductSize size, const __grid_constant__ ProductOperands io) {
   constexpr int kColumns = kSquares * kSide, kAcross = kColumns / 8, kDown = kThreads / kAcross;
-  constexpr int kBatch = 4;  // rows whose loads are in flight together
+  // Rows whose loads are in flight together. A residual takes the registers of half of them.
+  constexpr int kBatch = Finisher::kHasResidual ? 4 : kTileRows / kDown;
 
   auto& coefficients = *reinterpret_cast<Coefficients<kColumns>*>(shared_memory());
   const Walk walk(size, kColumns);
   const u32 column = threadIdx.x % kAcross * 8;
   const Finisher finisher{io.ends, size.rows, size.columns, walk.left + column};
-  coefficients.find(io.scaling, false, walk.left, size.columns, walk.top == 0);
-  __syncthreads();
-  ROLLED for (u32 down = threadIdx.x / kAcross; down < kTileRows; down += kBatch * kDown) {
+  await_earlier_kernel();
+  ROLLED for (u32 down = 0; down < kTileRows; down += kBatch * kDown) {
     typename Finisher::Inputs inputs[kBatch];
-    auto row_of = [&](int i) { return walk.top + down + i * kDown; };
+    auto row_of = [&](int i) { return walk.top + down + i * kDown + threadIdx.x / kAcross; };
     UNROLL for (int i = 0; i < kBatch; ++i) {
       if (finisher.exists(row_of(i))) inputs[i] = finisher.load(row_of(i));
+    }
+    if (down == 0) {
+      coefficients.find(io.scaling, false, walk.left, size.columns, walk.top == 0);
+      __syncthreads();
     }
     UNROLL for (int i = 0; i < kBatch; ++i) {
       float values[8] = {};

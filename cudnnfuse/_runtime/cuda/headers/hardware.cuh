@@ -106,6 +106,15 @@ DEVICE void prefetch_to_l2(const void* address) {
 
 DEVICE void increment(long long* counter) { atomicAdd(reinterpret_cast<u64*>(counter), 1); }
 
+// ---- Launches that overlap ----
+
+// A grid that `starts_early` must call this before it touches global memory.
+DEVICE void await_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // ---- Barriers between blocks, split so that there is time to prefetch in between ----
 
 DEVICE void cluster_arrive() {
