@@ -5,7 +5,7 @@ a missing one steps aside. List a new name in `NEEDS`, and read it only in a fun
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -52,7 +52,6 @@ __all__ = [
     "materialised",
     "missing",
     "scale_each",
-    "scaled_copies",
     "step_aside",
     "storage_at",
     "too_new",
@@ -97,7 +96,6 @@ NEEDS = {
     "replay": (
         "_C._autograd._get_current_graph_task_keep_graph",
         "_C._construct_storage_from_data_pointer",
-        "_foreach_mul",
         "Tensor._backward_hooks",
         "Tensor._post_accumulate_grad_hooks",
         "Tensor._version",
@@ -159,7 +157,6 @@ copy_each: Callable[..., object] = _bare("_foreach_copy_")
 scale_each: Callable[..., object] = _bare("_foreach_mul_")
 add_to_each: Callable[..., object] = _bare("_foreach_add_")
 
-scaled_copies: Callable[..., Sequence[Tensor]] = _bare("_foreach_mul")
 # From an address, a device and a size in bytes. It does not own the memory.
 storage_at: Callable[..., torch.UntypedStorage] = _bare("_C._construct_storage_from_data_pointer")
 version_of: Callable[[Tensor], int] = attrgetter("_version")

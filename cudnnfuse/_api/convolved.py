@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._autograd import run
 from .._ops import Window, is_channels_last, running
+from .._ops.bias.port import BiasPort
 from .._ops.convolution import ConvolutionOp
 from .._ops.epilogue import Steps
 from .._ops.layout import fits_both_formats
@@ -20,6 +21,7 @@ from .._ops.unit.passes import Operands, Unit, UnitOp
 from .._ops.unit.problem import POINTWISE, Branch
 from .._planning import current_settings
 from .._runtime.aside import Aside
+from .._runtime.ports import leave_through
 from .._runtime.store import CacheMiss
 from . import joins, routing
 
@@ -176,6 +178,19 @@ def convolve(
     if plans_bias or source.tensor is not None or Aside.of(input):
         return _convolve(input, weight, bias, window, plans_bias, source)
     return window.convolve(input, weight, bias)
+
+
+def convolve_last(
+    input: Tensor, weight: Tensor, bias: Tensor, window: Window, source: Source
+) -> Tensor:
+    """`convolve`, for a large result that nothing else in the region reads."""
+    if not Aside.of(input):
+        return _convolve(input, weight, bias, window, True, source)
+    maps, (bias,) = _convolve(input, weight, None, window, False, source), as_autocast(bias)
+    port = BiasPort(bias, current_settings())
+    (result,) = run(port, (maps, bias))
+    leave_through(port, result)
+    return result
 
 
 def _convolve(

@@ -1,6 +1,6 @@
 """Autocast's casts of several weights, as one autograd node and one launch each way."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
+from torch.autograd.graph import GradientEdge
 
 from .._runtime.aside import Aside
 from .._runtime.batches import copy_all
@@ -31,6 +32,17 @@ def cast_together(*weights: Tensor, only_aside: bool = False) -> tuple[Tensor, .
     return cast
 
 
+def narrow_edges(nodes: Iterable[Any]) -> dict[int, GradientEdge]:
+    """For the `id` of each leaf that a captured node casts, where its 16-bit gradient arrives."""
+    return {
+        id(parent.variable): GradientEdge(node, at)
+        for node in nodes
+        if getattr(node, "ends_graph", False)
+        for at, (parent, _) in enumerate(node.next_functions)
+        if parent is not None
+    }
+
+
 def has_other_ranks() -> bool:
     """Collectives overlap with backward only if gradients reach them one by one."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
@@ -49,20 +61,20 @@ def _widened(grads: Sequence[Any]) -> Sequence[Tensor | None]:
 
 
 class Casts(torch.autograd.Function):
-    """Nothing else in the region uses these weights, so a CUDA graph may cast at any time."""
+    """Nothing else in the region uses these weights, so a CUDA graph may cast at any time.
+
+    Its backward graph ends at `narrow_edges`, and the gradients are widened as they are copied out.
+    """
 
     @staticmethod
     def forward(ctx: Any, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         cast, aside = partial(_converted, weights, dtype), Aside.of(weights[0])
-        ctx.reads_aside = bool(aside)
+        ctx.ends_graph = bool(aside)
         return tuple(aside.early(cast) if aside else cast())
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        present = [grad for grad in grads if grad is not None] if ctx.reads_aside else []
-        if present and (aside := Aside.of(present[0])):
-            return None, *aside.late(partial(_widened, grads), present, aside.now())
         return None, *_widened(grads)
 
 

@@ -98,9 +98,10 @@ class ConvolutionOp(Op):
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
         (input, weight, bias, *_), own = operands, self.find
-        if own.plans_bias:
-            return [biases.add_(own.window.convolve(input, weight), bias, own.settings)]
-        return [own.window.convolve(input, weight, bias)]
+        if not own.plans_bias:
+            return [own.window.convolve(input, weight, bias)]
+        maps = own.window.convolve(input, weight)
+        return [biases.add(maps, bias, own.settings, out=maps)]
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         return operands[4 if self.find.has_gaps else 0], operands[1]

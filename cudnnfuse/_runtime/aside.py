@@ -51,7 +51,7 @@ class Aside:
         return result
 
     def late(self, work: Callable[[], T], operands: Sequence[Tensor], ready: Any) -> T:
-        """For a result that only more such work reads. `ready` is when the operands were."""
+        """For a result that the graph never reads. `ready` is when the operands were."""
         result, done = self._run(work, ready)
         self._pending.append(_Pending(done, operands))
         if len(self._pending) > MAX_PENDING:
@@ -84,9 +84,9 @@ def opened(device: torch.device, stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 def may_be_late(*parameters: Tensor | None) -> bool:
-    """True if only an autograd node that `reads_aside` reads their gradients."""
+    """True if their gradients go only to an autograd node that `ends_graph`, and so never runs."""
     return all(
-        getattr(each.grad_fn, "reads_aside", False)
+        getattr(each.grad_fn, "ends_graph", False)
         for each in parameters
         if each is not None and each.requires_grad
     )

@@ -1,5 +1,8 @@
 """The bias's kernels against fp64."""
 
+from functools import partial
+from itertools import product
+
 import pytest
 import torch
 
@@ -23,18 +26,23 @@ OTHERS = [
 def check(target, shape, dtype):
     values, bias = torch.randn(shape).to(target.device, dtype), torch.randn(shape[1]).to(dtype)
     values[-1, 1, 0, -1], values[0, 2, -1, 0] = torch.nan, torch.inf
+    new_maps = partial(torch.zeros_like, values, memory_format=torch.channels_last)
     with cudnnfuse.record() as plans:
-        maps = laid_out(values, True)
-        assert passes.add_(maps, bias.to(target.device), current_settings()) is maps
-        assert_rounded_once(maps, values.double().cpu() + bias.double()[:, None, None])
-        for channels_last in (True, False):
-            grad, bias_grad = passes.gradient(laid_out(values, channels_last), current_settings())
+        for is_in_place in (True, False):
+            maps = laid_out(values, True).clone()
+            out = maps if is_in_place else new_maps()
+            assert passes.add(maps, bias.to(target.device), current_settings(), out) is out
+            assert_rounded_once(out, values.double().cpu() + bias.double()[:, None, None])
+        for channels_last, has_out in product((True, False), repeat=2):
+            given, out = laid_out(values, channels_last), new_maps() if has_out else None
+            grad, bias_grad = passes.gradient(given, current_settings(), out)
+            assert grad is out or not has_out
             assert grad.is_contiguous(memory_format=torch.channels_last)
             torch.testing.assert_close(grad, values, rtol=0, atol=0, equal_nan=True)
             assert bias_grad.dtype == dtype
             assert_rounded_once(bias_grad, values.double().sum((0, 2, 3)))
     target.assert_ran(plans)
-    assert [plan.op for plan in plans] == ["bias"] * 3
+    assert [plan.op for plan in plans] == ["bias"] * 6
 
 
 @pytest.mark.parametrize("case", QUICK + OTHERS, ids=str)
@@ -57,6 +65,6 @@ def test_other_layouts_are_left_to_torch(offset, gap):
     with cudnnfuse.record() as plans:
         assert passes.gradient(maps, current_settings()) == (maps, None)
         assert torch.equal(
-            passes.add_(maps, bias, current_settings()), values + bias[:, None, None]
+            passes.add(maps, bias, current_settings(), maps), values + bias[:, None, None]
         )
     assert not plans

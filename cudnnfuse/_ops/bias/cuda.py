@@ -56,7 +56,7 @@ def summing(
 def forward(problem: BiasForward, options: BuildOptions) -> Plan[Add]:
     kernels = Kernels(problem, HEADER)
     add = adding(kernels, problem, problem.dtype)
-    return kernels.plan(lambda maps, bias: add(maps, maps, bias))
+    return kernels.plan(lambda maps, bias, out: add(maps, out, bias))
 
 
 def backward(problem: BiasBackward, options: BuildOptions) -> Plan[Sum]:
@@ -69,9 +69,9 @@ def backward(problem: BiasBackward, options: BuildOptions) -> Plan[Sum]:
     sum_planes = summing(kernels, "sum_planes", planes, problem.dtype)
     new_maps = kernels.maps(problem.shape)
 
-    def run(grad: Tensor) -> tuple[Tensor, Tensor]:
+    def run(grad: Tensor, out: Tensor | None) -> tuple[Tensor, Tensor]:
         if grad.is_contiguous(memory_format=torch.channels_last):
-            return grad, sum_rows(grad, None)
-        return (copy := new_maps()), sum_planes(grad, copy)
+            return grad if out is None else out, sum_rows(grad, out)
+        return (copy := new_maps() if out is None else out), sum_planes(grad, copy)
 
     return kernels.plan(run, max(partial_bytes(rows, 1), partial_bytes(planes, 1)))

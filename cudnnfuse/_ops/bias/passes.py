@@ -29,14 +29,22 @@ def _are_rows(maps: Tensor) -> bool:
     return maps.is_contiguous(memory_format=torch.channels_last)
 
 
-def add_(maps: Tensor, bias: Tensor, settings: Settings) -> Tensor:
+def add(maps: Tensor, bias: Tensor, settings: Settings, out: Tensor) -> Tensor:
+    """`out` is the maps, or new and laid out as they are."""
     if _are_rows(maps) and (plan := _plan(BiasForward, maps, settings)):
-        plan.run(maps, bias.contiguous())
-        return maps
-    return maps.add_(per_channel(bias, maps))
+        plan.run(maps, bias.contiguous(), out)
+        return out
+    return torch.add(maps, per_channel(bias, maps), out=out)
 
 
-def gradient(grad: Tensor, settings: Settings) -> tuple[Tensor, Tensor | None]:
-    """The output's gradient channels-last, and the bias's. Or the first as it is, and None."""
-    plan = (_are_rows(grad) or grad.is_contiguous()) and _plan(BiasBackward, grad, settings)
-    return plan.run(grad) if plan else (grad, None)
+def gradient(
+    grad: Tensor, settings: Settings, out: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The output's gradient channels-last, and the bias's; without a plan, as it is, and None.
+
+    Given a new `out`, the first is that.
+    """
+    is_served = (_are_rows(grad) or grad.is_contiguous()) and (out is None or _are_rows(out))
+    if plan := is_served and _plan(BiasBackward, grad, settings):
+        return plan.run(grad, out)  # type: ignore[no-any-return]
+    return grad if out is None else out.copy_(grad), None

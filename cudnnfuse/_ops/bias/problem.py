@@ -8,11 +8,12 @@ from torch import Tensor
 from ..._runtime.plan import Run
 from ..maps.problem import MapProblem
 
-Add = Callable[[Tensor, Tensor], Tensor]
-"""Adds a bias of the same dtype to dense maps, in place. Returns the maps."""
+Add = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From dense maps, a bias of the same dtype and `out`, which may be the maps, to `out`."""
 
-Sum = Callable[[Tensor], tuple[Tensor, Tensor]]
-"""From a gradient that is dense in either format, to the same channels-last and the bias's.
+Sum = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
+"""From a gradient that is dense in either format, to the same channels-last, in any `out`, and the
+bias's.
 
 A loss decides the format, which no manifest can know. So one plan serves both.
 """

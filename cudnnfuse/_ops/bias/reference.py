@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._runtime import BuildOptions, Plan
@@ -12,12 +13,13 @@ from .problem import Add, BiasBackward, BiasForward, Sum
 
 
 def forward(problem: BiasForward, options: BuildOptions) -> Plan[Add]:
-    return Plan(lambda maps, bias: maps.add_(per_channel(bias, maps)))
+    return Plan(lambda maps, bias, out: torch.add(maps, per_channel(bias, maps), out=out))
 
 
 def backward(problem: BiasBackward, options: BuildOptions) -> Plan[Sum]:
-    def run(grad: Tensor) -> tuple[Tensor, Tensor]:
-        return as_dense(grad, channels_last=True), channel_sum(widened(grad)).to(grad.dtype)
+    def run(grad: Tensor, out: Tensor | None) -> tuple[Tensor, Tensor]:
+        dense = as_dense(grad, channels_last=True) if out is None else out.copy_(grad)
+        return dense, channel_sum(widened(grad)).to(grad.dtype)
 
     return Plan(run)
 
@@ -25,4 +27,6 @@ def backward(problem: BiasBackward, options: BuildOptions) -> Plan[Sum]:
 def sample(problem: BiasForward | BiasBackward) -> tuple[Any, ...]:
     sampler = Sampler(problem)
     maps = sampler.data(problem.shape)
-    return (maps,) if isinstance(problem, BiasBackward) else (maps, sampler.vector().to(maps.dtype))
+    if isinstance(problem, BiasBackward):
+        return maps, None
+    return maps, sampler.vector().to(maps.dtype), maps

@@ -29,7 +29,9 @@ def take_convolutions(graph: Graph, may_be_replayed: bool) -> None:
         saves_input = example(node).requires_grad and example(weight).requires_grad
         if not (source.tensor and saves_input and _is_large(input)):
             source = NO_SOURCE
-        if plans_bias or source.tensor or (may_be_replayed and grouped_cast(weight)):
+        if plans_bias and may_be_replayed and _is_large_result(node):
+            node.target, node.args, node.kwargs = convolved.convolve_last, (*operands, source), {}
+        elif plans_bias or source.tensor or (may_be_replayed and grouped_cast(weight)):
             node.target, node.kwargs = convolved.convolve, {}
             node.args = *operands, plans_bias, source
 
@@ -37,3 +39,9 @@ def take_convolutions(graph: Graph, may_be_replayed: bool) -> None:
 def _is_large(node: Node) -> bool:
     value = example(node)
     return is_image(value) and rules.pass_pays(value, list(map(usual, value.shape)))
+
+
+def _is_large_result(node: Node) -> bool:
+    value = example(node)
+    is_large = usual(value.numel()) * value.itemsize >= rules.MIN_PORT_BYTES
+    return is_large and [user.op for user in node.users] == ["output"]

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..._runtime.batches import copies
 from ..._torch_private import (
     direct_apply,
     has_dispatch_mode,
@@ -17,7 +16,7 @@ from ..._torch_private import (
 )
 from .. import dynamo
 from .requests import Grads, frees_saved_tensors
-from .slot import Lease, Slot, differentiate
+from .slot import Lease, Slot, copies, differentiate
 
 _FREED = (
     "Trying to backward through the graph a second time, after a replayed region has freed what "
@@ -63,7 +62,7 @@ def would_show(slot: Slot, inputs: Sequence[Any]) -> bool:
 def run(slot: Slot, lease: Lease, inputs: Sequence[Any]) -> list[Any]:
     """Replay forward. The results are the caller's to keep."""
     slot.forward(inputs)
-    results = [x.clone() if isinstance(x, Tensor) else x for x in slot.values]
+    results = slot.copy_values()
     for at, source in slot.handed_back.items():
         results[at] = inputs[source]
     if slot.live:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._autograd import history
-from ..._runtime.batches import copies, copy_all
+from ..._autograd import history, narrow_edges
+from ..._runtime.batches import Copier, copy_all
+from ..._runtime.ports import Port, port_of
 from ..._torch_private import version_of
 from ..passes import modes
 from .graphs import Graph, Pool
@@ -28,8 +29,9 @@ class Unsuitable(Exception):
 
 class Backward(NamedTuple):
     graph: Graph
-    seeds: list[Tensor]
+    seeds: Sequence[Any]  # None for a result without a gradient
     grads: Grads
+    copy_grads: Copier
 
 
 class Lease:
@@ -89,8 +91,11 @@ class Slot:
         self.saved = sorted(at for at in in_place if address_of(tensors[at]) in saved)
         self.addresses = [tensors[at].data_ptr() for at in self.saved]
         self.values = [x.detach() if isinstance(x, Tensor) else x for x in self.results]
+        ports = {at: port for at, x in enumerate(self.results) if (port := port_of(x))}
+        self.copy_values = Copier(self.values, self.values, ports)
         self.live = [at for at, x in enumerate(self.results) if getattr(x, "requires_grad", False)]
         self.outputs = [self.results[at] for at in self.live]
+        self._ports = list(map(ports.get, self.live))
         behind = [history.nodes_behind([output]) for output in self.outputs]
         reached = [
             {places[id(leaf)] for leaf in history.leaves_of(nodes) if id(leaf) in places}
@@ -107,6 +112,8 @@ class Slot:
             for each in savers
         ]
         self.leaves = [tensors[at] for at in self.sources]
+        edges = narrow_edges(set().union(*behind))
+        self._ends = [edges.get(id(leaf), leaf) for leaf in self.leaves]
         self._own = own  # holds the addresses that the graphs read
 
     def claim(self) -> Lease | None:
@@ -129,13 +136,23 @@ class Slot:
         request = Request.of(grads, is_last)
         harmless = request._replace(is_last=False)
         if backward := self._backwards.get(request) or self._backwards.get(harmless):
-            copy_all(backward.seeds, [grad for grad in grads if grad is not None])
+            self._copy_in(backward.seeds, grads)
             backward.graph.replay()
-            return copies(backward.grads)
+            return backward.copy_grads()
         # This run is the warm-up. The capture waits for the next forward, on the user's thread.
         if len(self._backwards) + len(self._asked) < MAX_BACKWARD_GRAPHS:
             self._asked.add(harmless)
         return copies(differentiate(self.outputs, self.leaves, grads))
+
+    def _copy_in(self, seeds: Sequence[Any], grads: Grads) -> None:
+        targets, sources = [], []
+        for port, seed, grad in zip(self._ports, seeds, grads, strict=True):
+            if grad is not None and port:
+                port.copy_in(seed, grad)
+            elif grad is not None:
+                targets.append(seed)
+                sources.append(grad)
+        copy_all(targets, sources)
 
     @property
     def awaits_capture(self) -> bool:
@@ -165,17 +182,17 @@ class Slot:
         if request.settings != library_settings():
             return
         autocast = torch.autocast("cuda", request.autocast, request.autocast is not None)
-        layouts = list(map(_strides_of_clone, self.outputs, request.strides))
+        layouts = list(map(_strides_of_seed, self.outputs, request.strides, self._ports))
         with autocast, self.pool.capturing() as graph:
             seeds = list(map(_unfilled, self.outputs, layouts))
-            grads = differentiate(self.outputs, self.leaves, seeds)
+            grads = differentiate(self.outputs, self._ends, seeds)
             if any(grad is not None and grad.layout != torch.strided for grad in grads):
                 raise Unsuitable("a gradient is sparse")
-        self._backwards[request] = Backward(graph, [s for s in seeds if s is not None], grads)
+        self._backwards[request] = Backward(graph, seeds, grads, Copier(grads, self.leaves, {}))
 
 
 def differentiate(
-    outputs: Sequence[Tensor], leaves: Sequence[Tensor], grads: Grads, create_graph: bool = False
+    outputs: Sequence[Tensor], leaves: Sequence[Any], grads: Grads, create_graph: bool = False
 ) -> Grads:
     pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None]
     roots, seeds = zip(*pairs, strict=True)
@@ -184,9 +201,16 @@ def differentiate(
     )
 
 
-def _strides_of_clone(output: Tensor, strides: Strides | None) -> Strides | None:
+def copies(grads: Grads) -> list[Tensor | None]:
+    return [grad if grad is None else grad.clone() for grad in grads]
+
+
+def _strides_of_seed(output: Tensor, strides: Strides | None, port: Port | None) -> Strides | None:
+    """Those of the gradient's clone, unless a port takes it in."""
     if strides is None:
         return None
+    if port:
+        return output.stride()
     untouched = torch.empty_strided(output.shape, strides, dtype=torch.uint8, device="cpu")
     return torch.empty_like(untouched).stride()
 

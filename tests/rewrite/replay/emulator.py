@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cudnnfuse._rewrite.replay import graphs, lending, memory, obstacles, replayer
+from cudnnfuse._runtime import batches
 
 CAPACITY = 1 << 40
 
@@ -39,7 +40,8 @@ class EmulatedGraph(TorchDispatchMode):
             targets = [each for each in tree_leaves(args[0]) if isinstance(each, torch.Tensor)]
             self.overwritten += [(target.detach(), target.clone()) for target in targets]
         result = op(*args, **kwargs or {})
-        if not op.is_view:
+        is_cast = op.overloadpacket is torch.ops.aten.to and result is not args[0]
+        if is_cast or not op.is_view:  # in inference mode `to` comes whole, as if it were a view
             step = args, kwargs or {}, () if op._schema.is_mutable else result
             self.steps.append((op, *tree_map_only(torch.Tensor, torch.Tensor.detach, step)))
         return result
@@ -96,6 +98,10 @@ def install(monkeypatch):
     def nothing(*args, **kwargs):
         return contextlib.nullcontext()
 
+    def empty(shape, strides, dtype):
+        assert type(shape) is type(strides) is tuple  # the real one takes nothing else
+        return torch.empty_strided(shape, strides, dtype=dtype)
+
     def event(enable_timing):
         return SimpleNamespace(record=nothing, synchronize=nothing, elapsed_time=lambda end: 0.0)
 
@@ -119,6 +125,7 @@ def install(monkeypatch):
     )
     monkeypatch.setattr(graphs, "_begin", lambda graph, pool: graph.native.begin(pool))
     monkeypatch.setattr(graphs, "new_stream", nothing)
+    monkeypatch.setattr(batches, "empty_on_gpu", empty)
     monkeypatch.setattr(replayer, "current_stream", lambda index: 0)
     monkeypatch.setattr(obstacles, "_has_graphs", lambda device: True)
     monkeypatch.setattr(memory, "allocated", lambda device: 0)

@@ -27,7 +27,7 @@ def late(monkeypatch):
                 torch.cuda._sleep(200_000)
             return work()
 
-        seen.append(getattr(work, "__name__", "casts"))
+        seen.append(work.__name__)
         return real(self, delayed, operands, ready)
 
     monkeypatch.setattr(aside.Aside, "late", slowly)
@@ -56,7 +56,7 @@ def check(make, device, shape, launches, retain_graph=False):
 @pytest.mark.parametrize("retain_graph", [False, True])
 def test_weights_get_their_gradients_aside(device, retain_graph, late, launches):
     check(stack, device, (4, CHANNELS, 9, 8), launches, retain_graph)
-    assert late == ["of_parameters"] * 5 + ["casts"]
+    assert late == ["of_parameters"] * 5
 
 
 def test_a_lone_weight_and_frozen_ones_are_cast_aside_too(device, late, launches, monkeypatch):
@@ -68,7 +68,7 @@ def test_a_lone_weight_and_frozen_ones_are_cast_aside_too(device, late, launches
     early, real = [], aside.Aside.early
     monkeypatch.setattr(aside.Aside, "early", lambda *call: early.append(real(*call)) or early[-1])
     check(make, device, (4, CHANNELS, 9, 8), launches)
-    assert (list(map(len, early)), late) == ([2, 1], ["of_parameters", "casts"])
+    assert (list(map(len, early)), late) == ([2, 1], ["of_parameters"])
 
 
 def test_a_weight_that_is_used_twice_waits_for_its_gradients(device, late, launches):
@@ -92,7 +92,7 @@ def test_a_weight_that_is_also_the_input_waits_for_its_gradient(device, late, la
 def test_large_operands_stay_on_the_main_chain(device, late, launches, monkeypatch):
     monkeypatch.setattr(convolution, "MAX_LATE_BYTES", 2 * 2 * (4 * CHANNELS * 9 * 8) - 1)
     check(stack, device, (4, CHANNELS, 9, 8), launches)
-    assert late == ["casts"]
+    assert not late
 
 
 def pyramid():
@@ -103,5 +103,6 @@ def pyramid():
 @pytest.mark.parametrize("make", [Detector, pyramid])
 def test_a_whole_network(make, late, launches, monkeypatch):
     monkeypatch.setattr(rules, "MIN_PASS_BYTES", 1 << 15)
+    monkeypatch.setattr(rules, "MIN_PORT_BYTES", 1 << 17)
     check(make, "cuda", (4, 3, 128, 128), launches)
     assert late.count("of_parameters") > 12
