@@ -176,7 +176,7 @@ class Training:
         self._yardstick = Yardstick(job, device)
         self._yardstick.run_eager()
         self._yardstick.run_exact()
-        self._trainer = Trainer(job, "fused", device)
+        self._trainer = Trainer(job, "fused-replay", device)  # also on a busy GPU
         self._trainer.first_step()
 
     def round(self, steps):

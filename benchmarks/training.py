@@ -22,6 +22,7 @@ WRAPPERS = {
     "reduce-overhead": lambda model: torch.compile(model, dynamic=False, mode="reduce-overhead"),
     "fused": lambda model: cudnnfuse.fuse(model),
     "fused-no-replay": lambda model: cudnnfuse.fuse(model, replay=False),
+    "fused-replay": lambda model: cudnnfuse.fuse(model, replay=True),
     "fused-untuned": lambda model: cudnnfuse.fuse(model),
     "fused+inductor": lambda model: cudnnfuse.fuse(model, inductor=True),
 }
