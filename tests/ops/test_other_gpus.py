@@ -1,5 +1,6 @@
 """What the library makes of GPUs other than the H100, from a faked driver and faked properties."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -50,6 +51,10 @@ class FakeDriver:
         self.most_shared_bytes = value
         return (0,)
 
+    def cuFuncGetAttribute(self, attribute, function):
+        assert attribute.name == "CU_FUNC_ATTRIBUTE_PTX_VERSION"
+        return 0, int(re.search(rb"(?:\.target|-arch) sm_(\d+)", self.image)[1])
+
 
 @pytest.fixture
 def card(monkeypatch):
@@ -88,6 +93,14 @@ def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(card, monkeypatch, tmp_path, ca
         assert driver.Gpu(0).kernel(FINALIZE, "").from_disk == from_disk
         assert f".target sm_{target}\n".encode() in card.api.image
         assert card.api.image.endswith(b"\0")  # the driver reads it as a C string
+
+
+@pytest.mark.parametrize(("newest_known", "attributes"), [(86, 0), (90, 1)])
+def test_only_a_kernel_that_can_wait_starts_early(card, monkeypatch, newest_known, attributes):
+    nvrtc_knows(monkeypatch, 75, newest_known)
+    card.major, card.minor = 13, 0
+    grid, kernel = driver.Grid(1, 32, 0, starts_early=True), driver.Gpu(0).kernel(FINALIZE, "")
+    assert driver._launch_config(grid, kernel).numAttrs == attributes
 
 
 def test_a_gpu_older_than_nvrtc_is_refused(card, monkeypatch):
