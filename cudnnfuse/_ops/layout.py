@@ -36,6 +36,11 @@ def is_channels_last(tensor: Tensor) -> bool:
     return tensor.shape[1] > 1 and 0 < tensor.stride(1) == min(strides)
 
 
+def is_sliced(tensor: Tensor) -> bool:
+    """Channels-last but not dense, so a plan may read it in place where torch would copy it."""
+    return not _is_dense_channels_last(tensor) and is_channels_last(tensor)
+
+
 def as_dense(tensor: Tensor, channels_last: bool) -> Tensor:
     """The tensor itself if it is dense in that format, else a differentiable copy that is."""
     if not channels_last:

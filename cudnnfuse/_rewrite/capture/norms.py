@@ -12,6 +12,7 @@ from ..._api import routing
 from ..._api.functional import check_call
 from ..._api.modules import PREFIXES, process_group, read_norm
 from ..._ops import IDENTITY, Norm
+from ..._ops.layout import is_sliced
 from ..._torch_private import BatchNorm, check_input_rank
 from ..match import patterns
 
@@ -51,9 +52,11 @@ def run_alone(
         check_input_rank(bn, input)
         norm = read_norm(bn)
     reason = _reason_to_leave(input, norm)
-    output = (
-        function(*args, **kwargs) if reason else routing.normalize(input, None, (norm,), IDENTITY)
-    )
+    if reason:
+        output = function(*args, **kwargs)
+    else:  # the caller may change a slice, of which cuDNN's norm would have saved a copy
+        input = input.clone() if is_sliced(input) and torch.is_grad_enabled() else input
+        output = routing.normalize(input, None, (norm,), IDENTITY)
     watcher(norm, args[0], reason)
     return output
 

@@ -12,6 +12,7 @@ from ..._api import registered, routing
 from ..._api.functional import check_call
 from ..._ops import IDENTITY, RELU, Norm, is_channels_last
 from ..._ops.epilogue import PRELU
+from ..._ops.layout import is_sliced
 from ..dynamo import example, set_example, stands_for_plain_tensor
 from . import calls, devices, effects, readers, scales, spellings, upcasts
 from .calls import Call
@@ -129,7 +130,20 @@ def _adopt(node: Node) -> None:
     if norm.source == "batch" and not counting.users and _is_counter(example(counter), input):
         norm = norm._replace(counter=counter)
         node.graph.erase_node(counting)
-    calls.replace(node, Call(input, None, (norm,)), [node])
+    calls.replace(node, Call(_safe_to_save(input, node), None, (norm,)), [node])
+
+
+def _safe_to_save(input: Node, norm: Node) -> Node:
+    """cuDNN's norm saves a copy of a slice, so a program may go on to change the slice itself."""
+    value = example(input)
+    if not (example(norm).requires_grad and is_sliced(value)):
+        return input
+    if not effects.may_change_after(norm, input):
+        return input
+    with norm.graph.inserting_before(norm), torch.enable_grad():
+        copy = norm.graph.call_method("clone", (input,))
+        set_example(copy, value.clone())
+    return copy
 
 
 def _is_counter(value: Any, input: Node) -> bool:
