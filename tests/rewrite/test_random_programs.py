@@ -48,6 +48,7 @@ OTHERS = [
     ),
     *("torch.cat({0}.chunk(2, 1)[::-1], 1)", "{0} * n.a.running_mean[:, None, None].clone()"),
 ]
+NUDGE = 2**-22
 STATEMENTS = ["{0}[0].neg_()", "{0}[:, :2] = 0.5", "print(end='')", "n.calls += 1"]
 CHANGES = [
     lambda net: None,
@@ -94,26 +95,63 @@ def step(net, tensors, shares_memory, overwrites):
     return kept, [leaf.grad for leaf in leaves], [output.stride() for output in outputs]
 
 
-def compare_program(seed, device, joins):
-    """The patterns that ran. fp64 keeps rounding from flipping a ReLU, but runs no kernel."""
+def random_job(seed, joins):
+    """A model, and for each call its inputs, the options of `step` and a change to follow it."""
     rng, scope = random.Random(seed), {"torch": torch, "F": F}
     torch.manual_seed(seed)
     exec(random_program(rng, joins), scope)
-    model = Net(scope["body"])
+    model, calls = Net(scope["body"]), []
     if joins:
         model.narrow, model.slopes = (
             nn.Conv2d(2 * CHANNELS, CHANNELS, 1),
             nn.Parameter(torch.randn(CHANNELS)),
         )
         model.register_buffer("kept", torch.tensor([1.0, 0.0, 1.5, 1.0]).view(4, 1, 1, 1))
-    model.to(device, torch.float64 if device == "cpu" else torch.float32)
     model.calls = 0
-    stock, found = copy.deepcopy(model).double(), set()
-    cudnnfuse.fuse(model)
     for call in range(3):
         shape, is_last = (rng.choice([4, 4, 3]), CHANNELS, 4, 4), rng.random() < 0.8
-        tensors = [sample(shape, device, model.conv.weight.dtype, is_last) for _ in range(2)]
+        tensors = [sample(shape, channels_last=is_last) for _ in range(2)]
         options = call and rng.random() < 0.4, rng.random() < 0.3
+        calls.append((tensors, options, rng.choice(CHANGES)))
+    return model, calls
+
+
+def assert_same_values(model, actual, stock, expected):
+    for ours, theirs in zip(actual[0] + actual[1], expected[0] + expected[1], strict=True):
+        assert_close(ours, theirs, floor=10.0)
+    assert_same_state(model, stock)
+
+
+def calls_that_suit_fp32(model, calls):
+    """Up to the first in which stock's own fp32 misses the bound, on inputs a few bits off.
+
+    A norm of a nearly constant channel, or a sine of a large value, magnifies any rounding.
+    """
+    exact, *rounded = copy.deepcopy(model).double(), *(copy.deepcopy(model) for _ in range(4))
+    for at, (tensors, options, change) in enumerate(calls):
+        try:
+            expected = step(exact, [tensor.double() for tensor in tensors], *options)
+            for twin in rounded:
+                nudged = [tensor * (1 + NUDGE * torch.randn_like(tensor)) for tensor in tensors]
+                assert_same_values(twin, step(twin, nudged, *options), exact, expected)
+        except RuntimeError:  # as in `compare_program`, but a GPU may get further
+            break
+        except AssertionError:
+            return calls[:at]
+        for net in (exact, *rounded):
+            change(net)
+    return calls
+
+
+def compare_program(seed, device, joins):
+    """The patterns that ran. fp64 keeps rounding from flipping a ReLU, but runs no kernel."""
+    (model, calls), dtype = random_job(seed, joins), torch.float64
+    if device == "cuda":
+        calls, dtype = calls_that_suit_fp32(model, calls), torch.float32
+    stock, found = copy.deepcopy(model.to(device, dtype)).double(), set()
+    cudnnfuse.fuse(model)
+    for inputs, options, change in calls:
+        tensors = [tensor.to(device, dtype) for tensor in inputs]
         # On a GPU, torch's fp64 convolutions are never channels-last.
         for_strides = copy.deepcopy(stock).float() if device == "cuda" else None
         try:
@@ -122,14 +160,11 @@ def compare_program(seed, device, joins):
             break
         with cudnnfuse.record() as plans:
             actual = step(model, tensors, *options)
-        for ours, theirs in zip(actual[0] + actual[1], expected[0] + expected[1], strict=True):
-            assert_close(ours, theirs, floor=10.0)
+        assert_same_values(model, actual, stock, expected)
         assert actual[2] == (step(for_strides, tensors, *options) if for_strides else expected)[2]
-        assert_same_state(model, stock)
         assert model.calls == stock.calls
         assert all((plan.backend == "torch") == (device == "cpu") for plan in plans)
         found.update(patterns(plans))
-        change = rng.choice(CHANGES)
         change(model), change(stock)
     return found
 
