@@ -10,6 +10,13 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True)
+def cuda_started():
+    """Or what a checkpoint on the CPU does would depend on the tests before it."""
+    if torch.cuda.is_available():
+        torch.cuda.init()
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """For tests that leave the backend to "auto"."""

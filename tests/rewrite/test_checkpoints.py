@@ -76,6 +76,19 @@ def test_a_checkpoint_around_the_fused_model(use_reentrant):
     assert patterns(twins_of(block, block, wrap=wrap).check(sample())) == RECOMPUTED
 
 
+def test_a_checkpoint_in_which_tracing_would_start_cuda(monkeypatch, traces):
+    def wrap(net):
+        return partial(checkpoint, cudnnfuse.fuse(net), use_reentrant=False)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    model = Net(block, settings={"track_running_stats": False})
+    with pytest.warns(UserWarning, match="runs unfused: tracing would start CUDA"):
+        plans = Twins(model, wrap).check(sample())
+    assert not plans
+    assert not traces
+
+
 def api_block(n, x):
     return cudnnfuse.apply_bn(n.b, n.conv(cudnnfuse.apply_bn(n.a, x)), residual=x)
 

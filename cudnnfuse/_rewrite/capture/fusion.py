@@ -51,6 +51,8 @@ def obstacle_to_capture() -> str | None:
     """Why no model can run fused just now."""
     if has_global_hooks():  # a captured graph would not notice them being added
         return "global module hooks are registered"
+    if not torch.cuda.is_initialized() and has_saved_tensor_hooks() and torch.cuda.is_available():
+        return "tracing would start CUDA, which a checkpoint forbids; call torch.cuda.init() first"
     return "a TorchDispatchMode is active" if has_dispatch_mode() else None
 
 
