@@ -19,6 +19,7 @@ from .._ops.stem.passes import StemOp
 from .._ops.stem.problem import StemForward, is_stem
 from .._ops.unit.passes import Operands, Unit, UnitOp
 from .._ops.unit.problem import POINTWISE, Branch
+from .._ops.unit.subsampling import SubsamplingOp
 from .._planning import current_settings
 from .._runtime.aside import Aside
 from .._runtime.ports import leave_through
@@ -157,6 +158,13 @@ def _step_by_step(unit: Unit, operands: Operands) -> tuple[Any, ...]:
     if follower is None:
         return tuple(outputs)
     return *outputs, first if unit.second or unit.is_widened else second, None
+
+
+def subsampled(stride: tuple[int, int], images: Tensor) -> Tensor:
+    """The input of a strided shortcut, for a branch whose convolution has no stride."""
+    if stride == (1, 1) or routing.route(images) != "plans":
+        return every(stride, images)
+    return run(SubsamplingOp(stride, images.shape), (images,))[0]
 
 
 def follow(tap: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

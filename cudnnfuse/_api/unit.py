@@ -10,14 +10,14 @@ from .._autograd import run
 from .._ops import Activation, Norm, Window, is_channels_last
 from .._ops.conv.passes import ConvOp, describe
 from .._ops.matrix import rules
-from .._ops.matrix.images import CHUNK, ELEMENTS, every
+from .._ops.matrix.images import CHUNK, ELEMENTS
 from .._ops.unit.passes import Operands, Unit
 from .._ops.unit.problem import Branch, is_pointwise
 from .._planning import current_settings
 from .._torch_private import check_input_rank
 from . import checks, routing
 from .activations import ActivationLike, finish, is_customised, split_activation
-from .convolved import as_autocast, can_convolve, convolve_and_normalize
+from .convolved import as_autocast, can_convolve, convolve_and_normalize, subsampled
 from .functional import check_call
 from .modules import PREFIXES, all_stock, apply_bn, checked_modules, read_norm
 
@@ -91,15 +91,15 @@ def _as_gram_unit(
             return None
         if norm.source != "batch" or norm.group is not None or not is_channels_last(images):
             return None
-        branches.append(Branch(every(window.stride, images), conv.weight, None, norm))
-        windows.append(window._replace(stride=(1, 1)))
+        branches.append(Branch(subsampled(window.stride, images), conv.weight, None, norm))
+        windows.append(window)
     kind, filters, first = input.device.type, windows[0].filters, branches[0].input
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
     rows, channels = len(first) * math.prod(first.shape[2:]), [x.input.shape[1] for x in branches]
     is_taken = (
         dtype in ELEMENTS
         and filters % CHUNK == 0
-        and windows[0] == windows[-1]
+        and windows[0] == windows[-1]._replace(stride=(1, 1))  # only a shortcut's stride pays
         and len({(len(x.input), x.input.shape[2:]) for x in branches}) == 1
         and rules.can_run_gram(activation, residual is not None)
         and rules.gram_pays(input.device, rows, channels, filters)

@@ -6,6 +6,7 @@ slice of the channels of a wider tensor, with a gap after each pixel.
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -48,6 +49,16 @@ def as_dense(tensor: Tensor, channels_last: bool) -> Tensor:
     if _is_dense_channels_last(tensor):
         return tensor
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def copy_pixels(target: Tensor, source: Tensor) -> Tensor:
+    """Between images of one dtype. Over gaps torch moves single elements, so it gets wide ones."""
+    rows = [each.movedim(1, -1) for each in (target, source)]
+    if (target.data_ptr() | source.data_ptr()) % VECTOR_BYTES == 0:
+        with suppress(RuntimeError):  # the channels do not lie in whole vectors
+            rows = [each.view(torch.complex128) for each in rows]
+    rows[0].copy_(rows[1])
+    return target
 
 
 def _fastest_first(rank: int, channels_last: bool) -> tuple[int, ...]:

@@ -32,9 +32,12 @@ class Copier:
         self, values: Sequence[Any], likes: Sequence[Any], ports: Mapping[int, Port]
     ) -> None:
         """Each copy gets the dtype of its like. What is no tensor is passed on."""
-        self._values = values
+        self.values = values
         self._places = [at for at, value in enumerate(values) if isinstance(value, Tensor)]
-        self._layouts = [_layout_of_clone(values[at], likes[at].dtype) for at in self._places]
+        self._layouts = [
+            (tuple(values[at].shape), strides_of_clone(values[at]), likes[at].dtype)
+            for at in self._places
+        ]
         self._alone: dict[int, Callable[..., object]] = {at: ports[at].copy_out for at in ports}
         alike: defaultdict[object, list[int]] = defaultdict(list)
         for at in self._places:
@@ -49,14 +52,14 @@ class Copier:
                 self._alone |= dict.fromkeys(places, Tensor.copy_)
 
     def __call__(self) -> list[Any]:
-        results = list(self._values)
+        results = list(self.values)
         with torch.cuda.device_of(results[self._places[0]] if self._places else None):
             for at, target in zip(self._places, starmap(empty_on_gpu, self._layouts), strict=True):
                 results[at] = target
         for places, sources in self._lists:
             copy_each([results[at] for at in places], sources)
         for at, copy in self._alone.items():
-            copy(results[at], self._values[at])
+            copy(results[at], self.values[at])
         return results
 
 
@@ -66,5 +69,5 @@ def _goes_in_a_list(tensor: Tensor, dtype: torch.dtype) -> bool:
     return is_served and (tensor.nbytes < LARGE or tensor.dtype != dtype)
 
 
-def _layout_of_clone(tensor: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
-    return tuple(tensor.shape), torch.empty_like(tensor, device="meta").stride(), dtype
+def strides_of_clone(tensor: Tensor) -> tuple[int, ...]:
+    return torch.empty_like(tensor, device="meta").stride()

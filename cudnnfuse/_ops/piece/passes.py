@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._planning import Settings, prepare, prepare_if_allowed
-from ..layout import fitted_vector, gap_of, placed, readable
+from ..layout import copy_pixels, fitted_vector, gap_of, is_sliced, placed, readable
 from ..maps.problem import MAX_ROWS
 from ..memo import Memo
 from ..op import Op, Tensors
@@ -54,12 +54,16 @@ def _problem(kind: type[Either], entry: Entry, adds_bias: bool, *tensors: Tensor
 
 
 def dense_copy(images: Tensor, settings: Settings) -> Tensor:
-    """Of a slice of channels, which torch would copy more slowly. Anything else stays as it is."""
+    """Of channels-last images with gaps, which torch would copy more slowly. Others stay."""
+    if not is_sliced(images):
+        return images
     is_slice = gap_of(images.shape, images.stride()) and joined_shape([images], [Entry()])
     plan = is_slice and prepare_if_allowed(
         _problem(PieceBackward, Entry(), False, images), settings
     )
-    return plan.run(images)[0] if plan else images
+    if plan:
+        return plan.run(images)[0]
+    return copy_pixels(torch.empty_like(images, memory_format=torch.channels_last), images)
 
 
 class ConcatenateOp(Op):

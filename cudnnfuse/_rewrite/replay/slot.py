@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._autograd import history, narrow_edges
-from ..._runtime.batches import Copier, copy_all
+from ..._runtime.batches import Copier, copy_all, strides_of_clone
 from ..._runtime.ports import Port, port_of
 from ..._torch_private import version_of
 from ..passes import modes
@@ -30,7 +30,6 @@ class Unsuitable(Exception):
 class Backward(NamedTuple):
     graph: Graph
     seeds: Sequence[Any]  # None for a result without a gradient
-    grads: Grads
     copy_grads: Copier
 
 
@@ -173,7 +172,9 @@ class Slot:
                 tensor.data = loan.alias(tensor)
         with self._saved.given_up(loan, self.outputs):
             self._capture_backward(request)
-        borrowers = [x for each in self._backwards.values() for x in (*each.seeds, *each.grads)]
+        borrowers = [
+            x for each in self._backwards.values() for x in (*each.seeds, *each.copy_grads.values)
+        ]
         is_sound = not loan.is_taken_by_others(borrowers)
         self.pool.move_on()
         return is_sound
@@ -188,7 +189,7 @@ class Slot:
             grads = differentiate(self.outputs, self._ends, seeds)
             if any(grad is not None and grad.layout != torch.strided for grad in grads):
                 raise Unsuitable("a gradient is sparse")
-        self._backwards[request] = Backward(graph, seeds, grads, Copier(grads, self.leaves, {}))
+        self._backwards[request] = Backward(graph, seeds, Copier(grads, self.leaves, {}))
 
 
 def differentiate(
@@ -212,7 +213,7 @@ def _strides_of_seed(output: Tensor, strides: Strides | None, port: Port | None)
     if port:
         return output.stride()
     untouched = torch.empty_strided(output.shape, strides, dtype=torch.uint8, device="cpu")
-    return torch.empty_like(untouched).stride()
+    return strides_of_clone(untouched)
 
 
 def _unfilled(output: Tensor, strides: Strides | None) -> Tensor | None:
@@ -231,7 +232,7 @@ def _check_results(results: Sequence[Any], inputs: Any) -> None:
             if not isinstance(result, int | float | torch.Size | None):
                 raise Unsuitable(f"it yields a {type(result).__name__}")
             continue
-        if torch.empty_like(result, device="meta").stride() != result.stride():
+        if strides_of_clone(result) != result.stride():
             raise Unsuitable("a result is a view with gaps or repeats")
         first = owners.setdefault(address_of(result), result)
         # The two aliases that a fused call makes for its readers are never written to.

@@ -7,7 +7,6 @@ from torch.fx import Node
 
 from ...._api import convolved
 from ...._ops import IDENTITY, Norm
-from ...._ops.matrix.images import every
 from ...._ops.unit.passes import Operands, Unit
 from ...._ops.unit.problem import Branch
 from ...match import calls, spellings
@@ -49,7 +48,7 @@ class Builder:
             residual = self._shortcut(node, convolutions[1], branches.pop(), is_widened)
         if len(branches) == 2 and sources[1] not in self._subsampled:
             pixels: Any = spans.call_before(
-                node, every, convolutions[1].window.stride, branches[1].input
+                node, convolved.subsampled, convolutions[1].window.stride, branches[1].input
             )
             branches[1] = branches[1]._replace(input=pixels)
         second: Any = "wide" if is_widened and shares.spread == 1 else "narrow"

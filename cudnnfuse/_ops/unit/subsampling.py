@@ -1,0 +1,37 @@
+"""The pixels that a strided shortcut reads, where no earlier unit hands them over."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..layout import copy_pixels
+from ..matrix.images import every
+from ..op import Op, Tensors
+
+
+class SubsamplingOp(Op):
+    """Torch's slices would spread the gradient out in two passes, and leave it channels-first."""
+
+    def __init__(self, stride: tuple[int, int], shape: torch.Size) -> None:
+        self._stride, self._shape = stride, shape
+
+    def forward(self, operands: Tensors) -> Sequence[Tensor]:
+        return [every(self._stride, operands[0]).detach()]
+
+    def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
+        return ()
+
+    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        whole = self._zeros(grads[0])
+        copy_pixels(every(self._stride, whole), grads[0])
+        return (whole,)
+
+    def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        whole = self._zeros(grads[0])
+        every(self._stride, whole).copy_(grads[0])
+        return (whole,)
+
+    def _zeros(self, grad: Tensor) -> Tensor:
+        batch, channels, *sides = self._shape
+        return grad.new_zeros((batch, *sides, channels)).permute(0, 3, 1, 2)
