@@ -13,6 +13,7 @@ from .._ops import Window, is_channels_last, running
 from .._ops.bias.port import BiasPort
 from .._ops.convolution import ConvolutionOp
 from .._ops.epilogue import Steps
+from .._ops.lateral.passes import LateralOp
 from .._ops.layout import fits_both_formats
 from .._ops.matrix.images import ELEMENTS, MAX_ROWS, every
 from .._ops.stem.passes import StemOp
@@ -92,7 +93,7 @@ def _planned(unit: Unit, operands: Operands) -> tuple[UnitOp, Any] | None:
         follower = follower if is_usable and follower.device == input.device else None
     scale = None if scale is None else scale.float().flatten().contiguous()
     operands = Operands(branches, operands.residual, scale, operands.tap, follower)
-    op = UnitOp(unit, operands, current_settings())
+    op = (LateralOp if unit.enlarges > 1 else UnitOp)(unit, operands, current_settings())
     return (op, operands.flat()) if _is_warm(op) else None
 
 

@@ -11,7 +11,7 @@ from cudnnfuse._planning import backends
 from cudnnfuse._runtime import BuildOptions
 from cudnnfuse._runtime.cuda import compiler, driver
 from tests.support.emulator import EmulatedGpu
-from tests.support.problems import BIASES, LEVELS, MAXIMA, PIECES
+from tests.support.problems import BIASES, LATERALS, LEVELS, MAXIMA, PIECES
 
 pytest.importorskip("cuda.bindings")
 
@@ -53,6 +53,7 @@ class CompilingGpu(EmulatedGpu):
         *BIASES,
         *MAXIMA[:2],
         *LEVELS[::2],
+        *LATERALS,
         *(pytest.param(each, marks=pytest.mark.slow) for each in RARE),
     ],
     ids=str,

@@ -5,6 +5,7 @@ import torch
 from cudnnfuse._ops import IDENTITY, RELU, Activation, Epilogue, Window
 from cudnnfuse._ops.bias.problem import BiasBackward, BiasForward
 from cudnnfuse._ops.epilogue import PRELU
+from cudnnfuse._ops.lateral.problem import LateralBackward
 from cudnnfuse._ops.levels.problem import LevelsForward, Term
 from cudnnfuse._ops.maximum.problem import MaximumBackward, MaximumForward
 from cudnnfuse._ops.piece.problem import PieceBackward, PieceForward
@@ -61,6 +62,10 @@ _PYRAMID = LevelsForward(
     (4, 16, 6, 4), torch.bfloat16, CPU, terms=(Term(), Term(2, 2, wide=True)), relu=True
 )
 LEVELS = [_PYRAMID, *_PYRAMID.backwards.values()]
+LATERALS = [
+    LateralBackward((4, 16, 6, 4), torch.bfloat16, CPU, gradients=("narrow", width), coarser=width)
+    for width in ("narrow", "wide")
+]
 EVERY_KIND = [
     *TUNABLE,
     *JOINED,
@@ -68,6 +73,7 @@ EVERY_KIND = [
     *BIASES,
     *MAXIMA,
     *LEVELS,
+    *LATERALS,
     *(
         problem(direction, (1, 8), op="bn_finalize", dtype=torch.float32)
         for direction in ("forward", "backward")

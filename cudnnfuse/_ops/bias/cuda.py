@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime import BuildOptions, Plan
+from ..._runtime.cuda.driver import Launch
 from ..._runtime.cuda.structs import addresses
 from ..cuda import ELEMENTS
 from ..maps.cuda import ROWS, Kernels, operands, pack_rows, partial_bytes
@@ -35,22 +36,29 @@ def adding(
     return run
 
 
-def summing(
-    kernels: Kernels, walk: str, tiling: Tiling, bias_dtype: torch.dtype
-) -> Callable[[Tensor, Tensor | None], Tensor]:
-    """From the gradient, and where any copy of it goes, to the bias's."""
+def adding_up(
+    kernels: Kernels, walk: Launch, tiling: Tiling, bias_dtype: torch.dtype
+) -> Callable[..., Tensor]:
+    """From all of a walk's operands but the last, where its sums go, to the bias's gradient."""
     channels, entries = tiling.channels, tiling.maps * tiling.parts
-    launch = kernels.walk(walk, tiling, _WALK)
     add_up = kernels.merge(f"bias_gradient<{ELEMENTS[bias_dtype]}>", channels, entries, _MERGE)
     allocators = kernels.table(entries, channels), kernels.table(channels, dtype=bias_dtype)
 
-    def run(grad: Tensor, copy: Tensor | None) -> Tensor:
+    def run(*packed: int) -> Tensor:
         partials, bias_grad = (allocate() for allocate in allocators)
-        launch(*pack_rows(grad, copy), partials.data_ptr())
+        walk(*packed, partials.data_ptr())
         add_up(*addresses(partials, bias_grad))
         return bias_grad
 
     return run
+
+
+def summing(
+    kernels: Kernels, walk: str, tiling: Tiling, bias_dtype: torch.dtype
+) -> Callable[[Tensor, Tensor | None], Tensor]:
+    """From the gradient, and where any copy of it goes, to the bias's."""
+    add_up = adding_up(kernels, kernels.walk(walk, tiling, _WALK), tiling, bias_dtype)
+    return lambda grad, copy: add_up(*pack_rows(grad, copy))
 
 
 def forward(problem: BiasForward, options: BuildOptions) -> Plan[Add]:

@@ -1,15 +1,12 @@
 """The sum's plans on the project's kernels: one walk each."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from ..._runtime import BuildOptions, Plan
-from ..._runtime.cuda import driver
 from ..cuda import ELEMENTS
-from ..layout import strides_of
 from ..maps.cuda import ROWS, Kernels, operands, pack_rows
 from .problem import MOST_TERMS, Add, LevelsBackward, LevelsForward, LevelsProblem, Share, Term
 
@@ -27,8 +24,7 @@ def _walk(
     ]
     tiling = kernels.tiling(1, shape[0] * shape[2] * shape[3], problem.channels)
     launch = kernels.walk(name, tiling, _OPERANDS, str(problem.relu).lower(), *levels)
-    layout = shape, strides_of(problem, shape), problem.dtype_of(written)
-    allocate = partial(driver.gpu(problem.device).empty, *layout)
+    allocate = kernels.maps(shape, problem.dtype_of(written))
 
     def run(read: Sequence[Tensor | None]) -> Tensor:
         result = allocate()

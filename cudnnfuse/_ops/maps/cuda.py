@@ -74,10 +74,10 @@ class Kernels:
         grid = driver.Grid(cut.blocks, THREADS, 4 * floats_a_thread * THREADS)
         return self._gpu.launcher(kernel, grid, [kind.packer.pack(*cut)], struct.packer)
 
-    def maps(self, shape: Sequence[int]) -> Callable[[], Tensor]:
+    def maps(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> Callable[[], Tensor]:
         """Allocates channels-last data."""
         strides = strides_of(self._problem, shape)
-        return partial(self._gpu.empty, tuple(shape), strides, self._problem.dtype)
+        return partial(self._gpu.empty, tuple(shape), strides, dtype or self._problem.dtype)
 
     def table(self, *shape: int, dtype: torch.dtype = torch.float32) -> Callable[[], Tensor]:
         """Allocates a contiguous tensor."""

@@ -1,18 +1,14 @@
-"""What follows the gate in a frozen unit's backward: torch's convolutions, and a lateral's sums."""
+"""What follows the gate in a frozen unit's backward: torch's convolutions."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._planning import Settings, prepare_if_allowed
+from ..._planning import Settings
 from ..convolution import Gradients
-from ..levels import passes as levels
-from ..levels.problem import Term
-from ..levels.reference import gradient as level_gradient
 from ..matrix import rules
 from ..op import Tensors
-from ..piece.problem import FACTORS
 from .problem import UnitForward
 
 
@@ -41,13 +37,3 @@ class FrozenBackward(NamedTuple):
             return saved
         problem, layout = self.problem, torch.channels_last
         return torch.empty(shape, dtype=problem.dtype, device=problem.device, memory_format=layout)
-
-    def of_residual(self, gated: Tensor) -> Tensor:
-        own, is_wide = self.problem, gated.dtype == torch.float32
-        if own.spread == 1:
-            return gated
-        term = Term(own.spread, own.spread, own.residual == "wide")
-        total = levels.problem_of(own.output_shape, own.dtype, own.device, (term,), False, is_wide)
-        share, is_served = total.backwards[term], self.is_planned and own.spread in FACTORS
-        plan = is_served and prepare_if_allowed(share, self.settings)
-        return plan.run(gated, None) if plan else level_gradient(share, gated, None)

@@ -59,7 +59,7 @@ class Operands(NamedTuple):
         return *self[1:], *(tensor for branch in own for tensor in branch)
 
 
-def _width(tensor: Tensor | None) -> Width | None:
+def width_of(tensor: Tensor | None) -> Any:
     return None if tensor is None else "wide" if tensor.dtype == torch.float32 else "narrow"
 
 
@@ -87,7 +87,7 @@ class UnitOp(Op):
             activation=unit.activation,
             sample_scale=operands.sample_scale is not None,
             projection=others[0].shape[1] if others else 0,
-            residual=_width(operands.residual),
+            residual=width_of(operands.residual),
             spread=unit.enlarges,
             outputs="narrow" if unit.second != "wide" else "both" if unit.narrow else "wide",
             mask=any(self.needs) and unit.activation.row.passes is not None,
@@ -215,7 +215,7 @@ class UnitOp(Op):
         find, needs = FrozenBackward(self.problem, self.settings, is_planned), list(self.needs)
         needs[4] &= not self.has_tap
         grads = gated if scaled is None else scaled, gated
-        results = [find.of_residual(gated) if needs[0] else None, None, grads[0], None]
+        results = [gated if needs[0] else None, None, grads[0], None]
         for at, saved in enumerate(branches):
             input, weight, _, bias = needs[4 + 4 * at : 8 + 4 * at]
             own = input, weight, bias
@@ -232,11 +232,10 @@ class UnitOp(Op):
         )
         mask, sample_scale, follower, *rest = self._checked(saved)
         branches: list[Tensors] = [rest[at : at + 4] for at in range(0, len(rest), 4)]
-        is_ready = self.norms[0].source == "given" and second is None and tapped is None
-        is_scaled = self.is_frozen and any(self.needs[4:]) and not is_ready
+        is_scaled = self.is_frozen and any(self.needs[4:])
         is_smooth = unit.activation != IDENTITY and not forward.mask
         gated: Any = "narrow"
-        if (self.is_frozen and not is_ready) or (forward.sample_scale and not forward.projection):
+        if self.is_frozen or (forward.sample_scale and not forward.projection):
             gated = ("wide" if unit.is_widened else "narrow") if self.needs[0] else None
         has_two_scales = self.is_frozen and bool(forward.projection)
         problem = UnitBackward(
@@ -246,7 +245,7 @@ class UnitOp(Op):
             activation=unit.activation,
             sample_scale=forward.sample_scale,
             first=first is not None,
-            second=_width(second),
+            second=width_of(second),
             spread=1 if second is None else unit.spread,
             follower=0 if tapped is None else tapped.shape[1],
             recomputes=forward.channels if is_smooth else 0,

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ import cudnnfuse
 from cudnnfuse._api.convolved import convolve_and_normalize, follow
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._api.unit import window_of
-from cudnnfuse._ops import parse_activation
+from cudnnfuse._ops import Norm, parse_activation
 from cudnnfuse._ops.unit.passes import Operands, Unit
 from cudnnfuse._ops.unit.problem import Branch
 from tests.support.oracle import assert_rounded_once, laid_out, random_norm, stock_activation
@@ -31,7 +32,7 @@ class Case:
     convolution: tuple = (1,)  # the size, then the stride, padding, dilation and groups
     bias: bool = False
     residual: bool = False
-    enlarges: int = 1
+    enlarges: int = 1  # with 2 it is a lateral, which has no norm
     projection: int = 0
     sample_scale: bool = False
     widened: bool = False
@@ -58,6 +59,8 @@ class Setup:
         modules = self.modules = nn.ModuleDict()
         modules["conv"] = nn.Conv2d(case.shape[1], filters, *case.convolution, bias=case.bias)
         modules["norm"] = random_norm(4, filters, "cpu", not case.frozen)
+        if case.enlarges > 1:
+            modules["norm"] = nn.Identity()
         shape = window_of(modules.conv).output_shape(case.shape)
         self.inputs = {"input": case.data(case.shape)}
         if case.projection:
@@ -110,7 +113,8 @@ class Setup:
 
     def fused(self, modules, input, shortcut=None, residual=None):
         case, conv = self.case, modules.conv
-        branches = [Branch(input, conv.weight, conv.bias, read_norm(modules.norm))]
+        norm = Norm("given") if case.enlarges > 1 else read_norm(modules.norm)
+        branches = [Branch(input, conv.weight, conv.bias, norm)]
         if case.projection:
             norm = read_norm(modules.second_norm)
             branches.append(Branch(shortcut, modules.projection.weight, None, norm))
@@ -198,7 +202,7 @@ def check_case(case, target):
     with cudnnfuse.record() as plans:
         actual = setup.run(setup.fused, target.device, case.dtype)
     target.assert_ran(plans)
-    others = ["gram"] * (not case.frozen) + ["upsample_add"] * (case.enlarges == 2)
+    others = ["gram"] * (not case.frozen) + ["lateral"] * (case.enlarges > 1)
     assert {plan.op for plan in plans} == {"conv_norm_act", *others}
     exact = setup.run(setup.stock, target.device, torch.float64)
     stock = setup.run(setup.stock, target.device, case.dtype)
@@ -209,6 +213,7 @@ def check_case(case, target):
     return plans, actual, exact
 
 
+lateral = partial(Case, activation=None, frozen=True, bias=True, residual=True, enlarges=2)
 GRAM = [
     Case(),
     Case((5, 72, 9, 7), 200, residual=True, follower=40, second="narrow", spread=2),
@@ -220,7 +225,7 @@ GRAM = [
     Case((2, 8, 1, 3), 16, activation="relu6"),
 ]
 FROZEN = [
-    Case((2, 8, 6, 9), 24, frozen=True, residual=True, enlarges=3, widened=True, second="wide"),
+    lateral((2, 8, 6, 10), 24, widened=True, second="wide"),
     Case(frozen=True, bias=True, residual=True, follower=16),
     Case(
         frozen=True, convolution=(1, 2), widened=True, narrow=False, second="wide", activation=None
@@ -229,7 +234,9 @@ FROZEN = [
     Case(frozen=True, convolution=(3, 2, 1), widened=True, follower=8),
     Case((2, 3, 9, 9), 16, torch.float16, "leaky_relu", True, (3, 1, 2, 2), bias=True),
     Case(frozen=True, convolution=(3, 1, 1, 1, 24), second="narrow"),
-    Case((2, 8, 6, 10), 24, frozen=True, residual=True, enlarges=2, widened=True, second="wide"),
+    lateral((3, 16, 14, 6), 40, widened=True),
     Case(frozen=True, bias=True, projection=40, widened=True, second="wide", follower=8),
     Case(frozen=True, projection=8, second="narrow", spread=2),
+    lateral((2, 8, 4, 6), 264, torch.float16, second="narrow"),
+    lateral((1, 8, 2, 2), 8, widened=True, narrow=False, second="wide", bias=False),
 ]

@@ -79,7 +79,7 @@ def test_cudnn_compiles_for_few_shapes_of_one_convolution(monkeypatch):
         unit_cudnn._engine(problem.replace(shape=(99, *problem.shape[1:])), None)
 
 
-@pytest.mark.parametrize("case", [GRAM[1], GRAM[3], GRAM[5], FROZEN[3]], ids=str)
+@pytest.mark.parametrize("case", [GRAM[1], GRAM[3], GRAM[5], FROZEN[0], FROZEN[3]], ids=str)
 def test_a_gradient_penalty(case, target):
     setup = Setup(case)
 

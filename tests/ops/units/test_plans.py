@@ -63,6 +63,10 @@ def test_sampled_operands_run():
         ("conv_norm_act", {"activation": "silu"}, "has no mask"),
         ("conv_norm_act", {"spread": 2}, "spread needs a residual"),
         ("conv_norm_act", {"follower": 8}, "follower does not apply"),
+        ("lateral", {"direction": "forward"}, "is a conv_norm_act"),
+        ("lateral", {"shape": [2, 8, 4, 5]}, "must both be even"),
+        ("lateral", {"gradients": []}, "one or two widths"),
+        ("lateral", {"coarser": "none"}, "coarser: unknown width"),
     ],
 )
 def test_a_wrong_row_names_its_cause(op, changes, complaint):

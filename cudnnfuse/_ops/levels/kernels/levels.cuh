@@ -10,7 +10,7 @@ struct LevelsOperands {
   u32 width;  // of the written tensor
 };
 
-template <class Element_, u32 kDown_, u32 kAcross_>
+template <class Element_, u32 kDown_ = 1, u32 kAcross_ = 1>
 struct Level {
   using Element = Element_;
   static constexpr u32 kDown = kDown_, kAcross = kAcross_;

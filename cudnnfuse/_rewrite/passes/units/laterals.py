@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...._ops import Norm
+from ...._ops.lateral.problem import FACTOR
 from ...._ops.matrix import rules
 from ...dynamo import example
 from ...match import calls, effects, spellings
@@ -33,11 +34,11 @@ def _find(add: Node, lateral: Node, enlarged: Node) -> Found | None:
     upsampling = spellings.nearest_upsampling(enlarged) if len(enlarged.users) == 1 else None
     if not (upsampling and (convolution := convolution_before(lateral, add))):
         return None
-    (small, (down, across)), total = upsampling, example(add)
+    (small, factors), total = upsampling, example(add)
     sizes = map(operator.eq, example(lateral).shape, example(enlarged).shape)
     is_taken = (
         rules.has_products(total.device)
-        and down == across
+        and factors == (FACTOR, FACTOR)
         and all(map(statically_known_true, sizes))
         and is_image(total)
         and total.dtype in (convolution.dtype, torch.float32)
@@ -45,5 +46,5 @@ def _find(add: Node, lateral: Node, enlarged: Node) -> Found | None:
         and spans.is_quiet(enlarged, add, [small])
     )
     is_private = all(user.op != "output" and effects.only_reads(user, add) for user in add.users)
-    unit = Found(Call(lateral, small, (Norm("given"),)), [convolution], is_private, down)
+    unit = Found(Call(lateral, small, (Norm("given"),)), [convolution], is_private, FACTOR)
     return unit if is_taken else None

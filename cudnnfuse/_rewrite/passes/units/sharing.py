@@ -39,13 +39,14 @@ def share_out(node: Node, unit: Found, absorbed: dict[Node, Found]) -> Shares:
     if not is_private or any(map(spellings.channel_split, everyone)):
         return Shares(result.dtype == dtype)
     convolutions = [each for reader in everyone if (each := reads_as(dtype, reader, names))]
-    follower = next((each for each in convolutions if _can_follow(node, each, absorbed)), None)
+    partners = convolutions if unit.enlarges == 1 else []  # a lateral's backward is no product
+    follower = next((each for each in partners if _can_follow(node, each, absorbed)), None)
     narrow = {each.node for each in convolutions}
     if result.dtype != dtype and (wide := tuple(x for x in everyone if x not in narrow)):
         return Shares(bool(narrow), wide, 1, follower)
     if not result.requires_grad:
         return Shares()
-    for each in convolutions:
+    for each in partners:
         (down, across), later = each.window.stride, absorbed.get(each.node)
         if later and later.is_one_product and down == across > 1 and _is_near(node, each.node):
             return Shares(True, (each.node,), down, follower)

@@ -1,0 +1,5 @@
+"""cuDNN refuses, and the kernels take over."""
+
+from ..maps.problem import refuse
+
+backward = refuse

@@ -1,0 +1,39 @@
+"""A lateral's backward over plans, with no autograd in it."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..._planning import prepare_if_allowed
+from ..matrix.images import aligned_dense
+from ..op import Tensors
+from ..unit.frozen import FrozenBackward
+from ..unit.passes import UnitOp, width_of
+from . import reference
+from .problem import LateralBackward
+
+
+class LateralOp(UnitOp):
+    """A unit with an enlarged residual. It has no scale, no activation and no follower."""
+
+    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        problem, present = self._posed(grads)
+        if plan := prepare_if_allowed(problem, self.settings):
+            return self._completed(plan.run(list(map(aligned_dense, present))), saved, True)
+        return self._completed(reference.split(problem, present), saved, True)
+
+    def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        return self._completed(reference.split(*self._posed(grads)), saved, False)
+
+    def _posed(self, grads: Sequence[Tensor]) -> tuple[LateralBackward, list[Tensor]]:
+        forward, present = self.problem, [grad for grad in grads if grad.dim() == 4]
+        data = forward.output_shape, forward.dtype, forward.device
+        widths, coarser = tuple(map(width_of, present)), forward.residual or "narrow"
+        return LateralBackward(*data, gradients=widths, coarser=coarser), present
+
+    def _completed(self, split: Tensors, saved: Tensors, is_planned: bool) -> Tensors:
+        (total, coarser, bias), operands = split, self._checked(saved)[3:5]
+        needs = self.needs[4] and not self.has_tap, self.needs[5], False
+        find = FrozenBackward(self.problem, self.settings, is_planned)
+        input, weight, *_ = find.of_branch(0, total, operands, needs, self.late_bytes[0])
+        return coarser, None, total, None, input, weight, None, bias
