@@ -16,7 +16,7 @@ from .piece.passes import dense_copy
 
 # Of the input and the gradient, for work aside. Beside more, the blocks of a norm in training wait
 # longer at their barrier than the overlap saves. A frozen norm has no barrier.
-MAX_LATE_BYTES, MAX_LATE_BYTES_IF_FROZEN = 48 << 20, 96 << 20
+MAX_LATE_BYTES, MAX_LATE_BYTES_IF_FROZEN = 48 << 20, 256 << 20
 
 
 def late_bytes(window: Window, weight: Tensor, bias: Tensor | None, is_frozen: bool = False) -> int:

@@ -32,7 +32,7 @@ class Copier:
         self, values: Sequence[Any], likes: Sequence[Any], ports: Mapping[int, Port]
     ) -> None:
         """Each copy gets the dtype of its like. What is no tensor is passed on."""
-        self.values = values
+        self._values = values
         self._places = [at for at, value in enumerate(values) if isinstance(value, Tensor)]
         self._layouts = [
             (tuple(values[at].shape), strides_of_clone(values[at]), likes[at].dtype)
@@ -52,14 +52,14 @@ class Copier:
                 self._alone |= dict.fromkeys(places, Tensor.copy_)
 
     def __call__(self) -> list[Any]:
-        results = list(self.values)
+        results = list(self._values)
         with torch.cuda.device_of(results[self._places[0]] if self._places else None):
             for at, target in zip(self._places, starmap(empty_on_gpu, self._layouts), strict=True):
                 results[at] = target
         for places, sources in self._lists:
             copy_each([results[at] for at in places], sources)
         for at, copy in self._alone.items():
-            copy(results[at], self.values[at])
+            copy(results[at], self._values[at])
         return results
 
 

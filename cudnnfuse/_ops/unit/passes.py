@@ -126,7 +126,7 @@ class UnitOp(Op):
             field: fitted_vector(name, getattr(branch.norm, field), problem)
             for field, name in VECTOR_NAMES.items()
         }
-        bias = fitted_vector("the convolution's bias", branch.bias, problem)
+        bias = None if branch.bias is None else branch.bias.contiguous()
         return branch._replace(bias=bias, norm=branch.norm._replace(**fields))
 
     def _given(self, reserve: Tensor) -> Norm:

@@ -25,7 +25,7 @@ POINTWISE = Window((1, 1), (1, 1), (0, 0))
 
 
 class Branch(NamedTuple):
-    """`norm(conv(input, weight, bias))`. Plans get an fp32 bias, and a norm that is fixed."""
+    """`norm(conv(input, weight, bias))`. Plans get a norm that is fixed."""
 
     input: Tensor
     weight: Tensor

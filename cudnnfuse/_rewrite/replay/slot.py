@@ -16,6 +16,7 @@ from ..._runtime.batches import Copier, copy_all, strides_of_clone
 from ..._runtime.ports import Port, port_of
 from ..._torch_private import version_of
 from ..passes import modes
+from .gradients import Gradients
 from .graphs import Graph, Pool
 from .lending import Loan, SavedTensors, address_of
 from .requests import Grads, Request, Strides, library_settings
@@ -30,7 +31,7 @@ class Unsuitable(Exception):
 class Backward(NamedTuple):
     graph: Graph
     seeds: Sequence[Any]  # None for a result without a gradient
-    copy_grads: Copier
+    gradients: Gradients
 
 
 class Lease:
@@ -137,7 +138,7 @@ class Slot:
         if backward := self._backwards.get(request) or self._backwards.get(harmless):
             self._copy_in(backward.seeds, grads)
             backward.graph.replay()
-            return backward.copy_grads()
+            return backward.gradients()
         # This run is the warm-up. The capture waits for the next forward, on the user's thread.
         if len(self._backwards) + len(self._asked) < MAX_BACKWARD_GRAPHS:
             self._asked.add(harmless)
@@ -173,7 +174,7 @@ class Slot:
         with self._saved.given_up(loan, self.outputs):
             self._capture_backward(request)
         borrowers = [
-            x for each in self._backwards.values() for x in (*each.seeds, *each.copy_grads.values)
+            x for each in self._backwards.values() for x in (*each.seeds, *each.gradients.in_graph)
         ]
         is_sound = not loan.is_taken_by_others(borrowers)
         self.pool.move_on()
@@ -189,7 +190,8 @@ class Slot:
             grads = differentiate(self.outputs, self._ends, seeds)
             if any(grad is not None and grad.layout != torch.strided for grad in grads):
                 raise Unsuitable("a gradient is sparse")
-        self._backwards[request] = Backward(graph, seeds, Copier(grads, self.leaves, {}))
+            gradients = Gradients(grads, self.leaves)
+        self._backwards[request] = Backward(graph, seeds, gradients)
 
 
 def differentiate(

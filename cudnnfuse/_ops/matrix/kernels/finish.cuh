@@ -48,9 +48,9 @@ struct Ends {
 };
 
 struct Scaling {
-  Norm norms[2];      // of the first product, and of the others; each frozen or given
-  const float* bias;  // added ahead of the first norm
-  float* scale;       // receives each norm's, one after the other
+  Norm norms[2];    // of the first product, and of the others; each frozen or given
+  const u16* bias;  // added ahead of the first norm
+  float* scale;     // receives each norm's, one after the other
 };
 
 struct Affine {
@@ -70,12 +70,14 @@ struct alignas(16) Coefficients {
 
   // Products with different scales share one accumulator: the first is multiplied by the ratio of
   // the scales before the others are added. A second scale too small to count is raised off zero.
+  template <class Element>
   DEVICE void find(const Scaling& io, bool has_two, u32 left, u32 columns, bool publishes) {
     const u32 at = threadIdx.x, channel = left + at;
     if (at >= kColumns) return;
     Affine first{}, second{};
     if (channel < columns) {
-      first = Affine::of(io.norms[0], channel, io.bias ? io.bias[channel] : 0.f);
+      const u32 bias = io.bias ? io.bias[channel] : 0;
+      first = Affine::of(io.norms[0], channel, Element::get(&bias, 0));
       if (has_two) second = Affine::of(io.norms[1], channel, 0.f);
       if (io.scale && publishes) io.scale[channel] = first.scale;
       if (io.scale && publishes && has_two) io.scale[columns + channel] = second.scale;

@@ -99,6 +99,7 @@ struct Exchange {
 template <class Finisher, int kProducts, Depth kRight, int kSquares, int kStages, bool kKeepsRight, bool kIsWindows>
 __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
     product(const ProductSize size, const __grid_constant__ ProductOperands io) {
+  using Element = typename Finisher::Element;
   using Own = Stage<kKeepsRight ? 0 : kSquares>;
   constexpr int kColumns = kSquares * kSide, kAcross = kColumns / 8, kDown = 32 / kAcross;
   constexpr int kOfHalf = 8 / kDown;  // a thread's rows among eight of its warp's
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
   };
   auto set_up = [&] {
     load_inputs();
-    coefficients.find(io.scaling, kProducts > 1, walk.left, size.columns, top == 0);
+    coefficients.template find<Element>(io.scaling, kProducts > 1, walk.left, size.columns, top == 0);
   };
   auto rescale = [&] {
     float weights[2];
@@ -141,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
   auto begin = [&](Own& stage) {
     if (kProducts > 1 && step == first_steps) rescale();
     const Panel* right = kKeepsRight ? kept + step * kSquares : stage.right();
-    multiply<typename Finisher::Element, Depth::kAcross, kRight>(sums, stage.left()[half], right, true);
+    multiply<Element, Depth::kAcross, kRight>(sums, stage.left()[half], right, true);
   };
   auto end = [&](Own&) {
     await_products(sums);
@@ -182,7 +183,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       if (finisher.exists(row_of(i))) inputs[i] = finisher.load(row_of(i));
     }
     if (down == 0) {
-      coefficients.find(io.scaling, false, walk.left, size.columns, walk.top == 0);
+      coefficients.template find<typename Finisher::Element>(io.scaling, false, walk.left, size.columns, walk.top == 0);
       __syncthreads();
     }
     UNROLL for (int i = 0; i < kBatch; ++i) {
