@@ -18,6 +18,7 @@ from .._ops.layout import fits_both_formats
 from .._ops.matrix.images import ELEMENTS, MAX_ROWS, every
 from .._ops.stem.passes import StemOp
 from .._ops.stem.problem import StemForward, is_stem
+from .._ops.unit.halves import Carried, Halves
 from .._ops.unit.passes import Operands, Unit, UnitOp
 from .._ops.unit.problem import POINTWISE, Branch
 from .._ops.unit.subsampling import SubsamplingOp
@@ -63,17 +64,25 @@ def can_convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Win
 
 
 def convolve_and_normalize(unit: Unit, operands: Operands) -> tuple[Any, ...]:
-    """The unit's outputs. With a follower, then that one's input, and the tap or None."""
-    if not (planned := _planned(unit, operands)):
-        return _step_by_step(unit, operands)
+    """The unit's outputs. With a follower, then that one's input, and the tap or None.
+
+    A unit that `carries` may give a `Carried` as its second, which only a unit's residual can be.
+    """
+    carried = operands.residual if isinstance(operands.residual, Carried) else None
+    own = operands._replace(residual=carried.stand_in) if carried else operands
+    if not (planned := _planned(unit, own, carried and carried.halves)):
+        return _step_by_step(unit, own._replace(residual=carried.whole()) if carried else own)
     op, tensors = planned
-    outputs = run(op, tensors)
+    outputs: tuple[Any, ...] = run(op, tensors)
+    if unit.carries:
+        narrow, stand_in, *tap, remainder = outputs
+        outputs = narrow, Carried(stand_in, Halves(narrow, remainder)), *tap
     if op.follower_shape:
         return *outputs[:-1], outputs[0], outputs[-1]
     return outputs if operands.follower is None else (*outputs, outputs[0], None)
 
 
-def _planned(unit: Unit, operands: Operands) -> tuple[UnitOp, Any] | None:
+def _planned(unit: Unit, operands: Operands, halves: Halves | None) -> tuple[UnitOp, Any] | None:
     vectors = [vector for branch in operands.branches for vector in branch.norm[1:5]]
     if routing.route(*operands.flat(), *vectors) != "plans":
         return None
@@ -93,7 +102,7 @@ def _planned(unit: Unit, operands: Operands) -> tuple[UnitOp, Any] | None:
         follower = follower if is_usable and follower.device == input.device else None
     scale = None if scale is None else scale.float().flatten().contiguous()
     operands = Operands(branches, operands.residual, scale, operands.tap, follower)
-    op = (LateralOp if unit.enlarges > 1 else UnitOp)(unit, operands, current_settings())
+    op = (LateralOp if unit.enlarges > 1 else UnitOp)(unit, operands, current_settings(), halves)
     return (op, operands.flat()) if _is_warm(op) else None
 
 

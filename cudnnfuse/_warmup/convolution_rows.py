@@ -1,7 +1,11 @@
 """The rows of the ops that hold a convolution."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import torch
 
 from .._ops import IDENTITY, Window
 from .._ops.conv.problem import ConvForward
@@ -34,7 +38,8 @@ KEYS = (
 
 _WIDTHS = words("width", "none", "narrow", "wide", plain="narrow")
 _TENSOR_WIDTHS = words("width", "narrow", "wide")
-_OUTPUTS = words("outputs", "narrow", "wide", "both")
+_OUTPUTS = words("outputs", "narrow", "wide", "both", "halves")
+_RESIDUALS = words("width", "none", "narrow", "wide", "halves", plain="narrow")
 
 
 def _take_sums(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
@@ -63,8 +68,8 @@ def _parse_columns(value: object) -> int:
     return count
 
 
-def _parse_width(value: object) -> Any:
-    return None if (width := _WIDTHS(value)) == "none" else width
+def _parse_width(value: object, parse: Callable[[object], str] = _WIDTHS) -> Any:
+    return None if (width := parse(value)) == "none" else width
 
 
 def _take_gram(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
@@ -113,11 +118,13 @@ def _take_forward(table: Table, data: Data, steps: dict[str, Any]) -> Problem[An
         **steps,
         window=window,
         projection=table.take("projection", _parse_columns, 0),
-        residual=table.take("residual", _parse_width, None),
+        residual=table.take("residual", partial(_parse_width, parse=_RESIDUALS), None),
         spread=table.take("spread", parse_integer, 1),
         outputs=outputs,
         mask=table.take("mask", parse_boolean, False),
     )
+    has_halves = "halves" in (problem.residual, problem.outputs)
+    require(not has_halves or data.dtype == torch.bfloat16, "halves need the dtype bfloat16")
     require(not problem.mask or problem.activation.row.passes, "that activation has no mask")
     require(
         problem.spread == 1

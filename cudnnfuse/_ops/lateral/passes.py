@@ -9,6 +9,7 @@ from ..matrix.images import aligned_dense
 from ..op import Tensors
 from ..unit.frozen import FrozenBackward
 from ..unit.passes import UnitOp, width_of
+from ..unit.problem import Width
 from . import reference
 from .problem import LateralBackward
 
@@ -28,7 +29,8 @@ class LateralOp(UnitOp):
     def _posed(self, grads: Sequence[Tensor]) -> tuple[LateralBackward, list[Tensor]]:
         forward, present = self.problem, [grad for grad in grads if grad.dim() == 4]
         data = forward.output_shape, forward.dtype, forward.device
-        widths, coarser = tuple(map(width_of, present)), forward.residual or "narrow"
+        widths = tuple(map(width_of, present))
+        coarser: Width = "wide" if forward.residual == "wide" else "narrow"
         return LateralBackward(*data, gradients=widths, coarser=coarser), present
 
     def _completed(self, split: Tensors, saved: Tensors, is_planned: bool) -> Tensors:

@@ -26,7 +26,7 @@ from .launching import (
 
 Packed = Sequence[float]
 
-_TENSORS = ("addend", "residual", "sample_scale", "mask", "narrow", "wide", "scaled")
+_TENSORS = ("addend", "residual", "remainder", "sample_scale", "mask", "narrow", "wide", "scaled")
 _ENDS = CStruct(
     "Ends",
     **dict.fromkeys(_TENSORS, "Q"),
@@ -54,6 +54,7 @@ class Ends(NamedTuple):
 
     addend: Tensor | None = None
     residual: Tensor | None = None
+    remainder: Tensor | None = None
     sample_scale: Tensor | None = None
     mask: Tensor | None = None
     narrow: Tensor | None = None
@@ -87,11 +88,12 @@ class Product(NamedTuple):
     step: Literal["Activate", "Gate", "Derivative"] = "Activate"
     activation: Activation = IDENTITY
     addend: bool = False
-    residual: Literal["narrow", "wide"] | None = None
+    residual: Literal["narrow", "wide", "halves"] | None = None
     spread: int = 1
     sample_scale: bool = False
     wide: bool = False  # one of the results is fp32
     second_scale: bool = False
+    halves: bool = False  # the results are those of one in fp32
     windows: bool = False  # the left operand's rows are a convolution's
 
     def tilings(self, squares: int) -> list[Tiling]:
@@ -114,11 +116,13 @@ class Product(NamedTuple):
         products = len(self.depths)
         extras = {
             "kAddend": self.addend,
-            "kResidual": self.residual == "narrow",
+            "kResidual": self.residual in ("narrow", "halves"),
+            "kRemainder": self.residual == "halves",
             "kWideResidual": self.residual == "wide",
             "kSpreadOut": self.spread > 1,
             "kSampleScale": self.sample_scale,
             "kWideResult": self.wide,
+            "kHalvedResult": self.halves,
             "kSecondScale": self.second_scale,
         }
         steps = ELEMENTS[self.dtype], f"Step::k{self.step}", f"activation::{self.activation.name}"

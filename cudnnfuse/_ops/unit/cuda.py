@@ -10,6 +10,7 @@ from ..matrix.images import CHUNK, aligned_dense, every, pack_dense, pack_images
 from ..matrix.launching import Kernels
 from ..matrix.product import Ends, Product, ProductLauncher
 from ..operands import Norm
+from .halves import Halves
 from .problem import (
     Branch,
     Convolve,
@@ -51,9 +52,10 @@ def forward_product(problem: UnitForward, multiplies: bool) -> Product:
         problem.residual,
         problem.spread,
         problem.sample_scale,
-        problem.outputs != "narrow",
+        problem.outputs in ("wide", "both"),
     )
-    return Product(problem.output_shape, problem.dtype, depths, "Activate", *steps)
+    halves = problem.outputs == "halves"
+    return Product(problem.output_shape, problem.dtype, depths, "Activate", *steps, halves=halves)
 
 
 def backward_product(problem: UnitBackward) -> Product:
@@ -76,7 +78,7 @@ def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
     window = problem.window
 
     def run(
-        branches: tuple[Branch, ...], residual: Tensor | None, sample_scale: Tensor | None
+        branches: tuple[Branch, ...], residual: Tensor | Halves | None, sample_scale: Tensor | None
     ) -> Results:
         input, weight, bias, _ = branches[0]
         lefts, rights, stored = list[int](), list[int](), None
@@ -92,11 +94,12 @@ def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
         if problem.outputs != "wide":
             narrow = launch.new_result(problem.dtype) if stored is None else stored
         if problem.outputs != "narrow":
-            wide = launch.new_result(torch.float32)
+            wide = launch.new_result(torch.int16 if problem.outputs == "halves" else torch.float32)
         if problem.mask:
             mask = kernels.gpu.empty((problem.reserve_bytes,), (1,), torch.uint8)
         scale = kernels.floats(window.filters * len(branches))
-        ends = Ends(stored, residual, sample_scale, mask, narrow, wide, None, bias, scale)
+        added, remainder = residual if isinstance(residual, Halves) else (residual, None)
+        ends = Ends(stored, added, remainder, sample_scale, mask, narrow, wide, None, bias, scale)
         launch(lefts, rights, [x for branch in branches for x in pack_norm(branch.norm)], ends)
         return Results(narrow, wide, mask, scale)
 
@@ -120,7 +123,7 @@ def backward(problem: UnitBackward, options: BuildOptions) -> Plan[Gradient]:
         if problem.is_scaled:
             scaled = launch.new_result(problem.dtype)
         results = (None, gated, scaled) if is_wide else (gated, None, scaled)
-        ends = Ends(incoming.first, incoming.second, gate.sample_scale, gate.mask, *results)
+        ends = Ends(incoming.first, incoming.second, None, gate.sample_scale, gate.mask, *results)
         matrices = (pack_images(factors[0]), _pack_weight(factors[1])) if factors else ((), ())
         launch(*matrices, pack_norm(norm), ends)
         return gated, scaled

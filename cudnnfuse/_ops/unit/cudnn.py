@@ -1,6 +1,7 @@
 """The unit as cuDNN's convolution with an epilogue."""
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from .problem import (
     Gate,
     Gradient,
     Incoming,
+    Residual,
     Results,
     UnitBackward,
     UnitForward,
@@ -32,7 +34,7 @@ MAX_SHAPES = 8  # for one convolution, as each takes over a second to compile
 _shapes: defaultdict[Either, set[tuple[int, ...]]] = defaultdict(set)
 
 
-def _dtype(problem: Either, width: Width | None) -> torch.dtype:
+def _dtype(problem: Either, width: Residual | None) -> torch.dtype:
     return torch.float32 if width == "wide" else problem.dtype
 
 
@@ -44,6 +46,8 @@ def _convolution(b: Builder, input: Node, weight: Node, window: Window) -> Node:
 def _forward_graph(problem: UnitForward) -> Graph:
     if problem.projection or problem.spread > 1:
         raise Refusal("its graphs hold one convolution, and cannot enlarge a residual")
+    if "halves" in (problem.residual, problem.outputs):
+        raise Refusal("its graphs cannot cut an fp32 value in halves, or join them")
     nodes = EpilogueNodes(Epilogue(None, problem.activation), "mask" if problem.mask else "open")
 
     def add_nodes(b: Builder) -> None:
@@ -127,7 +131,7 @@ def _new(problem: Either, width: Width) -> Tensor:
 def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
     engine = _engine(problem, options)
 
-    def run(branches: tuple[Branch, ...], residual: Tensor | None, _: Tensor | None) -> Results:
+    def run(branches: tuple[Branch, ...], residual: Any, _: Tensor | None) -> Results:
         _check_enabled()
         input, weight = map(aligned_dense, branches[0][:2])
         scale, shift = affine(branches[0])

@@ -25,7 +25,8 @@ from ..op import Op, Tensors
 from ..operands import VECTOR_NAMES, Norm
 from . import reference
 from .frozen import FrozenBackward
-from .problem import Branch, Gate, Incoming, UnitBackward, UnitForward, Width
+from .halves import Halves
+from .problem import Branch, Gate, Incoming, Outputs, UnitBackward, UnitForward, Width
 
 
 class Unit(NamedTuple):
@@ -39,11 +40,18 @@ class Unit(NamedTuple):
     second: Width | None = None
     spread: int = 1  # the second output has only every so many pixels
     enlarges: int = 1  # each of the residual's pixels is repeated so often, down and across
+    carries: bool = False  # the wide output is only a later unit's residual, and goes in halves
+
+    @property
+    def outputs(self) -> Outputs:
+        if self.second != "wide":
+            return "narrow"
+        return "halves" if self.carries else "both" if self.narrow else "wide"
 
 
 class Operands(NamedTuple):
     branches: tuple[Branch, ...]
-    residual: Tensor | None = None
+    residual: Any = None  # a tensor or, until a plan is chosen, a `Carried`
     sample_scale: Tensor | None = None
     tap: Tensor | None = None  # of the unit that this one follows
     follower: Tensor | None = None  # its weight
@@ -67,8 +75,11 @@ class UnitOp(Op):
     """Its operands have been checked. Its norms are all in training, or all frozen and learn
     nothing."""
 
-    def __init__(self, unit: Unit, operands: Operands, settings: Settings) -> None:
-        self.unit, self.settings = unit, settings
+    def __init__(
+        self, unit: Unit, operands: Operands, settings: Settings, halves: Halves | None = None
+    ) -> None:
+        """`halves` has the values of a residual that is only a stand-in."""
+        self.unit, self.settings, self._halves = unit, settings, halves
         self.norms = tuple(branch.norm for branch in operands.branches)
         self.is_frozen = self.norms[0].source != "batch"
         self.needs = list(map(needs_gradient, operands.flat()))
@@ -87,9 +98,9 @@ class UnitOp(Op):
             activation=unit.activation,
             sample_scale=operands.sample_scale is not None,
             projection=others[0].shape[1] if others else 0,
-            residual=width_of(operands.residual),
+            residual="halves" if halves else width_of(operands.residual),
             spread=unit.enlarges,
-            outputs="narrow" if unit.second != "wide" else "both" if unit.narrow else "wide",
+            outputs=unit.outputs,
             mask=any(self.needs) and unit.activation.row.passes is not None,
         )
         self.grams = [
@@ -116,7 +127,8 @@ class UnitOp(Op):
             with running.prepared((norm,), _per_filter(problem)) as (ready,):
                 reserves.append(prepare(problem, self.settings).run(input, weight, ready))
             branches[at] = branches[at]._replace(norm=self._given(reserves[-1]))
-        residual = None if residual is None else aligned_dense(residual)
+        halves, self._halves = self._halves, None  # autograd keeps the op, and must not keep them
+        residual = halves or (None if residual is None else aligned_dense(residual))
         run = prepare(self.problem, self.settings).run
         return *run(tuple(branches), residual, sample_scale), *reserves
 
@@ -134,14 +146,17 @@ class UnitOp(Op):
         return Norm("given", reserve[:filters], reserve[filters : 2 * filters])
 
     def outputs(self, results: Tensors) -> tuple[Tensor, ...]:
+        """The unit's own, any tap, and any remainder."""
         unit, (narrow, wide) = self.unit, results[:2]
         outputs = [narrow] * unit.narrow
-        if unit.second:
+        if unit.carries:
+            outputs.append(_without_data(narrow, narrow.shape, torch.float32))
+        elif unit.second:
             outputs.append(every((unit.spread,) * 2, narrow).detach() if wide is None else wide)
         if self.follower_shape:
             shape = narrow.shape[0], self.follower_shape[0], *narrow.shape[2:]
-            outputs.append(narrow.new_empty(()).expand(shape).detach())
-        return tuple(outputs)
+            outputs.append(_without_data(narrow, shape, narrow.dtype))
+        return *outputs, *[wide] * unit.carries
 
     def saved(self, operands: Tensors, results: Tensors) -> Tensors:
         """The mask, the samples' scale and the follower's weight. Then for each branch the input,
@@ -275,6 +290,10 @@ class UnitOp(Op):
             None if tensor is None else _as_kind(tensor, *kind, problem.device)
             for tensor, kind in zip(saved, kinds, strict=True)
         ]
+
+
+def _without_data(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return like.new_empty((), dtype=dtype).expand(shape).detach()
 
 
 def _per_filter(problem: UnitForward | GramForward) -> UnitBackward:

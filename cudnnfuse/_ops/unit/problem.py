@@ -17,9 +17,11 @@ from ..._runtime.plan import Run
 from ..epilogue import IDENTITY, Activation, Epilogue, Window
 from ..matrix.problem import MatrixProblem
 from ..operands import Norm
+from .halves import Halves
 
 Width = Literal["narrow", "wide"]
-Outputs = Literal["narrow", "wide", "both"]
+Residual = Literal["narrow", "wide", "halves"]
+Outputs = Literal["narrow", "wide", "both", "halves"]
 
 POINTWISE = Window((1, 1), (1, 1), (0, 0))
 
@@ -35,12 +37,12 @@ class Branch(NamedTuple):
 
 class Results(NamedTuple):
     narrow: Tensor | None
-    wide: Tensor | None
+    wide: Tensor | None  # or the remainder, of which `narrow` is the other half
     mask: Tensor | None
     scale: Tensor  # each norm's, one after the other
 
 
-Convolve = Callable[[tuple[Branch, ...], Tensor | None, Tensor | None], Results]
+Convolve = Callable[[tuple[Branch, ...], Tensor | Halves | None, Tensor | None], Results]
 """From the branches, the residual and an fp32 scale for each sample."""
 
 
@@ -89,7 +91,7 @@ class UnitProblem(MatrixProblem[Run]):
 class UnitForward(UnitProblem[Convolve]):
     window: Window
     projection: int = 0  # the channels of a second branch, whose convolution is 1x1 of stride 1
-    residual: Width | None = None
+    residual: Residual | None = None
     spread: int = 1  # each of the residual's pixels is repeated so often, down and across
     outputs: Outputs = "narrow"
     mask: bool = False

@@ -12,6 +12,7 @@ from ..epilogue.reference import pack_mask, unpack_mask
 from ..formulas import per_channel, scale_of
 from ..matrix.images import rounded_images
 from ..samples import Sampler
+from .halves import Halves
 from .problem import (
     POINTWISE,
     Branch,
@@ -19,10 +20,10 @@ from .problem import (
     Gate,
     Gradient,
     Incoming,
+    Residual,
     Results,
     UnitBackward,
     UnitForward,
-    Width,
 )
 
 
@@ -51,19 +52,22 @@ def repeated(images: Tensor, times: int) -> Tensor:
 
 def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
     def run(
-        branches: tuple[Branch, ...], residual: Tensor | None, sample_scale: Tensor | None
+        branches: tuple[Branch, ...], residual: Tensor | Halves | None, sample_scale: Tensor | None
     ) -> Results:
         value, passes = _value(branches[0], problem.window), problem.activation.row.passes
         if sample_scale is not None:
             value = value * sample_scale.view(-1, 1, 1, 1)
         if problem.projection:
             value = value + _value(branches[1])
+        if isinstance(residual, Halves):
+            residual = residual.joined()
         if residual is not None:
             value = value + repeated(residual, problem.spread)
-        output = problem.activation.apply(value)
+        wide = rounded_images(problem.activation.apply(value), torch.float32)
+        pair = Halves.of(wide) if problem.outputs == "halves" else (wide.to(problem.dtype), wide)
         return Results(
-            None if problem.outputs == "wide" else rounded_images(output, problem.dtype),
-            None if problem.outputs == "narrow" else rounded_images(output, torch.float32),
+            None if problem.outputs == "wide" else pair[0],
+            None if problem.outputs == "narrow" else pair[1],
             pack_mask(passes(value)) if problem.mask and passes else None,
             torch.cat([affine(branch)[0] for branch in branches]),
         )
@@ -110,7 +114,9 @@ def sample(problem: UnitForward | UnitBackward) -> tuple[Any, ...]:
     sampler = Sampler(problem)
     batch, filters, *sides = problem.output_shape
 
-    def data(shape: tuple[int, ...], width: Width | None = "narrow") -> Tensor | None:
+    def data(shape: tuple[int, ...], width: Residual | None = "narrow") -> Any:
+        if width == "halves":
+            return Halves.of(data(shape, "wide"))
         return width and sampler.data(shape).to(torch.float32 if width == "wide" else problem.dtype)
 
     def weight(*shape: int) -> Tensor:

@@ -13,6 +13,7 @@ from cudnnfuse._api.convolved import convolve_and_normalize, follow
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._api.unit import window_of
 from cudnnfuse._ops import Norm, parse_activation
+from cudnnfuse._ops.unit.halves import Carried, Halves
 from cudnnfuse._ops.unit.passes import Operands, Unit
 from cudnnfuse._ops.unit.problem import Branch
 from tests.support.oracle import assert_rounded_once, laid_out, random_norm, stock_activation
@@ -40,6 +41,7 @@ class Case:
     second: str | None = None
     spread: int = 1
     follower: int = 0
+    carries: bool = False  # the residual and the wide output are in halves
     data: Callable = like_relu
     adjust: Callable | None = None  # gets the modules
 
@@ -120,12 +122,15 @@ class Setup:
             branches.append(Branch(shortcut, modules.projection.weight, None, norm))
         activation = parse_activation(case.activation)
         facts = case.widened, case.narrow, case.second, case.spread, case.enlarges
+        if case.carries and case.residual:
+            residual = Carried(residual + torch.nan, Halves.of(residual))
         scale = self.scale.to(input) if case.sample_scale else None
         weight = modules.follower.weight if case.follower else None
         outputs = convolve_and_normalize(
-            Unit(window_of(conv), case.dtype, activation, *facts),
+            Unit(window_of(conv), case.dtype, activation, *facts, case.carries),
             Operands(tuple(branches), residual, scale, None, weight),
         )
+        outputs = [x.whole() if isinstance(x, Carried) else x for x in outputs]
         saved = outputs[0].grad_fn.saved_tensors
         self.masks = [x for x in saved if x is not None and x.dtype == torch.uint8]
         self.result = outputs[
@@ -214,6 +219,7 @@ def check_case(case, target):
 
 
 lateral = partial(Case, activation=None, frozen=True, bias=True, residual=True, enlarges=2)
+carrying = partial(Case, frozen=True, widened=True, second="wide", carries=True)
 GRAM = [
     Case(),
     Case((5, 72, 9, 7), 200, residual=True, follower=40, second="narrow", spread=2),
@@ -239,4 +245,7 @@ FROZEN = [
     Case(frozen=True, projection=8, second="narrow", spread=2),
     lateral((2, 8, 4, 6), 264, torch.float16, second="narrow"),
     lateral((1, 8, 2, 2), 8, widened=True, narrow=False, second="wide", bias=False),
+    carrying(residual=True, follower=24),
+    carrying(convolution=(3, 1, 1), residual=True),
+    carrying(projection=40),
 ]

@@ -79,7 +79,9 @@ def test_cudnn_compiles_for_few_shapes_of_one_convolution(monkeypatch):
         unit_cudnn._engine(problem.replace(shape=(99, *problem.shape[1:])), None)
 
 
-@pytest.mark.parametrize("case", [GRAM[1], GRAM[3], GRAM[5], FROZEN[0], FROZEN[3]], ids=str)
+@pytest.mark.parametrize(
+    "case", [GRAM[1], GRAM[3], GRAM[5], FROZEN[0], FROZEN[3], FROZEN[-1]], ids=str
+)
 def test_a_gradient_penalty(case, target):
     setup = Setup(case)
 
@@ -98,10 +100,22 @@ def test_a_gradient_penalty(case, target):
         assert_near(value, stock[name], exact[name], name)
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-def test_resnet_unit_takes_the_gram_route_where_it_pays(target, stride, monkeypatch):
+@pytest.fixture
+def pays_at_any_size(monkeypatch):
     monkeypatch.setattr(rules, "MIN_OUTPUT_BYTES", 0)
     monkeypatch.setattr(rules, "MIN_BYTES_PER_CHANNEL", 0)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_only_a_shortcut_takes_the_gram_route_with_a_stride(stride, pays_at_any_size):
+    conv, input = nn.Conv2d(8, 32, 1, stride, bias=False).bfloat16(), torch.randn(4, 8, 6, 6)
+    with cudnnfuse.record() as plans:
+        cudnnfuse.resnet_unit(conv, nn.BatchNorm2d(32), laid_out(input.bfloat16(), True))
+    assert ("gram" in {plan.op for plan in plans}) == (stride == 1)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_resnet_unit_takes_the_gram_route_where_it_pays(target, stride, pays_at_any_size):
     convs = [nn.Conv2d(8, 32, 1, bias=False), nn.Conv2d(16, 32, 1, stride, bias=False)]
     modules = nn.ModuleList(
         [*(c.bfloat16() for c in convs), *(random_norm(4, 32, "cpu") for _ in convs)]

@@ -1,6 +1,6 @@
 """The problems of the ops that hold a convolution: in manifests, warmed up and tuned."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from cudnnfuse._warmup.manifest import read_manifest
 from cudnnfuse._warmup.rows import problems_of
 from cudnnfuse._warmup.spelling import InputError
 from cudnnfuse._warmup.warm import warm
-from tests.ops.units.cases import FROZEN, GRAM, Case, Setup
+from tests.ops.units.cases import FROZEN, GRAM, Case, Setup, carrying
 
 CPU = torch.device("cpu")
 STEM = StemForward(
@@ -63,6 +63,7 @@ def test_sampled_operands_run():
         ("conv_norm_act", {"activation": "silu"}, "has no mask"),
         ("conv_norm_act", {"spread": 2}, "spread needs a residual"),
         ("conv_norm_act", {"follower": 8}, "follower does not apply"),
+        ("conv_norm_act", {"outputs": "halves", "dtype": "float16"}, "need the dtype bfloat16"),
         ("lateral", {"direction": "forward"}, "is a conv_norm_act"),
         ("lateral", {"shape": [2, 8, 4, 5]}, "must both be even"),
         ("lateral", {"gradients": []}, "one or two widths"),
@@ -76,10 +77,10 @@ def test_a_wrong_row_names_its_cause(op, changes, complaint):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("frozen", [False, True])
-def test_tuning_rejects_no_candidate(frozen, tmp_path, monkeypatch, fresh_plans):
+@pytest.mark.parametrize("kind", [Case, partial(Case, frozen=True), carrying])
+def test_tuning_rejects_no_candidate(kind, tmp_path, monkeypatch, fresh_plans):
     monkeypatch.setenv("CUDNNFUSE_CACHE_DIR", str(tmp_path))
-    case = Case((8, 64, 14, 14), 256, frozen=frozen, residual=True, follower=64)
+    case = kind((8, 64, 14, 14), 256, residual=True, follower=64)
     for problem in filter(lambda problem: problem.is_tunable, problems_in(case)):
         warmed = warm(problem.replace(device=torch.device("cuda", 0)), tune=True)
         assert not warmed.tuning.rejected

@@ -11,7 +11,7 @@ from cudnnfuse._ops import convolution
 from cudnnfuse._ops.matrix import rules
 from cudnnfuse._runtime import aside
 
-from ..twins import CHANNELS, Net
+from ..twins import CHANNELS, Net, sample
 from .loops import STEPS, gradients
 from .test_repeatability import run_twins
 
@@ -43,7 +43,7 @@ def stack(count=5):
 
 def check(make, device, shape, launches, retain_graph=False):
     def step(net, context):
-        images = torch.randn(shape, device=device).contiguous(memory_format=torch.channels_last)
+        images = sample(shape, device)
         net.zero_grad()
         with torch.autocast(device, torch.bfloat16):
             outputs = torch.utils._pytree.tree_leaves(net(images))

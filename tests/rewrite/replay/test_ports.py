@@ -9,7 +9,7 @@ import cudnnfuse
 from cudnnfuse._ops.bias.port import BiasPort
 from cudnnfuse._ops.matrix import rules
 
-from ..twins import CHANNELS, Net
+from ..twins import CHANNELS, Net, sample
 from .loops import STEPS, WARM, descend, gradients
 from .test_repeatability import run_twins
 
@@ -46,7 +46,7 @@ def network(device, body=two_heads):
 
 def forward(net, shape=SHAPE):
     device = net.head.weight.device.type
-    images = torch.randn(shape, device=device).contiguous(memory_format=torch.channels_last)
+    images = sample(shape, device)
     with torch.autocast(device, torch.bfloat16):
         return net(images)
 

@@ -8,6 +8,8 @@ from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 
 import cudnnfuse
 from cudnnfuse._ops.matrix import rules
+from cudnnfuse._ops.unit.passes import UnitOp
+from cudnnfuse._runtime.store import CacheMiss
 from tests.rewrite.twins import Twins, patterns, sample
 from tests.rewrite.units.mixed import bottlenecks, check, images, randomised, step, units
 
@@ -113,9 +115,27 @@ def test_fine_tuning_keeps_fp32_only_where_more_than_convolutions_read(device):
     plans = check(bottlenecks(FrozenBatchNorm2d), images(device, requires_grad=False), steps=2)
     assert units(plans) == FORWARD
     outputs = [plan._problem.outputs for plan in plans if plan.pattern.endswith("bn+add+relu")]
-    assert outputs == ["both", "narrow", "both", "wide"]
+    assert outputs == ["halves", "narrow", "halves", "wide"]
     assert {plan.op for plan in plans} == {"conv_norm_act"}
     assert [plan._problem.spread for plan in plans].count(2) == 1  # the second stage's shortcut
+
+
+def test_a_residual_in_halves_is_made_whole_for_a_unit_without_plans(device, monkeypatch):
+    def prepare(op):
+        if op.problem.residual == "halves":
+            raise CacheMiss("not stored")
+
+    monkeypatch.setattr(UnitOp, "prepare", prepare)
+    with pytest.warns(UserWarning, match="run apart"):
+        plans = check(bottlenecks(FrozenBatchNorm2d), images(device))
+    assert units(plans) == {"conv+bn+relu": 8, "conv+bn+conv+bn+add+relu": 2}
+
+
+def test_fp16_keeps_its_residuals_whole(device):
+    model = bottlenecks(FrozenBatchNorm2d).requires_grad_(False)
+    plans = check(model, images(device, requires_grad=False), dtype=torch.float16)
+    outputs = [plan._problem.outputs for plan in plans if plan.pattern.endswith("bn+add+relu")]
+    assert outputs == ["both", "narrow", "both", "wide"]
 
 
 def test_a_deep_shortcut_is_a_unit_of_its_own(device, monkeypatch):

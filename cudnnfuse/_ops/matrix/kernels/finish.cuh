@@ -22,15 +22,36 @@ enum Extras {
   kSampleScale = 16,
   kWideResult = 32,
   kSecondScale = 64,  // backward's narrow result is multiplied by what stands for the norm's bias
+  kRemainder = 128,    // the residual is fp32 in halves: see `Halves`
+  kHalvedResult = 256,
+};
+
+// An fp32 value as its bf16 rounding, and the signed 16 bits by which its own differ from that.
+struct Halves {
+  using Half = Vector<BFloat16, 8>;
+
+  static DEVICE float joined(float rounded, const Half& remainders, int lane) {
+    return __uint_as_float(__float_as_uint(rounded) + short(remainders.words[lane / 2] >> lane % 2 * 16));
+  }
+
+  // A tie that was rounded down loses the last bit.
+  static DEVICE Half remainders(const float (&values)[8], const Half& rounded) {
+    Half result{};
+    UNROLL for (int lane = 0; lane < 8; ++lane) {
+      const int left = lesser<int>(__float_as_uint(values[lane]) - __float_as_uint(rounded[lane]), 0x7fff);
+      result.words[lane / 2] |= u32(u16(left)) << lane % 2 * 16;
+    }
+    return result;
+  }
 };
 
 // The vectors may be null, and so may any 16-bit result. Tensors are dense, and 16-bit unless called wide.
 struct Ends {
-  const void *addend, *residual;
+  const void *addend, *residual, *remainder;
   const float* sample_scale;
   u8* mask;
-  void *narrow, *wide;
-  void* scaled;  // backward's result times the norm's scale and the sample's
+  void *narrow, *wide;  // or the two halves
+  void* scaled;         // backward's result times the norm's scale and the sample's
   Divider by_height, by_width, by_spread;
   u32 height, width;
   u32 spread;        // the residual has only every so many pixels, in both directions
@@ -105,6 +126,7 @@ struct Finisher {
   // What a thread reads of one row.
   struct Inputs {
     Narrow addend, residual;
+    Halves::Half remainder;
     Quad wide_residual[2];
     u32 mask;
     float sample_scale;
@@ -132,6 +154,7 @@ struct Finisher {
     if (kHasAddend) in.addend = Narrow::load(ends.addend, vector_at(row), once);
     if (const int from = residual_row(row); from >= 0) {
       if (!kIsWide) in.residual = Narrow::load(ends.residual, vector_at(from), once);
+      if (kExtras & kRemainder) in.remainder = Halves::Half::load(ends.remainder, vector_at(from), once);
       if (kIsWide) UNROLL for (int half = 0; half < 2; ++half) {
         in.wide_residual[half] =
             Quad::load_shared_by_neighbours(ends.residual, 2 * vector_at(from) + half);
@@ -155,9 +178,10 @@ struct Finisher {
       float& value = values[lane];
       // Adding -0 changes nothing, so the compiler drops it.
       const float addend = kHasAddend ? in.addend[lane] : -0.f;
-      const float residual = kIsWide              ? in.wide_residual[lane / 4][lane % 4]
-                             : kExtras & kResidual ? in.residual[lane]
-                                                  : -0.f;
+      const float residual = kIsWide               ? in.wide_residual[lane / 4][lane % 4]
+                             : kExtras & kRemainder ? Halves::joined(in.residual[lane], in.remainder, lane)
+                             : kExtras & kResidual  ? in.residual[lane]
+                                                    : -0.f;
       if constexpr (kStep == Step::kActivate) {
         value = kIsWeighed
                     ? fmaf(value, scale[lane], fmaf(weight, shift[lane], offset[lane]))
@@ -180,7 +204,9 @@ struct Finisher {
     if (ends.narrow) {
       float results[8];
       UNROLL for (int lane = 0; lane < 8; ++lane) results[lane] = values[lane] * (kExtras & kSecondScale ? shift[lane] : 1.f);
-      Narrow::rounded(results).store(ends.narrow, at, keep);
+      const Narrow rounded = Narrow::rounded(results);
+      rounded.store(ends.narrow, at, keep);
+      if constexpr (kExtras & kHalvedResult) Halves::remainders(results, rounded).store(ends.wide, at, keep);
     }
     if (kStep == Step::kGate && ends.scaled) {
       UNROLL for (int lane = 0; lane < 8; ++lane) values[lane] *= scale[lane] * weight;

@@ -20,7 +20,7 @@ def fuse_units(graph: Graph) -> None:
     nodes = list(filter(calls.is_call, graph.nodes))
     found = {node: unit for node in nodes if (unit := laterals.get(node) or find(node))}
     absorbed = {each.node: unit for unit in found.values() for each in unit.convolutions}
-    shares = {node: share_out(node, unit, absorbed) for node, unit in found.items()}
+    shares = {node: share_out(node, found, absorbed) for node in found}
     for node in nodes:
         if node not in found:
             ease(node)

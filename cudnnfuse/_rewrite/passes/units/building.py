@@ -62,6 +62,7 @@ class Builder:
             second if has_second else None,
             shares.spread,
             found.enlarges,
+            shares.carries,
         )
         follower: Any = shares.follower and shares.follower.weight
         if follower and follower > node and (together := grouped_cast(follower)):

@@ -22,6 +22,7 @@ class Shares(NamedTuple):
     second: tuple[Node, ...] = ()
     spread: int = 1
     follower: Convolution | None = None
+    carries: bool = False
 
 
 def reads_as(dtype: torch.dtype, reader: Node, names: list[Node]) -> Convolution | None:
@@ -32,7 +33,9 @@ def reads_as(dtype: torch.dtype, reader: Node, names: list[Node]) -> Convolution
     return convolution if is_input else None
 
 
-def share_out(node: Node, unit: Found, absorbed: dict[Node, Found]) -> Shares:
+def share_out(node: Node, found: dict[Node, Found], absorbed: dict[Node, Found]) -> Shares:
+    """The units are given by their calls, and by their convolutions."""
+    unit = found[node]
     result, dtype, names = value_of(node), unit.convolutions[0].dtype, names_of(node)
     everyone = readers_of(node)
     is_private = unit.is_private and all(len(name.users) for name in names)
@@ -43,7 +46,13 @@ def share_out(node: Node, unit: Found, absorbed: dict[Node, Found]) -> Shares:
     follower = next((each for each in partners if _can_follow(node, each, absorbed)), None)
     narrow = {each.node for each in convolutions}
     if result.dtype != dtype and (wide := tuple(x for x in everyone if x not in narrow)):
-        return Shares(bool(narrow), wide, 1, follower)
+        carries = (
+            bool(narrow)
+            and dtype == torch.bfloat16
+            and unit.enlarges == 1
+            and _is_next_residual(node, wide, found)
+        )
+        return Shares(bool(narrow), wide, 1, follower, carries)
     if not result.requires_grad:
         return Shares()
     for each in partners:
@@ -56,6 +65,18 @@ def share_out(node: Node, unit: Found, absorbed: dict[Node, Found]) -> Shares:
         x for x in everyone if effects.yields_tensors(x) and x is not (follower and follower.node)
     ]
     return Shares(True, tuple(others[1:]), 1, follower)
+
+
+def _is_next_residual(node: Node, readers: tuple[Node, ...], found: dict[Node, Found]) -> bool:
+    """True if there is one reader, a unit, which adds the result as it is."""
+    later = found.get(readers[0])
+    return (
+        later is not None
+        and len(readers) == len(later.convolutions) == later.enlarges == 1
+        and later.call.residual in names_of(node)
+        and later.call.sample_scale is None
+        and _is_near(node, readers[0])
+    )
 
 
 def _is_near(node: Node, reader: Node, tensors: tuple[Node, ...] = ()) -> bool:

@@ -1,0 +1,51 @@
+"""An fp32 residual in two halves loses nothing, but for the last bit of a tie."""
+
+import torch
+
+import cudnnfuse
+from cudnnfuse._api.convolved import convolve_and_normalize
+from cudnnfuse._ops import IDENTITY, Norm
+from cudnnfuse._ops.unit.halves import Carried, Halves
+from cudnnfuse._ops.unit.passes import Operands, Unit
+from cudnnfuse._ops.unit.problem import POINTWISE, Branch
+
+TIE_ROUNDED_DOWN = 0x3F80_8000
+EDGES = [0, 1, 0x8000 - 1, 0x3F81_8000, 0x3F80_8001, 0x3FFF_FFFF, 0x7F7F_FFFF, 0x7F80_0000]
+NANS = [0x7F80_0001, 0x7FC0_0000, 0x7FFF_FFFF]
+
+
+def every_kind_of_value():
+    bits = torch.randint(2**31, (2, 9, 7, 16), generator=torch.Generator().manual_seed(0))
+    chosen = torch.tensor([TIE_ROUNDED_DOWN, *EDGES, *NANS])
+    bits[:, 0, 0, : len(chosen)] = chosen
+    bits[1] -= 2**31  # the sign
+    return bits.int().view(torch.float32).movedim(-1, 1)
+
+
+def assert_holds(halves, values):
+    is_lossy = values.view(torch.int32) & 0x1_FFFF == TIE_ROUNDED_DOWN & 0x1_FFFF
+    expected = torch.where(is_lossy, values.nextafter(torch.zeros(())), values)
+    exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
+    torch.testing.assert_close(halves.rounded.cpu(), values.bfloat16(), **exactly)
+    torch.testing.assert_close(halves.joined().cpu(), expected, **exactly)
+
+
+def test_in_torch():
+    values = every_kind_of_value()
+    assert_holds(Halves.of(values), values)
+
+
+def test_through_two_units_that_add_nothing(kernels, guards):
+    values, device = every_kind_of_value(), kernels.device
+    zeros = torch.zeros_like(values, dtype=torch.bfloat16, device=device)
+    branch = Branch(zeros, zeros.new_zeros(16, 16, 1, 1), None, Norm("given"))
+    window = POINTWISE._replace(filters=16)
+    unit = Unit(window, torch.bfloat16, IDENTITY, is_widened=True, second="wide", carries=True)
+    residual = values.to(device)
+    with cudnnfuse.record() as plans:
+        for _ in range(2):
+            _, residual = convolve_and_normalize(unit, Operands((branch,), residual))
+            assert isinstance(residual, Carried)
+            assert_holds(residual.halves, values)
+    kernels.assert_ran(plans)
+    assert [plan._problem.residual for plan in plans] == ["wide", "halves"]
