@@ -22,7 +22,7 @@ enum Extras {
   kSampleScale = 16,
   kWideResult = 32,
   kSecondScale = 64,  // backward's narrow result is multiplied by what stands for the norm's bias
-  kRemainder = 128,    // the residual is fp32 in halves: see `Halves`
+  kRemainder = 128,   // the residual is fp32 in halves: see `Halves`
   kHalvedResult = 256,
 };
 

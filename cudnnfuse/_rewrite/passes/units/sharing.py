@@ -68,13 +68,13 @@ def share_out(node: Node, found: dict[Node, Found], absorbed: dict[Node, Found])
 
 
 def _is_next_residual(node: Node, readers: tuple[Node, ...], found: dict[Node, Found]) -> bool:
-    """True if there is one reader, a unit, which adds the result as it is."""
+    """True if there is one reader, a frozen unit, which adds the result as it is."""
     later = found.get(readers[0])
     return (
         later is not None
+        and later.is_frozen
         and len(readers) == len(later.convolutions) == later.enlarges == 1
         and later.call.residual in names_of(node)
-        and later.call.sample_scale is None
         and _is_near(node, readers[0])
     )
 
