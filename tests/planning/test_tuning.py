@@ -24,6 +24,9 @@ def test_sampled_operands_fit_the_problem(problem):
     state = torch.get_rng_state()
     leaves = [leaf for leaf in tree_leaves(sample_operands(problem)) if torch.is_tensor(leaf)]
     data = [leaf for leaf in leaves if leaf.shape in (problem.shape, problem.output_shape)]
+    if problem.op == "lateral":  # each gradient has a width of its own
+        assert [leaf.dtype for leaf in data] == list(map(problem.dtype_of, problem.gradients))
+        data = [leaf.to(problem.dtype) for leaf in data]
     assert placed(problem, *data) == problem
     assert all(result.isfinite().all() for result in right_results(problem))
     assert torch.equal(torch.get_rng_state(), state)
