@@ -24,9 +24,10 @@ class Gradients:
         vectors: dict[int, Any] = {at: x for at, x in enumerate(grads) if _can_be_joined(x)}
         vectors = vectors if len(vectors) >= FEW else {}
         joined = torch.cat(list(vectors.values())) if vectors else None
-        self.in_graph = [*(None if at in vectors else x for at, x in enumerate(grads)), joined]
+        self.in_graph = [*grads, joined]  # the vectors too: autograd may be late to let them go
         self._places, self._sizes = list(vectors), list(map(len, vectors.values()))
-        self._copy = Copier(self.in_graph, [*leaves, joined], {})
+        copied = [None if at in vectors else x for at, x in enumerate(self.in_graph)]
+        self._copy = Copier(copied, [*leaves, joined], {})
 
     def __call__(self) -> list[Tensor | None]:
         *grads, joined = self._copy()

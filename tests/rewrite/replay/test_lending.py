@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
-from cudnnfuse._rewrite.replay import lending
+from cudnnfuse._rewrite.replay import lending, slot
 
 from ..twins import CHANNELS
 from .loops import STEPS, WARM, always, batch, compare_loop, gradients, loss_of, network, plain_step
@@ -100,6 +100,19 @@ def test_memory_that_backward_keeps_is_noticed(launches, monkeypatch):
 
     monkeypatch.setattr(lending.SavedTensors, "_unpack", unpack)
     assert compare_loop(network("cuda"), plain_step, launches)[4:6] == [1, 2]
+
+
+@pytest.mark.gpu
+def test_gradients_that_outlive_their_backward_spoil_no_capture(launches, monkeypatch):
+    kept, differentiate = [], slot.differentiate
+
+    def keeping(*arguments):
+        kept.append(differentiate(*arguments))
+        return kept[-1]
+
+    monkeypatch.setattr(slot, "differentiate", keeping)
+    assert compare_loop(network("cuda"), plain_step, launches) == [0] * 4 + [2] * 6
+    assert kept
 
 
 @pytest.mark.gpu
