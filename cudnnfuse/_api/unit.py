@@ -84,28 +84,34 @@ def _as_gram_unit(
     input, residual = inputs
     if len(norms) != 1 + (convs[1] is not None) or routing.route(*inputs) != "plans":
         return None
-    branches, windows = [], []
+    windows, shapes, channels = [], [], []
     for conv, images, norm in zip(convs, inputs, norms, strict=False):
         window = window_of(conv) if images.dim() == 4 else None
         if window is None or not is_pointwise(window) or conv.bias is not None:
             return None
         if norm.source != "batch" or norm.group is not None or not is_channels_last(images):
             return None
-        branches.append(Branch(subsampled(window.stride, images), conv.weight, None, norm))
         windows.append(window)
-    kind, filters, first = input.device.type, windows[0].filters, branches[0].input
+        shapes.append(window.output_shape(tuple(images.shape)))
+        channels.append(images.shape[1])
+    kind, (batch, filters, *sides) = input.device.type, shapes[0]
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
-    rows, channels = len(first) * math.prod(first.shape[2:]), [x.input.shape[1] for x in branches]
     is_taken = (
         dtype in ELEMENTS
         and filters % CHUNK == 0
         and windows[0] == windows[-1]._replace(stride=(1, 1))  # only a shortcut's stride pays
-        and len({(len(x.input), x.input.shape[2:]) for x in branches}) == 1
+        and shapes[0] == shapes[-1]
         and rules.can_run_gram(activation, residual is not None)
-        and rules.gram_pays(input.device, rows, channels, filters)
+        and rules.gram_pays(input.device, batch * math.prod(sides), channels, filters)
     )
-    operands = Operands(tuple(branches), residual if len(branches) == 1 else None)
-    return (Unit(windows[0], dtype, activation), operands) if is_taken else None
+    if not is_taken:
+        return None
+    branches = tuple(
+        Branch(subsampled(window.stride, images), conv.weight, None, norm)
+        for window, conv, images, norm in zip(windows, convs, inputs, norms, strict=False)
+    )
+    operands = Operands(branches, residual if len(branches) == 1 else None)
+    return Unit(windows[0], dtype, activation), operands
 
 
 def _check_convolution(name: str, conv: object) -> None:
