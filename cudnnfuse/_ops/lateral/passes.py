@@ -7,7 +7,6 @@ from torch import Tensor
 from ..._planning import prepare_if_allowed
 from ..matrix.images import aligned_dense
 from ..op import Tensors
-from ..unit.frozen import FrozenBackward
 from ..unit.passes import UnitOp, width_of
 from ..unit.problem import Width
 from . import reference
@@ -34,8 +33,6 @@ class LateralOp(UnitOp):
         return LateralBackward(*data, gradients=widths, coarser=coarser), present
 
     def _completed(self, split: Tensors, saved: Tensors, is_planned: bool) -> Tensors:
-        (total, coarser, bias), operands = split, self._checked(saved)[3:5]
-        needs = self.needs[4] and not self.has_tap, self.needs[5], False
-        find = FrozenBackward(self.problem, self.settings, is_planned)
-        input, weight, *_ = find.of_branch(0, total, operands, needs, self.late_bytes[0])
-        return coarser, None, total, None, input, weight, None, bias
+        (total, coarser, bias), branch = split, self._checked(saved)[3:]
+        grads = self._through_convolutions(coarser, total, [branch], is_planned, finds_bias=False)
+        return *grads[:-1], bias

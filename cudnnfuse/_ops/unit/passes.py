@@ -224,7 +224,12 @@ class UnitOp(Op):
         return [each if needs else None for each, needs in zip(results, self.needs, strict=True)]
 
     def _through_convolutions(
-        self, gated: Any, scaled: Any, branches: list[Tensors], is_planned: bool
+        self,
+        gated: Any,
+        scaled: Any,
+        branches: list[Tensors],
+        is_planned: bool,
+        finds_bias: bool = True,
     ) -> Tensors:
         """With a projection, `gated` has been scaled for that."""
         find, needs = FrozenBackward(self.problem, self.settings, is_planned), list(self.needs)
@@ -233,7 +238,7 @@ class UnitOp(Op):
         results = [gated if needs[0] else None, None, grads[0], None]
         for at, saved in enumerate(branches):
             input, weight, _, bias = needs[4 + 4 * at : 8 + 4 * at]
-            own = input, weight, bias
+            own = input, weight, bias and finds_bias
             results += find.of_branch(at, grads[at], saved[:2], own, self.late_bytes[at])
         return results
 
