@@ -18,11 +18,6 @@ struct TwoByTwo {
   Lanes pixels[4];
 };
 
-template <class Lanes, class Term>
-DEVICE void add(Lanes& sum, const Term& term) {
-  UNROLL for (int lane = 0; lane < sizeof(Lanes) / sizeof(float); ++lane) sum[lane] += term[lane];
-}
-
 template <class W, class CoarserElement, class... GradElements>
 MAP_KERNEL split_gradient(const Tiling t, const LateralOperands p) {
   using Lanes = typename W::Lanes;
@@ -33,7 +28,8 @@ MAP_KERNEL split_gradient(const Tiling t, const LateralOperands p) {
     TwoByTwo<Lanes> totals{};
     UNROLL for (int i = 0; i < 4; ++i) {
       int index = 0;
-      (add(totals.pixels[i], Level<GradElements>::load(w, p.grads[index++], pixel(row, i))), ...);
+      (add_lanes(totals.pixels[i], Level<GradElements>::load(w, p.grads[index++], pixel(row, i))),
+       ...);
     }
     return totals;
   };
@@ -41,10 +37,10 @@ MAP_KERNEL split_gradient(const Tiling t, const LateralOperands p) {
     Lanes share{};
     UNROLL for (int i = 0; i < 4; ++i) {
       if (p.total.first) Level<typename W::Element>::store(w, p.total, pixel(row, i), totals.pixels[i]);
-      add(share, totals.pixels[i]);
+      add_lanes(share, totals.pixels[i]);
     }
     Level<CoarserElement>::store(w, p.coarser, row, share);
-    add(bias[0], share);
+    add_lanes(bias[0], share);
   });
   w.publish(bias, p.partials);
 }

@@ -10,6 +10,11 @@ struct LevelsOperands {
   u32 width;  // of the written tensor
 };
 
+template <class Lanes, class Term>
+DEVICE void add_lanes(Lanes& sum, const Term& term) {
+  UNROLL for (int lane = 0; lane < sizeof(Lanes) / sizeof(float); ++lane) sum[lane] += term[lane];
+}
+
 template <class Element_, u32 kDown_ = 1, u32 kAcross_ = 1>
 struct Level {
   using Element = Element_;
@@ -36,8 +41,7 @@ struct Level {
   // Adds its value at a pixel of the result.
   template <class W>
   static DEVICE void add(const W& w, Rows rows, u32 y, u32 x, u32 width, typename W::Lanes& total) {
-    const Vec<W> values = load(w, rows, y / kDown * (width / kAcross) + x / kAcross);
-    UNROLL for (int lane = 0; lane < W::kLanes; ++lane) total[lane] += values[lane];
+    add_lanes(total, load(w, rows, y / kDown * (width / kAcross) + x / kAcross));
   }
 };
 
