@@ -5,7 +5,8 @@ a missing one steps aside. List a new name in `NEEDS`, and read it only in a fun
 """
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -23,14 +24,15 @@ __all__ = [
     "LACKS",
     "NEEDS",
     "BatchNorm",
-    "abandon_capture",
     "add_to_each",
     "allocate_bytes",
+    "allocating_from",
     "check_input_rank",
     "copy_each",
     "current_device",
     "current_stream",
     "direct_apply",
+    "disown",
     "empty_on_gpu",
     "free_bytes",
     "group_named",
@@ -48,7 +50,9 @@ __all__ = [
     "is_plain_backward",
     "is_plain_tensor",
     "is_transforming",
+    "is_view",
     "keeps_graph",
+    "kernel_settings",
     "materialised",
     "missing",
     "scale_each",
@@ -58,6 +62,8 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
     "version_of",
+    "will_reach",
+    "wrap_device_wide_calls",
 ]
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -69,7 +75,14 @@ _ON_GPU = (
     "_C._cuda_cudaCachingAllocator_raw_delete",
     "_C._dynamo.guards._empty_strided_cuda",
 )
-_IN_CAPTURE = ("_C._cuda_endAllocateToPool", "_C._cuda_releasePool")
+_IN_CAPTURE = (
+    "_C._cuda_beginAllocateCurrentStreamToPool",
+    "_C._cuda_emptyCache",
+    "_C._cuda_endAllocateToPool",
+    "_C._cuda_synchronize",
+    "_C._free_And_Remove_DeleterFn",
+    "_C._has_Standard_Deleter",
+)
 _HAS_CUDA, _HAS_GROUPS = torch.backends.cuda.is_built(), torch.distributed.is_available()
 
 NEEDS = {
@@ -96,14 +109,52 @@ NEEDS = {
     "replay": (
         "_C._autograd._get_current_graph_task_keep_graph",
         "_C._construct_storage_from_data_pointer",
+        "_C._will_engine_execute_node",
         "Tensor._backward_hooks",
+        "Tensor._is_view",
         "Tensor._post_accumulate_grad_hooks",
         "Tensor._version",
         "autograd._is_checkpoint_valid",
+        "utils._pytree.tree_leaves",
+        "utils._pytree.tree_map_only",
         *(_IN_CAPTURE if _HAS_CUDA else ()),
     ),
 }
 """The paths below `torch` that each feature cannot do without."""
+
+_DEVICE_WIDE_CALLS = (
+    "_accelerator_emptyCache",
+    "_accelerator_synchronizeDevice",
+    "_cuda_clearCublasWorkspaces",
+    "_cuda_emptyCache",
+    "_cuda_synchronize",
+)
+
+# A torch that lacks one of these getters lacks the setting too. A test looks for new ones.
+KERNEL_SETTINGS = (
+    "_C._cuda_get_cudnn_benchmark_limit",
+    "_C._get_blas_preferred_backend",
+    "_C._get_cublas_allow_bf16_reduced_precision_reduction",
+    "_C._get_cublas_allow_fp16_accumulation",
+    "_C._get_cublas_allow_fp16_reduced_precision_reduction",
+    "_C._get_cublaslt_prefer_grouped_gemm",
+    "_C._get_cudnn_benchmark",
+    "_C._get_cudnn_depthwise_kernel",
+    "_C._get_cudnn_deterministic",
+    "_C._get_cudnn_enabled",
+    "_C._get_cudnn_sdp_enabled",
+    "_C._get_deterministic_algorithms",
+    "_C._get_deterministic_algorithms_warn_only",
+    "_C._get_deterministic_fill_uninitialized_memory",
+    "_C._get_fa3_sdp_enabled",
+    "_C._get_flash_sdp_enabled",
+    "_C._get_math_sdp_allow_fp16_bf16_reduction",
+    "_C._get_math_sdp_enabled",
+    "_C._get_mem_efficient_sdp_enabled",
+    "_C._get_overrideable_sdp_enabled",
+    "_C._get_sm_carveout_experimental",
+    "nn.attention.current_flash_attention_impl",
+)
 
 _warned: set[str] = set()
 
@@ -165,19 +216,63 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 keeps_graph: Callable[[], bool] = _bare("_C._autograd._get_current_graph_task_keep_graph")
 is_plain_backward: Callable[[], bool] = _bare("autograd._is_checkpoint_valid")
 
-# For `explain`, warm-up and tuning. No model's step needs them.
+# For captures, `explain`, warm-up and tuning. No eager call needs them.
 tree_leaves: Callable[[Any], list[Any]] = _bare("utils._pytree.tree_leaves")
 tree_map_only: Callable[..., Any] = _bare("utils._pytree.tree_map_only")
+
+
+_KERNEL_SETTING_READERS = [_bare(path) for path in KERNEL_SETTINGS if not missing([path])]
+_attention_order: Callable[[], list[int]] = getattr(torch._C, "_get_sdp_priority_order", list)
 
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def abandon_capture(device: int, pool: Any) -> None:
-    """Tell the allocator that a capture into this pool has failed."""
-    torch._C._cuda_endAllocateToPool(device, pool)
-    torch._C._cuda_releasePool(device, pool)
+def will_reach(node: Any) -> bool:
+    """True if the running backward needs the gradient that goes to this node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # torch's answer for a leaf that `autograd.grad` was asked about
+        return True
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+@contextmanager
+def allocating_from(device: int, pool: Any) -> Iterator[None]:
+    """The current stream allocates from this private pool, which is never released afterwards."""
+    torch._C._cuda_beginAllocateCurrentStreamToPool(device, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device, pool)
+
+
+def disown(storage: torch.UntypedStorage) -> None:
+    """Free the storage's memory, if it owns any, and leave its tensors pointing there."""
+    if torch._C._has_Standard_Deleter(storage._cdata):
+        torch._C._free_And_Remove_DeleterFn(storage._cdata)
+
+
+def wrap_device_wide_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replace the bindings that synchronise a GPU or free cached memory. torch looks them up at
+    each call, so this also reaches a program that has imported the public functions by name."""
+    for name in _DEVICE_WIDE_CALLS:
+        if hasattr(torch._C, name):
+            setattr(torch._C, name, wrap(getattr(torch._C, name)))
+
+
+def kernel_settings() -> tuple[object, ...]:
+    """Every global setting with which torch chooses a GPU kernel."""
+    precisions = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return (
+        *[read() for read in _KERNEL_SETTING_READERS],
+        *[each.fp32_precision for each in precisions],
+        *_attention_order(),
+    )
 
 
 def is_inside_backward() -> bool:
@@ -277,6 +372,9 @@ def _always(answer: object) -> Callable[..., Any]:
 
 if missing(["compiler._is_exporting_flag"]):  # by then the public function tells the two apart
     is_exporting = torch.compiler.is_exporting
+
+if missing(["autograd._is_checkpoint_valid", "_C._will_engine_execute_node"]):
+    is_plain_backward = _always(True)  # an eager op then computes every gradient, as is safe
 
 if LACKS["plans"]:
     step_aside(LACKS["plans"], "everything runs unfused, on torch's own operations")

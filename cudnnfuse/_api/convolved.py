@@ -103,7 +103,9 @@ def _planned(unit: Unit, operands: Operands, halves: Halves | None) -> tuple[Uni
     scale = None if scale is None else scale.float().flatten().contiguous()
     operands = Operands(branches, operands.residual, scale, operands.tap, follower)
     op = (LateralOp if unit.enlarges > 1 else UnitOp)(unit, operands, current_settings(), halves)
-    return (op, operands.flat()) if _is_warm(op) else None
+    # The unit only reads the follower's weight. As an operand, that weight would make autograd run
+    # the unit's backward whenever its own gradient is asked for.
+    return (op, operands._replace(follower=None).flat()) if _is_warm(op) else None
 
 
 def _is_warm(op: UnitOp | StemOp) -> bool:
@@ -193,7 +195,8 @@ def convolve(
     source: Source,
 ) -> Tensor:
     """`torch.conv2d`. See `ConvolutionOp`, which costs the host more than torch's own node."""
-    if plans_bias or source.tensor is not None or Aside.of(input):
+    is_cached = input.requires_grad and input.is_leaf  # autocast shares its cast among readers
+    if plans_bias or source.tensor is not None or (Aside.of(input) and not is_cached):
         return _convolve(input, weight, bias, window, plans_bias, source)
     return window.convolve(input, weight, bias)
 

@@ -1,13 +1,14 @@
 """The one autograd Function."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._ops.op import Op, Tensors
-from .._torch_private import direct_apply, is_plain_tensor, materialised
+from .._torch_private import direct_apply, is_plain_tensor, materialised, tree_leaves
+from . import history
 
 
 class Passes(NamedTuple):
@@ -24,6 +25,12 @@ def run(op: Op, operands: Tensors, passes: Passes | None = None) -> tuple[Tensor
     return outputs
 
 
+def held_by_ops(nodes: Iterable[Any]) -> list[Any]:
+    """What the fused ops among these nodes keep besides their saved tensors, such as a norm."""
+    ops = [node.call[0] for node in nodes if node.name() == "FusedOpBackward"]
+    return tree_leaves([vars(op) for op in ops])
+
+
 class FusedOp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Op, Passes | None], *operands: Tensor | None) -> Any:
@@ -38,6 +45,8 @@ class FusedOp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         (op, backward), saved = ctx.call, ctx.saved_tensors
+        if op.can_skip_gradients and (unasked := history.unasked_inputs(ctx)):
+            op = op.without_gradients({at - 1 for at in unasked})
         if not all(map(is_plain_tensor, grads)):
             grads = tuple(map(materialised, op.completed(grads, saved)))
             if not grads:

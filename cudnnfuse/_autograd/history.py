@@ -5,10 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
+from .._torch_private import is_plain_backward, will_reach
+
 
 def nodes_behind(tensors: Iterable[Tensor]) -> set[Any]:
+    return nodes_from(tensor.grad_fn for tensor in tensors)
+
+
+def nodes_from(roots: Iterable[Any]) -> set[Any]:
     nodes: set[Any] = set()
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    pending = list(roots)
     while pending:
         node = pending.pop()
         if node is not None and node not in nodes:
@@ -21,6 +27,18 @@ def saves_tensors(node: Any) -> bool:
     return any(name.startswith("_raw_saved") for name in vars(type(node))) or bool(
         getattr(node, "_raw_saved_tensors", ())
     )
+
+
+def unasked_inputs(ctx: Any) -> list[int]:
+    """The positions of a Function's inputs that need a gradient, but not in the running backward.
+
+    `needs_input_grad` is fixed in forward, so it ignores `backward(inputs=...)`.
+    """
+    if is_plain_backward():
+        return []
+    places = [at for at, needs in enumerate(ctx.needs_input_grad) if needs]
+    parents = [parent for parent, _ in ctx.next_functions if parent is not None]
+    return [at for at, parent in zip(places, parents, strict=True) if not will_reach(parent)]
 
 
 def leaves_of(nodes: Iterable[Any]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Torch's convolution with a backward of our own, which the units share."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ MAX_LATE_BYTES, MAX_LATE_BYTES_IF_FROZEN = 48 << 20, 256 << 20
 
 def late_bytes(window: Window, weight: Tensor, bias: Tensor | None, is_frozen: bool = False) -> int:
     """A convolution in groups is limited by memory, as its neighbours are, and gains nothing."""
+    if not torch.backends.cudnn.enabled:  # torch then uses cuBLAS, with a workspace for each stream
+        return 0
     most = MAX_LATE_BYTES_IF_FROZEN if is_frozen else MAX_LATE_BYTES
     return most if window.groups == 1 and may_be_late(weight, bias) else 0
 
@@ -87,6 +90,8 @@ class ConvolutionOp(Op):
     Given a tap, it leaves its input's gradient to that unit. Given a slice, it saves that.
     """
 
+    can_skip_gradients = True
+
     def __init__(
         self, window: Window, operands: Tensors, plans_bias: bool, settings: Settings
     ) -> None:
@@ -105,6 +110,12 @@ class ConvolutionOp(Op):
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         return operands[4 if self.find.has_gaps else 0], operands[1]
+
+    def without_gradients(self, operands: Set[int]) -> Op:
+        op = copy.copy(self)
+        needs = [each and at not in operands for at, each in enumerate(self.find.needs)]
+        op.find = self.find._replace(needs=needs)
+        return op
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         return self.find.planned(grads[0], *saved)

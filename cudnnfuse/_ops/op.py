@@ -1,7 +1,7 @@
 """What `_autograd` needs of an op."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +16,8 @@ Tensors = Sequence[Any]
 class Op(ABC):
     """One call of an op: everything but the operands that autograd tracks."""
 
+    can_skip_gradients = False  # true if it overrides `without_gradients`
+
     @abstractmethod
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
         """Run the plans, and return new tensors."""
@@ -27,6 +29,10 @@ class Op(ABC):
     @abstractmethod
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         """What backward needs. A program may overwrite whatever stock torch would not save."""
+
+    def without_gradients(self, operands: Set[int]) -> "Op":
+        """The op for a backward that has no use for the gradients of these operands."""
+        return self
 
     def completed(self, grads: Tensors, saved: Tensors) -> Sequence[Tensor]:
         """The gradients to run on, where some are None. Empty if there is nothing to do."""
@@ -44,6 +50,18 @@ class Op(ABC):
     def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
         """One for each operand, from either backward's results."""
         return results
+
+
+def snapshot(parameter: Tensor | None) -> Tensor | None:
+    """What to save of a parameter that only some of an op's gradients depend on.
+
+    Autograd refuses a node's whole backward if any saved tensor has changed. Stock has a node for
+    each layer, so there an optimiser may step one layer before another's gradients are asked for.
+    """
+    if parameter is None or not (parameter.is_leaf and parameter.requires_grad):
+        return parameter
+    with torch.enable_grad():  # a second derivative reaches the parameter through its copy
+        return parameter.clone()
 
 
 class PureOp(Protocol):

@@ -13,7 +13,7 @@ from . import tuned
 from .backends import build, remember
 from .cache import CacheInfo, LruCache
 from .problem import Choice, Problem
-from .report import PlanInfo, recordings
+from .report import PlanInfo, note, recordings
 from .settings import Settings
 
 MAX_PLANS = 4096
@@ -49,8 +49,8 @@ class CachedPlan(Generic[Run]):
             remember(refusal, self._problem, choice.backend, self._options_for(choice))
             self._settle(self._choice_after(choice, refusal))
             return self._run(*operands, **options)
-        for recording in recordings.open:
-            recording.append(info)
+        if recordings.open:
+            note([info])
         return result
 
     run: Run = _run  # type: ignore[assignment]

@@ -1,6 +1,7 @@
 """What users can learn about the plans that serve their calls."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ class PlanInfo:
 
 
 recordings: Scopes[list[PlanInfo]] = Scopes()
+_captures: Scopes[tuple[list[PlanInfo], Callable[[], bool]]] = Scopes()
 
 
 def record() -> AbstractContextManager[list[PlanInfo]]:
@@ -31,6 +33,16 @@ def record() -> AbstractContextManager[list[PlanInfo]]:
     return recordings.holding([])
 
 
-def diverted() -> AbstractContextManager[list[PlanInfo]]:
-    """Collect the block's plans in place of every open `record`, since a capture runs none."""
-    return recordings.holding_alone([])
+def note(plans: Sequence[PlanInfo]) -> None:
+    """These plans have run. Callers skip this while no recording is open."""
+    captures = [own for own, is_captured in _captures.open if is_captured()]
+    for recording in captures or recordings.open:
+        recording += plans
+
+
+@contextmanager
+def diverted(is_captured: Callable[[], bool]) -> Iterator[list[PlanInfo]]:
+    """Collect the plans that are captured, which do not run, in place of every open `record`."""
+    plans: list[PlanInfo] = []
+    with _captures.holding((plans, is_captured)), record():  # the latter makes callers `note`
+        yield plans

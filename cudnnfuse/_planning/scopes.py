@@ -22,13 +22,3 @@ class Scopes(Generic[T]):
         finally:
             with self._lock:
                 self.open = tuple(other for other in self.open if other is not value)
-
-    @contextmanager
-    def holding_alone(self, value: T) -> Iterator[T]:
-        """Other threads' blocks wait to begin or end."""
-        with self._lock:
-            others, self.open = self.open, (value,)
-            try:
-                yield value
-            finally:
-                self.open = others

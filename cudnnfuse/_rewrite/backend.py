@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from .._torch_private import LACKS, BatchNorm, has_saved_tensor_hooks, step_aside
 from . import dynamo, replay
@@ -37,9 +37,7 @@ class Options(NamedTuple):
     replay: bool | None = None
 
     def replayers(self) -> Replayers | None:
-        """Whoever turns grouped casts off wants to differentiate the model part by part."""
-        wanted = self.group_casts if self.replay is None else self.replay
-        if not (replay.is_allowed() and wanted):
+        if not replay.is_allowed() or self.replay is False:
             return None
         if LACKS["replay"]:
             step_aside(LACKS["replay"], "nothing is replayed as a CUDA graph")
@@ -140,8 +138,8 @@ def finish(
             each.recompile()
         settings = mode, inductor_options or {}
         function = dynamo.compile_with_inductor(module, example_inputs, *settings)
-        if replayers and not any(map(dynamo.is_wrapped_number, module.graph.nodes)):
-            function = replayers.wrap(function, module.graph)
+        if replayers:
+            function = _replayed_whole(function, module.graph, replayers)
     else:
         function = _eager(modules, options, replayers)
 
@@ -153,6 +151,17 @@ def finish(
         return function(*inputs)
 
     return run
+
+
+def _replayed_whole(
+    function: Callable[..., Any], graph: Graph, replayers: Replayers
+) -> Callable[..., Any]:
+    """Inductor's code cannot be cut, so all of its graph must be fit for a capture."""
+    if replay.uncapturable_nodes(graph) or any(map(dynamo.is_wrapped_number, graph.nodes)):
+        return function
+    return replayers.wrap(
+        replay.outside_graphs(function) if replay.has_draws(graph) else function, graph
+    )
 
 
 def _eager(
@@ -184,8 +193,8 @@ def _run_passes(module: GraphModule, options: Options, may_be_replayed: bool) ->
     takes_convolutions = not dynamo.checkpoint_context_fn(module)
     if takes_convolutions:
         biases.fold_biases(graph)
-    if options.group_casts:
-        casts.group_casts(graph, replay.ends_piece, may_be_replayed)
+    if options.group_casts and may_be_replayed:
+        casts.group_casts(graph, replay.ends_piece)
     blocks.fuse_blocks(graph)
     if takes_convolutions:
         stems.take_stems(graph)

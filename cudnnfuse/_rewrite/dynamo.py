@@ -17,10 +17,11 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 
 from .._torch_private import has_saved_tensor_hooks
 
-__all__ = ["CompiledModule", "at_trace_time", "is_fx_symbolic_tracing"]
+__all__ = ["CompiledModule", "DispatchMode", "at_trace_time", "is_fx_symbolic_tracing"]
 
 CALL_OVERRIDE = "_compiled_call_impl"
 

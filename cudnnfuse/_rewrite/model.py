@@ -39,11 +39,9 @@ def fuse(
 
     Args:
         inductor: have Inductor compile the rest of the graph, as `torch.compile` would.
-        group_casts: under autocast, cast several convolutions' weights at once. Asking autograd for
-            one's gradient then runs the backward of them all, so turn it off to differentiate a
-            model part by part.
-        replay: run steady calls as CUDA graphs. None does where the host is the limit, unless
-            `group_casts` is off; True does wherever it is safe; False never does.
+        group_casts: under autocast, have a CUDA graph cast several convolutions' weights at once.
+        replay: run steady calls as CUDA graphs. None does where the host is the limit, True does
+            wherever it is safe, and False never does.
     """
     options = Options(inductor, group_casts, replay)
     for name, value in options._asdict().items():

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 MAX_PENDING = 4
 
-_open: list["Aside"] = []  # torch allows one capture at a time
+_open: list["Aside"] = []  # there is one capture at a time
 
 
 class _Pending(NamedTuple):
@@ -27,7 +27,7 @@ class _Pending(NamedTuple):
 class Aside:
     def __init__(self, device: torch.device, stream: torch.cuda.Stream) -> None:
         self._device, self._side, self._main = device, stream, torch.cuda.current_stream(device)
-        self._start = self.now()
+        self._start: Any = None
         self._pending: deque[_Pending] = deque()
         self._early: list[object] = []
 
@@ -39,6 +39,15 @@ class Aside:
             if is_near and torch.cuda.current_stream(each._device) == each._main:
                 return each
         return None
+
+    def begin(self) -> None:
+        """Call this first in each graph of a capture."""
+        self._start = self.now()
+
+    def join(self) -> None:
+        """Call this last in each graph, since a capture cannot end while its streams are forked."""
+        while self._pending:
+            self._await_oldest()
 
     def now(self) -> Any:
         return self._main.record_event()
@@ -72,15 +81,13 @@ class Aside:
 
 
 @contextmanager
-def opened(device: torch.device, stream: torch.cuda.Stream) -> Iterator[None]:
-    """Within a capture on the current stream."""
+def opened(device: torch.device, stream: torch.cuda.Stream) -> Iterator[Aside]:
+    """Around a capture on the current stream."""
     _open.append(aside := Aside(device, stream))
     try:
-        yield
+        yield aside
     finally:
         _open.pop()
-        while aside._pending:
-            aside._await_oldest()
 
 
 def may_be_late(*parameters: Tensor | None) -> bool:

@@ -11,6 +11,8 @@ _ports: Any = WeakIdKeyDictionary()
 class Port(Protocol):
     """Each target is laid out as the result."""
 
+    tensors: tuple[Tensor, ...]  # those that the port keeps
+
     def copy_out(self, target: Tensor, result: Tensor) -> None: ...
 
     def copy_in(self, target: Tensor, grad: Tensor) -> None: ...

@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import cudnnfuse
 
-from .test_casts import Stack, cast_groups
 from .twins import CHANNELS, Net, assert_close, assert_ran_on, assert_same_state, patterns, sample
 
 RANKS = 2
@@ -77,12 +76,6 @@ def check_ddp(rank, device, wrap):
         assert_same_state(net, stock)
 
 
-def check_casts_stay_apart(device):
-    with torch.autocast(device, torch.bfloat16):
-        output = cudnnfuse.fuse(Stack().to(device))(sample(device=device))
-    assert cast_groups(output) == []
-
-
 def with_the_api(n, x):
     y = cudnnfuse.apply_bn(n.a, x)
     return cudnnfuse.apply_bn(n.b, n.conv(y), residual=y, residual_bn=n.c)
@@ -122,7 +115,6 @@ def run_rank(rank, device, store):
     check_ddp(
         rank, device, lambda net: torch.compile(DistributedDataParallel(net), backend="cudnnfuse")
     )
-    check_casts_stay_apart(device)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -19,6 +19,7 @@ class BiasPort(Op):
         self._settings = settings
         self._bias = bias.detach().clone()  # the graph may go on to change it
         self._bias_grad = torch.empty_like(self._bias)
+        self.tensors: tuple[Tensor, ...] = self._bias, self._bias_grad
 
     def copy_out(self, target: Tensor, result: Tensor) -> None:
         passes.add(result, self._bias, self._settings, target)

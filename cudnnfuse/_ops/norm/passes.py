@@ -19,7 +19,7 @@ from .. import running
 from ..epilogue import Activation, Epilogue, Window
 from ..layout import check_operand, fitted, fitted_vector, is_channels_last, placed, readable
 from ..memo import Memo
-from ..op import Op, Tensors
+from ..op import Op, Tensors, snapshot
 from ..operands import Norm
 from ..stats.passes import run_moments
 from . import collectives, reference
@@ -198,7 +198,7 @@ class NormOp(Op):
             ):
                 # Torch saves nothing of a norm that needs no gradient.
                 saved[at], weight = saved[at].clone(), None if weight is None else weight.clone()
-            saved.append(weight)
+            saved.append(weight if len(self.norms) == 1 else snapshot(weight))
         if self.is_synchronised:
             saved += results[-self._shared_norms :]
         return saved

@@ -5,7 +5,8 @@ output back through the unit's *tap*, an output with no data, and the unit's bac
 adds and gates in one kernel.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from ..gram import reference as gram_reference
 from ..gram.problem import GramForward
 from ..layout import check_operand, fitted_vector
 from ..matrix.images import aligned_dense, as_images, every, in_chunks
-from ..op import Op, Tensors
+from ..op import Op, Tensors, snapshot
 from ..operands import VECTOR_NAMES, Norm
 from . import reference
 from .frozen import FrozenBackward
@@ -89,6 +90,8 @@ class UnitOp(Op):
             if self.is_frozen
         ]
         self.has_tap = operands.tap is not None
+        self._follower = operands.follower
+        self.can_skip_gradients, self._skipped = self.is_frozen, frozenset[int]()
         self.follower_shape = None if operands.follower is None else operands.follower.shape
         first, *others = (branch.input for branch in operands.branches)
         data = tuple(first.shape), unit.dtype, first.device
@@ -161,14 +164,23 @@ class UnitOp(Op):
     def saved(self, operands: Tensors, results: Tensors) -> Tensors:
         """The mask, the samples' scale and the follower's weight. Then for each branch the input,
         the weight, the norm's weight, and the reserve or the frozen norms' scales."""
-        saved = [results[2], operands[1], operands[3]]
+        saved = [results[2], operands[1], snapshot(self._follower)]
+        self._follower = None  # autograd keeps the op, and must be able to free the weight
+        is_alone = len(self.norms) == 1
         if self.is_frozen:
             for at in range(4, len(operands), 4):
                 input = operands[at] if self.needs[at + 1] else None
-                saved += input, operands[at + 1] if self.needs[at] else None, None, results[3]
+                weight = operands[at + 1] if self.needs[at] else None
+                saved += input, weight if is_alone else snapshot(weight), None, results[3]
         for at, reserve in enumerate(results[4:], 1):
-            saved += *operands[4 * at : 4 * at + 3], reserve
+            input, weight, gain = operands[4 * at : 4 * at + 3]
+            saved += input, snapshot(weight), gain if is_alone else snapshot(gain), reserve
         return saved
+
+    def without_gradients(self, operands: Set[int]) -> Op:
+        op = copy.copy(self)
+        op._skipped = frozenset(operands)
+        return op
 
     def completed(self, grads: Tensors, saved: Tensors) -> Sequence[Tensor]:
         """An empty tensor stands for a gradient that is absent."""
@@ -232,7 +244,8 @@ class UnitOp(Op):
         finds_bias: bool = True,
     ) -> Tensors:
         """With a projection, `gated` has been scaled for that."""
-        find, needs = FrozenBackward(self.problem, self.settings, is_planned), list(self.needs)
+        find = FrozenBackward(self.problem, self.settings, is_planned)
+        needs = [each and at not in self._skipped for at, each in enumerate(self.needs)]
         needs[4] &= not self.has_tap
         grads = gated if scaled is None else scaled, gated
         results = [gated if needs[0] else None, None, grads[0], None]

@@ -6,17 +6,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..._autograd import history
 from ..._torch_private import (
     direct_apply,
     has_dispatch_mode,
     has_gradient_hooks,
     is_plain_tensor,
     keeps_graph,
-    version_of,
 )
 from .. import dynamo
-from .requests import Grads, frees_saved_tensors
-from .slot import Lease, Slot, copies, differentiate
+from .claim import Claim
+from .pool import Lease
+from .requests import Grads, Request
+from .slot import Slot
 
 _FREED = (
     "Trying to backward through the graph a second time, after a replayed region has freed what "
@@ -25,7 +27,7 @@ _FREED = (
 
 
 class Link(Protocol):
-    def backward(self, grads: Grads) -> Grads: ...
+    def backward(self, grads: Grads, unasked: frozenset[int]) -> Grads: ...
 
 
 class Replay(torch.autograd.Function):
@@ -39,9 +41,10 @@ class Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        if all(grad is None for grad in grads):
+        unasked = frozenset(at - 2 for at in history.unasked_inputs(ctx))
+        if all(grad is None for grad in grads) or len(unasked) == len(ctx.needs_input_grad) - 2:
             return (None,) * len(ctx.needs_input_grad)
-        return None, None, *ctx.link.backward(grads)
+        return None, None, *ctx.link.backward(grads, unasked)
 
 
 _apply = direct_apply(Replay)
@@ -61,13 +64,16 @@ def would_show(slot: Slot, inputs: Sequence[Any]) -> bool:
 
 def run(slot: Slot, lease: Lease, inputs: Sequence[Any]) -> list[Any]:
     """Replay forward. The results are the caller's to keep."""
-    slot.forward(inputs)
-    results = slot.copy_values()
+    try:
+        slot.forward(inputs)
+        results = slot.copy_values()
+    finally:
+        slot.pool.fence()
     for at, source in slot.handed_back.items():
         results[at] = inputs[source]
     if slot.live:
         sources = [inputs[at] for at in slot.sources]
-        visit = Visit(slot, lease, sources, [inputs[at] for at in slot.saved])
+        visit = Visit(Claim(slot, lease, inputs), sources)
         outputs = _apply(visit, [results[at] for at in slot.live], *sources)
         for at, output in zip(slot.live, outputs, strict=True):
             results[at] = output
@@ -75,58 +81,42 @@ def run(slot: Slot, lease: Lease, inputs: Sequence[Any]) -> list[Any]:
 
 
 class Visit:
-    """One forward's claim on a slot, from then until its last backward."""
+    """One replayed forward, from then until its last backward."""
 
-    def __init__(
-        self, slot: Slot, lease: Lease, sources: list[Tensor], saved: list[Tensor]
-    ) -> None:
-        self._held: tuple[Slot, Lease, list[Tensor]] | None = slot, lease, sources
-        self._saved, self._versions = saved, list(map(version_of, saved))
+    def __init__(self, claim: Claim, sources: list[Tensor]) -> None:
+        self._held: tuple[Claim, list[Tensor]] | None = claim, sources
         self._spent: set[int] = set()
         self._has_derivative = False  # whose backward may come after any other
 
-    def backward(self, grads: Grads) -> Grads:
-        asked = [at for at, grad in enumerate(grads) if grad is not None]
-        if self._held is None or not self._spent.isdisjoint(asked):
+    def backward(self, grads: Grads, unasked: frozenset[int]) -> Grads:
+        given = [at for at, grad in enumerate(grads) if grad is not None]
+        if self._held is None or not self._spent.isdisjoint(given):
             raise RuntimeError(_FREED)
-        slot, lease, sources = self._held
-        self._check_versions(slot, asked)
-        frees = frees_saved_tensors()
+        claim, sources = self._held
+        slot, found = claim.slot, None
+        # Stock frees only what a backward passes, and one for chosen inputs may pass little.
+        frees = not (unasked or keeps_graph())
         if torch.is_grad_enabled():
             self._has_derivative = True
-            found = Derivative(slot.outputs, slot.leaves, sources, (slot, lease)).of(grads)
-        elif self._is_ordinary(slot, grads):
-            found = slot.backward(grads, frees and not self._has_derivative)
-        else:
-            found = copies(differentiate(slot.outputs, slot.leaves, grads))
+            found = Derivative(slot.outputs, slot.leaves, sources, claim).of(grads, unasked)
+        elif _is_ordinary(grads):
+            is_last = frees and not self._has_derivative
+            found = claim.replay_backward(Request.of(grads, unasked, is_last), grads)
+        if found is None:
+            found, _ = claim.differentiate(slot.outputs, slot.leaves, grads, unasked)
         if frees:
-            self._spent.update(*(slot.freed_with[at] for at in asked))
+            self._spent.update(*(slot.freed_with[at] for at in given))
             if len(self._spent) == len(grads):
-                self._held, self._saved = None, []
+                self._held = None
         return found
 
-    def _check_versions(self, slot: Slot, asked: list[int]) -> None:
-        if (versions := list(map(version_of, self._saved))) == self._versions:
-            return
-        unneeded = set.intersection(*(slot.unrelated[at] for at in asked))
-        for at, tensor, now, then in zip(
-            slot.saved, self._saved, versions, self._versions, strict=True
-        ):
-            if now != then and at not in unneeded:
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an "
-                    f"inplace operation: a tensor of shape {tuple(tensor.shape)} is at version "
-                    f"{now}; expected version {then} instead."
-                )
 
-    def _is_ordinary(self, slot: Slot, grads: Grads) -> bool:
-        """FSDP, for one, gathers the parameters anew for backward, wherever there is room."""
-        return (
-            all(grad is None or is_plain_tensor(grad) for grad in grads)
-            and list(map(Tensor.data_ptr, self._saved)) == slot.addresses
-            and not (has_dispatch_mode() or torch.is_anomaly_enabled())
-            and not torch.cuda.is_current_stream_capturing()
-        )
+def _is_ordinary(grads: Grads) -> bool:
+    return (
+        all(grad is None or is_plain_tensor(grad) for grad in grads)
+        and not (has_dispatch_mode() or torch.is_anomaly_enabled())
+        and not torch.cuda.is_current_stream_capturing()
+    )
 
 
 class Derivative:
@@ -137,19 +127,19 @@ class Derivative:
         outputs: Sequence[Tensor],
         leaves: Sequence[Tensor],
         sources: Sequence[Tensor],
-        claim: object,
+        claim: Claim,
     ) -> None:
         self._held: Any = outputs, leaves, sources, claim
 
-    def of(self, grads: Grads) -> Grads:
+    def of(self, grads: Grads, unasked: frozenset[int]) -> Grads:
         """The gradients, which can be differentiated again."""
         outputs, leaves, sources, claim = self._held
         seeds = [
             grad if grad is None else grad.detach().requires_grad_(grad.requires_grad)
             for grad in grads
         ]
-        found = differentiate(outputs, leaves, seeds, create_graph=True)
-        results = copies([grad if grad is None else grad.detach() for grad in found])
+        copies, found = claim.differentiate(outputs, leaves, seeds, unasked, create_graph=True)
+        results: list[Any] = copies
         live = {
             at: grad for at, grad in enumerate(found) if grad is not None and grad.requires_grad
         }
@@ -166,14 +156,15 @@ class Derivative:
                 results[at] = output
         return results
 
-    def backward(self, grads: Grads) -> Grads:
+    def backward(self, grads: Grads, unasked: frozenset[int]) -> Grads:
         if self._held is None:
             raise RuntimeError(_FREED)
-        found = (
-            self.of(grads)
-            if torch.is_grad_enabled()
-            else copies(differentiate(self._held[0], self._held[1], grads))
-        )
-        if not keeps_graph():
+        outputs, leaves, _, claim = self._held
+        found: Grads
+        if torch.is_grad_enabled():
+            found = self.of(grads, unasked)
+        else:
+            found, _ = claim.differentiate(outputs, leaves, grads, unasked)
+        if not (unasked or keeps_graph()):
             self._held = None
         return found

@@ -1,54 +1,40 @@
-"""A graph's memory serves nothing else, so there are graphs only where plenty is left."""
+"""Decides how much memory the graphs of one GPU may take.
 
-import weakref
+A replayed step needs more memory than an eager one, so there are graphs only where plenty is left.
+"""
+
 from collections import defaultdict
-from typing import Protocol
 
 import torch
 
-MOST_FOR_GRAPHS = 0.25  # of what the process can get
-MOST_IN_ALL = 0.8  # the graphs, and on top of them the most that the job ever needed
-NEGLIGIBLE = 0.02
+from . import allocator
 
+# These are shares of what the process can get.
+MOST_FOR_GRAPHS = 0.25
+MOST_IN_ALL = 0.8  # the graphs, and on top of them the most that the job has ever needed
+MOST_BETWEEN_STEPS = 0.1  # graph memory that the allocator cannot take back
 
-class Holder(Protocol):
-    device: torch.device
-
-    @property
-    def nbytes(self) -> int: ...
-
-    def release(self) -> None: ...
-
-
-holders: weakref.WeakSet[Holder] = weakref.WeakSet()
 _peaks: defaultdict[torch.device, int] = defaultdict(int)
 
 
-def allocated(device: torch.device) -> int:
-    """Also notes the peak, which the user may reset at any time."""
-    counts = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
-    _peaks[device] = max(_peaks[device], counts["peak"])
-    return int(counts["current"])
+def counters(device: torch.device) -> allocator.Counters:
+    """Also remembers the peak, because the user may reset torch's record of it at any time."""
+    found = allocator.counters(device)
+    _peaks[device] = max(_peaks[device], found.peak)
+    return found
 
 
-def _held(device: torch.device) -> int:
-    return sum(holder.nbytes for holder in list(holders) if holder.device == device)
-
-
-def _capacity(device: torch.device) -> float:
+def capacity(device: torch.device) -> float:
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
     return min(free + torch.cuda.memory_reserved(device), allowed)
 
 
-def has_room(device: torch.device, nbytes: int) -> bool:
-    held, capacity = _held(device) + nbytes, _capacity(device)
-    return held <= MOST_FOR_GRAPHS * capacity and held + _peaks[device] <= MOST_IN_ALL * capacity
+def has_room(device: torch.device, graph_bytes: int) -> bool:
+    most = capacity(device)
+    needed = graph_bytes + _peaks[device]
+    return graph_bytes <= MOST_FOR_GRAPHS * most and needed <= MOST_IN_ALL * most
 
 
-def make_room(device: torch.device) -> None:
-    """Before a call whose needs are not known yet, such as the first of a validation."""
-    if (held := _held(device)) and held > NEGLIGIBLE * _capacity(device):
-        for holder in list(holders):
-            if holder.device == device:
-                holder.release()
+def may_hold_between_steps(device: torch.device, nbytes: int) -> bool:
+    return nbytes <= MOST_BETWEEN_STEPS * capacity(device)

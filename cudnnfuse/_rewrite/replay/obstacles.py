@@ -1,13 +1,11 @@
-"""What a CUDA graph cannot repeat, as far as it shows in a captured graph."""
+"""What keeps a whole region from being replayed. See `pieces.py` for what only cuts it."""
 
-import torch
 from torch.fx import Graph, Node
 
+from ..._autograd import has_other_ranks
 from .. import dynamo
 from ..match import calls, effects, spellings
-from . import pieces
-
-_FROM_HOST_DATA = (torch.tensor, torch.as_tensor, torch.asarray, "new_tensor")
+from . import allocator, operators, pieces
 
 
 def obstacle(graph: Graph) -> str:
@@ -21,13 +19,9 @@ def obstacle(graph: Graph) -> str:
     devices = {
         tensor.device for node in nodes for tensor in effects.tensors_in(dynamo.example(node))
     }
-    if len(devices) != 1 or not _has_graphs(*devices):
+    if sum(map(pieces.has_graphs, devices)) != 1:
         return f"its tensors are on {' and '.join(sorted(map(str, devices)))}, not one NVIDIA GPU"
-    return ""
-
-
-def _has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip
+    return "" if allocator.is_native() else "memory does not come from torch's own allocator"
 
 
 def _obstacle_in(node: Node) -> str | None:
@@ -41,15 +35,10 @@ def _obstacle_in(node: Node) -> str | None:
     name = spellings.name(node)
     if dynamo.is_checkpoint(node):
         return "it holds a checkpoint"
-    if any(map(dynamo.is_call_input, effects.overwritten_inputs(node))):
-        return f"`{name}` may write to an argument"
-    if node.target in _FROM_HOST_DATA and not _converts_a_tensor(node):
-        return f"`{name}` copies data from the host"
-    is_assignment = name == "setitem" or name.startswith("_foreach_")
-    if dynamo.is_foreign_operator(node) or (effects.is_barrier(node) and not is_assignment):
-        return f"`{name}` may have effects on the host, or make a collective"
+    if operators.name_of(node) in operators.READ_STORAGE:
+        return f"`{name}` depends on the storage behind a tensor"
+    # Replay changes when gradients reach DDP, so ranks could order their collectives differently.
+    is_unknown = dynamo.is_foreign_operator(node) or effects.is_barrier(node)
+    if has_other_ranks() and is_unknown and not operators.is_capturable(node):
+        return f"`{name}` may make a collective"
     return None
-
-
-def _converts_a_tensor(node: Node) -> bool:
-    return isinstance(dynamo.example(node.args[-1] if node.args else None), torch.Tensor)

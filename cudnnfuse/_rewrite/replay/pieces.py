@@ -1,13 +1,15 @@
 """Cuts a graph into pieces that are replayed one by one, each as an autograd node of its own.
 
 One node hands over all its gradients at once. That would hide from a result the gradient that
-reaches it through another, and keep DDP's all-reduce waiting for the end of backward.
+reaches it through another, and keep DDP's all-reduce waiting for the end of backward. A graph is
+also cut at each operator that a CUDA graph may not hold, which then runs eagerly between pieces.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
@@ -15,15 +17,26 @@ from ..._autograd import has_other_ranks
 from .. import dynamo
 from ..dynamo import example
 from ..match import calls, effects
+from . import draws, operators
 
 MAX_PIECES = 8
 PIECES_ACROSS_RANKS = 4
 
 _ENDS_PIECE = "cudnnfuse_ends_piece"
+_IS_EAGER = "cudnnfuse_is_eager"
+_DRAWS = "cudnnfuse_draws"
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
 
 
 def ends_piece(node: Node) -> bool:
     return _ENDS_PIECE in node.meta
+
+
+def has_draws(graph: Graph) -> bool:
+    return any(_DRAWS in node.meta or operators.draws(node) for node in graph.nodes)
 
 
 def hand_over_end(node: Node, heir: Node) -> None:
@@ -33,8 +46,38 @@ def hand_over_end(node: Node, heir: Node) -> None:
 
 
 def mark_pieces(graph: Graph) -> None:
+    for node in eager_nodes(graph):
+        node.meta[_ENDS_PIECE] = node.meta[_IS_EAGER] = True
     for node in (*ends_at_results(graph), *(_ends_for_overlap(graph) if has_other_ranks() else ())):
         node.meta[_ENDS_PIECE] = True
+
+
+def uncapturable_nodes(graph: Graph) -> list[Node]:
+    on_host = host_numbers(graph)
+    return [
+        node
+        for node in graph.nodes
+        if node.op.startswith("call_") and node not in on_host and not _may_be_captured(node)
+    ]
+
+
+def _may_be_captured(node: Node) -> bool:
+    values = (*map(example, node.all_input_nodes), example(node))
+    return (
+        operators.is_capturable(node)
+        and all(
+            has_graphs(tensor.device) and tensor.layout == torch.strided
+            for tensor in effects.tensors_in(values)
+        )
+        # A piece works on copies of its arguments.
+        and not any(map(dynamo.is_call_input, effects.overwritten_inputs(node)))
+    )
+
+
+def eager_nodes(graph: Graph) -> list[Node]:
+    """A piece must end in the mode that it began in, so a graph that is cut is cut at switches."""
+    nodes = uncapturable_nodes(graph)
+    return [*nodes, *filter(dynamo.switches_mode, graph.nodes)] if nodes else []
 
 
 def _needs_gradient(node: Node) -> bool:
@@ -44,6 +87,8 @@ def _needs_gradient(node: Node) -> bool:
 def ends_at_results(graph: Graph) -> list[Node]:
     """Cut wherever a result of the present piece is about to feed a gradient back."""
     results, made, ends = set(graph.output_node().all_input_nodes), set[Node](), []
+    for node in filter(effects.is_barrier, uncapturable_nodes(graph)):
+        results.update(node.all_input_nodes)  # it may put a hook on them
     for node in graph.nodes:
         if node.op.startswith("call_") and _needs_gradient(node):
             if not made.isdisjoint(node.all_input_nodes):
@@ -111,23 +156,59 @@ def host_numbers(graph: Graph) -> set[Node]:
 
 
 def in_pieces(module: GraphModule, wrap: Callable[[GraphModule], Any]) -> GraphModule:
-    """A graph that does the host's arithmetic, and calls `wrap(piece)` for all else."""
+    """A graph that runs the host's arithmetic and the eager nodes, and calls `wrap(piece)`."""
     outer, on_host = Graph(), host_numbers(module.graph)
     values: dict[Node, Node] = {}
-    runs: list[list[Node]] = [[]]
+    body: list[Node] = []
     for node in module.graph.nodes:
-        if node.op == "placeholder" or node in on_host:
+        if node.op in ("placeholder", "get_attr") or node in on_host:
             values[node] = outer.node_copy(node, values.__getitem__)
         elif node.op != "output":
-            runs[-1].append(node)
-            runs += [[]] * ends_piece(node)
-    for nodes in filter(None, runs):
+            body.append(node)
+    eager = _with_adjacent_aliases(body)
+    for nodes in _runs(body, eager):
+        if nodes[0] in eager:
+            values[nodes[0]] = outer.node_copy(nodes[0], values.__getitem__)
+            continue
         piece, inputs, outputs = _extracted(module, nodes)
         call = outer.call_function(_named(wrap(piece)), tuple(values[node] for node in inputs))
         for index, node in enumerate(outputs):
             values[node] = outer.call_function(operator.getitem, (call, index))
     outer.node_copy(module.graph.output_node(), values.__getitem__)
     return GraphModule(module, outer)
+
+
+def _with_adjacent_aliases(body: list[Node]) -> set[Node]:
+    """The eager nodes, with the views just before them and the views and writes just after.
+
+    A piece that returned a view or wrote to an argument could not be replayed at all.
+    """
+
+    def aliases(node: Node, operands: Iterable[Node]) -> bool:
+        return operators.is_torch_call(node) and effects.may_alias([node], operands)
+
+    eager = {node for node in body if _IS_EAGER in node.meta}
+    for node in body:
+        if node.prev in eager and aliases(node, eager.intersection(node.all_input_nodes)):
+            eager.add(node)
+    for node in reversed(body):
+        if node.next in eager and not eager.isdisjoint(node.users):
+            viewed = [each for each in node.all_input_nodes if example(each) is not example(node)]
+            if aliases(node, viewed):
+                eager.add(node)
+    return eager
+
+
+def _runs(body: list[Node], eager: set[Node]) -> Iterator[list[Node]]:
+    """The pieces in order, with each eager node alone in between."""
+    run: list[Node] = []
+    for node in body:
+        if run and (node in eager or run[-1] in eager or ends_piece(run[-1])):
+            yield run
+            run = []
+        run.append(node)
+    if run:
+        yield run
 
 
 def _extracted(
@@ -141,7 +222,13 @@ def _extracted(
     for node, placeholder in values.items():
         placeholder.meta = dict(node.meta)
     for node in nodes:
-        values[node] = graph.node_copy(node, values.__getitem__)
+        values[node] = copy = graph.node_copy(node, values.__getitem__)
+        if operators.draws(node):
+            function: Any = (
+                getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
+            )
+            copy.op, copy.target = "call_function", draws.outside_graphs(function)
+            copy.meta[_DRAWS] = True
     graph.output(tuple(values[node] for node in outputs))
     return GraphModule(module, graph), inputs, outputs
 

@@ -3,7 +3,6 @@
 import logging
 import os
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -15,19 +14,28 @@ from torch import Tensor, nn
 from torch.fx import Graph
 
 from ..._planning import current_settings
-from ..._torch_private import current_stream, has_saved_tensor_hooks, is_ordinary_call
+from ..._planning.problem import VECTOR_BYTES
+from ..._torch_private import (
+    current_stream,
+    has_saved_tensor_hooks,
+    is_ordinary_call,
+    kernel_settings,
+)
 from .. import dynamo
 from ..match import effects
 from ..watching import watch
-from . import bridge, memory
-from .requests import Forecast, Request, library_settings
-from .slot import Lease, Slot
+from . import allocator, bridge, exclusion, pieces, pool
+from .growth import Disturbed
+from .inputs import has_cached_cast
+from .pool import STEPS_TO_PAY_OFF, Lease, Pool
+from .sampling import Sample, sampled_call
+from .slot import Slot
 
 PATIENCE = 4  # calls that run as they are before a capture; they are its warm-up
 MAX_PATIENCE = 256
 MAX_STEADY_SHAPES = 3  # among the recent calls
 MAX_SLOTS = 4
-REPLAYS_TO_PAY_OFF = 16
+MAX_TIMED_SHAPES = 64
 PAUSE = 500  # calls until a refusal for time or memory is thought over
 MIN_OPERATIONS = 8  # fewer launches cost less than the copies around a replay
 # A GPU that is never left waiting still idles between eager kernels. Below this share those gaps
@@ -36,7 +44,6 @@ MIN_HOST_SHARE = 0.3
 POOL_OVER_SAVED = 1.4  # a pool also holds temporaries, and the gradients
 
 _log = logging.getLogger("cudnnfuse")
-_callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def is_allowed() -> bool:
@@ -70,19 +77,19 @@ class Replayers:
             replayer.release()
 
 
-class Sample(NamedTuple):
-    """One forward that ran as it is."""
+class Key(NamedTuple):
+    """All that a graph holds fixed and Dynamo's guards leave open."""
 
-    host_ms: float
-    start: torch.cuda.Event
-    end: torch.cuda.Event
-    saved_bytes: int
-    backward: Forecast
+    addresses: tuple[int, ...]
+    arguments: Hashable
+    numbers: Hashable
+    settings: Hashable
 
-    def host_share(self) -> float:
-        """Near 1 if the GPU waited for each launch."""
-        self.end.synchronize()
-        return self.host_ms / max(self.start.elapsed_time(self.end), 1e-3)
+
+class Entry(NamedTuple):
+    key: Key
+    slot: Slot
+    watches: object  # while these are kept, the weights' death releases the slot
 
 
 class Replayer:
@@ -94,160 +101,169 @@ class Replayer:
         self._arguments = [at for at, node in inputs if dynamo.is_call_input(node)]
         self._numbers = [at for at, node in inputs if not isinstance(dynamo.example(node), Tensor)]
         self._state = sorted({at for at, _ in inputs} - {*self._arguments, *self._numbers})
-        self._slots: list[tuple[Hashable, Slot, object]] = []  # least recently used first
-        self._recent: deque[tuple[int, bool]] = deque(maxlen=3 * MAX_PATIENCE)  # key, was a miss
+        self._has_draws = pieces.has_draws(graph)
+        self._entries: list[Entry] = []  # least recently used first
+        self._recent: deque[tuple[int, bool]] = deque(maxlen=3 * MAX_PATIENCE)  # call, was a miss
         self._samples: dict[int, Sample] = {}
-        self._patience, self._pause, self._largest = PATIENCE, 0, -1
+        self._host_shares: dict[Hashable, float] = {}  # by the arguments' shapes
+        self._patience, self._pause = PATIENCE, 0
         self._is_refused = False
         self._lock = threading.RLock()
-        memory.holders.add(self)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(slot.nbytes for _, slot, _ in self._slots)
 
     def release(self, keep: int = 0) -> None:
         """A slot that a backward still awaits goes once that has run."""
         with self._lock:
-            while len(self._slots) > keep:
-                has_paid = self._slots.pop(0)[1].replays >= REPLAYS_TO_PAY_OFF
-                self._patience = PATIENCE if has_paid else 2 * self._patience
-                self._is_refused |= self._patience > MAX_PATIENCE
+            while len(self._entries) > keep:
+                self._adjust_patience(self._entries.pop(0).slot.replays >= STEPS_TO_PAY_OFF)
+
+    def _adjust_patience(self, has_paid: bool) -> None:
+        self._patience = PATIENCE if has_paid else 2 * self._patience
+        self._is_refused |= self._patience > MAX_PATIENCE
 
     def __call__(self, *inputs: Any) -> Any:
         if self._is_refused or not _may_replay_now() or not self._is_plain(inputs):
             return self._function(*inputs)
-        _callers.add(threading.current_thread())
         key = self._key(inputs)
+        # Each thread warms up by itself, because torch caches its convolution plans by thread.
+        call = hash((key, threading.get_ident()))
         with self._lock:
-            claim = self._claim(key) or self._capture_if_due(key, inputs)
-            self._recent.append((hash(key), claim is None))
-            is_due = claim and claim[0].awaits_capture and not _has_company()
-            if claim and is_due and not self._attempt(claim[0].capture_backwards):
-                claim = None
+            claim = self._claim(key) or self._capture_if_due(key, call, inputs)
+            self._recent.append((call, claim is None))
+            if claim and claim[0].awaits_capture:
+                if not self._attempt(claim[0].capture_backwards):
+                    self.release()
+                del claim  # its lease does not cover the memory of the new graphs
+                claim = self._claim(key)
+            is_due = claim is None and self._is_due(key, call)
         if claim is None:
-            return self._run_and_watch(hash(key), inputs)
+            return self._run_and_sample(key, call, inputs) if is_due else self._function(*inputs)
         is_safe = not bridge.would_show(claim[0], inputs)
         return bridge.run(*claim, inputs) if is_safe else self._function(*inputs)
 
     def _is_plain(self, inputs: Sequence[Any]) -> bool:
-        return all(type(inputs[at]) in (Tensor, nn.Parameter) for at in self._arguments) and all(
-            isinstance(inputs[at], int | float) for at in self._numbers
-        )
-
-    def _key(self, inputs: Sequence[Any]) -> Hashable:
-        """All that a graph holds fixed and Dynamo's guards leave open."""
         arguments = [inputs[at] for at in self._arguments]
         return (
-            tuple(map(Tensor.data_ptr, map(inputs.__getitem__, self._state))),
-            tuple([(x.shape, x.stride(), x.dtype, x.requires_grad) for x in arguments]),
-            tuple([inputs[at] for at in self._numbers]),
-            current_stream(self.device.index),
-            torch.is_inference_mode_enabled(),
-            current_settings(),
-            library_settings(),
+            all(type(x) in (Tensor, nn.Parameter) for x in arguments)
+            and all(isinstance(inputs[at], int | float) for at in self._numbers)
+            # Dropout draws another mask for a misaligned tensor than for its aligned copy.
+            and not (self._has_draws and any(x.data_ptr() % VECTOR_BYTES for x in arguments))
         )
 
-    def _claim(self, key: Hashable) -> tuple[Slot, Lease] | None:
-        for at, (own_key, slot, _) in enumerate(self._slots):
-            if own_key == key and (lease := slot.claim()):
-                self._slots.append(self._slots.pop(at))
-                return slot, lease
+    def _key(self, inputs: Sequence[Any]) -> Key:
+        arguments = [
+            (x.shape, x.stride(), x.dtype, x.requires_grad, has_cached_cast(x))
+            for x in map(inputs.__getitem__, self._arguments)
+        ]
+        modes = torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()
+        return Key(
+            tuple(map(Tensor.data_ptr, map(inputs.__getitem__, self._state))),
+            tuple(arguments),
+            tuple([inputs[at] for at in self._numbers]),
+            (current_stream(self.device.index), modes, current_settings(), kernel_settings()),
+        )
+
+    def _claim(self, key: Key) -> tuple[Slot, Lease] | None:
+        for at, entry in enumerate(self._entries):
+            if entry.key == key and (lease := entry.slot.claim()):
+                self._entries.append(self._entries.pop(at))
+                return entry.slot, lease
+        if lost := [each.slot for each in self._entries if each.slot.reservation.is_lost]:
+            _log.debug("the allocator has taken back the memory of %d captures", len(lost))
+            self._entries = [each for each in self._entries if each.slot not in lost]
+            self._adjust_patience(any(slot.replays >= STEPS_TO_PAY_OFF for slot in lost))
         return None
 
-    def _misses(self, key: int) -> int:
-        """Of this key, lately; none while the shapes keep changing."""
+    def _is_due(self, key: Key, call: int) -> bool:
+        """True once the call has missed often enough, unless the shapes keep changing."""
+        if self._pause or sum(entry.key == key for entry in self._entries) >= MAX_SLOTS:
+            return False
         recent = list(islice(reversed(self._recent), 3 * self._patience))
         is_steady = len({each for each, _ in recent[: 2 * self._patience]}) <= MAX_STEADY_SHAPES
-        return recent.count((key, True)) if is_steady else 0
+        return is_steady and recent.count((call, True)) >= self._patience
 
-    def _capture_if_due(self, key: Hashable, inputs: Sequence[Any]) -> tuple[Slot, Lease] | None:
+    def _run_and_sample(self, key: Key, call: int, inputs: Sequence[Any]) -> Any:
+        if not allocator.is_native():  # a pluggable one may have been installed after the trace
+            self._is_refused = True
+            return self._function(*inputs)
+        exclusion.install()
+        # Timing needs an idle GPU. Only the first timing of a shape waits for one.
+        is_timed = not self._always and (
+            key.arguments not in self._host_shares or torch.cuda.current_stream(self.device).query()
+        )
+        results, sample = sampled_call(self._function, inputs, self.device, is_timed)
+        with self._lock:
+            if len(self._samples) > 2 * MAX_STEADY_SHAPES:
+                self._samples.clear()
+            self._samples[call] = sample
+        return results
+
+    def _is_worth_it(self, key: Key, sample: Sample) -> bool:
+        shares, timing = self._host_shares, sample.timing
+        if timing and (key.arguments not in shares or timing.end.query()):
+            if len(shares) >= MAX_TIMED_SHAPES:
+                del shares[next(iter(shares))]
+            shares[key.arguments] = timing.host_share()
+            _log.debug(
+                "host share %.2f, %d MB saved", shares[key.arguments], sample.saved_bytes >> 20
+            )
+        return self._always or shares.get(key.arguments, 0) >= MIN_HOST_SHARE
+
+    def _capture_if_due(
+        self, key: Key, call: int, inputs: Sequence[Any]
+    ) -> tuple[Slot, Lease] | None:
         self._pause = max(self._pause - 1, 0)
-        sample = self._samples.get(hash(key))
-        if sample is None or self._pause or self._misses(hash(key)) < self._patience:
+        if call not in self._samples or not self._is_due(key, call):
             return None
-        if sum(own_key == key for own_key, _, _ in self._slots) == MAX_SLOTS or _has_company():
-            return None
-        share, nbytes = sample.host_share(), int(POOL_OVER_SAVED * sample.saved_bytes)
-        _log.debug("host share %.2f, about %d MB", share, nbytes >> 20)
-        is_worth_it = self._always or share >= MIN_HOST_SHARE
-        if not (is_worth_it and is_allowed() and memory.has_room(self.device, nbytes)):
+        sample = self._samples.pop(call)
+        nbytes = int(POOL_OVER_SAVED * sample.saved_bytes)
+        if not (
+            self._is_worth_it(key, sample) and is_allowed() and pool.has_room(self.device, nbytes)
+        ):
             self._pause = PAUSE
             return None
         self._release_for_another()
-        self._attempt(lambda: self._capture(key, inputs, nbytes, sample.backward.request))
-        del self._samples[hash(key)]
+        self._attempt(lambda: self._capture(key, inputs, sample))
         self._recent = deque(
-            ((each, is_miss and each != hash(key)) for each, is_miss in self._recent),
+            ((each, is_miss and each != call) for each, is_miss in self._recent),
             self._recent.maxlen,
         )
         return self._claim(key)
 
     def _release_for_another(self) -> None:
-        """A slot holds on to its addresses, so a buffer that is rebound never comes back to it."""
-        lately = {key for key, _ in islice(reversed(self._recent), self._patience)}
+        """A slot that ran once and not lately was captured for addresses that keep changing."""
+        lately = {call for call, _ in islice(reversed(self._recent), self._patience)}
 
-        def is_in_use(entry: tuple[Hashable, Slot, object]) -> bool:
-            return entry[1].replays > 1 or hash(entry[0]) in lately
+        def is_in_use(entry: Entry) -> bool:
+            return entry.slot.replays > 1 or hash((entry.key, threading.get_ident())) in lately
 
-        self._slots.sort(key=is_in_use)
-        self.release(keep=min(MAX_SLOTS - 1, sum(map(is_in_use, self._slots))))
+        self._entries.sort(key=is_in_use)
+        self.release(keep=min(MAX_SLOTS - 1, sum(map(is_in_use, self._entries))))
 
-    def _capture(
-        self, key: Hashable, inputs: Sequence[Any], nbytes: int, backward: Request | None
-    ) -> None:
-        torch.cuda.empty_cache()  # a pool cannot use what the warm-up left cached
-        reserved = torch.cuda.memory_reserved(self.device)
-        slot = Slot(self._function, inputs, self._arguments, self.device)
-        if backward and not slot.capture_last_backward(backward):
-            del slot
-            self._capture(key, inputs, nbytes, None)
-            return
-        slot.nbytes = max(nbytes, torch.cuda.memory_reserved(self.device) - reserved)
-        if not memory.has_room(self.device, slot.nbytes):
-            raise torch.OutOfMemoryError("it would leave too little memory")
-        # Moving a model to another device or dtype replaces its buffers.
-        buffers = (inputs[at] for at in self._state if not isinstance(inputs[at], nn.Parameter))
-        watches = [watch(buffer, self.release) for buffer in islice(buffers, 1)]
-        self._slots.append((key, slot, watches))
+    def _capture(self, key: Key, inputs: Sequence[Any], sample: Sample) -> None:
+        needs = sample.saved_large_bytes, sample.backward.request
+        slot = Slot(self._function, inputs, self._arguments, Pool.current(self.device), *needs)
+        # However a model leaves the GPU, the storages of its weights die.
+        state = [inputs[at] for at in self._state]
+        weights = [x for x in state if isinstance(x, nn.Parameter)] or state
+        watches = [watch(weight.untyped_storage(), self.release) for weight in weights]
+        self._entries.append(Entry(key, slot, watches))
 
     def _attempt(self, capture: Callable[[], None]) -> bool:
         try:
             capture()
         except Exception as error:
             _log.info("a region is not replayed: %s", str(error))
+            if isinstance(error, Disturbed):
+                self._adjust_patience(has_paid=False)
+                return False
             self._pause = PAUSE
             self._is_refused |= not isinstance(error, torch.OutOfMemoryError)
             self.release()
             return False
+        except BaseException:
+            self.release()  # an interrupted slot may hold graphs whose memory no one reserved
+            raise
         return True
-
-    def _run_and_watch(self, key: int, inputs: Sequence[Any]) -> Any:
-        size = sum(inputs[at].numel() for at in self._arguments)
-        is_largest = size > self._largest
-        if is_largest:
-            self._largest = size
-            memory.make_room(self.device)
-        is_steady = not self._pause and self._misses(key) >= self._patience
-        if not (is_largest or is_steady):
-            return self._function(*inputs)
-        stream, before = torch.cuda.current_stream(self.device), memory.allocated(self.device)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        if is_steady and not self._always:
-            stream.synchronize()  # a full queue would block the host, and make it look slow
-        start.record(stream)
-        began = time.perf_counter()
-        results = self._function(*inputs)
-        host_ms = (time.perf_counter() - began) * 1e3
-        end.record(stream)
-        saved_bytes = max(memory.allocated(self.device) - before, 0)
-        if not is_steady:  # measured only for its peak
-            return results
-        with self._lock:
-            if len(self._samples) > 2 * MAX_STEADY_SHAPES:
-                self._samples.clear()
-            self._samples[key] = Sample(host_ms, start, end, saved_bytes, Forecast(results, inputs))
-        return results
 
 
 def _may_replay_now() -> bool:
@@ -256,11 +272,4 @@ def _may_replay_now() -> bool:
         has_saved_tensor_hooks()
         or torch.is_anomaly_enabled()
         or torch.cuda.is_current_stream_capturing()
-    )
-
-
-def _has_company() -> bool:
-    """In mid-capture another thread could neither draw random numbers nor synchronise the GPU."""
-    return any(
-        each.is_alive() and each is not threading.current_thread() for each in list(_callers)
     )

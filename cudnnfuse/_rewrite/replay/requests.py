@@ -7,36 +7,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch_private import is_plain_backward, is_plain_tensor, keeps_graph
+from ..._torch_private import is_plain_backward, is_plain_tensor, keeps_graph, kernel_settings
 
 Grads = Sequence[Tensor | None]
 Strides = tuple[int, ...]
 
 
-def library_settings() -> tuple[object, ...]:
-    """What decides torch's choice of kernels, and no guard covers."""
-    cudnn: Any = torch.backends.cudnn
-    precisions = cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision
-    is_deterministic = torch.are_deterministic_algorithms_enabled()
-    return cudnn.enabled, cudnn.benchmark, cudnn.deterministic, is_deterministic, precisions
-
-
-def frees_saved_tensors() -> bool:
-    """Stock frees only what a backward passes, and one for chosen inputs may pass little."""
-    return is_plain_backward() and not keeps_graph()
-
-
 class Request(NamedTuple):
     strides: tuple[Strides | None, ...]  # of each result's gradient, if it has one
+    unasked: frozenset[int]  # the sources whose gradients this backward has no use for
     autocast: torch.dtype | None
     settings: tuple[object, ...]
     is_last: bool  # nothing will read again what it reads
 
     @classmethod
-    def of(cls, grads: Grads, is_last: bool) -> "Request":
+    def of(cls, grads: Grads, unasked: frozenset[int], is_last: bool) -> "Request":
         strides = tuple(None if grad is None else grad.stride() for grad in grads)
         autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
-        return cls(strides, autocast, library_settings(), is_last)
+        return cls(strides, unasked, autocast, kernel_settings(), is_last)
 
 
 class Forecast:
@@ -55,13 +43,13 @@ class Forecast:
 
     def _note(self, at: int, position: int, grads: Grads) -> None:
         grad = grads[position]
-        self._is_usual &= frees_saved_tensors() and not torch.is_grad_enabled()
+        self._is_usual &= is_plain_backward() and not (keeps_graph() or torch.is_grad_enabled())
         if grad is not None and is_plain_tensor(grad):
-            self._seen[at] = Request.of([grad], is_last=True)
+            self._seen[at] = Request.of([grad], frozenset(), is_last=True)
 
     @property
     def request(self) -> Request | None:
-        """If there was one backward, and it freed what forward had saved."""
+        """If there was one backward, for all gradients, and it freed what forward had saved."""
         if not (self._is_usual and self._seen):
             return None
         seen = map(self._seen.get, range(self._count))

@@ -5,37 +5,33 @@ derivative can be taken through it, and the usual ones are captured.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._autograd import history, narrow_edges
+from ..._autograd import held_by_ops, history, narrow_edges
 from ..._runtime.batches import Copier, copy_all, strides_of_clone
 from ..._runtime.ports import Port, port_of
-from ..._torch_private import version_of
+from ..._torch_private import kernel_settings, version_of
 from ..passes import modes
-from .gradients import Gradients
-from .graphs import Graph, Pool
-from .lending import Loan, SavedTensors, address_of
-from .requests import Grads, Request, Strides, library_settings
+from . import graphs
+from .allocator import address_of
+from .growth import Growth, Unsuitable, growing
+from .inputs import StandIns, unfilled
+from .pool import Lease, Pool, Reservation
+from .requests import Grads, Request, Strides
+from .saved import Saved, SavedTensors, donating
 
 MAX_BACKWARD_GRAPHS = 4
 
 
-class Unsuitable(Exception):
-    """Replaying the piece would show."""
-
-
 class Backward(NamedTuple):
-    graph: Graph
+    graph: graphs.Graph
     seeds: Sequence[Any]  # None for a result without a gradient
-    gradients: Gradients
-
-
-class Lease:
-    """While one lives, the slot holds what its forward saved."""
+    copy_gradients: Copier
+    reads: frozenset[int]  # the parameters and buffers that it needs, by position
 
 
 class Slot:
@@ -44,168 +40,172 @@ class Slot:
         function: Callable[..., Any],
         inputs: Sequence[Any],
         arguments: Sequence[int],
-        device: torch.device,
+        pool: Pool,
+        expected_bytes: int,
+        backward: Request | None,
     ) -> None:
-        """`arguments` are the inputs to copy in. The other tensors are read where they lie."""
-        self.pool, self.arguments = Pool(device), arguments
-        self.replays = self.nbytes = 0
+        """`arguments` are the inputs to copy in. `backward` is the one that the loop will run."""
+        self.pool, self.reservation, self.arguments = pool, Reservation(pool), arguments
+        self.replays = 0
         self._lease: Callable[[], Lease | None] = lambda: None
         self._backwards: dict[Request, Backward] = {}
         self._asked: set[Request] = set()
-        self._saved = SavedTensors()
-        with torch.inference_mode(False):
-            self._buffers = [torch.empty_like(inputs[at]) for at in arguments]
-            own = list(inputs)
-            for at, buffer in zip(arguments, self._buffers, strict=True):
-                own[at] = buffer.requires_grad_(inputs[at].requires_grad)
-            # Leaves of our own keep the capture from the user's hooks, and from their versions.
-            own = [
-                x.data.requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in own
-            ]
-            self._buffers = [buffer.data for buffer in self._buffers]
-        self._capture_forward(function, own)
-        self._note_roles(own)
+        with growing(self.reservation, expected_bytes) as growth:
+            self.stand_ins = StandIns(inputs, arguments)
+            self.saved_tensors = SavedTensors(self.stand_ins.state)
+            results = self._capture_forward(function)
+            self._note_results(results)
+            self._note_dependencies()
+            growth.keep((*self.stand_ins.buffers.values(), *results))
+            growth.keep(saved.tensor for saved in self.saved_tensors.all)
+            growth.keep(held_by_ops(history.nodes_behind(self.outputs)))
+            growth.keep(tensor for port in self._ports.values() for tensor in port.tensors)
+            if backward and len(backward.strides) == len(self.outputs):
+                self._capture_last_backward(backward, growth)
 
-    def _capture_forward(self, function: Callable[..., Any], own: list[Any]) -> None:
+    def _capture_forward(self, function: Callable[..., Any]) -> tuple[Any, ...]:
         before = modes.Modes.now()
         try:
-            with self._saved.noting(), self.pool.capturing() as self._forward:
-                self.results = tuple(function(*own))
+            with self.saved_tensors.noting(), graphs.capturing(self.pool) as self._forward:
+                results = tuple(function(*self.stand_ins.values))
             if modes.Modes.now() != before:
                 raise Unsuitable("it ends in another grad mode or autocast than it began in")
         finally:
             before.restore()
+            torch.clear_autocast_cache()  # which would keep the casts that the capture made
+        return results
 
-    def _note_roles(self, own: list[Any]) -> None:
-        tensors = {at: x for at, x in enumerate(own) if isinstance(x, Tensor)}
-        places = {id(tensor): at for at, tensor in tensors.items()}
-        self.handed_back = {
-            at: places[id(x)] for at, x in enumerate(self.results) if id(x) in places
-        }
-        self.results = tuple(None if id(x) in places else x for x in self.results)
-        _check_results(self.results, tensors.values())
-        self.written = [at for at, tensor in tensors.items() if version_of(tensor)]
+    def _note_results(self, results: Sequence[Any]) -> None:
+        leaves = self.stand_ins.leaves
+        places = {id(self.stand_ins.values[at]): at for at in leaves}
+        self.handed_back = {at: places[id(x)] for at, x in enumerate(results) if id(x) in places}
+        self.results: tuple[Any, ...] = tuple(None if id(x) in places else x for x in results)
+        _check_results(self.results, leaves.values())
+        self.written = [at for at, leaf in leaves.items() if version_of(leaf)]
         if not set(self.written).isdisjoint(self.arguments):
             raise Unsuitable("it writes to an argument")
-        in_place, saved = tensors.keys() - set(self.arguments), self._saved.addresses()
-        self.saved = sorted(at for at in in_place if address_of(tensors[at]) in saved)
-        self.addresses = [tensors[at].data_ptr() for at in self.saved]
         self.values = [x.detach() if isinstance(x, Tensor) else x for x in self.results]
-        ports = {at: port for at, x in enumerate(self.results) if (port := port_of(x))}
-        self.copy_values = Copier(self.values, self.values, ports)
+        self._ports = {at: port for at, x in enumerate(self.results) if (port := port_of(x))}
+        self.copy_values = Copier(self.values, self.values, self._ports)
         self.live = [at for at, x in enumerate(self.results) if getattr(x, "requires_grad", False)]
         self.outputs = [self.results[at] for at in self.live]
-        self._ports = list(map(ports.get, self.live))
+
+    def _note_dependencies(self) -> None:
+        leaves = self.stand_ins.leaves
+        places = {id(leaf): at for at, leaf in leaves.items()}
+        self.saved = sorted(_sources(self.saved_tensors.all))
+        self.addresses = [leaves[at].data_ptr() for at in self.saved]
         behind = [history.nodes_behind([output]) for output in self.outputs]
         reached = [
             {places[id(leaf)] for leaf in history.leaves_of(nodes) if id(leaf) in places}
             for nodes in behind
         ]
         self.sources = sorted(set().union(*reached))
-        # By output: the inputs that only other outputs depend on, and the outputs that its
-        # backward leaves without what they saved.
-        self.unrelated = [set(self.sources) - each for each in reached]
-        self.uneven = sorted(set().union(*self.unrelated))
+        # The inputs that only some of the outputs depend on.
+        self.uneven = sorted(set().union(*(set(self.sources) - each for each in reached)))
+        # By output: the outputs that its backward leaves without what they saved.
         savers = [set(filter(history.saves_tensors, nodes)) for nodes in behind]
         self.freed_with = [
             {at for at, other in enumerate(savers) if other is each or not each.isdisjoint(other)}
             for each in savers
         ]
-        self.leaves = [tensors[at] for at in self.sources]
+        self.leaves = [leaves[at] for at in self.sources]
         edges = narrow_edges(set().union(*behind))
         self._ends = [edges.get(id(leaf), leaf) for leaf in self.leaves]
-        self._own = own  # holds the addresses that the graphs read
 
     def claim(self) -> Lease | None:
-        if self._lease() is not None:
+        """While the lease lives, the slot holds what its forward saved."""
+        if self._lease() is not None or not (lease := self.pool.lease(self.reservation)):
             return None
-        lease = Lease()
         self._lease = weakref.ref(lease)
         self.replays += 1
         return lease
 
     def forward(self, inputs: Sequence[Any]) -> None:
-        for buffer, at in zip(self._buffers, self.arguments, strict=True):
-            buffer.copy_(inputs[at].detach())
+        self.stand_ins.copy_in(inputs)
         self._forward.replay()
         if self.written:
             torch.autograd.graph.increment_version([inputs[at] for at in self.written])
 
-    def backward(self, grads: Grads, is_last: bool) -> Grads:
-        """Gradients for the leaves, which nothing will overwrite."""
-        request = Request.of(grads, is_last)
+    def backward_for(self, request: Request) -> Backward | None:
+        """If there is none yet, the next forward captures it, on the user's thread."""
         harmless = request._replace(is_last=False)
-        if backward := self._backwards.get(request) or self._backwards.get(harmless):
-            self._copy_in(backward.seeds, grads)
-            backward.graph.replay()
-            return backward.gradients()
-        # This run is the warm-up. The capture waits for the next forward, on the user's thread.
-        if len(self._backwards) + len(self._asked) < MAX_BACKWARD_GRAPHS:
+        backward = self._backwards.get(request) or self._backwards.get(harmless)
+        if not backward and len(self._backwards) + len(self._asked) < MAX_BACKWARD_GRAPHS:
             self._asked.add(harmless)
-        return copies(differentiate(self.outputs, self.leaves, grads))
+        return backward
 
-    def _copy_in(self, seeds: Sequence[Any], grads: Grads) -> None:
+    def replay_backward(self, backward: Backward, grads: Grads) -> Grads:
+        """Gradients for the leaves, each in a storage of its own that nothing will overwrite."""
         targets, sources = [], []
-        for port, seed, grad in zip(self._ports, seeds, grads, strict=True):
-            if grad is not None and port:
-                port.copy_in(seed, grad)
+        for at, seed, grad in zip(self.live, backward.seeds, grads, strict=True):
+            if grad is not None and at in self._ports:
+                self._ports[at].copy_in(seed, grad)
             elif grad is not None:
                 targets.append(seed)
                 sources.append(grad)
         copy_all(targets, sources)
+        backward.graph.replay()
+        return backward.copy_gradients()
 
     @property
     def awaits_capture(self) -> bool:
         return bool(self._asked)
 
     def capture_backwards(self) -> None:
-        torch.cuda.empty_cache()  # a pool cannot use what the warm-up left cached
-        while self._asked:
-            self._capture_backward(self._asked.pop())
+        with growing(self.reservation) as growth:
+            while self._asked:
+                self._capture_backward(self._asked.pop(), growth)
 
-    def capture_last_backward(self, request: Request) -> bool:
-        """Right after forward, into the memory that it saved. False if that spoiled the slot."""
-        if len(request.strides) != len(self.outputs):
-            return True
-        loan = Loan(self.pool)
+    def _capture_last_backward(self, request: Request, growth: Growth) -> None:
+        """Right after forward, into the memory of its results and of what it saved."""
+        addresses = growth.addresses()
         for tensor in (*self.results, *self.values):
             if isinstance(tensor, Tensor):
-                tensor.data = loan.alias(tensor)
-        with self._saved.given_up(loan, self.outputs):
-            self._capture_backward(request)
-        borrowers = [
-            x for each in self._backwards.values() for x in (*each.seeds, *each.gradients.in_graph)
-        ]
-        is_sound = not loan.is_taken_by_others(borrowers)
-        self.pool.move_on()
-        return is_sound
+                tensor.data = donating(tensor, addresses)
+        with self.saved_tensors.donated(addresses, self.outputs):
+            self._capture_backward(request, growth)
 
-    def _capture_backward(self, request: Request) -> None:
-        if request.settings != library_settings():
+    def _capture_backward(self, request: Request, growth: Growth) -> None:
+        if request.settings != kernel_settings():
             return
         autocast = torch.autocast("cuda", request.autocast, request.autocast is not None)
-        layouts = list(map(_strides_of_seed, self.outputs, request.strides, self._ports))
-        with autocast, self.pool.capturing() as graph:
-            seeds = list(map(_unfilled, self.outputs, layouts))
-            grads = differentiate(self.outputs, self._ends, seeds)
-            if any(grad is not None and grad.layout != torch.strided for grad in grads):
-                raise Unsuitable("a gradient is sparse")
-            gradients = Gradients(grads, self.leaves)
-        self._backwards[request] = Backward(graph, seeds, gradients)
+        ports = map(self._ports.get, self.live)
+        layouts = list(map(_strides_of_seed, self.outputs, request.strides, ports))
+        with autocast, self.saved_tensors.watched() as read, graphs.capturing(self.pool) as graph:
+            seeds = [
+                None if strides is None else unfilled(output, strides)
+                for output, strides in zip(self.outputs, layouts, strict=True)
+            ]
+            grads = differentiate(self.outputs, self._ends, seeds, request.unasked)
+        if any(grad is not None and grad.layout != torch.strided for grad in grads):
+            raise Unsuitable("a gradient is sparse")
+        growth.keep((*seeds, *grads))
+        copier = Copier(grads, self.leaves, {})
+        self._backwards[request] = Backward(graph, seeds, copier, _sources(read))
 
 
 def differentiate(
-    outputs: Sequence[Tensor], leaves: Sequence[Any], grads: Grads, create_graph: bool = False
+    outputs: Sequence[Tensor],
+    leaves: Sequence[Any],
+    grads: Grads,
+    unasked: frozenset[int],
+    create_graph: bool = False,
 ) -> Grads:
+    """One gradient for each leaf. Those at the unasked positions are not computed, and are None."""
     pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None]
     roots, seeds = zip(*pairs, strict=True)
-    return torch.autograd.grad(
-        roots, leaves, seeds, retain_graph=True, create_graph=create_graph, allow_unused=True
+    asked = [leaf for at, leaf in enumerate(leaves) if at not in unasked]
+    found = iter(
+        torch.autograd.grad(
+            roots, asked, seeds, retain_graph=True, create_graph=create_graph, allow_unused=True
+        )
     )
+    return [None if at in unasked else next(found) for at in range(len(leaves))]
 
 
-def copies(grads: Grads) -> list[Tensor | None]:
-    return [grad if grad is None else grad.clone() for grad in grads]
+def _sources(saved: Iterable[Saved]) -> frozenset[int]:
+    return frozenset(each.source for each in saved if each.source is not None)
 
 
 def _strides_of_seed(output: Tensor, strides: Strides | None, port: Port | None) -> Strides | None:
@@ -216,14 +216,6 @@ def _strides_of_seed(output: Tensor, strides: Strides | None, port: Port | None)
         return output.stride()
     untouched = torch.empty_strided(output.shape, strides, dtype=torch.uint8, device="cpu")
     return strides_of_clone(untouched)
-
-
-def _unfilled(output: Tensor, strides: Strides | None) -> Tensor | None:
-    """Under deterministic algorithms, `torch.empty` would put a fill into the graph."""
-    if strides is None:
-        return None
-    storage = torch.UntypedStorage(output.nbytes, device=output.device)
-    return output.new_empty(0).set_(storage, 0, output.shape, strides)
 
 
 def _check_results(results: Sequence[Any], inputs: Any) -> None:

@@ -60,7 +60,7 @@ class Kernel(NamedTuple):
     can_await: bool = False  # it was compiled for a GPU that has `await_earlier_kernel`
 
 
-def _checked(returned: tuple[Any, ...]) -> Any:
+def checked(returned: tuple[Any, ...]) -> Any:
     status = returned[0]
     if status == 0:
         return returned[-1]
@@ -91,12 +91,12 @@ class Gpu:
                 "the kernels need 7.5 or newer",
                 about_machine=True,
             )
-        _checked(api.cuInit(0))
-        device = _checked(api.cuDeviceGet(index))
+        checked(api.cuInit(0))
+        device = checked(api.cuDeviceGet(index))
 
         def attribute(name: str) -> int:
             code = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(_checked(api.cuDeviceGetAttribute(code, device)))
+            return int(checked(api.cuDeviceGetAttribute(code, device)))
 
         def peak_bandwidth() -> float:
             try:  # kHz and bits, with two transfers a cycle
@@ -107,7 +107,7 @@ class Gpu:
         self.index = index
         self.name: str = properties.name
         self.capability: tuple[int, int] = properties.major, properties.minor
-        self.context = _checked(api.cuDevicePrimaryCtxRetain(device))
+        self.context = checked(api.cuDevicePrimaryCtxRetain(device))
         self.limits = Limits(
             sms=attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
@@ -120,11 +120,11 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        _checked(driver().cuCtxPushCurrent(self.context))
+        checked(driver().cuCtxPushCurrent(self.context))
         try:
             yield
         finally:
-            _checked(driver().cuCtxPopCurrent())
+            checked(driver().cuCtxPopCurrent())
 
     def selected(self, run: Run) -> Run:
         """`run`, with this as torch's current device."""
@@ -145,10 +145,10 @@ class Gpu:
             asked = api.CUfunction_attribute
             most_shared = asked.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.current():
-                module = _checked(api.cuModuleLoadData(cubin.image))
-                function = _checked(api.cuModuleGetFunction(module, cubin.symbol.encode()))
-                _checked(api.cuFuncSetAttribute(function, most_shared, self.limits.shared_bytes))
-                version = _checked(
+                module = checked(api.cuModuleLoadData(cubin.image))
+                function = checked(api.cuModuleGetFunction(module, cubin.symbol.encode()))
+                checked(api.cuFuncSetAttribute(function, most_shared, self.limits.shared_bytes))
+                version = checked(
                     api.cuFuncGetAttribute(asked.CU_FUNC_ATTRIBUTE_PTX_VERSION, function)
                 )
             self._kernels[variant] = Kernel(function, cubin.from_disk, can_await=version >= 90)
@@ -173,9 +173,7 @@ def gpu(device: torch.device) -> Gpu:
 def new_stream(device: torch.device) -> int:
     """One that torch hands to no one else, and that does not wait for the default stream."""
     with gpu(device).current():
-        return int(
-            _checked(driver().cuStreamCreate(driver().CUstream_flags.CU_STREAM_NON_BLOCKING))
-        )
+        return int(checked(driver().cuStreamCreate(driver().CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
 
 def fingerprint(device: torch.device) -> dict[str, str]:
@@ -239,7 +237,7 @@ class Launcher:
         if status.name == "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE" and self._if_too_large:
             self._if_too_large()(*operands)
         else:
-            _checked((status,))
+            checked((status,))
 
 
 def _launch_config(grid: Grid, kernel: Kernel) -> Any:

@@ -14,7 +14,8 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def repeatable(monkeypatch):
+def repeatable(monkeypatch, caplog):
+    caplog.set_level("INFO", "cudnnfuse")  # so that a failure shows why nothing was replayed
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     monkeypatch.delenv("CUDNNFUSE_REPLAY", raising=False)
 

@@ -1,9 +1,10 @@
 """CUDA graphs on the CPU: a capture notes the operators, and a replay reruns them in place.
 
-That checks the bookkeeping around replay. Streams, pools and kernels need the real thing.
+That checks the bookkeeping around replay. Streams, the allocator and kernels need the real thing.
 """
 
 import contextlib
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -11,59 +12,94 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from cudnnfuse._rewrite.replay import graphs, lending, memory, obstacles, replayer
+from cudnnfuse._rewrite.replay import (
+    allocator,
+    graphs,
+    growth,
+    memory,
+    pieces,
+    pool,
+    replayer,
+    saved,
+)
+from cudnnfuse._rewrite.replay.allocator import address_of, non_owning
 from cudnnfuse._runtime import batches
 
 CAPACITY = 1 << 40
 
 
-class EmulatedGraph(TorchDispatchMode):
-    capturing = 0
+class Memory:
+    """What captures have allocated. The program gets storages that only point into it."""
 
     def __init__(self):
-        super().__init__()
-        self.steps, self.overwritten, self.reused = [], [], []
+        self.backing = {}  # by address
+        self.owners = weakref.WeakValueDictionary()
 
-    def begin(self, pool):
-        vars(pool).setdefault("first", weakref.ref(self))
-        EmulatedGraph.latest = weakref.ref(self)
-        self.random_state = torch.get_rng_state()
-        EmulatedGraph.capturing += 1
-        self.__enter__()
+    def allocate(self, tensor, operands):
+        if not tensor.is_cpu or not tensor.numel() or address_of(tensor) in operands:
+            return tensor
+        alias = non_owning(tensor)
+        self.backing[address_of(tensor)] = tensor.untyped_storage()
+        self.owners[address_of(tensor)] = alias.untyped_storage()
+        return alias
+
+    def blocks(self, streams):
+        return [allocator.Block(0, address, 0, False, True, False) for address in list(self.owners)]
+
+    def disown(self, storage):
+        if self.owners.get(storage.data_ptr()) is storage:
+            del self.owners[storage.data_ptr()]
+
+    def adopt(self, reservation):
+        vars(reservation).setdefault("backing", []).append(self.backing)
+        self.backing = {}
+        return True
+
+
+class EmulatedGraph(TorchDispatchMode):
+    def __init__(self, memory):
+        super().__init__()
+        self.memory, self.steps, self.overwritten, self.reused = memory, [], [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if "linalg_check_errors" in str(op):
             raise RuntimeError("operation not permitted when stream is capturing")
-        if op.overloadpacket is torch.ops.aten.set_:
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        is_meta = any(each.is_meta for each in tensors) or "meta" in str(
+            (kwargs or {}).get("device")
+        )
+        if op.overloadpacket is torch.ops.aten.set_ or is_meta:
             return op(*args, **kwargs or {})
+        if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in str(op):
+            raise RuntimeError("the generator is not in capture mode")
         if op._schema.is_mutable:
             targets = [each for each in tree_leaves(args[0]) if isinstance(each, torch.Tensor)]
-            self.overwritten += [(target.detach(), target.clone()) for target in targets]
+            self.overwritten += [(non_owning(target), target.clone()) for target in targets]
         result = op(*args, **kwargs or {})
         is_cast = op.overloadpacket is torch.ops.aten.to and result is not args[0]
         if is_cast or not op.is_view:  # in inference mode `to` comes whole, as if it were a view
+            operands = set(map(address_of, tensors))
+            result = tree_map_only(
+                torch.Tensor, lambda x: self.memory.allocate(x, operands), result
+            )
             step = args, kwargs or {}, () if op._schema.is_mutable else result
-            self.steps.append((op, *tree_map_only(torch.Tensor, torch.Tensor.detach, step)))
+            self.steps.append((op, *tree_map_only(torch.Tensor, self._as_a_graph_holds, step)))
         return result
 
-    def capture_end(self):
-        self.__exit__(None, None, None)
-        EmulatedGraph.capturing -= 1
-        torch.set_rng_state(self.random_state)
-        own = self.blocks()  # stay as they are, since capturing backward computes on them
-        while self.overwritten:
-            target, values = self.overwritten.pop()
-            if lending.address_of(target) not in own:
-                target.data.copy_(values)
+    def _as_a_graph_holds(self, tensor):
+        return non_owning(tensor) if address_of(tensor) in self.memory.backing else tensor.detach()
 
-    def blocks(self):
-        results = tree_leaves([step[-1] for step in self.steps])
-        storages = [each.untyped_storage() for each in results if isinstance(each, torch.Tensor)]
-        return {storage.data_ptr(): storage.nbytes() for storage in storages}
+    def undo_writes(self):
+        """The capture's own memory stays as it is, since capturing backward computes on it."""
+        with torch.inference_mode():
+            while self.overwritten:
+                target, values = self.overwritten.pop()
+                if address_of(target) not in self.memory.backing:
+                    target.copy_(values)
 
     @torch.inference_mode()
     @torch.autocast("cpu", enabled=False)
-    def replay(self):
+    def __call__(self):
         for op, args, kwargs, results in self.steps:
             args = tree_map_only(torch.Tensor, lambda tensor: tensor.data, args)
             fresh = tree_leaves(op(*args, **kwargs))
@@ -74,22 +110,33 @@ class EmulatedGraph(TorchDispatchMode):
             storage.fill_(0xFF)  # NaN in every float type
 
 
-def snapshot(pool):
-    blocks = pool.first().blocks().items()
-    return [{"blocks": [{"address": at, "size": size, "state": "active"} for at, size in blocks]}]
+class Driver(threading.local):
+    graph = latest = None
+
+    def __init__(self, memory):
+        self.memory = memory
+
+    def begin(self, stream):
+        self.graph = EmulatedGraph(self.memory).__enter__()
+        self.latest = weakref.ref(self.graph)
+
+    def end(self, stream):
+        graph, self.graph = self.graph, None
+        if graph:
+            graph.__exit__(None, None, None)
+            graph.undo_writes()
+        return graph
 
 
-def spoiling(given_up):
-    """A backward graph overwrites all the memory that was lent to it."""
+def spoiling(donated, driver):
+    """A backward graph overwrites all the memory that was donated to it."""
 
     @contextlib.contextmanager
-    def wrapper(self, loan, outputs):
-        before = {saved: saved.tensor for saved in self._all}
-        with given_up(self, loan, outputs):
+    def wrapper(self, addresses, outputs):
+        with donated(self, addresses, outputs):
             yield
-        kept = {lending.address_of(old) for saved, old in before.items() if saved.tensor is old}
-        reused = [owner() for address, owner in loan._owners.items() if address not in kept]
-        EmulatedGraph.latest().reused = reused
+        freed = addresses - set(driver.memory.owners)
+        driver.latest().reused = [driver.memory.backing[address] for address in freed]
 
     return wrapper
 
@@ -102,31 +149,56 @@ def install(monkeypatch):
         assert type(shape) is type(strides) is tuple  # the real one takes nothing else
         return torch.empty_strided(shape, strides, dtype=dtype)
 
-    def event(enable_timing):
-        return SimpleNamespace(record=nothing, synchronize=nothing, elapsed_time=lambda end: 0.0)
+    class Event:
+        def __init__(self, enable_timing=False):
+            pass
 
-    monkeypatch.setattr(torch.cuda, "stream", nothing)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", SimpleNamespace)
-    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
-    monkeypatch.setattr(torch.cuda, "memory_snapshot", snapshot)
-    monkeypatch.setattr(lending.SavedTensors, "given_up", spoiling(lending.SavedTensors.given_up))
-    methods = "synchronize", "record_event", "wait_event", "wait_stream"
-    stream = SimpleNamespace(**dict.fromkeys(methods, nothing))
-    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, device: stream)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", EmulatedGraph)
-    monkeypatch.setattr(torch.cuda, "Event", event)
-    monkeypatch.setattr(torch.cuda, "empty_cache", nothing)
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        record = synchronize = nothing
+
+        def query(self):
+            return False
+
+        def elapsed_time(self, end):
+            return 0.0
+
+    methods = dict.fromkeys(("synchronize", "wait_event", "wait_stream"), nothing)
+    stream = SimpleNamespace(cuda_stream=0, record_event=Event, query=lambda: False, **methods)
+    driver = Driver(captured := Memory())
     modes = torch._C._len_torch_dispatch_stack
-    monkeypatch.setattr(
-        torch._C, "_len_torch_dispatch_stack", lambda: 0 if EmulatedGraph.capturing else modes()
-    )
-    monkeypatch.setattr(graphs, "_begin", lambda graph, pool: graph.native.begin(pool))
-    monkeypatch.setattr(graphs, "new_stream", nothing)
-    monkeypatch.setattr(batches, "empty_on_gpu", empty)
-    monkeypatch.setattr(replayer, "current_stream", lambda index: 0)
-    monkeypatch.setattr(obstacles, "_has_graphs", lambda device: True)
-    monkeypatch.setattr(memory, "allocated", lambda device: 0)
-    monkeypatch.setattr(memory, "_capacity", lambda device: CAPACITY)
+    replacements = {
+        torch.cuda: {
+            "stream": nothing,
+            "ExternalStream": lambda handle, device: stream,
+            "current_stream": lambda device: stream,
+            "Event": Event,
+            "empty_cache": nothing,
+            "is_current_stream_capturing": lambda: False,
+        },
+        torch.cuda.device: {"__init__": lambda self, device: vars(self).update(idx=-1)},
+        torch._C: {"_len_torch_dispatch_stack": lambda: 0 if driver.graph else modes()},
+        allocator: {
+            "is_native": lambda: True,
+            "blocks": captured.blocks,
+            "counters": lambda device: allocator.Counters(0, 0, 0, 0, 0, 0, True),
+        },
+        graphs: {
+            "begin_capture": driver.begin,
+            "end_capture": driver.end,
+            "abandon_capture": driver.end,
+        },
+        growth: {
+            "disown": captured.disown,
+            "_check_allocator": nothing,
+            "_create_cublas_workspaces": nothing,
+        },
+        pool: {"_pools": {}, "new_stream": nothing, "current_stream": lambda index: 0},
+        pool.Pool: {"adopt_free_blocks": lambda self, reservation: captured.adopt(reservation)},
+        saved.SavedTensors: {"donated": spoiling(saved.SavedTensors.donated, driver)},
+        batches: {"empty_on_gpu": empty},
+        replayer: {"current_stream": lambda index: 0},
+        pieces: {"has_graphs": lambda device: True},
+        memory: {"capacity": lambda device: CAPACITY},
+    }
+    for owner, values in replacements.items():
+        for name, value in values.items():
+            monkeypatch.setattr(owner, name, value)

@@ -65,10 +65,14 @@ def test_a_lone_weight_and_frozen_ones_are_cast_aside_too(device, late, launches
         net[3].requires_grad_()
         return net
 
-    early, real = [], aside.Aside.early
-    monkeypatch.setattr(aside.Aside, "early", lambda *call: early.append(real(*call)) or early[-1])
+    def counting(self, work):
+        sizes.append(len(casts := real(self, work)))
+        return casts
+
+    sizes, real = [], aside.Aside.early
+    monkeypatch.setattr(aside.Aside, "early", counting)
     check(make, device, (4, CHANNELS, 9, 8), launches)
-    assert (list(map(len, early)), late) == ([2, 1], ["of_parameters"])
+    assert (sizes, late) == ([3], ["of_parameters"])
 
 
 def test_a_weight_that_is_used_twice_waits_for_its_gradients(device, late, launches):

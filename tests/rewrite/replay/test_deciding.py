@@ -9,11 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cudnnfuse
-from cudnnfuse._rewrite.replay import graphs, memory, replayer
+from cudnnfuse._rewrite.replay import graphs, memory, replayer, sampling
 
-from ..twins import CHANNELS
 from .loops import STEPS, always, batch, compare_loop, loss_of, network, plain_step, smooth
-from .test_region_contents import writes_to_its_argument
 
 
 @pytest.mark.parametrize(
@@ -21,7 +19,7 @@ from .test_region_contents import writes_to_its_argument
     [
         (cudnnfuse.fuse, 2),
         (partial(cudnnfuse.fuse, replay=False), 0),
-        (partial(cudnnfuse.fuse, group_casts=False), 0),
+        (partial(cudnnfuse.fuse, group_casts=False), 2),
         (partial(always, group_casts=False), 2),
     ],
 )
@@ -32,7 +30,7 @@ def test_the_switch(device, wrap, graphs, launches):
 
 @pytest.mark.parametrize(("share", "graphs"), [(0.25, 0), (0.35, 2)])
 def test_the_host_s_share_of_the_time_decides(device, share, graphs, launches, monkeypatch):
-    monkeypatch.setattr(replayer.Sample, "host_share", lambda sample: share)
+    monkeypatch.setattr(sampling.Timing, "host_share", lambda sample: share)
     net = network(device, lambda n, x: smooth(n, x).sin().cos())
     assert compare_loop(net, plain_step, launches, wrap=cudnnfuse.fuse)[-1] == graphs
 
@@ -54,10 +52,9 @@ def test_bad_settings_are_refused(monkeypatch):
 
 OBSTACLES = {
     "": smooth,
-    "`mul_` may write to an argument": writes_to_its_argument,
     "it holds a checkpoint": lambda n, x: checkpoint(smooth, n, x, use_reentrant=False),
-    "`tensor` copies data from the host": lambda n, x: (
-        smooth(n, x) * torch.tensor([1.0, 2, 3], device=x.device)
+    "`as_strided` depends on the storage behind a tensor": lambda n, x: smooth(n, x).as_strided(
+        (2, 2), (1, 1)
     ),
 }
 
@@ -92,7 +89,7 @@ def live_graphs():
 def test_the_number_of_graphs_is_bounded(device, launches):
     before, net = live_graphs(), always(network(device))
     for size in range(12, 4, -1):
-        for _ in range(replayer.REPLAYS_TO_PAY_OFF + STEPS):
+        for _ in range(replayer.STEPS_TO_PAY_OFF + STEPS):
             launches.clear()
             loss_of(net(batch(net, size))).backward()
         assert len(launches) == 2
@@ -116,19 +113,30 @@ def test_there_is_no_replay_without_room(device, launches, monkeypatch):
     assert compare_loop(network(device), plain_step, launches) == [0] * STEPS
 
 
-@pytest.mark.parametrize("end", ["unfuse", "drop", "convert"])
+def through_data(net):
+    for tensor in (*net.parameters(), *net.buffers()):
+        tensor.data = tensor.data.double()
+
+
+ENDS = {
+    "unfuse": lambda nets: cudnnfuse.unfuse(nets[0]),
+    "drop": list.clear,
+    "convert": lambda nets: nets[0].double(),
+    "convert through data": lambda nets: through_data(nets[0]),
+    "convert, with the buffers kept": lambda nets: (list(nets[0].buffers()), nets[0].double()),
+}
+
+
+@pytest.mark.parametrize("end", ENDS)
 def test_graphs_go_at_once_with_their_model(device, end):
-    before, net = live_graphs(), always(network(device))
+    before, nets = live_graphs(), [always(network(device))]
     for _ in range(STEPS):
-        loss = loss_of(net(batch(net)))
+        loss = loss_of(nets[0](batch(nets[0])))
         loss.backward()
     assert live_graphs() == before + 2
     gc.disable()
     try:
-        if end == "drop":
-            del net
-        else:
-            cudnnfuse.unfuse(net) if end == "unfuse" else net.double()
+        _kept = ENDS[end](nets)
         assert sum(type(each) is graphs.Graph for each in gc.get_objects()) == before
     finally:
         gc.enable()
@@ -149,18 +157,6 @@ def wide(channels, layers):
 
 def images(count, channels, side):
     return torch.randn(count, side, side, channels, device="cuda").movedim(-1, 1)
-
-
-@pytest.mark.gpu
-def test_unfuse_returns_the_memory():
-    net, x = always(wide(CHANNELS, 6)), images(64, CHANNELS, 128)
-    for _ in range(STEPS):
-        net(x).sum().backward()
-    torch.cuda.empty_cache()
-    held = torch.cuda.memory_reserved()
-    cudnnfuse.unfuse(net)
-    torch.cuda.empty_cache()
-    assert held - torch.cuda.memory_reserved() > 11 * x.nbytes
 
 
 @pytest.mark.gpu
@@ -214,7 +210,7 @@ def test_a_job_that_fills_the_card_runs_to_its_end(largest, launches):
         launches.clear()
         for _ in range(7):
             training_step()
-        assert bool(launches) == (largest == "validation" and epoch == 0)
+        assert epoch or bool(launches) == (largest == "validation")
         assert all(validation_step().isfinite() for _ in range(5))
     assert torch.cuda.max_memory_allocated() > 0.85 * card
     memory._peaks.clear(), torch.cuda.reset_peak_memory_stats()

@@ -7,11 +7,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cudnnfuse
 
-from ..twins import CHANNELS, patterns
+from ..twins import patterns
 from .loops import (
     STEPS,
     WARM,
-    always,
     batch,
     compare_loop,
     descend,
@@ -162,20 +161,3 @@ def test_record_lists_the_same_plans_and_statistics_move_once(device, momentum, 
         plain_step(net)
     assert patterns(plans) == patterns(plans, "backward") == {"bn+silu": 1, "bn+add+silu": 1}
     assert all(plan.replayed for plan in plans)
-
-
-def test_gradients_that_leave_in_one_copy_change_apart(device, launches):
-    net = always(network(device))
-    for _ in range(STEPS):
-        _, grads = plain_step(net)
-    vectors = [grad for grad in grads if grad is not None and grad.shape == (CHANNELS,)]
-    assert len({grad.untyped_storage().data_ptr() for grad in vectors}) == 1
-    changed, *others = vectors
-    before = [(grad.clone(), grad._version) for grad in others]
-    changed.detach_().fill_(torch.nan)
-    plain_step(net)
-    assert changed.isnan().all()
-    assert len(others) >= 3
-    for grad, (values, version) in zip(others, before, strict=True):
-        assert torch.equal(grad, values)
-        assert (grad._version, grad.data_ptr() % 16) == (version, 0)

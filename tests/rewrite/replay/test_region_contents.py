@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
+from cudnnfuse._rewrite.replay import operators
+
+from ..test_private_names import captured
 from ..twins import CHANNELS, assert_close, assert_same_state
 from .loops import (
     STEPS,
@@ -39,12 +42,9 @@ def views_a_result(n, x):
 @pytest.mark.parametrize(
     "body",
     [
-        writes_to_its_argument,
-        synchronises,
         views_a_result,
         lambda n, x: smooth(n, x)[:, ::2],
         lambda n, x: (smooth(n, x), x[0]),
-        lambda n, x: smooth(n, x) * torch.tensor([1.0, 2.0, 3.0], device=x.device),
     ],
 )
 def test_what_cannot_be_replayed_runs_as_it_is(device, body, launches):
@@ -52,6 +52,87 @@ def test_what_cannot_be_replayed_runs_as_it_is(device, body, launches):
     torch.manual_seed(0)
     assert F.dropout(torch.ones(64, device=device)).sum() > 0
     assert compare_loop(network(device), plain_step, launches)[-1] == 2
+
+
+def between_blocks(middle):
+    """A block, then `middle`, then the rest of the network."""
+    return lambda n, x: smooth(n, middle(F.silu(n.c(x))))
+
+
+def through_the_spectrum(y):
+    return torch.fft.irfft2(torch.fft.rfft2(y) * 0.5, y.shape[2:]).mul_(2)
+
+
+def without_autocast(y):
+    with torch.autocast(y.device.type, enabled=False):
+        return y.sin() + through_the_spectrum(y).cos()
+
+
+def on_a_slice(y):
+    return torch.cumprod(y[:, :, ::2], 2).sum(2, keepdim=True) * 0.01 + y
+
+
+@torch.library.custom_op("cudnnfuse_tests::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    counted.calls += 1
+    return x * counted.calls
+
+
+counted.register_fake(torch.empty_like)
+
+# With the fewest graphs that a steady step launches.
+CUT = {
+    "a write to the argument": (writes_to_its_argument, 2),
+    "a wait for the GPU": (synchronises, 2),
+    "data from the host": (
+        lambda n, x: smooth(n, x) * torch.tensor([1.0, 2.0, 3.0], device=x.device),
+        2,
+    ),
+    "an index list": (between_blocks(lambda y: y[:, [1, 0, 3, 2, 5, 4, 7, 6]]), 4),
+    "a detour over the CPU": (between_blocks(lambda y: y.cpu().sin().to(y.device)), 2),
+    "a Fourier transform": (between_blocks(through_the_spectrum), 4),
+    "a cut inside an autocast block": (between_blocks(without_autocast), 4),
+    "a cut after a view": (between_blocks(on_a_slice), 4),
+}
+
+
+@pytest.mark.parametrize("cause", CUT)
+def test_the_rest_is_replayed_around_other_operators(device, cause, launches):
+    def step(net, index):
+        if device == "cuda":
+            torch.backends.cuda.cufft_plan_cache.clear()
+        return plain_step(net)
+
+    body, graphs = CUT[cause]
+    assert compare_loop(network(device, body), step, launches)[-1] >= graphs
+
+
+def test_an_operator_from_outside_torch_runs_at_every_step(device, launches):
+    def step(net, index):
+        counted.calls = index
+        return plain_step(net)
+
+    net = network(device, lambda n, x: smooth(n, n.c(x).sin() + counted(x.cos()) / 10))
+    assert compare_loop(net, step, launches)[-1] == 4
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.fft.rfft2,
+        torch.linalg.svdvals,
+        torch.linalg.pinv,
+        lambda x: x.kthvalue(2).values,
+        lambda x: torch.multinomial(x.flatten(1).abs(), 2),
+        lambda x: F.rrelu(x, training=True),
+        lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+    ],
+)
+def test_an_unlisted_operator_is_left_out(function):
+    (module,) = captured(lambda x: function(x.sin()), torch.randn(2, 2, 4, 4))
+    calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
+    assert operators.is_capturable(calls[0])
+    assert not all(map(operators.is_capturable, calls))
 
 
 def test_a_network_whose_norms_are_all_frozen(device, launches):

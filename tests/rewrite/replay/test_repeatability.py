@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.ops import stochastic_depth
 
 import cudnnfuse
 
@@ -38,15 +39,73 @@ def with_dropout(n, x):
     return smooth(n, F.dropout(n.first(x), 0.3, n.training))
 
 
-def test_random_numbers_are_new_at_each_step_and_follow_the_seed(device, launches):
+DRAWS = {
+    "dropout": lambda y: F.dropout(y, 0.3),
+    "dropout in place": lambda y: F.dropout(y, 0.3, inplace=True),
+    "dropout of a slice": lambda y: F.dropout(y[:, :, ::2], 0.3),
+    "dropout of channels": lambda y: F.dropout2d(y, 0.3),
+    "alpha dropout": lambda y: F.alpha_dropout(y, 0.3, True),
+    "stochastic depth": lambda y: stochastic_depth(y, 0.4, "row"),
+    "noise": lambda y: y + torch.randn_like(y) * torch.rand(1, device=y.device, dtype=y.dtype),
+    "probabilities": lambda y: y * torch.bernoulli(y.detach().sigmoid()),
+    "integers": lambda y: y * torch.randint(1, 9, (y.shape[-1],), device=y.device),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_draw_in_inference_mode(device, draw, launches):
+    @torch.inference_mode()
+    def step(net, context):
+        return net(batch(net)), torch.rand(2, device=device)
+
+    make = partial(network, device, lambda n, x: smooth(n, DRAWS[draw](n.c(x) * 2)))
+    run_twins(make, step, STEPS, launches)
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_random_numbers_are_new_at_each_step_and_follow_the_seed(device, draw, launches):
     def step(net, context):
         x = context.setdefault("x", batch(net))
         loss_of(output := net(x)).backward()
         return output.detach(), torch.rand(2, device=device), gradients(net)
 
-    make = partial(network, device, with_dropout, first=nn.Conv2d(CHANNELS, CHANNELS, 1))
+    make = partial(network, device, lambda n, x: smooth(n, DRAWS[draw](n.c(x) * 2)))
     *_, (before, _, _), (last, _, _) = run_twins(make, step, STEPS, launches)
     assert not torch.equal(before, last)
+    assert len(launches) == 2 * (STEPS - 4)
+
+
+def test_a_capture_leaves_the_masks_of_a_running_replay_alone(device, launches):
+    def make():
+        first = partial(nn.Conv2d, CHANNELS, CHANNELS, 1)
+        return nn.ModuleList(network(device, with_dropout, first=first()) for _ in range(2))
+
+    results = []
+    for replay in (False, True):
+        torch.manual_seed(0)
+        early, late = (cudnnfuse.fuse(net, replay=replay) for net in make())
+        x, outputs = batch(early), []
+        for index in range(2 * STEPS):
+            if device == "cuda":
+                torch.cuda._sleep(20_000_000)
+            with torch.no_grad():
+                outputs += [net(x) for net in (early, late)[: 1 + (index >= STEPS)]]
+        results.append(outputs)
+    assert len(set(launches)) == 2
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_inductor_draws_new_numbers_in_each_replay(launches):
+    net = network("cuda", with_dropout, first=nn.Conv2d(CHANNELS, CHANNELS, 1))
+    x, outputs = batch(cudnnfuse.fuse(net, inductor=True, replay=True)), []
+    for index in range(STEPS):
+        torch.manual_seed(index % 2)
+        loss_of(output := net(x)).backward()
+        outputs.append(output.detach())
+    assert len(launches) == 2 * (STEPS - 4)
+    assert not torch.equal(*outputs[-2:])
+    torch.testing.assert_close(outputs[-2:], outputs[:2], rtol=0, atol=0)
 
 
 @pytest.mark.gpu

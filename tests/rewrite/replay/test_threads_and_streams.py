@@ -2,12 +2,21 @@
 
 import copy
 import threading
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
-from ..twins import assert_close, assert_same_state
+import cudnnfuse
+from cudnnfuse._planning import report
+from cudnnfuse._rewrite.replay import exclusion, growth
+
+from ..twins import CHANNELS, assert_close, assert_same_state, sample
+from . import emulator
 from .loops import (
     STEPS,
     WARM,
@@ -17,6 +26,7 @@ from .loops import (
     loss_of,
     network,
     plain_step,
+    smooth,
 )
 
 
@@ -42,23 +52,95 @@ def test_threads_share_what_one_has_captured(device, launches):
         assert_close(torch.stack(own), stock(x.double()).expand(len(own), -1, -1))
 
 
+def copy_and_wait():
+    return torch.ones(1 << 10).pin_memory().cuda(non_blocking=True).sum().item() == 1 << 10
+
+
+def draw():
+    return torch.rand(1 << 10, device="cuda").unique().numel() > 1000
+
+
 @pytest.mark.gpu
-def test_another_thread_may_use_the_gpu_during_a_capture(launches):
+@pytest.mark.parametrize(
+    "work", [copy_and_wait, draw, torch.cuda.synchronize, torch.accelerator.synchronize]
+)
+def test_another_thread_may_use_the_gpu_during_a_capture(work, launches):
     def load():
         with torch.cuda.stream(torch.cuda.Stream()):
             while not done.is_set():
-                sums.append(torch.ones(1 << 10).pin_memory().cuda(non_blocking=True).sum().item())
+                results.append(work())
 
-    done, sums = threading.Event(), []
-    loader = threading.Thread(target=load)
-    loader.start()
-    try:
-        assert compare_loop(network("cuda"), plain_step, launches)[-1] == 2
-        assert loader.is_alive()
-    finally:
-        done.set()
-        loader.join()
-    assert set(sums) == {1 << 10}
+    net = always(network("cuda", lambda n, x: F.dropout(smooth(n, x))))
+    plain_step(net)  # tracing sets the random state aside, and puts it back
+    done, results = threading.Event(), []
+    with ThreadPoolExecutor() as threads:
+        loader = threads.submit(load)
+        try:
+            for _ in range(STEPS):
+                plain_step(net)
+        finally:
+            done.set()
+        loader.result()
+    assert len(launches) == 2 * (STEPS - 3)
+    assert results and False not in results
+
+
+def test_a_device_wide_call_waits_for_the_capture(monkeypatch):
+    emulator.install(monkeypatch)
+    order, has_started = [], threading.Event()
+
+    def synchronize():
+        has_started.set()
+        with exclusion.outside_capture():
+            order.append("synchronize")
+
+    with ThreadPoolExecutor() as threads, exclusion.capturing_alone() as is_alone:
+        waiting = threads.submit(synchronize)
+        has_started.wait()
+        assert is_alone and not wait([waiting], timeout=0.05).done
+        order.append("capture")
+    assert order == ["capture", "synchronize"]
+
+
+def test_an_idle_thread_that_once_called_the_model_holds_up_no_capture(device, launches):
+    def step(net, index):
+        if not index:
+            threads.submit(plain_step, net).result()
+        return plain_step(net)
+
+    with ThreadPoolExecutor(1) as threads:
+        assert compare_loop(network(device), step, launches)[-1] == 2
+
+
+def test_a_capture_keeps_out_of_another_thread_s_record():
+    x, norm = sample(), nn.BatchNorm2d(CHANNELS)
+    with report.diverted(lambda: False) as captured, cudnnfuse.record() as plans:
+        cudnnfuse.apply_bn(norm, x)
+    assert (len(plans), captured) == (1, [])
+
+
+def test_streams_are_switched_only_with_their_gpu_selected(monkeypatch):
+    """Leaving a stream's block selects the earlier device, which opens a context on it."""
+
+    def noting(name):
+        @contextmanager
+        def block(_):
+            blocks.append(name)
+            seen.add(tuple(blocks))
+            yield
+            blocks.pop()
+
+        return block
+
+    blocks, seen = [], set()
+    emulator.install(monkeypatch)
+    monkeypatch.setattr(growth, "torch", SimpleNamespace(**vars(torch)))
+    growth.torch.cuda = SimpleNamespace(**vars(torch.cuda))
+    growth.torch.cuda.device, growth.torch.cuda.stream = noting("device"), noting("stream")
+    net = always(network("cpu"))
+    for _ in range(STEPS):
+        plain_step(net)
+    assert seen == {("device",), ("device", "stream")}
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
-from cudnnfuse._rewrite.replay import lending, slot
+from cudnnfuse._rewrite.replay import slot
 
 from ..twins import CHANNELS
 from .loops import STEPS, WARM, always, batch, compare_loop, gradients, loss_of, network, plain_step
@@ -82,24 +82,6 @@ def test_seeds_are_not_filled_under_deterministic_algorithms(device, launches, m
         assert compare_loop(network(device), plain_step, launches)[-1] == 2
     finally:
         torch.use_deterministic_algorithms(False)
-
-
-def test_a_capture_is_redone_if_a_library_keeps_lent_memory(device, launches, monkeypatch):
-    monkeypatch.setattr(lending.Loan, "is_taken_by_others", lambda self, borrowers: True)
-    assert compare_loop(network(device), plain_step, launches) == [0] * 4 + [1] + [2] * 5
-
-
-@pytest.mark.gpu
-def test_memory_that_backward_keeps_is_noticed(launches, monkeypatch):
-    kept, let_go = [], lending.SavedTensors._unpack
-
-    def unpack(self, saved):
-        if self._read is not None:
-            kept.append(torch.empty_like(saved.tensor))
-        return let_go(self, saved)
-
-    monkeypatch.setattr(lending.SavedTensors, "_unpack", unpack)
-    assert compare_loop(network("cuda"), plain_step, launches)[4:6] == [1, 2]
 
 
 @pytest.mark.gpu

@@ -1,0 +1,70 @@
+"""The tensors that a capture runs on, in place of the call's own.
+
+Leaves of our own keep the capture away from the user's hooks and version counters.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch_private import is_view
+from .allocator import non_owning
+from .growth import Unsuitable
+
+
+def has_cached_cast(tensor: Tensor) -> bool:
+    """Autocast casts such a tensor once for all its readers, who add their gradients in 16 bits."""
+    return tensor.requires_grad and tensor.is_leaf and not is_view(tensor)
+
+
+class StandIns:
+    """Arguments are copied into buffers. Parameters and buffers are read where they lie."""
+
+    def __init__(self, inputs: Sequence[Any], arguments: Sequence[int]) -> None:
+        self.values = list(inputs)  # what the captured function is called with
+        self.leaves: dict[int, Tensor] = {}
+        self.buffers: dict[int, Tensor] = {}
+        with torch.inference_mode(False):
+            for at, tensor in enumerate(inputs):
+                if isinstance(tensor, Tensor):
+                    self._add(at, tensor, at in arguments)
+        self.state = {at: leaf for at, leaf in self.leaves.items() if at not in self.buffers}
+        self._copies = [
+            (at, _without_repeats(buffer), 0 in buffer.stride())
+            for at, buffer in self.buffers.items()
+        ]
+
+    def _add(self, at: int, tensor: Tensor, is_argument: bool) -> None:
+        if tensor.is_conj() or tensor.is_neg():
+            raise Unsuitable("an input is a conjugate or negated view")
+        if is_argument:  # equal strides lead to the same kernels, random numbers and result strides
+            memory = self.buffers[at] = unfilled(tensor, tensor.stride())
+        else:  # the model alone keeps its weights on the GPU
+            memory = non_owning(tensor)
+        leaf = self.leaves[at] = memory.data.requires_grad_(tensor.requires_grad)
+        is_alike = has_cached_cast(leaf) == has_cached_cast(tensor)
+        self.values[at] = leaf if is_alike else torch.ops.aten.alias(leaf)
+
+    def copy_in(self, inputs: Sequence[Any]) -> None:
+        for at, buffer, has_repeats in self._copies:
+            source = inputs[at].detach()
+            buffer.copy_(_without_repeats(source) if has_repeats else source)
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """An expanded tensor cannot be the target of a copy."""
+    layout = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.as_strided(
+        [size if step else min(size, 1) for size, step in layout], tensor.stride()
+    )
+
+
+def unfilled(like: Tensor, strides: Sequence[int]) -> Tensor:
+    """Under deterministic algorithms, `torch.empty` would put a fill into the graph."""
+    last = sum((size - 1) * step for size, step in zip(like.shape, strides, strict=True))
+    nbytes = (last + 1) * like.itemsize if like.numel() else 0
+    return like.new_empty(0).set_(
+        torch.UntypedStorage(nbytes, device=like.device), 0, like.shape, strides
+    )

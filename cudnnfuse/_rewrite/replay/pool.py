@@ -1,0 +1,235 @@
+"""The memory of CUDA graphs, which torch's allocator can take back between steps.
+
+The allocator serves a stream only from blocks that were first allocated on that stream. Graphs are
+captured on streams that nothing else uses, so no other tensor is ever placed in their memory, even
+while that memory is free. A pool therefore allocates its blocks before a forward and frees them
+after the backward. In between steps they are ordinary cached memory, which the allocator returns to
+the driver when it runs out or when the user calls `empty_cache`. A graph is launched only while the
+pool holds every address that the graph was captured with.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..._runtime.cuda.driver import new_stream
+from ..._torch_private import allocate_bytes, current_stream, free_bytes
+from . import allocator, exclusion, memory
+from .allocator import Block
+
+STEPS_TO_PAY_OFF = 16
+EARLY_LOSSES_BEFORE_HOLDING = 2
+MAX_OTHER_BLOCKS = 256
+
+_pools: dict[tuple[torch.device, int], "Pool"] = {}
+
+
+class Reservation:
+    """The blocks that one set of graphs points into. They leave the pool when this is dropped."""
+
+    def __init__(self, pool: "Pool") -> None:
+        self.pool, self.is_lost = pool, False
+        self.large: list[Block] = []
+        # There are many small blocks, and allocating each at every step would cost the host too
+        # much. They stay allocated.
+        self.small: list[Block] = []
+        weakref.finalize(self, pool.forget, self.large, self.small).atexit = False
+
+
+class Lease:
+    """While it lives, the graphs of a reservation may be launched."""
+
+    def __init__(self, pool: "Pool", holds_blocks: bool) -> None:
+        self.thread = threading.get_ident()
+        weakref.finalize(self, pool.end_lease, holds_blocks).atexit = False
+
+
+class Pool:
+    """All graphs that are launched on one stream share a pool, and with it their capture streams.
+
+    They cannot run at the same time, so they can also share cuBLAS's workspaces, of which each
+    stream has its own.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.stream, self.side = (
+            torch.cuda.ExternalStream(new_stream(device), device) for _ in range(2)
+        )
+        self._has_expandable_segments = False
+        self._reservations: weakref.WeakSet[Reservation] = weakref.WeakSet()
+        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self._wanted: dict[int, Block] = {}  # the large blocks of all reservations, by address
+        self._held: set[int] = set()
+        self._holders = self._small_bytes = self._steps = self._early_losses = 0
+        self._holds_between_steps = False
+        self._counters = memory.counters(device)
+        self._capturing_thread: int | None = None
+        self._lock = threading.RLock()  # a collection can end a lease at any point
+
+    @staticmethod
+    def current(device: torch.device) -> "Pool":
+        key = device, current_stream(device.index)
+        return _pools.get(key) or _pools.setdefault(key, Pool(device))
+
+    def lease(self, reservation: Reservation | None = None) -> Lease | None:
+        """None if the reservation is lost, or while another thread captures into this pool."""
+        with self._lock:
+            if self._capturing_thread not in (None, threading.get_ident()):
+                return None
+            holds_blocks = reservation is None or bool(reservation.large)
+            self._holders += holds_blocks
+            self._leases.add(lease := Lease(self, holds_blocks))
+            if holds_blocks and self._wanted and not self._held:
+                self._take_back()
+            return None if reservation and reservation.is_lost else lease
+
+    def end_lease(self, holds_blocks: bool) -> None:
+        with self._lock:
+            self._holders -= holds_blocks
+            if not (self._holders or self._holds_between_steps):
+                self._let_go()
+
+    def fence(self) -> None:
+        """Call this after launching work on the pool's memory.
+
+        `cudaFree` waits for the whole GPU, but before the allocator unmaps part of an expandable
+        segment it waits only for the segment's own stream.
+        """
+        if self._has_expandable_segments and not torch.cuda.is_current_stream_capturing():
+            with exclusion.outside_capture():
+                launched = torch.cuda.current_stream(self.device).record_event()
+                self.stream.wait_event(launched)
+                self.side.wait_event(launched)
+
+    def _let_go(self) -> None:
+        while self._held:
+            free_bytes(self._held.pop())
+
+    def _take_back(self) -> None:
+        before, now = self._counters, memory.counters(self.device)
+        self._counters = now
+        has_grown = now.device_allocations != before.device_allocations
+        if (not has_grown or has_room(self.device, 0)) and self._allocate(self._wanted.values()):
+            self._steps += 1
+            return
+        # A script that empties the cache every few steps would otherwise never be replayed.
+        is_early = self._steps < STEPS_TO_PAY_OFF and now.retries == before.retries
+        self._early_losses = self._early_losses + 1 if is_early else 0
+        self._steps = 0
+        self._let_go()
+        self._wanted.clear()
+        for reservation in list(self._reservations):
+            reservation.is_lost |= bool(reservation.large)
+            reservation.large.clear()
+
+    def _allocate(self, blocks: Iterable[Block]) -> bool:
+        """Add exactly these blocks to the held ones. False if the allocator no longer has them."""
+        missing = {block.address: block for block in sorted(blocks)}
+        others: list[int] = []
+        try:
+            with torch.cuda.device(self.device):
+                while missing:
+                    block = next(iter(missing.values()))
+                    address = allocate_bytes(block.size, block.stream)
+                    if (found := missing.get(address)) and found.size == block.size:
+                        self._held.add(missing.pop(address).address)
+                        continue
+                    # An eager backward leaves free blocks on the capture stream, and one of those
+                    # may be served first. Once the driver is asked, no cached block is left.
+                    others.append(address)
+                    now = allocator.counters(self.device)
+                    has_grown = now.device_allocations != self._counters.device_allocations
+                    if has_grown or len(others) > MAX_OTHER_BLOCKS:
+                        return False
+        except torch.OutOfMemoryError:
+            return False
+        except BaseException:
+            self._let_go()  # a pool that holds any block is taken to hold them all
+            raise
+        finally:
+            for address in others:
+                free_bytes(address)
+        return True
+
+    def forget(self, large: list[Block], small: list[Block]) -> None:
+        with self._lock:
+            for block in large:
+                del self._wanted[block.address]
+                if block.address in self._held:
+                    self._held.remove(block.address)
+                    free_bytes(block.address)
+            for block in small:
+                self._small_bytes -= block.size
+                free_bytes(block.address)
+
+    def blocks(self) -> list[Block]:
+        return allocator.blocks((self.stream.cuda_stream, self.side.cuda_stream))
+
+    @contextmanager
+    def claimed_for_capture(self) -> Iterator[bool]:
+        """Yields False if another thread holds a lease, since its backward may use the streams."""
+        thread = threading.get_ident()
+        try:
+            with self._lock:
+                is_alone = all(lease.thread == thread for lease in list(self._leases))
+                self._capturing_thread = thread if is_alone else None
+            yield is_alone
+        finally:
+            self._capturing_thread = None
+
+    def adopt_free_blocks(self, reservation: Reservation) -> bool:
+        """After a capture, under a lease: every free block of the streams may be in its graphs."""
+        free = [block for block in self.blocks() if block.is_free]
+        large = [block for block in free if not block.is_small]
+        small = [part for block in free if block.is_small for part in _in_small_parts(block)]
+        with self._lock:
+            self._counters, held_before = memory.counters(self.device), set(self._held)
+            if not self._allocate([*large, *small]):
+                for address in self._held - held_before:
+                    self._held.remove(address)
+                    free_bytes(address)
+                return False
+            self._held.difference_update(block.address for block in small)
+            self._wanted.update((block.address, block) for block in large)
+            self._small_bytes += sum(block.size for block in small)
+            reservation.large += large
+            reservation.small += small
+            self._reservations.add(reservation)
+            self._has_expandable_segments |= any(block.is_expandable for block in free)
+            self._holds_between_steps = self._early_losses >= EARLY_LOSSES_BEFORE_HOLDING
+            if not memory.may_hold_between_steps(self.device, graph_bytes(self.device)):
+                self._holds_between_steps = False
+        return True
+
+    @property
+    def nbytes(self) -> int:
+        return self._small_bytes + sum(block.size for block in list(self._wanted.values()))
+
+
+def _in_small_parts(block: Block) -> Iterator[Block]:
+    for offset in range(0, block.size, allocator.MAX_SMALL_BYTES):
+        size = min(block.size - offset, allocator.MAX_SMALL_BYTES)
+        yield block._replace(address=block.address + offset, size=size)
+
+
+def _pools_of(device: torch.device) -> list[Pool]:
+    return [pool for pool in list(_pools.values()) if pool.device == device]
+
+
+def graph_bytes(device: torch.device) -> int:
+    return sum(pool.nbytes for pool in _pools_of(device))
+
+
+def has_room(device: torch.device, more_bytes: int) -> bool:
+    small_bytes = sum(pool._small_bytes for pool in _pools_of(device))
+    may_keep_small = memory.may_hold_between_steps(device, small_bytes)
+    return may_keep_small and memory.has_room(device, graph_bytes(device) + more_bytes)
+
+
+def lease_all() -> list[Lease | None]:
+    """While the result lives, `empty_cache` costs no pool its memory."""
+    return [pool.lease() for pool in list(_pools.values())]

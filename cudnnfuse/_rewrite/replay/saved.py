@@ -1,0 +1,85 @@
+"""The tensors that a captured forward saves for backward."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._autograd import history
+from ..._torch_private import is_plain_tensor
+from .allocator import address_of, non_owning
+
+
+class Saved:
+    def __init__(self, tensor: Tensor, source: int | None) -> None:
+        self.tensor = tensor
+        self.source = source  # the parameter or buffer that it is a view of, by position
+
+
+class SavedTensors:
+    def __init__(self, state: Mapping[int, Tensor]) -> None:
+        """`state` has the parameters and buffers by position. Each has a storage of its own."""
+        self._sources = {tensor.untyped_storage(): at for at, tensor in state.items()}
+        self.all: weakref.WeakSet[Saved] = weakref.WeakSet()
+        self._read: Callable[[Saved], Tensor] | None = None
+
+    def noting(self) -> Any:
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+
+    def _pack(self, tensor: Tensor) -> Saved:
+        source = self._sources.get(tensor.untyped_storage()) if is_plain_tensor(tensor) else None
+        self.all.add(saved := Saved(tensor.detach(), source))
+        return saved
+
+    def _unpack(self, saved: Saved) -> Tensor:
+        return self._read(saved) if self._read else saved.tensor
+
+    @contextmanager
+    def read_through(self, read: Callable[[Saved], Tensor]) -> Iterator[None]:
+        earlier, self._read = self._read, read
+        try:
+            yield
+        finally:
+            self._read = earlier
+
+    @contextmanager
+    def watched(self) -> Iterator[list[Saved]]:
+        """Yields a list to which each saved tensor is added as it is read."""
+        was_read: list[Saved] = []
+        outer = self._read
+
+        def read(saved: Saved) -> Tensor:
+            was_read.append(saved)
+            return outer(saved) if outer else saved.tensor
+
+        with self.read_through(read):
+            yield was_read
+
+    @contextmanager
+    def donated(self, addresses: Set[int], outputs: Sequence[Tensor]) -> Iterator[None]:
+        """Lets a captured backward reuse the memory at these addresses, as an eager one does.
+
+        In the block, each node behind `outputs` frees what it read once it has run. The tensors
+        keep pointing at that memory. Each replay of forward fills it again, so until this backward
+        is replayed, any other can read them.
+        """
+        aliases = {saved: donating(saved.tensor, addresses) for saved in self.all}
+
+        def free(*_: object) -> None:
+            while was_read:
+                saved = was_read.pop()
+                saved.tensor = aliases[saved]
+
+        with self.watched() as was_read, ExitStack() as hooks:
+            for node in history.nodes_behind(outputs):
+                hooks.enter_context(node.register_hook(free))
+            yield
+
+
+def donating(tensor: Tensor, addresses: Set[int]) -> Tensor:
+    """The same elements, with no hold on their memory if that lies at one of the addresses."""
+    is_plain = is_plain_tensor(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    return non_owning(tensor) if is_plain and address_of(tensor) in addresses else tensor.detach()
