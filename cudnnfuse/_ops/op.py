@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._planning import Settings
+from .._runtime.aside import Aside
 
 Tensors = Sequence[Any]
 """Tensors in an order that the op states, with None for those that are absent."""
@@ -61,6 +62,8 @@ def snapshot(parameter: Tensor | None) -> Tensor | None:
     if parameter is None or not (parameter.is_leaf and parameter.requires_grad):
         return parameter
     with torch.enable_grad():  # a second derivative reaches the parameter through its copy
+        if aside := Aside.of(parameter):
+            return aside.late(parameter.clone, (), aside.now())
         return parameter.clone()
 
 

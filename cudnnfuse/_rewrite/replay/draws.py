@@ -1,7 +1,8 @@
 """Keeps random draws out of CUDA graphs, so that they use torch's generator as eager code does.
 
 A capture ends before each draw and resumes after it. A replay makes the draw eagerly, between the
-two graphs, at the addresses that the graphs use.
+two graphs, at the addresses that the graphs use. A small draw that depends on no data, such as
+drop-path's, is made ahead of the graph instead, which keeps the graph whole.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +15,10 @@ from ..._torch_private import tree_leaves, tree_map_only
 from .. import dynamo
 from . import graphs
 from .allocator import non_owning
+from .inputs import unfilled
 from .operators import DRAWS, base_name
+
+MAX_AHEAD_BYTES = 256 << 10
 
 
 def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,10 +42,22 @@ class _Deferral(dynamo.DispatchMode):
             return op(*args, **kwargs)
         is_in_place = dynamo.may_hide_writes(op)
         result = kwargs.get("out", args[0]) if is_in_place else _empty_result(op, args, kwargs)
+        if _can_draw_ahead(op, args, kwargs, result):
+            with torch.cuda.stream(capture.pool.users_stream):  # the graph reuses its own memory
+                buffer = unfilled(result, result.stride())
+            own_args, targets = ((buffer, *args[1:]), []) if is_in_place else (args, [buffer])
+            capture.prepend(_step(op, own_args, kwargs, targets))
+            return result.copy_(buffer)
         fresh = [] if is_in_place else tree_leaves(result)
         targets, own_args, own_kwargs = tree_map_only(Tensor, non_owning, (fresh, args, kwargs))
         capture.insert(_step(op, own_args, own_kwargs, targets))
         return result
+
+
+def _can_draw_ahead(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
+    operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    is_fill = op.overloadpacket.__name__ in ("bernoulli_", "normal_", "uniform_")
+    return len(operands) == is_fill and result.is_contiguous() and result.nbytes <= MAX_AHEAD_BYTES
 
 
 def _step(op: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Callable[[], None]:

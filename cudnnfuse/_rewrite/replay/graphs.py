@@ -14,7 +14,7 @@ from .pool import Pool
 
 
 class Graph:
-    """One CUDA graph, or several with a random draw between each two."""
+    """One CUDA graph, or several, and the random draws that go with them."""
 
     def __init__(self) -> None:
         self.steps: list[Callable[[], object]] = []
@@ -28,22 +28,26 @@ class Graph:
 
 
 class Capture:
-    def __init__(self, stream: torch.cuda.Stream, graph: Graph, side: aside.Aside) -> None:
-        self._stream, self._graph, self._side = stream, graph, side
+    def __init__(self, pool: Pool, graph: Graph, side: aside.Aside) -> None:
+        self.pool, self._graph, self._side = pool, graph, side
 
     def begin(self) -> None:
-        begin_capture(self._stream)
+        begin_capture(self.pool.stream)
         self._side.begin()
 
     def end(self) -> None:
         self._side.join()
-        self._graph.steps.append(end_capture(self._stream))
+        self._graph.steps.append(end_capture(self.pool.stream))
 
     def insert(self, step: Callable[[], object]) -> None:
         """Each replay calls `step` after the work captured so far, and before what follows."""
         self.end()
         self._graph.steps.append(step)
         self.begin()
+
+    def prepend(self, step: Callable[[], object]) -> None:
+        """Each replay calls `step` after the earlier steps, and before the graph now captured."""
+        self._graph.steps.append(step)
 
 
 class _Current(threading.local):
@@ -66,7 +70,7 @@ def capturing(pool: Pool) -> Iterator[Graph]:
     graph = Graph()
     with report.diverted(is_captured) as plans, aside.opened(pool.device, pool.side) as side:
         try:
-            current.capture = capture = Capture(pool.stream, graph, side)
+            current.capture = capture = Capture(pool, graph, side)
             capture.begin()
             yield graph
             capture.end()

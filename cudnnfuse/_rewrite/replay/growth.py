@@ -70,9 +70,8 @@ def growing(reservation: Reservation, expected_bytes: int = 0) -> Iterator[Growt
         stack.enter_context(torch.cuda.device(device))
         stack.callback(lease_all().clear)
         torch.cuda.empty_cache()  # the pool's streams cannot use what the warm-up left cached
-        users_stream = torch.cuda.current_stream(device)
-        pool.stream.wait_stream(users_stream)
-        stack.callback(users_stream.wait_stream, pool.stream)
+        pool.stream.wait_stream(pool.users_stream)
+        stack.callback(pool.users_stream.wait_stream, pool.stream)
         stack.enter_context(torch.cuda.stream(pool.stream))
         stack.enter_context(_without_collection())
         _create_cublas_workspaces(pool)

@@ -36,5 +36,10 @@ def has_room(device: torch.device, graph_bytes: int) -> bool:
     return graph_bytes <= MOST_FOR_GRAPHS * most and needed <= MOST_IN_ALL * most
 
 
+def may_keep(device: torch.device, grown_bytes: int) -> bool:
+    """For graphs that have run, and so are part of the peak, once the job holds more memory."""
+    return _peaks[device] + max(grown_bytes, 0) <= MOST_IN_ALL * capacity(device)
+
+
 def may_hold_between_steps(device: torch.device, nbytes: int) -> bool:
     return nbytes <= MOST_BETWEEN_STEPS * capacity(device)

@@ -55,7 +55,7 @@ class Pool:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.users_stream = device, torch.cuda.current_stream(device)
         self.stream, self.side = (
             torch.cuda.ExternalStream(new_stream(device), device) for _ in range(2)
         )
@@ -113,7 +113,8 @@ class Pool:
         before, now = self._counters, memory.counters(self.device)
         self._counters = now
         has_grown = now.device_allocations != before.device_allocations
-        if (not has_grown or has_room(self.device, 0)) and self._allocate(self._wanted.values()):
+        may_keep = not has_grown or memory.may_keep(self.device, now.allocated - before.allocated)
+        if may_keep and self._allocate(self._wanted.values()):
             self._steps += 1
             return
         # A script that empties the cache every few steps would otherwise never be replayed.
@@ -187,7 +188,8 @@ class Pool:
         large = [block for block in free if not block.is_small]
         small = [part for block in free if block.is_small for part in _in_small_parts(block)]
         with self._lock:
-            self._counters, held_before = memory.counters(self.device), set(self._held)
+            now, held_before = allocator.counters(self.device), set(self._held)
+            self._counters = now._replace(allocated=now.allocated - self.nbytes)
             if not self._allocate([*large, *small]):
                 for address in self._held - held_before:
                     self._held.remove(address)

@@ -112,6 +112,8 @@ def test_replay_adds_little_to_the_peak(launches):
     def pooled():
         return nn.Sequential(*wide(CHANNELS, 4), nn.AvgPool2d(8), *wide(CHANNELS, 2))
 
+    peak_of(always(wide(CHANNELS, 1)))  # the first capture allocates cuBLAS's workspaces
+    launches.clear()
     unreplayed = peak_of(cudnnfuse.fuse(pooled(), replay=False))
     assert peak_of(always(pooled())) < unreplayed + 1.5 * x.nbytes  # its copy of the input
     assert launches

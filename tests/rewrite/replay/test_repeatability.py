@@ -10,10 +10,12 @@ from torch import nn
 from torchvision.ops import stochastic_depth
 
 import cudnnfuse
+from cudnnfuse._rewrite.replay import graphs
 
 from ..twins import CHANNELS
 from .loops import (
     STEPS,
+    always,
     batch,
     gradients,
     loss_of,
@@ -48,6 +50,7 @@ DRAWS = {
     "stochastic depth": lambda y: stochastic_depth(y, 0.4, "row"),
     "noise": lambda y: y + torch.randn_like(y) * torch.rand(1, device=y.device, dtype=y.dtype),
     "probabilities": lambda y: y * torch.bernoulli(y.detach().sigmoid()),
+    "a mixture": lambda y: stochastic_depth(F.dropout(stochastic_depth(y, 0.4, "row")), 0.2, "row"),
     "integers": lambda y: y * torch.randint(1, 9, (y.shape[-1],), device=y.device),
 }
 
@@ -73,6 +76,18 @@ def test_random_numbers_are_new_at_each_step_and_follow_the_seed(device, draw, l
     *_, (before, _, _), (last, _, _) = run_twins(make, step, STEPS, launches)
     assert not torch.equal(before, last)
     assert len(launches) == 2 * (STEPS - 4)
+
+
+def test_drop_path_keeps_the_graph_whole(device, monkeypatch):
+    def body(n, x):
+        return smooth(n, stochastic_depth(n.c(x), 0.4, "row") * torch.rand(1, device=x.device))
+
+    monkeypatch.delattr(graphs.Capture, "insert")
+    net = always(network(device, body))
+    for _ in range(STEPS):
+        with cudnnfuse.record() as plans:
+            net(batch(net))
+    assert all(plan.replayed for plan in plans)
 
 
 def test_a_capture_leaves_the_masks_of_a_running_replay_alone(device, launches):
