@@ -29,6 +29,7 @@ __all__ = [
     "allocating_from",
     "check_input_rank",
     "copy_each",
+    "current_backward",
     "current_device",
     "current_stream",
     "direct_apply",
@@ -214,6 +215,7 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 
 # Of the backward pass that is running. A plain one is asked for every gradient.
 keeps_graph: Callable[[], bool] = _bare("_C._autograd._get_current_graph_task_keep_graph")
+current_backward: Callable[[], int] = _bare("_C._current_graph_task_id")
 is_plain_backward: Callable[[], bool] = _bare("autograd._is_checkpoint_valid")
 
 # For captures, `explain`, warm-up and tuning. No eager call needs them.

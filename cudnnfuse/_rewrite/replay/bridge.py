@@ -55,6 +55,8 @@ def would_show(slot: Slot, inputs: Sequence[Any]) -> bool:
 
     Stock would not reach those, so nothing may be there to notice.
     """
+    if slot.has_node_per_output:
+        return False
     for at in slot.uneven:
         node = inputs[at].grad_fn
         if has_gradient_hooks(inputs[at]) or not (node is None or hasattr(node, "link")):
@@ -74,7 +76,13 @@ def run(slot: Slot, lease: Lease, inputs: Sequence[Any]) -> list[Any]:
     if slot.live:
         sources = [inputs[at] for at in slot.sources]
         visit = Visit(Claim(slot, lease, inputs), sources)
-        outputs = _apply(visit, [results[at] for at in slot.live], *sources)
+        if slot.has_node_per_output:
+            outputs = [
+                _apply(OneOutput(visit, slot, n), [results[at]], *(sources[i] for i in related))[0]
+                for n, (at, related) in enumerate(zip(slot.live, slot.related, strict=True))
+            ]
+        else:
+            outputs = _apply(visit, [results[at] for at in slot.live], *sources)
         for at, output in zip(slot.live, outputs, strict=True):
             results[at] = output
     return results
@@ -88,14 +96,14 @@ class Visit:
         self._spent: set[int] = set()
         self._has_derivative = False  # whose backward may come after any other
 
-    def backward(self, grads: Grads, unasked: frozenset[int]) -> Grads:
+    def backward(self, grads: Grads, unasked: frozenset[int], may_free: bool = True) -> Grads:
         given = [at for at, grad in enumerate(grads) if grad is not None]
         if self._held is None or not self._spent.isdisjoint(given):
             raise RuntimeError(_FREED)
         claim, sources = self._held
         slot, found = claim.slot, None
         # Stock frees only what a backward passes, and one for chosen inputs may pass little.
-        frees = not (unasked or keeps_graph())
+        frees = may_free and not (unasked or keeps_graph())
         if torch.is_grad_enabled():
             self._has_derivative = True
             found = Derivative(slot.outputs, slot.leaves, sources, claim).of(grads, unasked)
@@ -109,6 +117,24 @@ class Visit:
             if len(self._spent) == len(grads):
                 self._held = None
         return found
+
+
+class OneOutput:
+    """Links one output to the sources that it depends on, and to no others.
+
+    Behind a node that all outputs share, autograd takes each of them to depend on every source.
+    Asked for one head's gradients, it would differentiate the other heads' losses too.
+    """
+
+    def __init__(self, visit: Visit, slot: Slot, position: int) -> None:
+        self._visit, self._position, self._related = visit, position, slot.related[position]
+        self._outputs, self._sources = len(slot.live), frozenset(range(len(slot.sources)))
+
+    def backward(self, grads: Grads, unasked: frozenset[int]) -> Grads:
+        own = [grads[0] if at == self._position else None for at in range(self._outputs)]
+        asked = {source for at, source in enumerate(self._related) if at not in unasked}
+        found = self._visit.backward(own, self._sources - asked, may_free=False)
+        return [found[source] for source in self._related]
 
 
 def _is_ordinary(grads: Grads) -> bool:

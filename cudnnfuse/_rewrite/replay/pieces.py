@@ -194,9 +194,15 @@ def _with_adjacent_aliases(body: list[Node]) -> set[Node]:
     for node in reversed(body):
         if node.next in eager and not eager.isdisjoint(node.users):
             viewed = [each for each in node.all_input_nodes if example(each) is not example(node)]
-            if aliases(node, viewed):
+            if aliases(node, viewed) and not _is_fused_output(node):
                 eager.add(node)
     return eager
+
+
+def _is_fused_output(node: Node) -> bool:
+    """It must stay with its call, since a piece cannot return a tuple."""
+    is_item = node.target is operator.getitem and type(node.args[1]) is int
+    return is_item and not operators.is_torch_call(node.all_input_nodes[0])
 
 
 def _runs(body: list[Node], eager: set[Node]) -> Iterator[list[Node]]:

@@ -240,7 +240,7 @@ class Replayer:
         self.release(keep=min(MAX_SLOTS - 1, sum(map(is_in_use, self._entries))))
 
     def _capture(self, key: Key, inputs: Sequence[Any], sample: Sample) -> None:
-        needs = sample.saved_large_bytes, sample.backward.request
+        needs = sample.saved_large_bytes, sample.backward
         slot = Slot(self._function, inputs, self._arguments, Pool.current(self.device), *needs)
         # However a model leaves the GPU, the storages of its weights die.
         state = [inputs[at] for at in self._state]

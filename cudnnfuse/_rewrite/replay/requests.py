@@ -1,5 +1,6 @@
 """The ways in which a loop runs backward. Each needs a graph of its own."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,7 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch_private import is_plain_backward, is_plain_tensor, keeps_graph, kernel_settings
+from ..._torch_private import (
+    current_backward,
+    is_plain_backward,
+    is_plain_tensor,
+    keeps_graph,
+    kernel_settings,
+)
 
 Grads = Sequence[Tensor | None]
 Strides = tuple[int, ...]
@@ -37,15 +44,23 @@ class Forecast:
         ]
         self._count, self._is_usual = len(outputs), True
         self._seen: dict[int, Request] = {}
+        self._reached: defaultdict[int, set[int]] = defaultdict(set)  # by each partial backward
         for at, output in enumerate(outputs):
             if output.grad_fn is not None:
                 output.grad_fn.register_prehook(partial(self._note, at, output.output_nr))
 
     def _note(self, at: int, position: int, grads: Grads) -> None:
         grad = grads[position]
+        if not is_plain_backward():
+            self._reached[current_backward()].add(at)
         self._is_usual &= is_plain_backward() and not (keeps_graph() or torch.is_grad_enabled())
         if grad is not None and is_plain_tensor(grad):
             self._seen[at] = Request.of([grad], frozenset(), is_last=True)
+
+    @property
+    def skips_results(self) -> bool:
+        """True if a backward for chosen inputs had no use for one of the results."""
+        return any(len(each) < self._count for each in self._reached.values())
 
     @property
     def request(self) -> Request | None:

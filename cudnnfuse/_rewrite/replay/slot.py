@@ -21,7 +21,7 @@ from .allocator import address_of
 from .growth import Growth, Unsuitable, growing
 from .inputs import StandIns, unfilled
 from .pool import Lease, Pool, Reservation
-from .requests import Grads, Request, Strides
+from .requests import Forecast, Grads, Request, Strides
 from .saved import Saved, SavedTensors, donating
 
 MAX_BACKWARD_GRAPHS = 4
@@ -42,11 +42,11 @@ class Slot:
         arguments: Sequence[int],
         pool: Pool,
         expected_bytes: int,
-        backward: Request | None,
+        forecast: Forecast,
     ) -> None:
-        """`arguments` are the inputs to copy in. `backward` is the one that the loop will run."""
+        """`arguments` are the inputs to copy in. `forecast` has watched the call before."""
         self.pool, self.reservation, self.arguments = pool, Reservation(pool), arguments
-        self.replays = 0
+        self.replays, self.has_node_per_output = 0, forecast.skips_results
         self._lease: Callable[[], Lease | None] = lambda: None
         self._backwards: dict[Request, Backward] = {}
         self._asked: set[Request] = set()
@@ -60,7 +60,7 @@ class Slot:
             growth.keep(saved.tensor for saved in self.saved_tensors.all)
             growth.keep(held_by_ops(history.nodes_behind(self.outputs)))
             growth.keep(tensor for port in self._ports.values() for tensor in port.tensors)
-            if backward and len(backward.strides) == len(self.outputs):
+            if (backward := forecast.request) and len(backward.strides) == len(self.outputs):
                 self._capture_last_backward(backward, growth)
 
     def _capture_forward(self, function: Callable[..., Any]) -> tuple[Any, ...]:
@@ -101,6 +101,8 @@ class Slot:
             for nodes in behind
         ]
         self.sources = sorted(set().union(*reached))
+        # By output: which of the sources it depends on.
+        self.related = [[n for n, at in enumerate(self.sources) if at in each] for each in reached]
         # The inputs that only some of the outputs depend on.
         self.uneven = sorted(set().union(*(set(self.sources) - each for each in reached)))
         # By output: the outputs that its backward leaves without what they saved.

@@ -18,6 +18,7 @@ from ..twins import CHANNELS, sample
 from .loops import STEPS, always, batch, compare_loop, gradients, loss_of, network
 from .test_aside import stack
 from .test_repeatability import run_twins
+from .test_several_results import sharing_weights, two_heads
 
 
 def in_two_parts(output, first, second):
@@ -75,6 +76,31 @@ def test_branches_are_differentiated_in_turn_without_retaining_the_graph(device,
 
     body, branches = lambda n, x: n.left(x) + n.right(x), {"left": stack(), "right": stack()}
     run_twins(partial(network, device, body, **branches), step, STEPS, launches)
+
+
+def test_another_head_s_loss_is_left_alone(device, launches):
+    def step(net, index):
+        net.zero_grad()
+        first, second = net(batch(net))
+        critic = torch.ones_like(first, requires_grad=True)
+        total = first * critic + second.sin()
+        total.backward(inputs=[critic, *net.a.parameters()], retain_graph=True)
+        critic.detach().add_(1)
+        total.backward(inputs=list(net.b.parameters()))
+        return gradients(net)
+
+    assert compare_loop(network(device, two_heads), step, launches)[-1] == 3
+
+
+def test_results_with_a_node_each_can_still_share_a_loss(device, launches):
+    def step(net, index):
+        first, second = net(batch(net), batch(net))
+        (grad,) = torch.autograd.grad(first, net.conv.weight, retain_graph=True)
+        net.zero_grad()
+        (first * second).backward()
+        return grad, gradients(net)
+
+    assert compare_loop(network(device, sharing_weights), step, launches)[-1] == 4
 
 
 def test_a_graph_computes_only_what_was_asked_for(device, launches, monkeypatch):

@@ -97,7 +97,7 @@ CUT = {
 
 
 @pytest.mark.parametrize("cause", CUT)
-def test_the_rest_is_replayed_around_other_operators(device, cause, launches):
+def test_the_rest_is_replayed_around_other_operators(device, cause, launches, caplog):
     def step(net, index):
         if device == "cuda":
             torch.backends.cuda.cufft_plan_cache.clear()
@@ -105,6 +105,7 @@ def test_the_rest_is_replayed_around_other_operators(device, cause, launches):
 
     body, graphs = CUT[cause]
     assert compare_loop(network(device, body), step, launches)[-1] >= graphs
+    assert "is not replayed" not in caplog.text
 
 
 def test_an_operator_from_outside_torch_runs_at_every_step(device, launches):
