@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..._torch_private import version_of
-from . import exclusion
 from .pool import Lease
 from .requests import Grads, Request
 from .saved import Saved
@@ -55,7 +54,7 @@ class Claim:
     ) -> tuple[list[Tensor | None], Grads]:
         """Copies of the gradients for the user, and the gradients themselves."""
         # Autograd runs each node on the stream of its forward, which is the pool's.
-        with exclusion.outside_capture(), self._reading_the_model():
+        with self.slot.pool.outside_capture(), self._reading_the_model():
             found = differentiate(outputs, leaves, grads, unasked, create_graph)
         with torch.no_grad():
             copies = [grad if grad is None else grad.clone() for grad in found]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._torch_private import is_view
-from .allocator import non_owning
+from .allocator import address_of, non_owning
 from .growth import Unsuitable
 
 
@@ -31,6 +31,8 @@ class StandIns:
                 if isinstance(tensor, Tensor):
                     self._add(at, tensor, at in arguments)
         self.state = {at: leaf for at, leaf in self.leaves.items() if at not in self.buffers}
+        # A norm updates its buffers without a trace in their version counters.
+        self._mutable = {address_of(x) for x in self.state.values() if not x.requires_grad}
         self._copies = [
             (at, _without_repeats(buffer), 0 in buffer.stride())
             for at, buffer in self.buffers.items()
@@ -46,6 +48,10 @@ class StandIns:
         leaf = self.leaves[at] = memory.data.requires_grad_(tensor.requires_grad)
         is_alike = has_cached_cast(leaf) == has_cached_cast(tensor)
         self.values[at] = leaf if is_alike else torch.ops.aten.alias(leaf)
+
+    def would_go_stale(self, inputs: Sequence[Any]) -> bool:
+        """True if an argument shares memory with a buffer, which may change after the copy."""
+        return any(address_of(inputs[at]) in self._mutable for at in self.buffers)
 
     def copy_in(self, inputs: Sequence[Any]) -> None:
         for at, buffer, has_repeats in self._copies:

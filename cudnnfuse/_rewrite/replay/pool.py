@@ -11,7 +11,7 @@ pool holds every address that the graph was captured with.
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -100,10 +100,15 @@ class Pool:
         segment it waits only for the segment's own stream.
         """
         if self._has_expandable_segments and not torch.cuda.is_current_stream_capturing():
-            with exclusion.outside_capture():
+            with self.outside_capture():
                 launched = torch.cuda.current_stream(self.device).record_event()
                 self.stream.wait_event(launched)
                 self.side.wait_event(launched)
+
+    def outside_capture(self) -> AbstractContextManager[None]:
+        """For work on the pool's streams. A lease keeps other threads from capturing, but the
+        thread that holds it may have handed its backward to another and begun a capture."""
+        return exclusion.outside_capture() if self._capturing_thread else nullcontext()
 
     def _let_go(self) -> None:
         while self._held:

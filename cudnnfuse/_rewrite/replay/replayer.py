@@ -137,8 +137,10 @@ class Replayer:
             is_due = claim is None and self._is_due(key, call)
         if claim is None:
             return self._run_and_sample(key, call, inputs) if is_due else self._function(*inputs)
-        is_safe = not bridge.would_show(claim[0], inputs)
-        return bridge.run(*claim, inputs) if is_safe else self._function(*inputs)
+        slot, lease = claim
+        if slot.stand_ins.would_go_stale(inputs) or bridge.would_show(slot, inputs):
+            return self._function(*inputs)
+        return bridge.run(slot, lease, inputs)
 
     def _is_plain(self, inputs: Sequence[Any]) -> bool:
         arguments = [inputs[at] for at in self._arguments]

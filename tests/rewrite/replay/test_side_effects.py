@@ -171,6 +171,15 @@ def test_torch_s_check_for_synchronisation_finds_none(wrap, launches):
     assert launches or wrap is not always  # the default depends on how busy the GPU is
 
 
+def test_an_argument_that_is_a_view_of_a_running_mean(device, launches):
+    def step(net, index):
+        shift = net.a.running_mean[:3]
+        return net(batch(net), shift if index >= WARM else shift.clone()).detach()
+
+    net = network(device, lambda n, x, shift: smooth(n, x) + shift)
+    assert compare_loop(net, step, launches)[WARM - 1 : WARM + 1] == [1, 0]
+
+
 def test_a_weight_that_moves_before_backward_is_read_where_it_now_lies(device, launches):
     def step(net, index):
         loss = loss_of(net(sample(device=device).to(net.conv.weight.dtype)))
