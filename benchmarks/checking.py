@@ -14,13 +14,13 @@ def results_of(output, modules, inputs, grad):
 class Expectation:
     """The results of a layer that ends in a ReLU, for the random incoming gradient `grad`.
 
-    `preactivation(modules, *inputs)` is the layer up to the ReLU in stock torch. `roundings` is the
-    error allowed, in units of the dtype's epsilon times a result's largest value.
+    `preactivation(modules, *inputs)` is the layer up to the ReLU in stock torch. A result may be
+    off by twice the dtype's epsilon times its largest value.
     """
 
-    def __init__(self, modules, inputs, preactivation, roundings=2):
+    def __init__(self, modules, inputs, preactivation):
         epsilon = torch.finfo(inputs[0].dtype).eps
-        self._tolerance = roundings * epsilon
+        self._tolerance = 2 * epsilon
         modules = copy.deepcopy(modules).float()
         wide = [tensor.detach().float().requires_grad_(tensor.requires_grad) for tensor in inputs]
         value = preactivation(modules, *wide)

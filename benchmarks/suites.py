@@ -1,7 +1,6 @@
 """The layers that are measured."""
 
 import math
-from collections import Counter
 from typing import NamedTuple
 
 from .timing import FLOOR_BYTES_PER_US
@@ -26,17 +25,6 @@ class Layer(NamedTuple):
         """Microseconds to read every input and write every output once, both ways."""
         tensors, mask_bits = (7, 2) if self.add else (5, 0)
         return math.prod(self.shape) * (2 * tensors + mask_bits / 8) / FLOOR_BYTES_PER_US
-
-
-class Convolution(NamedTuple):
-    channels: int
-    filters: int
-    size: int
-    stride: int
-    side: int  # of the input
-
-    def __str__(self):
-        return f"{self.channels}>{self.filters} k{self.size} s{self.stride} @{self.side}"
 
 
 RESNET50 = [
@@ -77,17 +65,3 @@ SUITES = {
 }
 
 PROJECTION_SHORTCUTS = [layer._replace(repeats=1) for layer in RESNET50 if layer.add]
-
-
-def resnet50_convolutions():
-    """Each distinct convolution, with the number of times it occurs."""
-    found = [Convolution(3, 64, 7, 2, 224)]
-    channels, side = 64, 56
-    for width, blocks, first_stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
-        found.append(Convolution(channels, 4 * width, 1, first_stride, side))
-        for stride in (first_stride, *[1] * (blocks - 1)):
-            found.append(Convolution(channels, width, 1, 1, side))
-            found.append(Convolution(width, width, 3, stride, side))
-            channels, side = 4 * width, side // stride
-            found.append(Convolution(width, channels, 1, 1, side))
-    return Counter(found)

@@ -1,4 +1,4 @@
-"""Whole residual units at batch 256: two norms in one add, SyncBatchNorm and resnet_unit."""
+"""Whole residual units at batch 256: two norms in one add, and SyncBatchNorm."""
 
 import argparse
 from contextlib import contextmanager
@@ -11,9 +11,9 @@ from torch import nn
 import cudnnfuse
 
 from . import layers, report, timing
-from .layers import layer_inputs, on_backend
-from .suites import PROJECTION_SHORTCUTS, RESNET50, resnet50_convolutions
-from .workload import Peer, Workload, random_norm, random_tensor
+from .layers import layer_inputs
+from .suites import PROJECTION_SHORTCUTS, RESNET50
+from .workload import Peer, Workload, random_norm
 
 
 def sum_of_norms(modules, input, residual):
@@ -90,57 +90,10 @@ def synchronised(layer, batch, device):
     return str(layer), workload, peers
 
 
-def convolve_and_normalize(modules, input):
-    return modules[1](modules[0](input))
-
-
-def convolve_then_apply_bn(modules, input):
-    return cudnnfuse.apply_bn(modules[1], modules[0](input))
-
-
-def whole_unit(modules, input):
-    return cudnnfuse.resnet_unit(modules[0], modules[1], input)
-
-
-def convolution_alone_on_cudnn():
-    """What "auto" would run if its rule chose cuDNN's convolution with statistics."""
-    convolve = cudnnfuse._api.unit.convolve
-
-    def on_cudnn(*operands):
-        with cudnnfuse.use_backend("cudnn"):
-            return convolve(*operands)
-
-    return mock.patch("cudnnfuse._api.unit.convolve", on_cudnn)
-
-
-def unit(convolution, batch, device):
-    channels, filters, size, stride, side = convolution
-    conv = nn.Conv2d(channels, filters, size, stride, size // 2, bias=False)
-    modules = [
-        conv.to(torch.float16, memory_format=torch.channels_last),
-        random_norm(nn.BatchNorm2d, filters),
-    ]
-
-    def make_inputs():
-        input = random_tensor((batch or 256, channels, side, side), torch.float16, True, device)
-        return [input.requires_grad_(channels > 3)]  # the images need no gradient
-
-    # A convolution's weight gradient may round each of its partial sums.
-    workload = Workload(modules, make_inputs, convolve_and_normalize, device, roundings=16)
-    peers = {
-        "apart": Peer(convolve_then_apply_bn),
-        "auto": on_backend(whole_unit, "auto"),
-        "genstats": Peer(whole_unit, convolution_alone_on_cudnn),
-        "cudnn": on_backend(whole_unit, "cudnn"),
-    }
-    return str(convolution), workload, peers
-
-
 # For each comparison: what sets a row up, and the rows with their weights.
 COMPARISONS = {
     "two-norms": (two_norms, dict.fromkeys(PROJECTION_SHORTCUTS, 1)),
     "synchronised": (synchronised, {layer: layer.repeats for layer in RESNET50}),
-    "resnet-unit": (unit, resnet50_convolutions()),
 }
 
 
@@ -148,15 +101,13 @@ def measure_row(comparison, subject, options, device):
     set_up, repeats = COMPARISONS[comparison]
     label, workload, peers = set_up(subject, options.batch, device)
     results = {
-        name: workload.measure(peer, prepare_only=options.prepare)
-        for name, peer in peers.items()
-        if name not in options.without
+        name: workload.measure(peer, prepare_only=options.prepare) for name, peer in peers.items()
     }
     return report.Row(label, repeats[subject], results)
 
 
 def print_comparison(comparison, rows):
-    report.print_times(comparison, rows, ran=("once", "auto", "genstats"))
+    report.print_times(comparison, rows, ran=("once", "auto"))
     baseline, *peers = rows[0].peers
     for peer in peers:
         report.print_ratio(rows, peer, baseline)
@@ -171,13 +122,6 @@ def print_comparison(comparison, rows):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--comparisons", nargs="+", choices=COMPARISONS, default=[*COMPARISONS])
-    parser.add_argument(
-        "--without",
-        nargs="+",
-        choices=["genstats", "cudnn"],
-        default=[],
-        help="leave out resnet_unit with its convolution on cuDNN's graph, or with all of it there",
-    )
     report.add_common_options(parser)
     options = parser.parse_args(arguments)
     device = timing.default_device()

@@ -10,7 +10,7 @@ import torch
 
 import cudnnfuse
 from benchmarks import layers, timing, units
-from benchmarks.suites import RESNET50, resnet50_convolutions
+from benchmarks.suites import RESNET50
 from benchmarks.workload import Peer
 
 ONE_SMALL_LAYER = ["--batch", "2", "--share", "11/12"]
@@ -23,7 +23,6 @@ def few_copies(monkeypatch):
 
 def test_the_suites_add_up_to_resnet50():
     assert sum(layer.repeats for layer in RESNET50) == 49
-    assert resnet50_convolutions().total() == 53
 
 
 def test_layers(tmp_path, capsys):
@@ -59,7 +58,6 @@ def test_a_wrong_result_fails_the_benchmark(monkeypatch):
     [
         ("two-norms", "3/4", "once", 2),
         ("synchronised", "11/12", "auto", 4),
-        ("resnet-unit", "2/23", "genstats", 3),
     ],
 )
 def test_units(tmp_path, comparison, share, peer, plans):
