@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._ops import Norm, Source, is_channels_last
-from .._ops.conv import passes as conv_passes
+from .._ops.conv.problem import describe as describe_convolution
 from .._ops.finalize import passes as finalize_passes
 from .._ops.memo import problem_for
 from .._ops.norm import passes as norm_passes
@@ -64,7 +64,7 @@ def _convolution_problem(input: Tensor, conv: nn.Module, op: str, direction: str
             f"direction='forward' and an input of rank 4; got {conv}, op={op!r}, "
             f"direction={direction!r} and shape {tuple(input.shape)}"
         )
-    return conv_passes.describe(input.detach(), window)[0]
+    return describe_convolution(input.detach(), window)[0]
 
 
 def _norm_problem(

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._autograd import run
 from .._ops import Activation, Norm, Window, is_channels_last
-from .._ops.conv.passes import ConvOp, describe
+from .._ops.conv.problem import describe
 from .._ops.matrix import rules
 from .._ops.matrix.images import CHUNK, ELEMENTS
 from .._ops.unit.passes import Operands, Unit
 from .._ops.unit.problem import Branch, is_pointwise
-from .._planning import current_settings
+from .._planning import current_settings, prepare
 from .._torch_private import check_input_rank
 from . import checks, routing
 from .activations import ActivationLike, finish, is_customised, split_activation
@@ -36,10 +35,8 @@ def resnet_unit(
 ) -> Tensor:
     """`activation(bn(conv(input)) + residual_bn(residual_conv(residual)))`.
 
-    A large widening 1x1 convolution on 16-bit channels-last data never stores its output. Where
-    cuDNN's convolution can yield the norm's sums (fp16, channels-last) and that is faster, its
-    output is not read again for them. Those are raw sums, with the accuracy limit of
-    `BatchStats.from_sums`. Everywhere else this is torch's convolution followed by `apply_bn`.
+    A large widening 1x1 convolution on 16-bit channels-last data never stores its output.
+    Everywhere else this is torch's convolution followed by `apply_bn`.
     """
     fused, unfused = split_activation(activation)
     modules = checked_modules(bn, residual_bn, residual)
@@ -64,13 +61,10 @@ def resnet_unit(
         for module in modules:
             check_input_rank(module, input)
         return finish(convolve_and_normalize(*gram)[0], unfused)
-    output, moments = _convolve(conv, input, norms[0].source == "batch")
-    norms[0] = norms[0]._replace(moments=moments)
+    output = _convolve(conv, input, norms[0].source == "batch")
     if residual_conv is not None and residual is not None:
         has_batch_norm = len(norms) == 2 and norms[1].source == "batch"
-        residual, moments = _convolve(residual_conv, residual, has_batch_norm)
-        if has_batch_norm:
-            norms[1] = norms[1]._replace(moments=moments)
+        residual = _convolve(residual_conv, residual, has_batch_norm)
     check_call(output, residual, tuple(norms), PREFIXES)
     for module in modules:
         check_input_rank(module, output)
@@ -146,22 +140,12 @@ def window_of(conv: nn.Module) -> Window | None:
     return Window(pairs[0], pairs[1], pairs[2], pairs[3], conv.out_channels, conv.groups)
 
 
-def _convolve(conv: nn.Module, input: Tensor, wants_moments: bool) -> tuple[Tensor, Tensor | None]:
-    window = window_of(conv) if wants_moments and input.dim() == 4 else None
-    if window is None:
-        return conv(input), None
-    assert isinstance(conv, nn.Conv2d)
-    return convolve(input, conv.weight, conv.bias, window)
-
-
-def convolve(
-    input: Tensor, weight: Tensor, bias: Tensor | None, window: Window
-) -> tuple[Tensor, Tensor | None]:
-    """`torch.conv2d`, and its output's moments if a plan yields them."""
-    if routing.route(input, weight, bias) == "plans":
-        input, weight, bias = as_autocast(input, weight, bias)
-        if can_convolve(input, weight, bias, window):
-            problem, input = describe(input, window)
-            op = ConvOp(problem, current_settings())
-            return run(op, (input, weight, bias))[0], op.moments
-    return window.convolve(input, weight, bias), None
+def _convolve(conv: Any, input: Tensor, has_batch_norm: bool) -> Any:
+    """`conv(input)`. Before a norm in training it runs as a plan, so that `record` shows it."""
+    window = window_of(conv) if has_batch_norm and input.dim() == 4 else None
+    if window is not None and routing.route(input, conv.weight, conv.bias) == "plans":
+        images, weight, bias = as_autocast(input, conv.weight, conv.bias)
+        if can_convolve(images, weight, bias, window):
+            problem, images = describe(images, window)
+            return prepare(problem, current_settings()).run(images, weight, bias)
+    return conv(input)

@@ -84,7 +84,7 @@ class CachedPlan(Generic[Run]):
             return later[0] if later else self._untuned_choice()
         if refused.backend == "cudnn" and not refused.is_last_resort:
             reason = f"cuDNN refused: {refusal}"
-            return Choice(self._problem.successor, reason, is_last_resort=True)
+            return Choice("cuda", reason, is_last_resort=True)
         if (
             self._settings.backend == "auto"
             and refusal.about_machine
@@ -107,8 +107,7 @@ class CachedPlan(Generic[Run]):
             return choice
         if asked == "auto":
             return problem.rule()
-        backend = problem.successor if asked == "cuda" else asked
-        return Choice(backend, f"the {asked} backend was asked for")
+        return Choice(asked, f"the {asked} backend was asked for")
 
 
 _plans: LruCache[tuple[str, Settings, bool], CachedPlan[Any]] = LruCache(MAX_PLANS)

@@ -31,7 +31,6 @@ class Problem(ABC, Generic[Run]):
     """
 
     direction: ClassVar[Literal["forward", "backward"]] = "forward"
-    successor: ClassVar[str] = "cuda"  # who runs what cuDNN refuses
     is_tunable: ClassVar[bool] = False
 
     shape: tuple[int, ...]  # of the input

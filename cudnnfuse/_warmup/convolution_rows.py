@@ -42,7 +42,7 @@ _OUTPUTS = words("outputs", "narrow", "wide", "both", "halves")
 _RESIDUALS = words("width", "none", "narrow", "wide", "halves", plain="narrow")
 
 
-def _take_sums(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+def _take_convolution(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
     require(direction == "forward", "resnet_unit has a forward plan only")
     window = table.take("convolution", _parse_convolution)
     check_window(window, data.shape)
@@ -208,7 +208,7 @@ def _parse_convolution(value: object) -> Window:
 
 
 READERS = {
-    "resnet_unit": _take_sums,
+    "resnet_unit": _take_convolution,
     "gram": _take_gram,
     "stem": _take_stem,
     "conv_norm_act": _take_unit,

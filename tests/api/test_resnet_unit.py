@@ -107,9 +107,8 @@ def test_record_shows_which_way_it_went(target):
         ("batch_norm_act", "backward"),
     ]
     assert plans[0] == cudnnfuse.plan_for(input, op="resnet_unit", conv=conv)
-    on_cudnn = target.backend == "cudnn"
-    assert plans[0].backend == ("cudnn" if on_cudnn else "torch")
-    assert plans[1]._problem.stage == ("apply" if on_cudnn else "whole")  # no second reading
+    assert plans[0].backend == "torch"
+    assert plans[1]._problem.stage == "whole"  # the norm finds its own centred sums
 
 
 @pytest.mark.parametrize(
@@ -177,7 +176,7 @@ def test_a_convolutions_hook_runs(target):
     assert ("resnet_unit", "forward") not in routes(check_unit(target, conv, whole_numbers(target)))
 
 
-def test_raw_sums_never_give_a_negative_variance(target):
+def test_constant_input_never_gives_a_negative_variance(target):
     conv, bn = convolution(target, 1), norm(target, SHAPE, momentum=1.0)
     input = leaf(torch.full(SHAPE, 1001.5), target, torch.float16)
     with cudnnfuse.record() as plans:

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from cudnnfuse._ops import Window
 from cudnnfuse._planning.backends import backend_of
 from cudnnfuse._runtime import Refusal
 from cudnnfuse._runtime.cudnn import engines, frontend
@@ -13,14 +12,6 @@ from cudnnfuse._runtime.cudnn.builder import uid_of
 from tests.ops.problems import every_fusion, every_stage, problem
 
 cudnn = pytest.importorskip("cudnn")
-
-CONVOLUTIONS = [
-    problem("resnet_unit", dtype=torch.float16, window=window)
-    for window in (
-        Window((1, 1), (1, 1), (0, 0), filters=256),
-        Window((3, 3), (2, 2), (2, 2), (2, 2), filters=64, groups=4),
-    )
-]
 
 
 def validated(problem):
@@ -33,7 +24,7 @@ def validated(problem):
 @pytest.mark.parametrize("channels_last", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_every_graph_validates(dtype, channels_last):
-    for each in [*every_fusion(), *every_stage(), *CONVOLUTIONS]:
+    for each in [*every_fusion(), *every_stage()]:
         if each.op != "bn_finalize":
             each = each.replace(dtype=dtype, channels_last=channels_last)
         if each.pattern.endswith("mish"):

@@ -7,8 +7,6 @@ import pytest
 import torch
 
 import cudnnfuse
-from cudnnfuse._ops import Window
-from cudnnfuse._ops.conv.problem import ConvForward
 from cudnnfuse._runtime import Refusal
 from cudnnfuse._runtime.cuda import compiler, driver
 from cudnnfuse._runtime.cuda.compiler import Variant
@@ -115,13 +113,6 @@ def test_a_driver_that_will_not_run_ptx_is_a_refusal(card):
     with pytest.raises(Refusal, match="JIT_COMPILER_NOT_FOUND") as caught:
         driver.Gpu(0).kernel(FINALIZE, "")
     assert caught.value.about_machine
-
-
-@pytest.mark.parametrize("major", [7, 8, 9, 10, 12])
-def test_the_convolutions_sums_are_taken_only_where_they_were_measured(card, major):
-    card.major, window = major, Window((1, 1), (1, 1), (0, 0), filters=256)
-    problem = ConvForward((256, 64, 56, 56), torch.float16, torch.device("cuda", 0), window=window)
-    assert problem.sums_pay() == (major == 9)
 
 
 @pytest.mark.gpu

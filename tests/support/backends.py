@@ -27,18 +27,18 @@ class Target(NamedTuple):
     device: str
 
     def assert_ran(self, plans):
-        """Every recorded plan ran on this backend, or on its successor after a stated refusal."""
+        """Every recorded plan ran on this backend, or on the kernels after a stated refusal."""
         assert plans, "no plan ran"
         for plan in plans:
             problem = plan._problem
-            successor = "torch" if problem.op == "resnet_unit" else "cuda"
-            if self.backend == "torch" or problem.dtype == torch.float64 or problem.numel == 0:
+            is_torchs = problem.op == "resnet_unit" or problem.dtype == torch.float64
+            if self.backend == "torch" or is_torchs or problem.numel == 0:
                 assert plan.backend == "torch", plan
             elif self.backend == "cuda":
-                assert plan.backend == successor, plan
+                assert plan.backend == "cuda", plan
             elif plan.backend != "cudnn":
                 assert not cudnn_must_accept(problem), plan
-                assert plan.backend == successor, plan
+                assert plan.backend == "cuda", plan
                 assert plan.reason.startswith("cuDNN refused: "), plan
 
 

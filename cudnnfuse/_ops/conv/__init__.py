@@ -1,1 +1,1 @@
-"""A convolution that yields its output's sums, where cuDNN's can. There is no kernel for it."""
+"""The convolution that `resnet_unit` runs ahead of its norm. It is always torch's."""

@@ -1,4 +1,4 @@
-"""Torch's convolution, which has no sums."""
+"""Torch's convolution."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from .problem import ConvForward, Convolve
 
 
 def forward(problem: ConvForward, options: BuildOptions) -> Plan[Convolve]:
-    return Plan(lambda x, w, b: [problem.window.convolve(x, w, b)])
+    return Plan(problem.window.convolve)
 
 
 def sample(problem: ConvForward) -> tuple[Any, ...]:

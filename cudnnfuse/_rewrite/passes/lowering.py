@@ -10,7 +10,7 @@ from ..._ops import IDENTITY, RELU, Norm
 from ..._torch_private import group_named
 from ..match import calls, devices, effects
 from ..match.calls import Call
-from . import convolutions, joins
+from . import joins
 
 
 def lower_calls(graph: Graph) -> None:
@@ -20,7 +20,7 @@ def lower_calls(graph: Graph) -> None:
 
 
 def _lower(node: Node) -> Call:
-    call = convolutions.with_their_sums(calls.read(node))
+    call = calls.read(node)
     twin = node.target is registered.FUSED_NORM_TWICE
     undisturbed = _is_undisturbed(call, node, twin)
     norms = tuple(_with_group_looked_up(norm, node) for norm in call.norms)
