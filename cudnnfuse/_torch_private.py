@@ -4,6 +4,7 @@ A newer torch may lack any of them. They are looked for once, at import, and the
 a missing one steps aside. List a new name in `NEEDS`, and read it only in a function or by `_bare`.
 """
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -47,6 +48,7 @@ __all__ = [
     "is_ordinary_call",
     "is_plain_backward",
     "is_plain_tensor",
+    "is_recomputing",
     "is_transforming",
     "keeps_graph",
     "materialised",
@@ -183,6 +185,20 @@ def abandon_capture(device: int, pool: Any) -> None:
 def is_inside_backward() -> bool:
     """True while autograd runs a backward pass, which is when checkpoints recompute."""
     return torch._C._current_graph_task_id() != -1
+
+
+def is_recomputing() -> bool:
+    """True while a checkpoint repeats a forward pass, but not in a gradient hook.
+
+    A reentrant checkpoint recomputes in its Function's `backward`, and the other kind as it unpacks
+    a saved tensor. Torch keeps no flag for either, so the frames that the engine called are read.
+    """
+    frame = inspect.currentframe() if is_inside_backward() else None
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_code.co_name in ("backward", "unpack_hook"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def is_transforming() -> bool:

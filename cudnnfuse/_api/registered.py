@@ -19,7 +19,7 @@ from .._ops.norm.passes import NormOp, traced_problem
 from .._ops.norm.traced import PureNorm
 from .._ops.stats.passes import PureStats, StatsOp
 from .._planning import current_settings
-from .._torch_private import group_named, is_inside_backward
+from .._torch_private import group_named, is_recomputing
 
 _NORMALIZE = Registered("normalize", PureNorm, first_saved=1)
 _MOMENTS = Registered("moments", PureStats, first_saved=2)
@@ -91,7 +91,7 @@ def update_running(
     may_be_empty: bool,
     momentum: float | None,
 ) -> None:
-    if not is_inside_backward():  # a checkpoint's recomputation; a tracer would test only once
+    if not is_recomputing():  # tested here, since a tracer would test only once
         norm = Norm("batch", None, None, running_mean, running_var, counter, momentum)
         running.check_buffers(norm, len(mean), mean.device)
         running.commit(norm, mean, unbiased_var, may_be_empty)

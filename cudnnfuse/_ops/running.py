@@ -17,6 +17,7 @@ from .._torch_private import (
     has_dispatch_mode,
     is_inside_backward,
     is_jit_tracing,
+    is_recomputing,
     is_transforming,
     scale_each,
 )
@@ -33,7 +34,7 @@ def without_buffers(norm: Norm) -> Norm:
 
 def counted_once(norm: Norm) -> Norm:
     """The norm, without its buffers if a checkpoint is recomputing the call."""
-    is_repeat = not torch.compiler.is_compiling() and is_inside_backward()
+    is_repeat = not torch.compiler.is_compiling() and is_recomputing()
     return without_buffers(norm) if is_repeat and norm.source == "batch" else norm
 
 

@@ -1,5 +1,6 @@
 """Under a checkpoint, all three buffers end a step as they would without one."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -103,3 +104,28 @@ def test_a_backward_run_twice_recomputes_twice_and_still_updates_once(target):
 
     plans = check_layer(target, [norm(target)], samples(target, 2), call=with_an_extra_backward)
     assert [plan.direction for plan in plans].count("forward") == 3
+
+
+@pytest.mark.parametrize("call", [through_apply_bn, through_batch_norm_act, through_stages])
+@pytest.mark.parametrize("kind", [None, "reentrant", "non-reentrant"])
+def test_a_forward_in_a_gradient_hook_is_no_recomputation(target, call, kind):
+    """The hook is on a tensor inside the checkpoint, if there is one."""
+    bn, input = norm(target), sample(target, dtype=torch.float32).detach()
+    stock = copy.deepcopy(bn).double()
+    stock(input.double())
+
+    def hook(grad):
+        call([bn], [input], "relu")
+
+    def hooked(x):
+        if (y := x.sin()).requires_grad:
+            y.register_hook(hook)
+        return y.cos()
+
+    start = torch.ones(3, device=target.device, requires_grad=True)
+    with cudnnfuse.record() as plans:
+        (CHECKPOINTS[kind](hooked, start) if kind else hooked(start)).sum().backward()
+    target.assert_ran(plans)
+    assert bn.num_batches_tracked.item() == stock.num_batches_tracked.item()
+    assert_close(bn.running_mean, wide(stock.running_mean))
+    assert_close(bn.running_var, wide(stock.running_var))

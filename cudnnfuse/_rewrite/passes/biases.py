@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from ..._api import registered
 from ..._ops import running
-from ..._torch_private import is_inside_backward
+from ..._torch_private import is_recomputing
 from ..dynamo import example, stands_for_plain_tensor
 from ..match import calls, spellings
 from . import observers, spans, units
@@ -59,7 +59,7 @@ def _cancelled(node: Node, norm: Any, bias: Node) -> Node:
 
 
 def count_bias(mean: Tensor, var: Tensor, bias: Tensor, momentum: float) -> None:
-    if not is_inside_backward():
+    if not is_recomputing():
         running.writable(mean).add_(bias.detach(), alpha=momentum)
         running.writable(var).add_(bias.detach(), alpha=0)
 
