@@ -11,7 +11,7 @@ from ..._runtime.cuda.driver import Grid, Launch
 from ..._runtime.cuda.structs import CStruct, addresses
 from ..cuda import NO_NORM, NORM, pack_norm
 from ..matrix.cross import CrossLauncher
-from ..matrix.images import ELEMENTS, MATRIX, pack_dense, pack_images
+from ..matrix.images import ELEMENTS, pack_dense, pack_images
 from ..matrix.launching import Kernels
 from ..matrix.product import Ends, Product, ProductLauncher
 from ..operands import Norm
@@ -26,10 +26,14 @@ def _pointers(*names: str) -> dict[str, str]:
 
 _STATISTICS = CStruct(
     "StatisticsOperands",
-    workspace="Q",
-    input=MATRIX.format,
-    **_pointers("weight", "gram", "reserve"),
+    **_pointers("workspace", "weight", "gram", "reserve", "estimates"),
+    eps="f",
+)
+_FINALIZE = CStruct(
+    "FinalizeStatisticsOperands",
+    **_pointers("workspace", "weight", "estimates", "parts", "reserve"),
     norm=NORM.format,
+    part_count="I",
 )
 _FOLD = CStruct(
     "FoldOperands",
@@ -42,6 +46,7 @@ _MIX = CStruct(
 )
 _ALGEBRA = {
     "statistics": ("statistics.cuh", _STATISTICS),
+    "finalize_statistics": ("finalize_statistics.cuh", _FINALIZE),
     "fold": ("gradients.cuh", _FOLD),
     "mix": ("gradients.cuh", _MIX),
 }
@@ -57,19 +62,42 @@ def _algebra(kernels: Kernels, problem: Either, name: str, grid: Grid) -> Launch
 
 
 def forward(problem: GramForward, options: BuildOptions) -> Plan[Measure]:
-    kernels, channels = Kernels(problem, options), problem.channels
-    cross = CrossLauncher(kernels, problem.dtype, problem.per_channel, channels, channels)
-    shared_floats = _FILTERS_OF_BLOCK * (4 * _ALGEBRA_THREADS + channels + 3) + channels
-    grid = Grid(problem.filters // _FILTERS_OF_BLOCK, _ALGEBRA_THREADS, 4 * shared_floats)
-    measure = _algebra(kernels, problem, "statistics", grid)
+    """The statistics from the Gram matrix, and a second pass for the filters that cancel in it.
+
+    That pass writes the filters' centred output and multiplies it with the input. Its two kernels
+    are always launched, and return at once where `statistics` has flagged no filter.
+    """
+    kernels, channels, filters = Kernels(problem, options), problem.channels, problem.filters
+    dtype, blocks = problem.dtype, filters // _FILTERS_OF_BLOCK
+    cross = CrossLauncher(kernels, dtype, problem.per_channel, channels, channels)
+    shared_floats = _FILTERS_OF_BLOCK * (4 * _ALGEBRA_THREADS + channels + 1) + channels
+    grid = Grid(blocks, _ALGEBRA_THREADS, 4 * shared_floats)
+    estimate = _algebra(kernels, problem, "statistics", grid)
+    centre = ProductLauncher(
+        kernels, Product(problem.output_shape, dtype, (channels,), conditional=True)
+    )
+    covary = CrossLauncher(kernels, dtype, problem.per_channel, filters, channels, conditional=True)
+    grid = Grid(blocks, 32 * _FILTERS_OF_BLOCK, starts_early=True)
+    finalize = _algebra(kernels, problem, "finalize_statistics", grid)
+    estimate_floats = 2 * filters + -(-blocks // 4)
 
     def run(input: Tensor, weight: Tensor, norm: Norm) -> Tensor:
         rows = pack_images(input)
         gram, reserve = cross(rows, rows), kernels.floats(problem.reserve_bytes // 4)
-        measure(*rows, *addresses(weight, gram, reserve), *pack_norm(norm))
+        estimates = kernels.floats(estimate_floats)
+        estimate(*addresses(weight, gram, reserve, estimates), norm.eps)
+
+        # The unit's output has this size and is allocated next, so it reuses the memory.
+        centred = centre.new_result(dtype)
+        scale, flags = reserve.data_ptr(), estimates.data_ptr() + 8 * filters
+        rights = pack_dense(weight.data_ptr(), filters, channels)
+        centre(rows, rights, (scale, scale + 4 * filters), Ends(narrow=centred), flags)
+        parts = covary.in_parts(pack_images(centred), rows, flags)
+        finalize(*addresses(weight, estimates, parts, reserve), *pack_norm(norm), covary.parts)
         return reserve
 
-    return kernels.plan(run, cross.workspace_bytes)
+    second_pass_bytes = 2 * problem.per_channel * filters + covary.workspace_bytes
+    return kernels.plan(run, cross.workspace_bytes + 4 * estimate_floats + second_pass_bytes)
 
 
 def backward(problem: GramBackward, options: BuildOptions) -> Plan[Gradients]:

@@ -35,7 +35,7 @@ def forward(problem: GramForward, options: BuildOptions) -> Plan[Measure]:
         shift = (0 if norm.bias is None else norm.bias) - mean * scale
         running.update(norm, mean, var, len(rows))
         covariances = _times(output.T, rows - means) / len(rows)
-        return torch.cat([scale, shift, invstd, means, covariances.flatten()])
+        return torch.cat([scale, shift, invstd, scale, means, covariances.flatten()])
 
     return Plan(run)
 
@@ -54,7 +54,7 @@ def gradients(
 
 def backward(problem: GramBackward, options: BuildOptions) -> Plan[Gradients]:
     def run(grad: Tensor, input: Tensor, weight: Tensor, reserve: Tensor) -> Sequence[Tensor]:
-        scale, _, invstd, *_ = reserve.split(list(problem.reserve_sizes))
+        _, _, invstd, scale, *_ = reserve.split(list(problem.reserve_sizes))
         return gradients(grad, input, weight, scale, invstd)
 
     return Plan(run)

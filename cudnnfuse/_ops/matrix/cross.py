@@ -20,7 +20,9 @@ from .launching import (
     stage_bytes,
 )
 
-_CROSS = CStruct("CrossOperands", workspace="Q", left=MATRIX.format, right=MATRIX.format, parts="Q")
+_CROSS = CStruct(
+    "CrossOperands", workspace="Q", left=MATRIX.format, right=MATRIX.format, parts="Q", flags="Q"
+)
 _PARTS = CStruct("PartsOperands", workspace="Q", parts="Q", totals="Q")
 
 _MAX_STAGES = 8
@@ -38,6 +40,7 @@ class CrossLauncher:
         height: int,
         width: int,
         windows: bool = False,
+        conditional: bool = False,
     ) -> None:
         squares = 1 if width <= SIDE else 2
         tiles, all_steps = -(-height // TILE_ROWS) * -(-width // (squares * SIDE)), -(-rows // SIDE)
@@ -48,11 +51,11 @@ class CrossLauncher:
         stages = min(max(fitting, MIN_STAGES), _MAX_STAGES)
 
         name = f"cross<{ELEMENTS[dtype]}, {squares}, {stages}, {windows:d}>"
-        grid = Grid(parts * tiles, THREADS, stages * stage_bytes(squares))
+        grid = Grid(parts * tiles, THREADS, stages * stage_bytes(squares), starts_early=conditional)
         self._multiply = kernels.launcher(
             Variant("cross.cuh", name, _CROSS.checks), _CROSS, grid, [steps]
         )
-        self._kernels, self._parts, self._floats = kernels, parts, height * (width + 1)
+        self._kernels, self.parts, self._floats = kernels, parts, height * (width + 1)
         quads = self._floats // 4
         variant, grid = (
             Variant("cross.cuh", "add_parts", _PARTS.checks),
@@ -61,8 +64,13 @@ class CrossLauncher:
         self._add = kernels.launcher(variant, _PARTS, grid, [parts, quads])
         self.workspace_bytes = 4 * (parts + 1) * self._floats
 
+    def in_parts(self, left: Sequence[int], right: Sequence[int], flags: int = 0) -> Tensor:
+        """The result for each part of the rows. `flags` is an address, for a conditional launch."""
+        parts = self._kernels.floats(self.parts * self._floats)
+        self._multiply(*left, *right, parts.data_ptr(), flags)
+        return parts
+
     def __call__(self, left: Sequence[int], right: Sequence[int]) -> Tensor:
-        parts, totals = map(self._kernels.floats, (self._parts * self._floats, self._floats))
-        self._multiply(*left, *right, parts.data_ptr())
+        parts, totals = self.in_parts(left, right), self._kernels.floats(self._floats)
         self._add(parts.data_ptr(), totals.data_ptr())
         return totals

@@ -42,6 +42,7 @@ _OPERANDS = CStruct(
     rights=MATRIX.format * 3,
     scaling=_SCALING.format,
     ends=_ENDS.format,
+    flags="Q",
 )
 _EXCHANGE_BYTES, _COEFFICIENT_BYTES = 16 << 10, 1 << 10  # for each square of a tile's width
 _MAX_STAGES = {1: 4, 2: 6}  # by that width
@@ -95,6 +96,7 @@ class Product(NamedTuple):
     second_scale: bool = False
     halves: bool = False  # the results are those of one in fp32
     windows: bool = False  # the left operand's rows are a convolution's
+    conditional: bool = False  # only the tiles with a flagged column are computed
 
     def tilings(self, squares: int) -> list[Tiling]:
         """The best first."""
@@ -124,6 +126,7 @@ class Product(NamedTuple):
             "kWideResult": self.wide,
             "kHalvedResult": self.halves,
             "kSecondScale": self.second_scale,
+            "kConditional": self.conditional,
         }
         steps = ELEMENTS[self.dtype], f"Step::k{self.step}", f"activation::{self.activation.name}"
         flags = " | ".join(name for name in extras if extras[name]) or 0
@@ -164,7 +167,10 @@ class ProductLauncher:
     def new_result(self, dtype: torch.dtype) -> Tensor:
         return self._gpu.empty(*self._layout, dtype)
 
-    def __call__(self, lefts: Packed, rights: Packed, norms: Packed, ends: Ends) -> None:
+    def __call__(
+        self, lefts: Packed, rights: Packed, norms: Packed, ends: Ends, flags: int = 0
+    ) -> None:
+        """`flags` is an address, for a conditional product."""
         *tensors, bias, scale = addresses(*ends)
         self._launch(
             *lefts,
@@ -177,4 +183,5 @@ class ProductLauncher:
             scale,
             *tensors,
             *self._settings,
+            flags,
         )

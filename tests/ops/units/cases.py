@@ -44,6 +44,7 @@ class Case:
     carries: bool = False  # the residual and the wide output are in halves
     data: Callable = like_relu
     adjust: Callable | None = None  # gets the modules
+    gradient: Callable | None = None  # of the loss, from an output; random if absent
 
     def __str__(self):
         changed = {
@@ -102,6 +103,8 @@ class Setup:
         grads = [
             torch.randn(x.shape, generator=generator).to(self.case.dtype).to(x) for x in outputs
         ]
+        if self.case.gradient:
+            grads = [self.case.gradient(x.detach()) for x in outputs]
         torch.autograd.backward(outputs, grads)
         learning = {**inputs, **dict(modules.named_parameters())}
         return {

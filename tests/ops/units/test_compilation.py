@@ -35,6 +35,8 @@ PRODUCTS = [
     Product(WIDE, torch.bfloat16, (1024, 256, 256)),
     Product(NARROW, torch.bfloat16, (224,), windows=True),
     Product(NARROW, torch.bfloat16, (256, 64, 64)),
+    Product(WIDE, torch.bfloat16, (64,), conditional=True),
+    Product(WIDE, torch.float16, (256,), conditional=True),
 ]
 VARIANTS = [
     *(product.variant(product.tiling(227 << 10)) for product in PRODUCTS),
@@ -42,6 +44,7 @@ VARIANTS = [
     Variant("cross.cuh", "cross<BFloat16, 1, 4, 1>", ""),
     Variant("cross.cuh", "cross<BFloat16, 2, 7, 0>", ""),
     Variant("statistics.cuh", "statistics<BFloat16>", ""),
+    Variant("finalize_statistics.cuh", "finalize_statistics<Float16>", ""),
     Variant("gradients.cuh", "mix<Float16>", ""),
 ]
 OTHER_ARCHITECTURES = [

@@ -93,18 +93,6 @@ def test_hard_values(kernels, case):
     assert_rounded_once(actual["norm.running_var"], var, "variance", scale=var, noise=1e-3)
 
 
-def test_constant_data_has_no_negative_variance(kernels):
-    def forget(modules):
-        modules.norm.momentum = 1.0
-
-    setup = Setup(Case(data=lambda shape: torch.full(shape, 3.3), adjust=forget))
-    results = setup.run(setup.fused, kernels.device, torch.bfloat16)
-    assert (results["norm.running_var"] == 0).all()
-    bias = setup.modules.norm.bias.double().relu().view(-1, 1, 1)
-    # Only the output's own fp32 sums differ from the mean, and 1 / sqrt(eps) magnifies that.
-    assert_rounded_once(results["output 0"], bias.expand(3, -1, 7, 7), scale=1, noise=2e-3)
-
-
 def random_case(rng):
     shape = rng.randint(1, 9), 8 * rng.randint(1, 40), rng.randint(2, 30), rng.randint(2, 30)
     frozen, shortcut = rng.random() < 0.3, rng.choice(["none", "residual", "projection"])

@@ -53,6 +53,14 @@ def test_images_of_any_strides(kernels):
         check_stem(kernels, *WINDOWS[1], change=change)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_offset_images(kernels, dtype):
+    def offset(images):
+        return (images * 4 + 100).to(dtype).float()
+
+    check_stem(kernels, *WINDOWS[0], dtype=dtype, change=offset)
+
+
 def test_a_nan_reaches_only_the_windows_that_hold_it(kernels):
     def with_a_nan(images):
         images[1, 2, 6, 8] = torch.nan

@@ -24,16 +24,35 @@ void read_line(float* values, const Panel& panel, int line) {
   }
 }
 
+// One instruction's sixteen products, added as tensor cores add them: every term is cut off 25 bits
+// below the largest, and the sum is rounded towards zero. The Gram route's accuracy depends on it.
+inline float add_products(float sum, const float* left, const float* right) {
+  double terms[17] = {sum}, largest = fabs(sum), exact = sum;
+  for (int i = 1; i < 17; ++i) {
+    exact += terms[i] = double(left[i - 1]) * right[i - 1];
+    largest = fabs(terms[i]) > largest ? fabs(terms[i]) : largest;
+  }
+  if (largest == 0 || !std::isfinite(exact)) return exact;
+  const double unit = std::bit_cast<double>(std::bit_cast<u64>(largest) >> 52 << 52) * 0x1p-25;
+  const double inverse = 1 / unit;
+  int units = 0;
+  for (double term : terms) units += int(term * inverse);
+  return std::bit_cast<double>(std::bit_cast<u64>(units * unit) >> 29 << 29);
+}
+
 template <class Element, Depth kLeft, Depth kRight, int kCount>
 void multiply(Square (&sums)[kCount], const Panel& left, const Panel* right, bool adds) {
   float rows[2][kSide], column[kSide];
   for (int i = 0; i < 2; ++i) read_line<Element, kLeft>(rows[i], left, Square::row(2 * i));
   for (int i = 0; i < kCount; ++i) {
     for (int at = 0; at < 32; ++at) {
+      if (at / 2 % 2) continue;  // the second row is done with the first, as they share a column
       read_line<Element, kRight>(column, right[i], Square::column(at));
-      double sum = adds ? sums[i].values[at] : 0;
-      for (int step = 0; step < kSide; ++step) sum += double(rows[at / 2 % 2][step]) * column[step];
-      sums[i].values[at] = sum;
+      for (int row = 0; row < 2; ++row) {
+        float& sum = sums[i].values[at + 2 * row];
+        if (!adds) sum = 0;
+        for (int step = 0; step < kSide; step += 16) sum = add_products(sum, rows[row] + step, column + step);
+      }
     }
   }
 }

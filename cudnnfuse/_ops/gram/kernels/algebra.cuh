@@ -4,6 +4,7 @@
 #include "norm.cuh"
 
 constexpr int kAlgebraThreads = 512;
+constexpr int kFiltersOfBlock = kColumnsOfFlag;
 
 struct GramSize {
   u32 rows, channels, filters;
@@ -11,13 +12,25 @@ struct GramSize {
 
 // What forward leaves for backward.
 struct Reserve {
-  float *scale, *shift, *invstd;  // of each filter
+  float *scale, *shift, *invstd;  // of each filter; `scale` and `invstd` are 0 if its output is constant
+  float* grad_scale;              // `scale` as backward needs it, also where the output is constant
   float* means;                   // of the input's channels
   float* covariances;             // of each filter's output with each channel
 
   DEVICE Reserve(float* start, GramSize size)
       : scale(start), shift(scale + size.filters), invstd(shift + size.filters),
-        means(invstd + size.filters), covariances(means + size.channels) {}
+        grad_scale(invstd + size.filters), means(grad_scale + size.filters),
+        covariances(means + size.channels) {}
+};
+
+// What the Gram matrix gives for the filters' outputs.
+struct Estimates {
+  float *means, *squares;  // the squares are summed about the mean
+  u8* flags;               // one for each block of filters, set if it needs the second pass
+
+  DEVICE Estimates(float* start, GramSize size)
+      : means(start), squares(means + size.filters),
+        flags(reinterpret_cast<u8*>(squares + size.filters)) {}
 };
 
 template <class Combine>

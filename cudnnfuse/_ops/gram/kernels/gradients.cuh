@@ -20,7 +20,7 @@ __global__ void fold(const GramSize size, const FoldOperands io) {
   const u32 row = filter * size.channels;
   const Reserve reserve(io.reserve, size);
   const float bias_grad = io.cross[size.filters * size.channels + filter];
-  const float invstd = reserve.invstd[filter], scale = reserve.scale[filter];
+  const float invstd = reserve.invstd[filter], scale = reserve.grad_scale[filter];
   auto centred = [&](u32 at) { return fmaf(-bias_grad, reserve.means[at], io.cross[row + at]); };
 
   float sum = 0.f;
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kAlgebraThreads, 1) mix(const GramSize size, c
     const float pull = -reserve.invstd[filter] * io.gain_grad[filter] / size.rows;
     grad_means[filter] = io.bias_grad[filter] / size.rows;
     UNROLL for (int i = 0; i < kChannelsOfBlock; ++i) {
-      scaled[i * filters + filter] = own[i] * reserve.scale[filter];
+      scaled[i * filters + filter] = own[i] * reserve.grad_scale[filter];
       pulled[filter * kChannelsOfBlock + i] = scaled[i * filters + filter] * pull;
     }
   }

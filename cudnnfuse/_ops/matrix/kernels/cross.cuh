@@ -13,6 +13,7 @@ struct CrossOperands {
   void* workspace;  // unused
   Matrix left, right;
   float* parts;
+  const u8* flags;  // of the left matrix's columns, or null if the launch is not conditional
 };
 
 // Copies panels that lie side by side, from one band of 64 rows after the other.
@@ -45,6 +46,10 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
   const u32 part = blockIdx.x / tiles, tile = blockIdx.x % tiles, first_step = part * size.steps;
   const u32 top = tile / across * kTileRows, left = tile % across * kSquares * kSide;
   const int steps = lesser(size.steps, ceil_div(io.left.rows, kSide) - first_step);
+  if (io.flags) {
+    await_earlier_kernel();
+    if (!any_flagged<kTileRows>(io.flags, top, height)) return;
+  }
 
   // The tensor cores round towards zero, which over a part would add up. So they sum one step.
   Square totals[kSquares] = {}, latest[kSquares] = {};

@@ -24,6 +24,7 @@ enum Extras {
   kSecondScale = 64,  // backward's narrow result is multiplied by what stands for the norm's bias
   kRemainder = 128,   // the residual is fp32 in halves: see `Halves`
   kHalvedResult = 256,
+  kConditional = 512,  // a block returns at once unless one of its columns is flagged
 };
 
 // An fp32 value as its bf16 rounding, and the signed 16 bits by which its own differ from that.
@@ -122,6 +123,7 @@ struct Finisher {
   static constexpr bool kReadsMask = kIsGated && kStep == Step::kGate;
   static constexpr bool kIsWide = kExtras & kWideResidual, kHasAddend = kExtras & kAddend;
   static constexpr bool kHasResidual = kExtras & (kResidual | kWideResidual);
+  static constexpr bool kIsConditional = kExtras & kConditional;
 
   // What a thread reads of one row.
   struct Inputs {

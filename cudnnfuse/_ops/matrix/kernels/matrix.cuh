@@ -56,6 +56,19 @@ struct Matrix {
   }
 };
 
+// A conditional launch has a flag for each chunk of columns, which an earlier kernel sets if the
+// chunk is needed. The decision stays on the GPU, so the host never waits and graphs can replay it.
+constexpr int kColumnsOfFlag = 8;
+
+template <int kColumns>
+DEVICE bool any_flagged(const u8* flags, u32 left, u32 columns) {
+  u32 any = 0;
+  UNROLL for (u32 at = 0; at < kColumns; at += kColumnsOfFlag) {
+    any |= flags[lesser(left + at, columns - 1) / kColumnsOfFlag];
+  }
+  return any;
+}
+
 // Windows overlap, so they are read through L1.
 template <bool kIsWindows>
 DEVICE void copy_chunk(Panel::Chunk& to, const u8* from, int bytes) {

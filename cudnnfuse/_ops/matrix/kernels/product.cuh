@@ -16,6 +16,7 @@ struct ProductOperands {
   Matrix lefts[3], rights[3];  // the right ones are dense
   Scaling scaling;
   Ends ends;
+  const u8* flags;  // of the result's columns, if the launch is conditional
 };
 
 // The first of a block's tiles, and the distance to each next one.
@@ -160,6 +161,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
 
   const Feed<kProducts, kRight, kSquares, kKeepsRight, kIsWindows> feed{io, walk, kept};
   await_earlier_kernel();
+  if (Finisher::kIsConditional && !any_flagged<kColumns>(io.flags, walk.left, size.columns)) return;
   pipeline<kStages>(stages, steps * ceil_div(size.rows - top, walk.stride), feed, set_up, begin, end);
 }
 
