@@ -17,6 +17,9 @@ from .images import CHUNK, ELEMENTS
 # What a block's shared memory holds on an H100.
 MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS = 1024, 4096
 
+# On collinear channels the Gram route has up to 6.5 products of the convolution's size, to stock's
+# three. With more channels than this, those would outweigh the passes over memory that it saves.
+MAX_GRAM_DEPTH = 256
 MAX_DEPTH = 512  # of a product that beats torch's convolution and a pass after it
 MAX_SHARED_DEPTH = 1024  # of one in a sum of two, which saves another pass
 MIN_WIDENING = 2
@@ -88,8 +91,7 @@ def gram_pays(device: torch.device, rows: int, channels: Sequence[int], filters:
     """`channels` has those of each branch."""
     return (
         all(
-            type(count) is int and product_pays(device, count, MAX_GRAM_CHANNELS)
-            for count in channels
+            type(count) is int and product_pays(device, count, MAX_GRAM_DEPTH) for count in channels
         )
         and MIN_WIDENING * max(channels) <= filters <= MAX_GRAM_FILTERS
         and bool(

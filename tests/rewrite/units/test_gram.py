@@ -52,6 +52,14 @@ def test_small_layers_stay_apart(device, monkeypatch):
     assert units(plans) == {"conv+bn+conv+bn+add+relu": 1, "conv+bn+add+relu": 1}
 
 
+def test_many_channels_stay_apart(device):
+    """There a second pass over collinear channels would make the route slower than stock."""
+    taken = [
+        rules.gram_pays(torch.device(device), 2**20, [channels], 2048) for channels in (256, 264)
+    ]
+    assert taken == [True, False]
+
+
 def test_sizes_may_change(device):
     model = bottlenecks()
     for shape in ((8, 8, 12, 12), (5, 8, 11, 13), (3, 8, 15, 9)):
