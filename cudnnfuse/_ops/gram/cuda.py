@@ -26,13 +26,15 @@ def _pointers(*names: str) -> dict[str, str]:
 
 _STATISTICS = CStruct(
     "StatisticsOperands",
-    **_pointers("workspace", "weight", "gram", "reserve", "estimates"),
+    **_pointers("workspace", "weight", "gram", "parts", "reserve", "estimates"),
     eps="f",
+    part_count="I",
 )
 _FINALIZE = CStruct(
     "FinalizeStatisticsOperands",
-    **_pointers("workspace", "weight", "estimates", "parts", "reserve"),
+    **_pointers("workspace", "weight", "estimates", "column_sums", "parts", "reserve"),
     norm=NORM.format,
+    sum_count="I",
     part_count="I",
 )
 _FOLD = CStruct(
@@ -64,8 +66,8 @@ def _algebra(kernels: Kernels, problem: Either, name: str, grid: Grid) -> Launch
 def forward(problem: GramForward, options: BuildOptions) -> Plan[Measure]:
     """The statistics from the Gram matrix, and a second pass for the filters that cancel in it.
 
-    That pass writes the filters' centred output and multiplies it with the input. Its two kernels
-    are always launched, and return at once where `statistics` has flagged no filter.
+    That pass writes and sums the filters' centred output, and multiplies it with the input. Its two
+    kernels are always launched, and return at once where `statistics` has flagged no filter.
     """
     kernels, channels, filters = Kernels(problem, options), problem.channels, problem.filters
     dtype, blocks = problem.dtype, filters // _FILTERS_OF_BLOCK
@@ -74,29 +76,33 @@ def forward(problem: GramForward, options: BuildOptions) -> Plan[Measure]:
     grid = Grid(blocks, _ALGEBRA_THREADS, 4 * shared_floats)
     estimate = _algebra(kernels, problem, "statistics", grid)
     centre = ProductLauncher(
-        kernels, Product(problem.output_shape, dtype, (channels,), conditional=True)
+        kernels,
+        Product(problem.output_shape, dtype, (channels,), conditional=True, column_sums=True),
     )
     covary = CrossLauncher(kernels, dtype, problem.per_channel, filters, channels, conditional=True)
     grid = Grid(blocks, 32 * _FILTERS_OF_BLOCK, starts_early=True)
     finalize = _algebra(kernels, problem, "finalize_statistics", grid)
-    estimate_floats = 2 * filters + -(-blocks // 4)
+    estimate_floats, sum_floats = 2 * filters + -(-blocks // 4), 2 * filters * centre.parts
 
     def run(input: Tensor, weight: Tensor, norm: Norm) -> Tensor:
         rows = pack_images(input)
-        gram, reserve = cross(rows, rows), kernels.floats(problem.reserve_bytes // 4)
+        parts = cross.in_parts(rows, rows)
+        gram, reserve = cross.added(parts), kernels.floats(problem.reserve_bytes // 4)
         estimates = kernels.floats(estimate_floats)
-        estimate(*addresses(weight, gram, reserve, estimates), norm.eps)
+        estimate(*addresses(weight, gram, parts, reserve, estimates), norm.eps, cross.parts)
 
         # The unit's output has this size and is allocated next, so it reuses the memory.
-        centred = centre.new_result(dtype)
+        centred, sums = centre.new_result(dtype), kernels.floats(sum_floats)
         scale, flags = reserve.data_ptr(), estimates.data_ptr() + 8 * filters
         rights = pack_dense(weight.data_ptr(), filters, channels)
-        centre(rows, rights, (scale, scale + 4 * filters), Ends(narrow=centred), flags)
+        norms = scale, scale + 4 * filters
+        centre(rows, rights, norms, Ends(narrow=centred), flags, sums.data_ptr())
         parts = covary.in_parts(pack_images(centred), rows, flags)
-        finalize(*addresses(weight, estimates, parts, reserve), *pack_norm(norm), covary.parts)
+        tensors = addresses(weight, estimates, sums, parts, reserve)
+        finalize(*tensors, *pack_norm(norm), centre.parts, covary.parts)
         return reserve
 
-    second_pass_bytes = 2 * problem.per_channel * filters + covary.workspace_bytes
+    second_pass_bytes = 2 * problem.per_channel * filters + 4 * sum_floats + covary.workspace_bytes
     return kernels.plan(run, cross.workspace_bytes + 4 * estimate_floats + second_pass_bytes)
 
 
@@ -112,10 +118,12 @@ def backward(problem: GramBackward, options: BuildOptions) -> Plan[Gradients]:
     )
     sizes = 2 * channels * filters, *[2 * channels * channels] * 2, *[4 * channels] * 3
     *offsets, mixed_bytes = accumulate(sizes, initial=0)
+    centres_offset = 4 * sum(problem.reserve_sizes[:-3])
 
     def run(grad: Tensor, input: Tensor, weight: Tensor, reserve: Tensor) -> Sequence[Tensor]:
         grads, rows = pack_images(grad), pack_images(input)
-        sums, mixed = cross(grads, rows), kernels.floats(mixed_bytes // 4)
+        sums = cross(grads, rows, reserve.data_ptr() + centres_offset)
+        mixed = kernels.floats(mixed_bytes // 4)
         weight_grad = kernels.gpu.empty((filters, channels, 1, 1), weight.stride(), problem.dtype)
         vectors = kernels.floats(filters), kernels.floats(filters)
         fold(*addresses(weight, sums, reserve, weight_grad, *vectors))

@@ -31,9 +31,9 @@ class GramProblem(MatrixProblem[Run]):
 
     @property
     def reserve_sizes(self) -> tuple[int, ...]:
-        """In fp32: the filters' scales, shifts, inverse deviations and scales for backward, the
-        channels' means, and the covariance of each filter's output with each channel."""
-        return *[self.filters] * 4, self.channels, self.filters * self.channels
+        """In fp32, as `Reserve` in kernels/algebra.cuh has them: four vectors over the filters,
+        three over the channels, and the covariance of each filter's output with each channel."""
+        return *[self.filters] * 4, *[self.channels] * 3, self.filters * self.channels
 
     @property
     def reserve_bytes(self) -> int:

@@ -35,7 +35,8 @@ def forward(problem: GramForward, options: BuildOptions) -> Plan[Measure]:
         shift = (0 if norm.bias is None else norm.bias) - mean * scale
         running.update(norm, mean, var, len(rows))
         covariances = _times(output.T, rows - means) / len(rows)
-        return torch.cat([scale, shift, invstd, scale, means, covariances.flatten()])
+        of_channels = means, torch.zeros_like(means), means  # no channel gets a centre
+        return torch.cat([scale, shift, invstd, scale, *of_channels, covariances.flatten()])
 
     return Plan(run)
 

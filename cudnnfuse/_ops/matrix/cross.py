@@ -21,7 +21,13 @@ from .launching import (
 )
 
 _CROSS = CStruct(
-    "CrossOperands", workspace="Q", left=MATRIX.format, right=MATRIX.format, parts="Q", flags="Q"
+    "CrossOperands",
+    workspace="Q",
+    left=MATRIX.format,
+    right=MATRIX.format,
+    parts="Q",
+    flags="Q",
+    centres="Q",
 )
 _PARTS = CStruct("PartsOperands", workspace="Q", parts="Q", totals="Q")
 
@@ -64,13 +70,18 @@ class CrossLauncher:
         self._add = kernels.launcher(variant, _PARTS, grid, [parts, quads])
         self.workspace_bytes = 4 * (parts + 1) * self._floats
 
-    def in_parts(self, left: Sequence[int], right: Sequence[int], flags: int = 0) -> Tensor:
-        """The result for each part of the rows. `flags` is an address, for a conditional launch."""
+    def in_parts(
+        self, left: Sequence[int], right: Sequence[int], flags: int = 0, centres: int = 0
+    ) -> Tensor:
+        """The result for each part of the rows. `flags` and `centres` are addresses, or 0."""
         parts = self._kernels.floats(self.parts * self._floats)
-        self._multiply(*left, *right, parts.data_ptr(), flags)
+        self._multiply(*left, *right, parts.data_ptr(), flags, centres)
         return parts
 
-    def __call__(self, left: Sequence[int], right: Sequence[int]) -> Tensor:
-        parts, totals = self.in_parts(left, right), self._kernels.floats(self._floats)
+    def added(self, parts: Tensor) -> Tensor:
+        totals = self._kernels.floats(self._floats)
         self._add(parts.data_ptr(), totals.data_ptr())
         return totals
+
+    def __call__(self, left: Sequence[int], right: Sequence[int], centres: int = 0) -> Tensor:
+        return self.added(self.in_parts(left, right, centres=centres))

@@ -43,6 +43,7 @@ _OPERANDS = CStruct(
     scaling=_SCALING.format,
     ends=_ENDS.format,
     flags="Q",
+    column_sums="Q",
 )
 _EXCHANGE_BYTES, _COEFFICIENT_BYTES = 16 << 10, 1 << 10  # for each square of a tile's width
 _MAX_STAGES = {1: 4, 2: 6}  # by that width
@@ -97,6 +98,7 @@ class Product(NamedTuple):
     halves: bool = False  # the results are those of one in fp32
     windows: bool = False  # the left operand's rows are a convolution's
     conditional: bool = False  # only the tiles with a flagged column are computed
+    column_sums: bool = False  # it also sums the result and its squares, for each part of the rows
 
     def tilings(self, squares: int) -> list[Tiling]:
         """The best first."""
@@ -127,6 +129,7 @@ class Product(NamedTuple):
             "kHalvedResult": self.halves,
             "kSecondScale": self.second_scale,
             "kConditional": self.conditional,
+            "kColumnSums": self.column_sums,
         }
         steps = ELEMENTS[self.dtype], f"Step::k{self.step}", f"activation::{self.activation.name}"
         flags = " | ".join(name for name in extras if extras[name]) or 0
@@ -155,6 +158,7 @@ class ProductLauncher:
         tiling = product.tiling(kernels.gpu.limits.shared_bytes)
         blocks = product.blocks(tiling.squares, kernels.sms)
         grid = Grid(blocks, THREADS, tiling.shared_bytes, starts_early=True)
+        self.parts = blocks // -(-columns // (tiling.squares * SIDE))
         size = batch * height * width, columns
         self._launch = kernels.launcher(product.variant(tiling), _OPERANDS, grid, size)
         divisors = height, width, product.spread
@@ -168,9 +172,15 @@ class ProductLauncher:
         return self._gpu.empty(*self._layout, dtype)
 
     def __call__(
-        self, lefts: Packed, rights: Packed, norms: Packed, ends: Ends, flags: int = 0
+        self,
+        lefts: Packed,
+        rights: Packed,
+        norms: Packed,
+        ends: Ends,
+        flags: int = 0,
+        column_sums: int = 0,
     ) -> None:
-        """`flags` is an address, for a conditional product."""
+        """`flags` and `column_sums` are addresses, for a product that has them."""
         *tensors, bias, scale = addresses(*ends)
         self._launch(
             *lefts,
@@ -184,4 +194,5 @@ class ProductLauncher:
             *tensors,
             *self._settings,
             flags,
+            column_sums,
         )

@@ -317,6 +317,6 @@ def _as_kind(
 
 def _bias_as_it_was(problem: GramForward, norm: Norm, weight: Tensor, reserve: Tensor) -> Tensor:
     """Torch does not save a norm's bias, so it may have changed. Only its history is taken."""
-    scale, shift, *_, means, _ = reserve.split(list(problem.reserve_sizes))
+    scale, shift, _, _, means, *_ = reserve.split(list(problem.reserve_sizes))
     bias: Tensor = shift + scale * (weight.detach().flatten(1) * means).sum(1)
     return bias if norm.bias is None else bias + (norm.bias - norm.bias.detach())

@@ -35,8 +35,8 @@ PRODUCTS = [
     Product(WIDE, torch.bfloat16, (1024, 256, 256)),
     Product(NARROW, torch.bfloat16, (224,), windows=True),
     Product(NARROW, torch.bfloat16, (256, 64, 64)),
-    Product(WIDE, torch.bfloat16, (64,), conditional=True),
-    Product(WIDE, torch.float16, (256,), conditional=True),
+    Product(WIDE, torch.bfloat16, (64,), conditional=True, column_sums=True),
+    Product(WIDE, torch.float16, (256,), conditional=True, column_sums=True),
 ]
 VARIANTS = [
     *(product.variant(product.tiling(227 << 10)) for product in PRODUCTS),

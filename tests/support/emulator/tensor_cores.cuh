@@ -12,6 +12,7 @@ inline void copy_async(void* to, const void* from, int bytes) {
 inline void copy_async_again(void* to, const void* from, int bytes) { copy_async(to, from, bytes); }
 
 inline void commit_copies() {}
+inline void fence_for_tensor_cores() {}
 
 template <int kPending>
 void await_copies() {}

@@ -15,12 +15,15 @@ struct Reserve {
   float *scale, *shift, *invstd;  // of each filter; `scale` and `invstd` are 0 if its output is constant
   float* grad_scale;              // `scale` as backward needs it, also where the output is constant
   float* means;                   // of the input's channels
+  float* centres;                 // a channel's mean rounded to 16 bits, or 0 unless it is far from zero
+  float* centred_means;           // the mean less the centre, which keeps bits that `means` has lost
   float* covariances;             // of each filter's output with each channel
 
   DEVICE Reserve(float* start, GramSize size)
       : scale(start), shift(scale + size.filters), invstd(shift + size.filters),
         grad_scale(invstd + size.filters), means(grad_scale + size.filters),
-        covariances(means + size.channels) {}
+        centres(means + size.channels), centred_means(centres + size.channels),
+        covariances(centred_means + size.channels) {}
 };
 
 // What the Gram matrix gives for the filters' outputs.
@@ -43,6 +46,13 @@ DEVICE float across_warp(float value, Combine combine) {
 
 DEVICE float warp_sum(float value) {
   return across_warp(value, [](float a, float b) { return a + b; });
+}
+
+// One number of a cross product, added in fp64 over every `step`-th part from `first` on.
+DEVICE double sum_of_parts(const float* number, u32 part_floats, u32 parts, u32 first = 0, u32 step = 1) {
+  double sum = 0;
+  _Pragma("unroll 8") for (u32 part = first; part < parts; part += step) sum += number[u64(part) * part_floats];
+  return sum;
 }
 
 template <class Element>

@@ -7,46 +7,65 @@ struct FinalizeStatisticsOperands {
   void* workspace;  // unused
   const void* weight;
   float* estimates;
-  const float* parts;  // of the centred output's product with the input; see cross.cuh
+  const float* column_sums;  // of the centred output, in `sum_count` parts; see product.cuh
+  const float* parts;        // of its product with the input; see cross.cuh
   float* reserve;
   Norm norm;
-  u32 part_count;
+  u32 sum_count, part_count;
 };
 
-// A covariance below this share of the terms that cancel in it is rounding noise.
-constexpr float kNoiseShare = 0x1p-18f;
+// A variance below this share of the centred output's mean square is the rounding noise of its sums.
+constexpr float kNoiseShare = 0x1p-14f;
 
-// Writes the filter's covariances, and returns its centred sum of squares.
-//
-// The variance is the filter times its covariances. Only one factor of each product is uncentred
-// here, so the error grows with the square root of the cancellation that the Gram matrix suffers.
+// The lanes' terms may cancel, so they are added in fp64. A shuffle moves one as two floats.
+DEVICE float wide_warp_sum(double value) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const float high = value, low = value - high;
+    value += double(__shfl_xor_sync(~0u, high, distance)) + __shfl_xor_sync(~0u, low, distance);
+  }
+  return value;
+}
+
+struct Refined {
+  Moments moments;
+  float computed_mean;  // of the output as the tensor cores give it, with their truncation
+};
+
+// Also writes the filter's covariances.
 template <class Element>
-DEVICE float refine(const GramSize size, const FinalizeStatisticsOperands& io, u32 filter) {
+DEVICE Refined refine(const GramSize size, const FinalizeStatisticsOperands& io, u32 filter, float estimate) {
   const Reserve reserve(io.reserve, size);
   const u32 lane = threadIdx.x % 32, row = filter * size.channels;
-  auto add_parts = [&](u32 at, u32 first, u32 step) {
-    const u64 stride = size.filters * (size.channels + 1);
-    double sum = 0;
-    _Pragma("unroll 8") for (u32 part = first; part < io.part_count; part += step) {
-      sum += io.parts[part * stride + at];
-    }
-    return float(sum);
+  const u32 part_floats = size.filters * (size.channels + 1);
+  const float count = size.rows, unscale = 1.f / reserve.scale[filter];
+  auto total = [&](const float* number, u32 floats, u32 parts) {
+    return warp_sum(sum_of_parts(number + filter, floats, parts, lane, 32));
   };
-  // The output was centred on a rounded mean, so its sum is not quite zero.
-  const float output_sum = warp_sum(add_parts(size.filters * size.channels + filter, lane, 32));
-  const float unscale = 1.f / reserve.scale[filter];
+  // The output was centred on the estimate of its mean, so its sum is not quite zero.
+  const float offset = total(io.column_sums, 2 * size.filters, io.sum_count) / count;
+  const float about_estimate = total(io.column_sums + size.filters, 2 * size.filters, io.sum_count);
+  const float about_mean = fmaf(-offset * count, offset, about_estimate);
+  const float squares = about_mean <= kNoiseShare * about_estimate ? 0.f : about_mean * unscale * unscale;
 
-  float squares = 0.f, signal = 0.f, cancelled = 0.f;
+  const float rounded_sum = total(io.parts + size.filters * size.channels, part_floats, io.part_count);
+  double mean = 0;
+  float implied_squares = 0.f;
   for (u32 at = lane; at < size.channels; at += 32) {
-    const float weight = element_at<Element>(io.weight, row + at), mean = reserve.means[at];
-    const float sum = fmaf(-output_sum, mean, add_parts(row + at, 0, 1)) * unscale;
-    reserve.covariances[row + at] = sum / size.rows;
-    squares = fmaf(weight, sum, squares);
-    signal += fabsf(weight * sum);
-    cancelled += fabsf(weight * mean * output_sum * unscale);
+    const float weight = element_at<Element>(io.weight, row + at);
+    const double own_mean = double(reserve.centres[at]) + reserve.centred_means[at];
+    const double raw = sum_of_parts(io.parts + row + at, part_floats, io.part_count);
+    const float sum = float(raw - rounded_sum * own_mean) * unscale;
+    reserve.covariances[row + at] = sum / count;
+    mean += weight * own_mean;
+    implied_squares = fmaf(weight, sum, implied_squares);
   }
-  squares = warp_sum(squares), signal = warp_sum(signal), cancelled = warp_sum(cancelled);
-  return squares < 0.f || signal <= kNoiseShare * cancelled ? 0.f : squares;
+  // The covariances come from the output in 16 bits, whose rounding does not average out if one
+  // outlier dominates. Backward needs the filter times them to be the variance, so they are rescaled.
+  const float ratio = squares / warp_sum(implied_squares);
+  if (fabsf(ratio - 1.f) < 0x1p-7f) {
+    for (u32 at = lane; at < size.channels; at += 32) reserve.covariances[row + at] *= ratio;
+  }
+  return {{wide_warp_sum(mean), squares, count}, fmaf(offset, unscale, estimate)};
 }
 
 template <class Element>
@@ -57,9 +76,10 @@ __global__ void __launch_bounds__(32 * kFiltersOfBlock)
   const Reserve reserve(io.reserve, size);
   const Estimates estimates(io.estimates, size);
   const Parameters old = io.norm.load(filter, true);
-  Moments own{estimates.means[filter], estimates.squares[filter], float(size.rows)};
+  const float estimate = estimates.means[filter];
+  const Refined unrefined{{estimate, estimates.squares[filter], float(size.rows)}, estimate};
   const bool is_flagged = estimates.flags[blockIdx.x];
-  if (is_flagged) own.squares = refine<Element>(size, io, filter);
+  const auto [own, computed_mean] = is_flagged ? refine<Element>(size, io, filter, estimate) : unrefined;
   if (threadIdx.x % 32 != 0) return;
 
   // A constant output normalises to zero. Computed, it would be the difference between the
@@ -69,7 +89,7 @@ __global__ void __launch_bounds__(32 * kFiltersOfBlock)
   const float forward_invstd = is_constant ? 0.f * invstd : invstd;
   reserve.invstd[filter] = forward_invstd;
   reserve.scale[filter] = old.weight * forward_invstd;
-  reserve.shift[filter] = fmaf(-own.mean, old.weight * forward_invstd, old.bias);
+  reserve.shift[filter] = fmaf(-computed_mean, old.weight * forward_invstd, old.bias);
   reserve.grad_scale[filter] = old.weight * invstd;
   io.norm.update_running(filter, old, own);
 }

@@ -6,7 +6,7 @@
 struct FoldOperands {
   void* workspace;  // unused
   const void* weight;
-  const float* cross;  // and after it, the gradient's sums
+  const float* cross;  // with the input less its centres; after it, the gradient's sums
   float* reserve;
   void* weight_grad;
   float *gain_grad, *bias_grad;  // of the norm's parameters
@@ -21,7 +21,7 @@ __global__ void fold(const GramSize size, const FoldOperands io) {
   const Reserve reserve(io.reserve, size);
   const float bias_grad = io.cross[size.filters * size.channels + filter];
   const float invstd = reserve.invstd[filter], scale = reserve.grad_scale[filter];
-  auto centred = [&](u32 at) { return fmaf(-bias_grad, reserve.means[at], io.cross[row + at]); };
+  auto centred = [&](u32 at) { return fmaf(-bias_grad, reserve.centred_means[at], io.cross[row + at]); };
 
   float sum = 0.f;
   for (u32 at = lane; at < size.channels; at += 32) {

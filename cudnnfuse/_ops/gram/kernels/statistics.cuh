@@ -6,21 +6,43 @@
 struct StatisticsOperands {
   void* workspace;  // unused
   const void* weight;
-  const float* gram;  // and after it, the channels' sums
+  const float* gram;   // and after it, the channels' sums
+  const float* parts;  // that were added up to those
   float *reserve, *estimates;
   float eps;
+  u32 part_count;
 };
 
-// Tensor cores round towards zero, so the Gram matrix is biased by about 2^-22. A variance that is a
-// smaller share than this of the terms that cancel in it needs the second pass: the bias would
-// exceed the error of an unfused convolution's rounded output, which is lower in fp16.
+// The Gram matrix is good to about 2^-22 of the terms that cancel in a variance: the channels' squares
+// and the squared mean of the output. A filter needs the second pass if its variance is below these
+// shares of them, where that error would pass an unfused convolution's. The unfused one rounds its
+// output to 16 bits, so its error is higher in bf16, and grows with the output's mean.
 template <class Element>
-constexpr float kLeastShare = 0x1p-9f;
-template <>
-constexpr float kLeastShare<Float16> = 0x1p-6f;
+constexpr float kLeastShareOfSquares = kIsBFloat<Element> ? 0x1p-7f : 0x1p-6f;
+template <class Element>
+constexpr float kLeastShareOfMean = kIsBFloat<Element> ? 0x1p-11f : 0x1p-6f;
 
 // The Gram matrix's error in a variance is taken to be below this share of those terms.
 constexpr float kErrorShare = 0x1p-16f;
+
+// Backward centres a channel whose mean is over 16 deviations from zero, where that is all but exact.
+template <class Element>
+DEVICE void choose_centre(const GramSize size, const StatisticsOperands& io, u32 channel, float mean) {
+  const Reserve reserve(io.reserve, size);
+  const u32 channels = size.channels, sum_at = channels * channels + channel;
+  float centre = 0.f, centred_mean = mean;
+  const float squares = io.gram[channel * (channels + 1)], of_mean = io.gram[sum_at] * mean;
+  // No value is further from the centre than the root of this, which must not overflow fp16.
+  const float spread = fmaf(0x1p-19f, squares, squares - of_mean);
+  if (squares < (1.f + 0x1p-8f) * of_mean && (kIsBFloat<Element> || spread < 65000.f * 65000.f)) {
+    const double sum = sum_of_parts(io.parts + sum_at, channels * (channels + 1), io.part_count);
+    centre = Vector<Element, 1>::rounded({mean})[0];
+    centred_mean = float(sum - double(centre) * size.rows) / size.rows;
+  }
+  reserve.means[channel] = mean;
+  reserve.centres[channel] = centre;
+  reserve.centred_means[channel] = centred_mean;
+}
 
 template <class Element>
 __global__ void __launch_bounds__(kAlgebraThreads, 1)
@@ -42,7 +64,7 @@ __global__ void __launch_bounds__(kAlgebraThreads, 1)
   }
   for (u32 at = threadIdx.x; at < channels; at += kAlgebraThreads) {
     means[at] = sums[at] / count;
-    if (blockIdx.x == 0) reserve.means[at] = means[at];
+    if (blockIdx.x == 0) choose_centre<Element>(size, io, at, means[at]);
   }
   __syncthreads();
   few_rows_times<kFiltersOfBlock>(weights, channels, channels, scratch, [&](u32 row, u32 quad) {
@@ -63,14 +85,16 @@ __global__ void __launch_bounds__(kAlgebraThreads, 1)
       terms = fmaf(weight * weight, io.gram[at * (channels + 1)], terms);
     }
     mean = warp_sum(mean), squares = warp_sum(squares);
-    terms = fmaf(mean * mean, count, warp_sum(terms));
+    const float of_channels = warp_sum(terms), of_mean = mean * mean * count;
     if (lane == 0) {
       const u32 filter = first + warp;
       estimates.means[filter] = mean;
       estimates.squares[filter] = squares = squares < 0.f ? 0.f : squares;
-      cancels[warp] = squares + io.eps * count < kLeastShare<Element> * terms;
+      cancels[warp] = squares + io.eps * count <
+                      kLeastShareOfSquares<Element> * of_channels + kLeastShareOfMean<Element> * of_mean;
       // The second pass normalises by an upper bound of the deviation, to stay in fp16's range.
-      const float scale = rsqrtf(fmaxf(fmaf(kErrorShare, terms, squares) / count, 0x1p-120f));
+      const float bound = fmaf(kErrorShare, of_channels + of_mean, squares) / count;
+      const float scale = rsqrtf(fmaxf(bound, 0x1p-120f));
       reserve.scale[filter] = scale;
       reserve.shift[filter] = -mean * scale;
     }

@@ -14,6 +14,7 @@ struct CrossOperands {
   Matrix left, right;
   float* parts;
   const u8* flags;  // of the left matrix's columns, or null if the launch is not conditional
+  const float* centres;  // subtracted from the right matrix's columns before the product; may be null
 };
 
 // Copies panels that lie side by side, from one band of 64 rows after the other.
@@ -36,6 +37,37 @@ struct Strip {
     }
   }
 };
+
+// Whether any of a block's columns has a centre other than zero. Every warp finds the same answer.
+template <int kSquares>
+DEVICE bool any_centre(const float* centres, u32 left, u32 width) {
+  u32 bits = 0;
+  UNROLL for (int i = 0; i < 2 * kSquares; ++i) {
+    bits |= __float_as_uint(centres[lesser(left + 32 * i + threadIdx.x % 32, width - 1)]);
+  }
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) bits |= __shfl_xor_sync(~0u, bits, distance);
+  return bits;
+}
+
+// The block centres the panels in place. The difference is exact for a value within a factor of two
+// of its centre. Rows past the end stop being zeros, but those of the left matrix still are.
+template <class Element, int kSquares>
+DEVICE void subtract_centres(Panel* panels, const float* centres, u32 left, u32 width) {
+  ROLLED for (int i = 0; i < 2 * kSquares; ++i) {
+    const u32 column = left + i / 2 * kSide + 8 * own_chunk();
+    if (column >= width) continue;
+    Panel::Chunk& chunk = panels[i / 2].chunk(i % 2 * kRowsAtOnce + own_row(), own_chunk());
+    Panel::Chunk own = chunk;
+    UNROLL for (int word = 0; word < Panel::Chunk::kWords; ++word) {
+      const auto pair = Vector<Float32, 2>::load_shared_by_neighbours(centres, column / 2 + word);
+      own.words[word] = Element::round(Element::get(own.words, 2 * word) - pair[0],
+                                       Element::get(own.words, 2 * word + 1) - pair[1]);
+    }
+    chunk = own;
+  }
+  fence_for_tensor_cores();
+  __syncthreads();
+}
 
 // If the left matrix is of windows, its sums are left at zero.
 template <class Element, int kSquares, int kStages, bool kIsWindows>
@@ -67,7 +99,10 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
     rights.copy_to(stage.right(), next_row);
     next_row += kSide;
   };
+  bool has_centres = false;
+  auto set_up = [&] { has_centres = !kIsWindows && io.centres && any_centre<kSquares>(io.centres, left, width); };
   auto begin = [&](Stage<kSquares>& stage) {
+    if (has_centres) subtract_centres<Element, kSquares>(stage.right(), io.centres, left, width);
     multiply<Element, Depth::kDown, Depth::kDown>(latest, stage.left()[half], stage.right(), false);
   };
   auto end = [&](Stage<kSquares>& stage) {
@@ -85,7 +120,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
       totals[i].values[at] += latest[i].values[at];
     }
   };
-  pipeline<kStages>(reinterpret_cast<Stage<kSquares>*>(shared_memory()), steps, fill, [] {}, begin, end);
+  pipeline<kStages>(reinterpret_cast<Stage<kSquares>*>(shared_memory()), steps, fill, set_up, begin, end);
 
   float* result = io.parts + u64(part) * height * (width + 1);
   UNROLL for (int i = 0; i < kSquares; ++i) UNROLL for (int at = 0; at < 32; at += 2) {

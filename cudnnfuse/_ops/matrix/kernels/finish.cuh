@@ -25,6 +25,7 @@ enum Extras {
   kRemainder = 128,   // the residual is fp32 in halves: see `Halves`
   kHalvedResult = 256,
   kConditional = 512,  // a block returns at once unless one of its columns is flagged
+  kColumnSums = 1024,  // each block also sums its results and their squares, before they are rounded
 };
 
 // An fp32 value as its bf16 rounding, and the signed 16 bits by which its own differ from that.
@@ -123,7 +124,7 @@ struct Finisher {
   static constexpr bool kReadsMask = kIsGated && kStep == Step::kGate;
   static constexpr bool kIsWide = kExtras & kWideResidual, kHasAddend = kExtras & kAddend;
   static constexpr bool kHasResidual = kExtras & (kResidual | kWideResidual);
-  static constexpr bool kIsConditional = kExtras & kConditional;
+  static constexpr bool kIsConditional = kExtras & kConditional, kHasColumnSums = kExtras & kColumnSums;
 
   // What a thread reads of one row.
   struct Inputs {

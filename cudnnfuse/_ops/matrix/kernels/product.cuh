@@ -17,6 +17,7 @@ struct ProductOperands {
   Scaling scaling;
   Ends ends;
   const u8* flags;  // of the result's columns, if the launch is conditional
+  float* column_sums;  // (parts, 2, columns), where the blocks that take the same rows make a part
 };
 
 // The first of a block's tiles, and the distance to each next one.
@@ -97,6 +98,35 @@ struct Exchange {
   }
 };
 
+// A thread's sums down its eight columns: of the values, and of their squares.
+struct ColumnSums {
+  float sums[2][8] = {};
+
+  DEVICE void add(const float (&values)[8]) {
+    UNROLL for (int lane = 0; lane < 8; ++lane) {
+      sums[0][lane] += values[lane];
+      sums[1][lane] = fmaf(values[lane], values[lane], sums[1][lane]);
+    }
+  }
+
+  // The block adds its threads' sums in a fixed order, in the shared memory of its stages.
+  template <int kColumns>
+  DEVICE void store(float* parts, u32 left, u32 columns) const {
+    constexpr int kAcross = kColumns / 8;
+    auto* shares = reinterpret_cast<float(*)[2][kColumns]>(shared_memory());
+    __syncthreads();
+    UNROLL for (int power = 0; power < 2; ++power) UNROLL for (int lane = 0; lane < 8; ++lane) {
+      shares[threadIdx.x / kAcross][power][threadIdx.x % kAcross * 8 + lane] = sums[power][lane];
+    }
+    __syncthreads();
+    const u32 power = threadIdx.x / kColumns, own = threadIdx.x % kColumns;
+    if (power >= 2 || left + own >= columns) return;
+    float sum = 0.f;
+    UNROLL for (int row = 0; row < kThreads / kAcross; ++row) sum += shares[row][power][own];
+    parts[(blockIdx.x / ceil_div(columns, kColumns) * 2 + power) * columns + left + own] = sum;
+  }
+};
+
 template <class Finisher, int kProducts, Depth kRight, int kSquares, int kStages, bool kKeepsRight, bool kIsWindows>
 __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
     product(const ProductSize size, const __grid_constant__ ProductOperands io) {
@@ -120,6 +150,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
   int step = 0;
   Square sums[kSquares] = {};
   typename Finisher::Inputs inputs[2 * kOfHalf];
+  ColumnSums column_sums;
 
   auto row_of = [&](int i) { return top + 16 * warp + i * kDown + down; };
   auto load_inputs = [&] {
@@ -153,6 +184,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
       float values[8];
       exchanges[warp].get(values, i % kOfHalf * kDown + down, column);
       finisher.finish(row_of(i), values, inputs[i], coefficients, column);
+      if (Finisher::kHasColumnSums && finisher.exists(row_of(i))) column_sums.add(values);
     }
     UNROLL for (Square& square : sums) square = {};
     step = 0, top += walk.stride;
@@ -163,6 +195,7 @@ __global__ void __launch_bounds__(kThreads, kResident<kSquares>)
   await_earlier_kernel();
   if (Finisher::kIsConditional && !any_flagged<kColumns>(io.flags, walk.left, size.columns)) return;
   pipeline<kStages>(stages, steps * ceil_div(size.rows - top, walk.stride), feed, set_up, begin, end);
+  if constexpr (Finisher::kHasColumnSums) column_sums.store<kColumns>(io.column_sums, walk.left, size.columns);
 }
 
 // The same steps on a convolution's stored output. A block takes one tile.

@@ -4,6 +4,11 @@
 
 constexpr int kSide = 64;
 
+template <class Element>
+constexpr bool kIsBFloat = false;
+template <>
+constexpr bool kIsBFloat<BFloat16> = true;
+
 // The way that a product's sum runs through a panel.
 enum class Depth { kAcross, kDown };
 

@@ -21,19 +21,19 @@ DEVICE void copy_async_again(void* to, const void* from, int bytes) {
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// All but the thread's latest kPending groups of copies are then there for the tensor cores.
-template <int kPending>
-DEVICE void await_copies() {
-  asm volatile("cp.async.wait_group %0;" :: "n"(kPending) : "memory");
+// Orders the thread's writes to shared memory before the tensor cores' reads, which are asynchronous.
+DEVICE void fence_for_tensor_cores() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
 
-template <class Element>
-constexpr bool kIsBFloat = false;
-template <>
-constexpr bool kIsBFloat<BFloat16> = true;
+// All but the thread's latest kPending groups of copies are then there for the tensor cores.
+template <int kPending>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(kPending) : "memory");
+  fence_for_tensor_cores();
+}
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
