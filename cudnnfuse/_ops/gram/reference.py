@@ -20,10 +20,16 @@ def _times(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
 
 
+def _centred(input: Tensor) -> Tensor:
+    """As a matrix. The second step removes what rounding left of a large mean."""
+    rows = as_matrix(input)
+    rows = rows - rows.mean(0)
+    return rows - rows.mean(0)
+
+
 def centred_output(input: Tensor, weight: Tensor) -> Tensor:
     """As a matrix."""
-    rows = as_matrix(input)
-    return _times(rows - rows.mean(0), weight.float().flatten(1).T)
+    return _times(_centred(input), weight.float().flatten(1).T)
 
 
 def forward(problem: GramForward, options: BuildOptions) -> Plan[Measure]:
@@ -49,7 +55,8 @@ def gradients(
     gain_grad, bias_grad = (rows * normalized).sum(0), rows.sum(0)
     output_grad = scale * (rows - (bias_grad + normalized * gain_grad) / rows.shape[0])
     input_grad = as_images(_times(output_grad, weight.float().flatten(1)), input)
-    weight_grad = _times(output_grad.T, as_matrix(input)).view(weight.shape)
+    # The output's gradient sums to zero, so the input's mean would only magnify its rounding.
+    weight_grad = _times(output_grad.T, _centred(input)).view(weight.shape)
     return input_grad.to(input.dtype), weight_grad.to(weight.dtype), gain_grad, bias_grad
 
 

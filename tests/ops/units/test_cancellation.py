@@ -14,6 +14,7 @@ from tests.ops.units.test_kernels import (
     nearly_collinear,
     small_weights,
 )
+from tests.support.backends import TORCH
 from tests.support.oracle import assert_rounded_once
 
 
@@ -73,6 +74,13 @@ def test_stays_within_twice_stocks_error(kernels, guards, case):
     if kernels.device == "cuda" and case.shape == FP16.shape:
         case = replace(case, shape=(24, 64, 56, 56), filters=256)
     check_case(case, kernels)
+
+
+def test_the_reference_on_offset_data():
+    """It also serves a backward pass that is differentiated again."""
+    case = Case((4, 8, 28, 28), 8, torch.float16, activation=None, data=offset_by_1000)
+    _, actual, exact = check_case(case, TORCH)
+    assert_rounded_once(actual["conv.weight.grad"], exact["conv.weight.grad"])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
