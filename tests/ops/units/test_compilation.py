@@ -43,6 +43,7 @@ VARIANTS = [
     Variant("cross.cuh", "cross<BFloat16, 1, 4, 0>", ""),
     Variant("cross.cuh", "cross<BFloat16, 1, 4, 1>", ""),
     Variant("cross.cuh", "cross<BFloat16, 2, 7, 0>", ""),
+    Variant("cross.cuh", "cross<Float16, 1, 4, 0>", ""),
     Variant("statistics.cuh", "statistics<BFloat16>", ""),
     Variant("finalize_statistics.cuh", "finalize_statistics<Float16>", ""),
     Variant("gradients.cuh", "mix<Float16>", ""),
