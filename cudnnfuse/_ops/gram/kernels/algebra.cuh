@@ -4,6 +4,7 @@
 #include "norm.cuh"
 
 constexpr int kAlgebraThreads = 512;
+constexpr int kFiltersOfBlock = kColumnsOfFlag;
 
 struct GramSize {
   u32 rows, channels, filters;
@@ -11,13 +12,28 @@ struct GramSize {
 
 // What forward leaves for backward.
 struct Reserve {
-  float *scale, *shift, *invstd;  // of each filter
+  float *scale, *shift, *invstd;  // of each filter; `scale` and `invstd` are 0 if its output is constant
+  float* grad_scale;              // `scale` as backward needs it, also where the output is constant
   float* means;                   // of the input's channels
+  float* centres;                 // a channel's mean rounded to 16 bits, or 0 unless it is far from zero
+  float* centred_means;           // the mean less the centre, which keeps bits that `means` has lost
   float* covariances;             // of each filter's output with each channel
 
   DEVICE Reserve(float* start, GramSize size)
       : scale(start), shift(scale + size.filters), invstd(shift + size.filters),
-        means(invstd + size.filters), covariances(means + size.channels) {}
+        grad_scale(invstd + size.filters), means(grad_scale + size.filters),
+        centres(means + size.channels), centred_means(centres + size.channels),
+        covariances(centred_means + size.channels) {}
+};
+
+// What the Gram matrix gives for the filters' outputs.
+struct Estimates {
+  float *means, *squares;  // the squares are summed about the mean
+  u8* flags;               // one for each block of filters, set if it needs the second pass
+
+  DEVICE Estimates(float* start, GramSize size)
+      : means(start), squares(means + size.filters),
+        flags(reinterpret_cast<u8*>(squares + size.filters)) {}
 };
 
 template <class Combine>
@@ -30,6 +46,13 @@ DEVICE float across_warp(float value, Combine combine) {
 
 DEVICE float warp_sum(float value) {
   return across_warp(value, [](float a, float b) { return a + b; });
+}
+
+// One number of a cross product, added in fp64 over every `step`-th part from `first` on.
+DEVICE double sum_of_parts(const float* number, u32 part_floats, u32 parts, u32 first = 0, u32 step = 1) {
+  double sum = 0;
+  _Pragma("unroll 8") for (u32 part = first; part < parts; part += step) sum += number[u64(part) * part_floats];
+  return sum;
 }
 
 template <class Element>

@@ -1,45 +1,47 @@
-// From the input's Gram matrix to each filter's mean and variance. A block takes eight filters.
+// From the input's Gram matrix to each filter's mean, variance and covariances, and to the decision
+// whether those are accurate enough. A block takes eight filters.
 #pragma once
 #include "algebra.cuh"
 
 struct StatisticsOperands {
   void* workspace;  // unused
-  Matrix input;
   const void* weight;
-  const float* gram;  // and after it, the channels' sums
-  float* reserve;
-  Norm norm;
+  const float* gram;   // and after it, the channels' sums
+  const float* parts;  // that were added up to those
+  float *reserve, *estimates;
+  float eps;
+  u32 part_count;
 };
 
-constexpr int kFiltersOfBlock = 8;
-
-// The Gram matrix is good to about 2^-22. A variance that is a smaller share than this of the terms
-// that cancel in it is measured directly. Pretrained ResNet-50 comes no nearer than a third of that.
-constexpr float kLeastShare = 0x1p-12f;
-
-// The slow way: the moments of one filter's output, for which the block reads all the input.
+// The Gram matrix is good to about 2^-22 of the terms that cancel in a variance: the channels' squares
+// and the squared mean of the output. A filter needs the second pass if its variance is below these
+// shares of them, where that error would pass an unfused convolution's. The unfused one rounds its
+// output to 16 bits, so its error is higher in bf16, and grows with the output's mean.
 template <class Element>
-DEVICE Moments measure(const Matrix& input, const float* weights, Moments* shares) {
-  Moments own{};
-  for (u32 row = threadIdx.x; row < input.rows; row += kAlgebraThreads) {
-    float value = 0.f;
-    for (u32 at = 0; at < input.columns / 8; ++at) {
-      const auto chunk = Vector<Element, 8>::load_shared_by_neighbours(input.row(row), at);
-      UNROLL for (int lane = 0; lane < 8; ++lane) {
-        value = fmaf(chunk[lane], weights[(8 * at + lane) * kFiltersOfBlock], value);
-      }
-    }
-    own.merge({value, 0.f, 1.f});
+constexpr float kLeastShareOfSquares = kIsBFloat<Element> ? 0x1p-7f : 0x1p-6f;
+template <class Element>
+constexpr float kLeastShareOfMean = kIsBFloat<Element> ? 0x1p-11f : 0x1p-6f;
+
+// The Gram matrix's error in a variance is taken to be below this share of those terms.
+constexpr float kErrorShare = 0x1p-16f;
+
+// Backward centres a channel whose mean is over 16 deviations from zero, where that is all but exact.
+template <class Element>
+DEVICE void choose_centre(const GramSize size, const StatisticsOperands& io, u32 channel, float mean) {
+  const Reserve reserve(io.reserve, size);
+  const u32 channels = size.channels, sum_at = channels * channels + channel;
+  float centre = 0.f, centred_mean = mean;
+  const float squares = io.gram[channel * (channels + 1)], of_mean = io.gram[sum_at] * mean;
+  // No value is further from the centre than the root of this, which must not overflow fp16.
+  const float spread = fmaf(0x1p-19f, squares, squares - of_mean);
+  if (squares < (1.f + 0x1p-8f) * of_mean && (kIsBFloat<Element> || spread < 65000.f * 65000.f)) {
+    const double sum = sum_of_parts(io.parts + sum_at, channels * (channels + 1), io.part_count);
+    centre = Vector<Element, 1>::rounded({mean})[0];
+    centred_mean = float(sum - double(centre) * size.rows) / size.rows;
   }
-  for (int count = kAlgebraThreads; count > 0; count /= 2) {
-    __syncthreads();
-    if (threadIdx.x < count) {
-      if (count < kAlgebraThreads) own.merge(shares[threadIdx.x + count]);
-      shares[threadIdx.x] = own;
-    }
-  }
-  __syncthreads();
-  return shares[0];
+  reserve.means[channel] = mean;
+  reserve.centres[channel] = centre;
+  reserve.centred_means[channel] = centred_mean;
 }
 
 template <class Element>
@@ -50,10 +52,11 @@ __global__ void __launch_bounds__(kAlgebraThreads, 1)
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const float count = size.rows, *sums = io.gram + channels * channels;
   const Reserve reserve(io.reserve, size);
+  const Estimates estimates(io.estimates, size);
   float* scratch = reinterpret_cast<float*>(shared_memory());
   float* weights = scratch + kAlgebraThreads * 4 * kFiltersOfBlock;
   float* means = weights + channels * kFiltersOfBlock;
-  Moments* moments = reinterpret_cast<Moments*>(means + channels);
+  bool* cancels = reinterpret_cast<bool*>(means + channels);
 
   for (u32 at = threadIdx.x; at < channels * kFiltersOfBlock; at += kAlgebraThreads) {
     weights[at % channels * kFiltersOfBlock + at / channels] =
@@ -61,7 +64,7 @@ __global__ void __launch_bounds__(kAlgebraThreads, 1)
   }
   for (u32 at = threadIdx.x; at < channels; at += kAlgebraThreads) {
     means[at] = sums[at] / count;
-    if (blockIdx.x == 0) reserve.means[at] = means[at];
+    if (blockIdx.x == 0) choose_centre<Element>(size, io, at, means[at]);
   }
   __syncthreads();
   few_rows_times<kFiltersOfBlock>(weights, channels, channels, scratch, [&](u32 row, u32 quad) {
@@ -82,26 +85,24 @@ __global__ void __launch_bounds__(kAlgebraThreads, 1)
       terms = fmaf(weight * weight, io.gram[at * (channels + 1)], terms);
     }
     mean = warp_sum(mean), squares = warp_sum(squares);
-    terms = fmaf(mean * mean, count, warp_sum(terms));
-    const bool cancels = fmaxf(squares, 0.f) + io.norm.eps * count < kLeastShare * terms;
-    const bool is_nan = mean != mean || squares != squares;
-    if (lane == 0) moments[warp] = {mean, squares < 0.f ? 0.f : squares, cancels && !is_nan ? 0.f : count};
+    const float of_channels = warp_sum(terms), of_mean = mean * mean * count;
+    if (lane == 0) {
+      const u32 filter = first + warp;
+      estimates.means[filter] = mean;
+      estimates.squares[filter] = squares = squares < 0.f ? 0.f : squares;
+      cancels[warp] = squares + io.eps * count <
+                      kLeastShareOfSquares<Element> * of_channels + kLeastShareOfMean<Element> * of_mean;
+      // The second pass normalises by an upper bound of the deviation, to stay in fp16's range.
+      const float bound = fmaf(kErrorShare, of_channels + of_mean, squares) / count;
+      const float scale = rsqrtf(fmaxf(bound, 0x1p-120f));
+      reserve.scale[filter] = scale;
+      reserve.shift[filter] = -mean * scale;
+    }
   }
   __syncthreads();
-  Moments own = moments[threadIdx.x % kFiltersOfBlock];
-  ROLLED for (int filter = 0; filter < kFiltersOfBlock; ++filter) {
-    if (moments[filter].count != 0.f) continue;
-    const Moments measured =
-        measure<Element>(io.input, weights + filter, reinterpret_cast<Moments*>(scratch));
-    if (threadIdx.x == filter) own = measured;
+  if (threadIdx.x == 0) {
+    bool any = false;
+    UNROLL for (int i = 0; i < kFiltersOfBlock; ++i) any |= cancels[i];
+    estimates.flags[blockIdx.x] = any;
   }
-
-  if (threadIdx.x >= kFiltersOfBlock) return;
-  const u32 filter = first + threadIdx.x;
-  const Parameters old = io.norm.load(filter, true);
-  const float invstd = 1.f / sqrtf(own.squares / count + io.norm.eps), scale = old.weight * invstd;
-  reserve.invstd[filter] = invstd;
-  reserve.scale[filter] = scale;
-  reserve.shift[filter] = fmaf(-own.mean, scale, old.bias);
-  io.norm.update_running(filter, old, own);
 }
