@@ -12,13 +12,13 @@ __all__ = ["compile_graph", "explain", "fuse", "fused_for_now", "unfuse"]
 try:
     from . import dynamo
     from .backend import backend as compile_graph
-    from .capture import frames, tracer
+    from .capture import frames, guards, tracer
     from .model import fuse, fused_for_now, unfuse
     from .trial import explain
 except (ImportError, AttributeError) as error:
     _lack = str(error)
 else:
-    _lack = ", ".join(missing((*dynamo.NEEDS, *frames.NEEDS, *tracer.NEEDS)))
+    _lack = ", ".join(missing((*dynamo.NEEDS, *frames.NEEDS, *guards.NEEDS, *tracer.NEEDS)))
 
 if not TYPE_CHECKING and (_lack := LACKS["plans"] or LACKS["fuse"] or _lack):
     from .unfused import Unfused

@@ -1,6 +1,6 @@
 """The names private to TorchDynamo and `torch.compile`. Each is pinned by a test."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import FunctionType
 from typing import Any
@@ -128,8 +128,19 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     return found
 
 
-def count_hooks(modules: Sequence[nn.Module]) -> int:
-    return sum([len(each._forward_hooks) + len(each._forward_pre_hooks) for each in modules])
+def hook_tables(modules: Sequence[nn.Module]) -> list[Sized]:
+    """The modules' dicts of forward and backward hooks, apart from the empty ones."""
+    return [
+        table
+        for each in modules
+        for table in (
+            each._forward_hooks,
+            each._forward_pre_hooks,
+            each._backward_hooks,
+            each._backward_pre_hooks,
+        )
+        if table
+    ]
 
 
 def example(node: object) -> Any:

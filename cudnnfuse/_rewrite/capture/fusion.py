@@ -26,7 +26,7 @@ from ..._torch_private import (
 )
 from .. import backend, dynamo
 from ..backend import Options, activity
-from . import entries, frames, norms, reach, regions
+from . import entries, frames, guards, norms, reach, regions
 from .entries import CALL, Attachment, Entry, attachment_of, stock_method
 
 _NOTHING_FUSED = (
@@ -49,7 +49,7 @@ _thread = _Thread()
 
 def obstacle_to_capture() -> str | None:
     """Why no model can run fused just now."""
-    if has_global_hooks():  # a captured graph would not notice them being added
+    if has_global_hooks():
         return "global module hooks are registered"
     if not torch.cuda.is_initialized() and has_saved_tensor_hooks() and torch.cuda.is_available():
         return "tracing would start CUDA, which a checkpoint forbids; call torch.cuda.init() first"
@@ -104,7 +104,7 @@ class Fusion:
 
     def follow_changes(self, model: nn.Module) -> None:
         modules = dynamo.all_modules(model)
-        self.hook_count = dynamo.count_hooks(modules)
+        self.hook_count = sum(map(len, dynamo.hook_tables(modules)))
         for module in modules:
             if entries.drop_inherited(module) or (
                 isinstance(module, BatchNorm) and self.may_take(module)
@@ -209,6 +209,7 @@ class Member(Attachment):
         if name == CALL:
             if is_hooked := has_hooks(module):
                 self.add_method("forward")  # so that the hooks run as written, around a region
+            is_hooked = is_hooked or guards.global_hooks_are_due()
             own = vars(module).get("forward")
             if is_hooked or not (own is None or (_is_entry(own, "forward") and own.owner is self)):
                 return _watched(stock_method(module, CALL), args, kwargs)
@@ -236,7 +237,7 @@ class Member(Attachment):
         own = self.function_for(function.__code__)
         if own is None:
             return _watched(function, args, kwargs)
-        if own.has_captures and has_dispatch_mode():  # a recomputation: see `enter`
+        if own.has_captures and has_dispatch_mode() and guards.is_recomputing():
             with backend.modes_in_graphs_alone():
                 return _watched(own.standing_for(function), args, kwargs)
         lone_norms = self.fusion.lone_norms
@@ -270,7 +271,7 @@ def _on_frame(frame: frames.Frame, *cache: Any) -> frames.Verdict:
     """Dynamo calls this for each Python frame of a fused call for which it has no code."""
     code = frame.f_code
     if function := regions.function_of(code):
-        if has_dispatch_mode() or _is_being_traced():
+        if has_dispatch_mode() or has_global_hooks() or _is_being_traced():
             return frames.AS_WRITTEN
         if _thread.unchecked is not None and _thread.fusion is not None:
             # Only here: while guards hold, nothing has changed.

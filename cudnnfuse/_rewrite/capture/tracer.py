@@ -6,9 +6,8 @@ Here each of those ends the graph instead. Our changes to it last only while we 
 
 import inspect
 import random
-import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -25,7 +24,7 @@ from torch.fx.node import map_aggregate
 
 from ..._torch_private import step_aside
 from ..match import spellings
-from . import frames, norms
+from . import frames, guards, norms
 
 lock = convert_frame.compile_lock
 
@@ -34,8 +33,7 @@ MAX_CALLS_OF_A_NORM = 32
 MAX_REPEATED_CALLS = 128
 
 _SETTINGS = {
-    "skip_nnmodule_hook_guards": False,  # or hooks added after the first call are ignored
-    "skip_tensor_guards_with_matching_dict_tags": False,  # or a swap through `.data` is
+    **guards.SETTINGS,
     "allow_unspec_int_on_nn_module": True,  # a counter becomes an input of the graph
     "rewrite_assert_with_torch_assert": False,
     "trace_numpy": False,
@@ -53,7 +51,13 @@ NEEDS = (  # see `dynamo.NEEDS`
     ),
     *(
         f"_dynamo.symbolic_convert.InstructionTranslatorBase.{name}"
-        for name in ("step", "speculate", "call_function", "inline_user_function_return")
+        for name in (
+            "step",
+            "speculate",
+            "call_function",
+            "inline_user_function_return",
+            "prune_dead_locals",
+        )
     ),
     "_dynamo.convert_frame.convert_frame_assert",
     "_dynamo.output_graph.OutputGraph.compile_subgraph",
@@ -65,7 +69,6 @@ NEEDS = (  # see `dynamo.NEEDS`
     "_dynamo.variables.WithExitFunctionVariable",
 )
 _UNWOUND_CONTEXTS = ("GradModeVariable", "AutocastModeVariable", "NullContextVariable")
-_NEEDLESS = re.compile(r"\._global_\w+_hooks|\._forward_(pre_)?hooks_with_kwargs$")
 _POSITION = "cudnnfuse_position"
 
 
@@ -105,8 +108,9 @@ def discard() -> NoReturn:
 class Trace:
     """Traces a frame up to the instruction `stop_at`, and remembers what it passed."""
 
-    def __init__(self, stop_at: int | None) -> None:
+    def __init__(self, stop_at: int | None, hook_tables: list[Sized]) -> None:
         self.stop_at = stop_at
+        self._hook_tables = hook_tables
         self.has_stopped = False
         self.stops: list[Stop] = []
         self.first_norm: int | None = None  # in operations
@@ -162,7 +166,7 @@ class Trace:
                 (Translator, "speculate", self._speculate),
                 (Translator, "call_function", self._call),
                 (Translator, "inline_user_function_return", self._inline),
-                (OutputGraph, "compile_subgraph", _end_graph),
+                (OutputGraph, "compile_subgraph", self._end_graph),
                 (utils, "run_node", self._run_node),
             ):
                 stack.enter_context(patch.object(owner, name, _around(getattr(owner, name), ours)))
@@ -235,9 +239,18 @@ class Trace:
         if self.first_norm is None and spellings.is_norm(node):
             self.first_norm = self._operations
         self._operations += 1
-        if spellings.takes_any_rate(node):  # given a symbol, it would fix the graph to one value
+        # Checking a symbolic rate's range would guard on its value. The graph keeps the symbol,
+        # and the operator checks the range when it runs.
+        if spellings.takes_any_rate(node):
             args, kwargs = map_aggregate((args, kwargs), _present_value)
         return run(output, node, args, kwargs, module)
+
+    def _end_graph(self, compile_subgraph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+        guards.hide_unread_values(output.root_tx)
+        result = compile_subgraph(output, *args, **kwargs)
+        ends_early = output.compile_subgraph_reason.graph_break
+        guards.revise_hook_guards(output, self._hook_tables if ends_early else ())
+        return result
 
     def _note(self, error: BaseException | None) -> None:
         if isinstance(error, Exception) and not isinstance(error, exc.RestartAnalysis):
@@ -249,25 +262,6 @@ def _is_a_lost_name(error: BaseException) -> bool:
         owner = error.obj.__name__ if inspect.ismodule(error.obj) else type(error.obj).__module__
         return owner.startswith("torch._")
     return isinstance(error, ImportError) and (error.name or "").startswith("torch._")
-
-
-def _end_graph(compile_subgraph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-    """Without the guards that nothing captured depends on.
-
-    Dynamo guards all that it merely hands on at the end, such as the boxes for a loss. Entries
-    look for global hooks themselves, so that they can let a recomputation pass. And the tables of
-    hooks with keywords change only with the tables of all hooks.
-    """
-    guards, fakes = output.guards.inner, output.tracked_fakes
-    needed, fakes_needed = set(guards), len(fakes)
-    result = compile_subgraph(output, *args, **kwargs)
-    for guard in list(guards):
-        is_handed_on = guard not in needed and guard.is_local()
-        is_about_aliases = "DUPLICATE_INPUT" in repr(guard.create_fn)
-        if (is_handed_on and not is_about_aliases) or _NEEDLESS.search(guard.name):
-            guards.discard(guard)
-    del fakes[fakes_needed:]
-    return result
 
 
 def _remove_leftovers(scope: dict[str, Any], new_names: set[str], code: Any) -> None:
