@@ -32,7 +32,7 @@ class Attachment:
         self._replaced: dict[str, Any] = {}
         self.is_undone = False  # then entries that someone has kept call the stock methods
         self.reference = watch(module, self.detach)
-        if CALL in (annotations := getattr(module, _ANNOTATIONS, {})):
+        if CALL in (annotations := _annotations_for_torchscript(module)):
             # TorchScript fails on this annotation, but passes over an attribute that has none.
             self._put(_ANNOTATIONS, {k: v for k, v in annotations.items() if k != CALL})
         self.add(CALL, Entry)
@@ -81,6 +81,16 @@ class Attachment:
             if name != _ANNOTATIONS and not _stands_in_for(name, value)
         }
         return _with_state(type(self.module()), state)
+
+
+def _annotations_for_torchscript(owner: Any) -> dict[str, Any]:
+    """TorchScript reads the first annotations that are not empty, from the instance upwards."""
+    try:
+        found = inspect.get_annotations(owner)
+    except Exception:  # Python 3.14 evaluates them only now, and a name in them may be undefined
+        return {}
+    bases = owner.__bases__ if isinstance(owner, type) else (type(owner),)
+    return found or next(filter(None, map(_annotations_for_torchscript, bases)), {})
 
 
 def _stands_in_for(name: str, value: object) -> bool:
