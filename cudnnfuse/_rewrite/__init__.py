@@ -16,6 +16,8 @@ try:
     from .model import fuse, fused_for_now, unfuse
     from .trial import explain
 except (ImportError, AttributeError) as error:
+    if isinstance(error, ImportError) and (error.name or "").partition(".")[0] != "torch":
+        raise  # another package is missing, which is no fault of this torch
     _lack = str(error)
 else:
     _lack = ", ".join(missing((*dynamo.NEEDS, *frames.NEEDS, *guards.NEEDS, *tracer.NEEDS)))

@@ -1,13 +1,17 @@
 """What `explain` returns."""
 
-import io
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import TYPE_CHECKING, NamedTuple
 
-from rich.console import Console, Group
-from rich.table import Table
-from rich.text import Text
+if TYPE_CHECKING:
+    from rich.console import Group
+
+Cells = Sequence[Sequence[str]]  # the rows of a table, with its titles first
+
+_MAX_COLUMN_WIDTH = 64
 
 
 class Row(NamedTuple):
@@ -51,40 +55,51 @@ class Report:
         """How many of those took nothing with them."""
         return sum(row.pattern == "bn" for row in self.rows)
 
-    def __rich__(self) -> Group:
-        norms = _table(
-            ("batch norm", "pattern", "ends because", "backend", "reason"),
-            [
-                (name, pattern or "left alone", self.stops.get(name, ""), backend, reason)
-                for name, pattern, backend, reason in self.rows
-            ],
-        )
-        regions = _table(
-            ("region", "norms", "ends at", "replay"),
-            [
-                (name, str(count), ending or "its return", obstacle or "possible")
-                if count
-                else (name, "runs as written", ending, "")
-                for name, count, ending, obstacle in self.regions
-            ],
-        )
+    def _tables(self) -> list[Cells]:
+        norms = [("batch norm", "pattern", "ends because", "backend", "reason")] + [
+            (name, pattern or "left alone", self.stops.get(name, ""), backend, reason)
+            for name, pattern, backend, reason in self.rows
+        ]
+        regions = [("region", "norms", "ends at", "replay")] + [
+            (name, str(count), ending or "its return", obstacle or "possible")
+            if count
+            else (name, "runs as written", ending, "")
+            for name, count, ending, obstacle in self.regions
+        ]
+        return [norms, regions] if self.regions else [norms]
+
+    def _closing_lines(self) -> tuple[str, ...]:
         summary = (
             f"{self.fused} of {self.total} batch norms run through cudnnfuse: "
             f"{self.fused - self.bare} with what follows them, {self.bare} bare."
         )
-        tables = (norms, Text(), regions, Text()) if self.regions else (norms,)
-        return Group(*tables, *map(Text, (summary, *self.notes)))
+        return summary, *self.notes
+
+    def __rich__(self) -> "Group":
+        # Only rich calls this, so `fuse` and `explain` also work where it is not installed.
+        from rich.console import Group
+        from rich.table import Column, Table
+        from rich.text import Text
+
+        parts: list[Table | Text] = []
+        for titles, *rows in self._tables():
+            columns = (Column(title, overflow="fold") for title in titles)
+            table = Table(*columns, box=None, pad_edge=False)
+            for row in rows:
+                table.add_row(*map(Text, row))
+            parts += [table, Text()]
+        return Group(*parts, *map(Text, self._closing_lines()))
 
     def __repr__(self) -> str:
-        text = io.StringIO()
-        Console(file=text, width=160, color_system=None, force_jupyter=False).print(self)
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+        return "\n\n".join([*map(_aligned, self._tables()), "\n".join(self._closing_lines())])
 
 
-def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for title in titles:
-        table.add_column(title, overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    return table
+def _aligned(table: Cells) -> str:
+    """Long cells wrap inside their column."""
+    widths = [min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in zip(*table, strict=True)]
+    lines = []
+    for row in table:
+        wrapped = (textwrap.wrap(cell, _MAX_COLUMN_WIDTH) for cell in row)
+        for cells in zip_longest(*wrapped, fillvalue=""):
+            lines.append("  ".join(map(str.ljust, cells, widths)).rstrip())
+    return "\n".join(lines)

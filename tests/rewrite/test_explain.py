@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from rich.console import Console
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -27,6 +28,13 @@ def test_each_norm_has_its_pattern_and_backend(target):
     assert report.rows == (("a", *both), ("b", *both), ("c", *last), ("stem", *stem))
     assert [stem[0], both[0], last[0]] == ["bn+relu+maxpool", "bn+bn+add+relu", "bn+add+relu"]
     assert (report.fused, report.total, report.notes) == (4, 4, ())
+
+
+def test_rich_prints_the_words_that_print_does():
+    report, console = cudnnfuse.explain(Net(block), sample()), Console(width=400)
+    with console.capture() as captured:
+        console.print(report)
+    assert sorted(captured.get().split()) == sorted(str(report).split())
 
 
 def test_it_changes_nothing(device):
