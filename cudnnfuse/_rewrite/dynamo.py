@@ -143,6 +143,10 @@ def hook_tables(modules: Sequence[nn.Module]) -> list[Sized]:
     ]
 
 
+def has_always_called_hook(module: nn.Module) -> bool:
+    return bool(module._forward_hooks_always_called)
+
+
 def example(node: object) -> Any:
     """The fake value that Dynamo saw for a node. Anything else stands for itself."""
     return node.meta.get("example_value") if isinstance(node, Node) else node

@@ -311,3 +311,36 @@ def test_lazy_modules_draw_their_own_weights():
         net(x)
     assert not torch.equal(*(net.conv.weight for net in nets))
     assert patterns_of(nets[0], x) == BLOCK
+
+
+@pytest.mark.parametrize("query", ["is_compiling", "is_dynamo_compiling", "is_exporting"])
+def test_a_model_that_asks_whether_it_is_traced_takes_its_eager_branch(query):
+    is_traced = getattr(torch.compiler, query)
+    twins = Twins(Net(lambda n, x: block(n, x) * (2 if is_traced() else 1)))
+    assert patterns(twins.check(sample())) == BLOCK
+
+
+def test_a_transformer_encoder_zeroes_its_padding_as_in_stock():
+    def body(n, x, padding):
+        return n.encoder(x.flatten(2).mT, src_key_padding_mask=padding), block(n, x)
+
+    layer = nn.TransformerEncoderLayer(CHANNELS, 2, 16, batch_first=True)
+    net, stock = Twins(Net(body, encoder=nn.TransformerEncoder(layer, 1)).eval())
+    x, padding = sample(), (torch.arange(30) >= 20).repeat(4, 1)
+    with torch.no_grad(), cudnnfuse.record() as plans:
+        assert_close(net(x, padding)[0], stock(x.double(), padding)[0])
+    assert patterns(plans) == BLOCK
+
+
+def test_a_hook_with_always_call_runs_after_an_error():
+    class Factor(nn.Module):
+        def forward(self, m):
+            return torch.linalg.cholesky(m)
+
+    net = cudnnfuse.fuse(Net(lambda n, x, m: (n.factor(m), block(n, x)), factor=Factor()))
+    seen = []
+    net.factor.register_forward_hook(lambda *call: seen.append(call[-1]), always_call=True)
+    assert patterns_of(net, sample(), torch.eye(2)) == BLOCK
+    with pytest.raises(torch.linalg.LinAlgError):
+        net(sample(), -torch.eye(2))
+    assert [output is None for output in seen] == [False, True]

@@ -308,6 +308,24 @@ def test_dropped_models_leave_nothing_behind(body):
     assert use_models(1) == use_models(2)
 
 
+def test_a_failure_to_build_guards_leaves_nothing_behind(monkeypatch):
+    def failing(*args, **kwargs):
+        errors.append(RuntimeError("no guards"))  # its traceback keeps the generated code for now
+        raise errors[-1]
+
+    errors, ignored, scope = [], [], vars(sys.modules[Net.__module__])
+    gc.collect()
+    names = set(scope)
+    monkeypatch.setattr(sys, "unraisablehook", ignored.append)
+    monkeypatch.setattr(CheckFunctionManager, "build_guards", failing)
+    assert patterns(Twins(Net(block)).check(sample())) == {"bn": 2}
+    errors.clear()
+    for _ in range(3):
+        gc.collect()
+    assert not ignored
+    assert not [name for name in scope.keys() - names if not name.startswith("__import_")]
+
+
 def test_a_dropped_model_does_not_wait_for_the_collector():
     net = cudnnfuse.fuse(Net(block))
     net(sample())

@@ -56,12 +56,21 @@ def is_model_code(code: CodeType) -> bool:
     file = code.co_filename
     if file.startswith(_TORCH_LAYERS):
         return code.co_name == "forward"
-    return frames.can_redirect(code) and not Path(file).is_relative_to(_TORCH)
+    return not Path(file).is_relative_to(_TORCH)
+
+
+def is_library_code(code: CodeType) -> bool:
+    """True for torch's machinery and for cudnnfuse."""
+    return not is_model_code(code) or Path(code.co_filename).is_relative_to(_OURS)
+
+
+def _can_be_a_region(code: CodeType) -> bool:
+    return is_model_code(code) and frames.can_redirect(code)
 
 
 def may_run_a_norm(code: CodeType, module: nn.Module) -> bool:
     """For a function that is given the module."""
-    if not is_model_code(code) or code.co_name.startswith("__") or _reads_its_frame(code):
+    if not _can_be_a_region(code) or code.co_name.startswith("__") or _reads_its_frame(code):
         return False
     if code.co_name == "forward":
         return True
@@ -80,7 +89,7 @@ def methods(model: nn.Module) -> list[str]:
             continue
         code = getattr(inspect.unwrap(member), "__code__", member.__code__)
         is_own = not hasattr(nn.Module, name) and not name.startswith("__")
-        if is_own and code.co_argcount > 1 and is_model_code(code):
+        if is_own and code.co_argcount > 1 and _can_be_a_region(code):
             found += [name] * _mentions(code, names - _ANY_CHILD)
     return found
 

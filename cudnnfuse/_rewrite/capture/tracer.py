@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
@@ -23,8 +24,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from ..._torch_private import step_aside
+from .. import dynamo
 from ..match import spellings
-from . import frames, guards, norms
+from . import frames, guards, norms, reach
 
 lock = convert_frame.compile_lock
 
@@ -57,18 +59,21 @@ NEEDS = (  # see `dynamo.NEEDS`
             "call_function",
             "inline_user_function_return",
             "prune_dead_locals",
+            "push",
         )
     ),
     "_dynamo.convert_frame.convert_frame_assert",
     "_dynamo.output_graph.OutputGraph.compile_subgraph",
     "_dynamo.pgo.CodeState",
     "_dynamo.pgo._CODE_STATE",
-    "_dynamo.utils.CleanupManager.instance",
+    "_dynamo.utils.CleanupManager.instance.values",
     "_dynamo.utils.run_node",
+    "_dynamo.variables.ConstantVariable.create",
     "_dynamo.variables.UserFunctionVariable",
     "_dynamo.variables.WithExitFunctionVariable",
 )
 _UNWOUND_CONTEXTS = ("GradModeVariable", "AutocastModeVariable", "NullContextVariable")
+_TRACING_QUERIES = ("is_compiling", "is_dynamo_compiling", "is_exporting")
 _POSITION = "cudnnfuse_position"
 
 
@@ -152,9 +157,8 @@ class Trace:
             self._attempt = None
             for fakes in self._fakes:  # they form a cycle through C++, which is never collected
                 fakes.clear()
-        code = verdict and verdict.guarded_code and verdict.guarded_code.code
-        _remove_leftovers(frame.f_globals, frame.f_globals.keys() - names, code)
-        return verdict if code else None
+        _remove_leftovers(frame.f_globals, frame.f_globals.keys() - names)
+        return verdict if verdict and verdict.guarded_code else None
 
     @contextmanager
     def _in_charge(self, history: Any) -> Iterator[None]:
@@ -207,6 +211,8 @@ class Trace:
         try:
             if what := _loses_its_meaning(function.realize()):
                 raise exc.Unsupported(what)
+            if _asks_if_traced(function.realize()) and not reach.is_library_code(tx.f_code):
+                return tx.push(variables.ConstantVariable.create(False))  # as in the stock model
             return call(tx, function, *arguments)
         except exc.Unsupported as error:
             self._note(error)
@@ -217,6 +223,10 @@ class Trace:
     ) -> Any:
         if _appends_to_a_default(_field(function, "fn")):
             raise exc.Unsupported("a list that is a default argument")  # torch 2.11 changes a copy
+        if _runs_hooks(function.get_code()) and dynamo.has_always_called_hook(args[0].value):
+            raise exc.Unsupported(
+                "a hook with always_call=True, which must also run after an error"
+            )
         if function.get_code() in norms.STOCK_CODE:
             self._count_call(args[0].value)
             if norms.breaks_the_graph(args[0].value):
@@ -264,12 +274,16 @@ def _is_a_lost_name(error: BaseException) -> bool:
     return isinstance(error, ImportError) and (error.name or "").startswith("torch._")
 
 
-def _remove_leftovers(scope: dict[str, Any], new_names: set[str], code: Any) -> None:
-    """Dynamo removes the globals that it adds only for the attempt that succeeds."""
-    owned = {hook.name for hook in utils.CleanupManager.instance.get(code, ())}
+def _remove_leftovers(scope: dict[str, Any], new_names: set[str]) -> None:
+    """Dynamo removes the globals that it adds only if the attempt got as far as generating code.
+
+    It does so when that code is freed, even if building the guards has failed since.
+    """
+    cleanups = list(utils.CleanupManager.instance.values.values())
+    owned = {hook.name for hooks in cleanups for hook in hooks}
     for name in new_names - owned:
         if name.startswith(("__builtins_dict__", "__compiled_fn")):
-            del scope[name]
+            scope.pop(name, None)  # a collection may have freed that code just now
 
 
 def _around(original: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -289,7 +303,9 @@ def _callers(tx: Any) -> Iterator[Any]:
 
 def _handler_around(tx: Any) -> str | None:
     """What would catch an error of the present instruction, or clean up after it."""
-    if tx.f_code.co_filename == inspect.getfile(nn.Module):  # its handler only raises again
+    if tx.f_code.co_filename == inspect.getfile(
+        nn.Module
+    ):  # its handler is for `always_call` hooks
         return None
     for item in tx.stack:
         is_exit = type(item) is variables.WithExitFunctionVariable
@@ -325,6 +341,16 @@ def _loses_its_meaning(function: Any) -> str | None:
     if hasattr(cached, "cache_info") and not cached.__module__.startswith("torch."):
         return "a cached function"
     return None
+
+
+def _runs_hooks(code: CodeType) -> bool:
+    return code.co_name == "_call_impl" and code.co_filename == inspect.getfile(nn.Module)
+
+
+def _asks_if_traced(function: Any) -> bool:
+    value = _field(function, "value")
+    is_torch_s = inspect.isfunction(value) and (value.__module__ or "").startswith("torch.")
+    return is_torch_s and value.__name__ in _TRACING_QUERIES
 
 
 def _appends_to_a_default(function: Any) -> bool:
