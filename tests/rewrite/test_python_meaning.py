@@ -344,3 +344,19 @@ def test_a_hook_with_always_call_runs_after_an_error():
     with pytest.raises(torch.linalg.LinAlgError):
         net(sample(), -torch.eye(2))
     assert [output is None for output in seen] == [False, True]
+
+
+@pytest.mark.parametrize("choose", [min, max])
+def test_min_and_max_of_an_int_and_a_float_keep_the_winner_s_type(choose):
+    net = cudnnfuse.fuse(Net(lambda n, x, count, rate: (block(n, x), choose(count, rate))))
+    for count, rate in [(2, 2.5), (3, 1.5), (4, 5.5), (5, 5.0), (True, 0.5), (True, 1.5)]:
+        with cudnnfuse.record() as plans:
+            _, chosen = net(sample(), count, rate)
+        assert repr(chosen) == repr(choose(count, rate))
+        assert patterns(plans) == BLOCK
+
+
+@pytest.mark.parametrize("choose", [min, max])
+def test_min_and_max_of_equal_tensors_send_the_gradient_to_the_first(choose):
+    twins = Twins(Net(lambda n, x, p, q: choose(p, q) * block(n, x)))
+    assert patterns(twins.check(sample(), torch.tensor(2.0), torch.tensor(2.0))) == BLOCK

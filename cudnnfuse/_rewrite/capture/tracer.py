@@ -5,6 +5,7 @@ Here each of those ends the graph instead. Our changes to it last only while we 
 """
 
 import inspect
+import operator
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sized
@@ -68,7 +69,10 @@ NEEDS = (  # see `dynamo.NEEDS`
     "_dynamo.pgo._CODE_STATE",
     "_dynamo.utils.CleanupManager.instance.values",
     "_dynamo.utils.run_node",
+    "_dynamo.variables.BuiltinVariable._call_min_max_binary",
     "_dynamo.variables.ConstantVariable.create",
+    "_dynamo.variables.SymNodeVariable.evaluate_expr",
+    "_dynamo.variables.TensorVariable",
     "_dynamo.variables.UserFunctionVariable",
     "_dynamo.variables.WithExitFunctionVariable",
 )
@@ -172,6 +176,7 @@ class Trace:
                 (Translator, "inline_user_function_return", self._inline),
                 (OutputGraph, "compile_subgraph", self._end_graph),
                 (utils, "run_node", self._run_node),
+                (variables.BuiltinVariable, "_call_min_max_binary", _min_or_max),
             ):
                 stack.enter_context(patch.object(owner, name, _around(getattr(owner, name), ours)))
             yield
@@ -272,6 +277,24 @@ def _is_a_lost_name(error: BaseException) -> bool:
         owner = error.obj.__name__ if inspect.ismodule(error.obj) else type(error.obj).__module__
         return owner.startswith("torch._")
     return isinstance(error, ImportError) and (error.name or "").startswith("torch._")
+
+
+def _min_or_max(call: Any, builtin: Any, tx: Any, first: Any, second: Any) -> Any:
+    """Python's `min` and `max` return one of their operands.
+
+    Dynamo computes a new value instead, which turns an int into a float if the other operand is
+    one, and splits the gradient between two equal tensors.
+    """
+    operands = first, second
+    if any(isinstance(each, variables.TensorVariable) for each in operands):
+        raise exc.Unsupported("a branch on a tensor's value")
+    is_symbolic = any(isinstance(each, variables.SymNodeVariable) for each in operands)
+    if not is_symbolic or None in operands or first.python_type() is second.python_type():
+        return call(builtin, tx, first, second)
+    compare = variables.BuiltinVariable(operator.gt if builtin.fn is max else operator.lt)
+    wins: Any = compare.call_function(tx, [second, first], {})
+    is_second = wins.as_python_constant() if wins.is_python_constant() else wins.evaluate_expr()
+    return second if is_second else first
 
 
 def _remove_leftovers(scope: dict[str, Any], new_names: set[str]) -> None:
