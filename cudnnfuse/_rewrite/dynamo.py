@@ -1,6 +1,6 @@
 """The names private to TorchDynamo and `torch.compile`. Each is pinned by a test."""
 
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import FunctionType
 from typing import Any
@@ -128,19 +128,22 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     return found
 
 
-def hook_tables(modules: Sequence[nn.Module]) -> list[Sized]:
-    """The modules' dicts of forward and backward hooks, apart from the empty ones."""
-    return [
-        table
-        for each in modules
-        for table in (
-            each._forward_hooks,
-            each._forward_pre_hooks,
-            each._backward_hooks,
-            each._backward_pre_hooks,
-        )
-        if table
+def count_hooks(modules: Sequence[nn.Module]) -> int:
+    forward = [len(each._forward_hooks) + len(each._forward_pre_hooks) for each in modules]
+    backward = [len(each._backward_hooks) + len(each._backward_pre_hooks) for each in modules]
+    return sum(forward) + sum(backward)
+
+
+def hook_options(module: nn.Module) -> list[tuple[bool, ...]]:
+    """For each hook, the `with_kwargs` and `always_call` that it was registered with, if any."""
+    options: list[tuple[bool, ...]] = [
+        (key in module._forward_hooks_with_kwargs, key in module._forward_hooks_always_called)
+        for key in module._forward_hooks
     ]
+    options += [
+        (key in module._forward_pre_hooks_with_kwargs,) for key in module._forward_pre_hooks
+    ]
+    return options + [()] * (len(module._backward_hooks) + len(module._backward_pre_hooks))
 
 
 def has_always_called_hook(module: nn.Module) -> bool:

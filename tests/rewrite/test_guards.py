@@ -207,6 +207,25 @@ def test_a_hook_that_is_registered_again_with_keywords():
             handle.remove()
 
 
+def test_a_hook_that_is_registered_again_with_always_call():
+    class Factor(nn.Module):
+        def forward(self, m):
+            return torch.linalg.cholesky(m)
+
+    def hook(module, inputs, output):
+        outputs.append(output)
+
+    net = cudnnfuse.fuse(Net(lambda n, x, m: (n.factor(m), block(n, x)), factor=Factor()))
+    for always_call in (False, True):
+        outputs = []
+        with net.factor.register_forward_hook(hook, always_call=always_call):
+            net(sample(), torch.eye(2))
+            outputs.clear()
+            with pytest.raises(torch.linalg.LinAlgError):
+                net(sample(), -torch.eye(2))
+        assert outputs == [None] * always_call
+
+
 def shifts_convolutions(module, inputs, output):
     return output.sin() if isinstance(module, nn.Conv2d) else None
 

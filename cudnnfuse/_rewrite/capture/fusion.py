@@ -104,7 +104,7 @@ class Fusion:
 
     def follow_changes(self, model: nn.Module) -> None:
         modules = dynamo.all_modules(model)
-        self.hook_count = sum(map(len, dynamo.hook_tables(modules)))
+        self.hook_count = dynamo.count_hooks(modules)
         for module in modules:
             if entries.drop_inherited(module) or (
                 isinstance(module, BatchNorm) and self.may_take(module)

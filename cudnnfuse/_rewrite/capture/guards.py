@@ -5,15 +5,22 @@ no guard to remove, because Dynamo is kept from reading them.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable
 from typing import Any
 
+from torch import nn
 from torch._dynamo import variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource, LocalSource
 from torch._guards import Guard
 
-from ..._torch_private import has_global_hooks, has_saved_tensor_hooks, is_inside_backward
+from ..._torch_private import (
+    has_global_hooks,
+    has_hooks,
+    has_saved_tensor_hooks,
+    is_inside_backward,
+)
+from .. import dynamo
 
 # By default Dynamo saves time by leaving out the guards for these changes to a model.
 SETTINGS = {
@@ -43,6 +50,12 @@ NEEDS = (  # see `dynamo.NEEDS`
             "VariableTracker",
         )
     ),
+)
+_GLOBAL_HOOK_TABLES = (
+    "._global_forward_hooks",
+    "._global_forward_pre_hooks",
+    "._global_backward_hooks",
+    "._global_backward_pre_hooks",
 )
 
 
@@ -94,12 +107,8 @@ def _hidden(variable: Any, visited: set[int]) -> Any:
     return variable
 
 
-def revise_hook_guards(output: Any, hook_tables: Iterable[Sized]) -> None:
-    """After a graph has ended. It stays valid only while no table in `hook_tables` loses a hook.
-
-    A hook that cannot be traced ends the graph before the module's call, so Dynamo has no guard
-    on that hook, and would go on using the short graph after the hook's removal.
-    """
+def revise_hook_guards(output: Any, module: nn.Module) -> None:
+    """For a graph that has just ended, in a function that belongs to the module."""
     guards = output.guards.inner
     empty = {
         guard.name for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
@@ -108,25 +117,35 @@ def revise_hook_guards(output: Any, hook_tables: Iterable[Sized]) -> None:
         # A table of the hooks that take keywords lists a subset of the table of all hooks.
         table, suffix, rest = guard.name.rpartition("_with_kwargs")
         is_implied = suffix and not rest and table in empty
-        # Tracing only starts without global hooks, and the guard below checks for that.
+        # Tracing only starts without global hooks, and our own guard checks that there are none.
+        # Dynamo's would also turn away a recomputation.
         if is_implied or guard.name.endswith(_GLOBAL_HOOK_TABLES):
             guards.discard(guard)
-    # The references are weak because a hook may refer to the model.
-    lengths = [(weakref.ref(table), len(table)) for table in hook_tables]
-
-    def hooks_are_unchanged() -> bool:
-        has_changed = has_global_hooks() or any(len(table() or ()) < n for table, n in lengths)
-        return not has_changed or is_recomputing()
-
-    install_guard(_guard_on(hooks_are_unchanged))
+    install_guard(_guard_on(_check_of_hooks(module, output.compile_subgraph_reason.graph_break)))
 
 
-_GLOBAL_HOOK_TABLES = (
-    "._global_forward_hooks",
-    "._global_forward_pre_hooks",
-    "._global_backward_hooks",
-    "._global_backward_pre_hooks",
-)
+def _check_of_hooks(module: nn.Module, ends_early: bool) -> Callable[[], bool]:
+    """Dynamo guards on the number and the functions of the hooks that it traces, and no more."""
+    hooked = [
+        (weakref.ref(each), dynamo.hook_options(each))
+        for each in dynamo.all_modules(module)
+        if has_hooks(each)
+    ]
+
+    def hooks_still_fit() -> bool:
+        if has_global_hooks():
+            return is_recomputing()
+        for reference, traced in hooked:
+            child = reference()
+            present = [] if child is None else dynamo.hook_options(child)
+            has_other_options = len(present) == len(traced) and present != traced
+            # A hook that cannot be traced ends the graph before its module's call. Once that hook
+            # is removed, a new capture reaches further.
+            if has_other_options or (ends_early and len(present) < len(traced)):
+                return is_recomputing()
+        return True
+
+    return hooks_still_fit
 
 
 def _guard_on(condition: Callable[[], bool]) -> Guard:

@@ -132,8 +132,7 @@ class Function:
 
     def _capture(self, frame: frames.Frame, cache: tuple[Any, Any], mode: _Mode) -> frames.Verdict:
         stop_at, why_stop = self._stop_at.get(mode, (None, ""))
-        trace = tracer.Trace(stop_at, dynamo.hook_tables(dynamo.all_modules(self._module())))
-        leads = reach.leads(self._module())
+        trace, leads = tracer.Trace(stop_at, self._module), reach.leads(self._module())
         graphs: list[GraphModule] = []
 
         def norms_lie_ahead() -> bool:

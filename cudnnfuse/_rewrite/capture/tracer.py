@@ -8,7 +8,7 @@ import inspect
 import operator
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import CodeType
@@ -117,9 +117,9 @@ def discard() -> NoReturn:
 class Trace:
     """Traces a frame up to the instruction `stop_at`, and remembers what it passed."""
 
-    def __init__(self, stop_at: int | None, hook_tables: list[Sized]) -> None:
+    def __init__(self, stop_at: int | None, module: Callable[[], nn.Module]) -> None:
         self.stop_at = stop_at
-        self._hook_tables = hook_tables
+        self._module = module
         self.has_stopped = False
         self.stops: list[Stop] = []
         self.first_norm: int | None = None  # in operations
@@ -263,8 +263,7 @@ class Trace:
     def _end_graph(self, compile_subgraph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
         guards.hide_unread_values(output.root_tx)
         result = compile_subgraph(output, *args, **kwargs)
-        ends_early = output.compile_subgraph_reason.graph_break
-        guards.revise_hook_guards(output, self._hook_tables if ends_early else ())
+        guards.revise_hook_guards(output, self._module())
         return result
 
     def _note(self, error: BaseException | None) -> None:
