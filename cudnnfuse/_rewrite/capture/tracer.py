@@ -21,6 +21,7 @@ from torch._dynamo import convert_frame, exc, pgo, utils, variables
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import GraphCompileReason, OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
@@ -71,7 +72,7 @@ NEEDS = (  # see `dynamo.NEEDS`
     "_dynamo.utils.run_node",
     "_dynamo.variables.BuiltinVariable._call_min_max_binary",
     "_dynamo.variables.ConstantVariable.create",
-    "_dynamo.variables.SymNodeVariable.evaluate_expr",
+    "_dynamo.variables.tensor.SymNodeVariable.evaluate_expr",
     "_dynamo.variables.TensorVariable",
     "_dynamo.variables.UserFunctionVariable",
     "_dynamo.variables.WithExitFunctionVariable",
@@ -287,7 +288,7 @@ def _min_or_max(call: Any, builtin: Any, tx: Any, first: Any, second: Any) -> An
     operands = first, second
     if any(isinstance(each, variables.TensorVariable) for each in operands):
         raise exc.Unsupported("a branch on a tensor's value")
-    is_symbolic = any(isinstance(each, variables.SymNodeVariable) for each in operands)
+    is_symbolic = any(isinstance(each, SymNodeVariable) for each in operands)
     if not is_symbolic or None in operands or first.python_type() is second.python_type():
         return call(builtin, tx, first, second)
     compare = variables.BuiltinVariable(operator.gt if builtin.fn is max else operator.lt)
