@@ -130,7 +130,25 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def count_hooks(modules: Sequence[nn.Module]) -> int:
-    return sum([len(each._forward_hooks) + len(each._forward_pre_hooks) for each in modules])
+    forward = [len(each._forward_hooks) + len(each._forward_pre_hooks) for each in modules]
+    backward = [len(each._backward_hooks) + len(each._backward_pre_hooks) for each in modules]
+    return sum(forward) + sum(backward)
+
+
+def hook_options(module: nn.Module) -> list[tuple[bool, ...]]:
+    """For each hook, the `with_kwargs` and `always_call` that it was registered with, if any."""
+    options: list[tuple[bool, ...]] = [
+        (key in module._forward_hooks_with_kwargs, key in module._forward_hooks_always_called)
+        for key in module._forward_hooks
+    ]
+    options += [
+        (key in module._forward_pre_hooks_with_kwargs,) for key in module._forward_pre_hooks
+    ]
+    return options + [()] * (len(module._backward_hooks) + len(module._backward_pre_hooks))
+
+
+def has_always_called_hook(module: nn.Module) -> bool:
+    return bool(module._forward_hooks_always_called)
 
 
 def example(node: object) -> Any:

@@ -5,12 +5,13 @@ Here each of those ends the graph instead. Our changes to it last only while we 
 """
 
 import inspect
+import operator
 import random
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
@@ -20,12 +21,14 @@ from torch._dynamo import convert_frame, exc, pgo, utils, variables
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import GraphCompileReason, OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from ..._torch_private import step_aside
+from .. import dynamo
 from ..match import spellings
-from . import frames, norms
+from . import frames, guards, norms, reach
 
 lock = convert_frame.compile_lock
 
@@ -34,8 +37,7 @@ MAX_CALLS_OF_A_NORM = 32
 MAX_REPEATED_CALLS = 128
 
 _SETTINGS = {
-    "skip_nnmodule_hook_guards": False,  # or hooks added after the first call are ignored
-    "skip_tensor_guards_with_matching_dict_tags": False,  # or a swap through `.data` is
+    **guards.SETTINGS,
     "allow_unspec_int_on_nn_module": True,  # a counter becomes an input of the graph
     "rewrite_assert_with_torch_assert": False,
     "trace_numpy": False,
@@ -53,19 +55,30 @@ NEEDS = (  # see `dynamo.NEEDS`
     ),
     *(
         f"_dynamo.symbolic_convert.InstructionTranslatorBase.{name}"
-        for name in ("step", "speculate", "call_function", "inline_user_function_return")
+        for name in (
+            "step",
+            "speculate",
+            "call_function",
+            "inline_user_function_return",
+            "prune_dead_locals",
+            "push",
+        )
     ),
     "_dynamo.convert_frame.convert_frame_assert",
     "_dynamo.output_graph.OutputGraph.compile_subgraph",
     "_dynamo.pgo.CodeState",
     "_dynamo.pgo._CODE_STATE",
-    "_dynamo.utils.CleanupManager.instance",
+    "_dynamo.utils.CleanupManager.instance.values",
     "_dynamo.utils.run_node",
+    "_dynamo.variables.BuiltinVariable._call_min_max_binary",
+    "_dynamo.variables.ConstantVariable.create",
+    "_dynamo.variables.tensor.SymNodeVariable.evaluate_expr",
+    "_dynamo.variables.TensorVariable",
     "_dynamo.variables.UserFunctionVariable",
     "_dynamo.variables.WithExitFunctionVariable",
 )
 _UNWOUND_CONTEXTS = ("GradModeVariable", "AutocastModeVariable", "NullContextVariable")
-_NEEDLESS = re.compile(r"\._global_\w+_hooks|\._forward_(pre_)?hooks_with_kwargs$")
+_TRACING_QUERIES = ("is_compiling", "is_dynamo_compiling", "is_exporting")
 _POSITION = "cudnnfuse_position"
 
 
@@ -105,8 +118,9 @@ def discard() -> NoReturn:
 class Trace:
     """Traces a frame up to the instruction `stop_at`, and remembers what it passed."""
 
-    def __init__(self, stop_at: int | None) -> None:
+    def __init__(self, stop_at: int | None, module: Callable[[], nn.Module]) -> None:
         self.stop_at = stop_at
+        self._module = module
         self.has_stopped = False
         self.stops: list[Stop] = []
         self.first_norm: int | None = None  # in operations
@@ -148,9 +162,8 @@ class Trace:
             self._attempt = None
             for fakes in self._fakes:  # they form a cycle through C++, which is never collected
                 fakes.clear()
-        code = verdict and verdict.guarded_code and verdict.guarded_code.code
-        _remove_leftovers(frame.f_globals, frame.f_globals.keys() - names, code)
-        return verdict if code else None
+        _remove_leftovers(frame.f_globals, frame.f_globals.keys() - names)
+        return verdict if verdict and verdict.guarded_code else None
 
     @contextmanager
     def _in_charge(self, history: Any) -> Iterator[None]:
@@ -162,8 +175,9 @@ class Trace:
                 (Translator, "speculate", self._speculate),
                 (Translator, "call_function", self._call),
                 (Translator, "inline_user_function_return", self._inline),
-                (OutputGraph, "compile_subgraph", _end_graph),
+                (OutputGraph, "compile_subgraph", self._end_graph),
                 (utils, "run_node", self._run_node),
+                (variables.BuiltinVariable, "_call_min_max_binary", _min_or_max),
             ):
                 stack.enter_context(patch.object(owner, name, _around(getattr(owner, name), ours)))
             yield
@@ -203,6 +217,8 @@ class Trace:
         try:
             if what := _loses_its_meaning(function.realize()):
                 raise exc.Unsupported(what)
+            if _asks_if_traced(function.realize()) and not reach.is_library_code(tx.f_code):
+                return tx.push(variables.ConstantVariable.create(False))  # as in the stock model
             return call(tx, function, *arguments)
         except exc.Unsupported as error:
             self._note(error)
@@ -213,6 +229,10 @@ class Trace:
     ) -> Any:
         if _appends_to_a_default(_field(function, "fn")):
             raise exc.Unsupported("a list that is a default argument")  # torch 2.11 changes a copy
+        if _runs_hooks(function.get_code()) and dynamo.has_always_called_hook(args[0].value):
+            raise exc.Unsupported(
+                "a hook with always_call=True, which must also run after an error"
+            )
         if function.get_code() in norms.STOCK_CODE:
             self._count_call(args[0].value)
             if norms.breaks_the_graph(args[0].value):
@@ -235,9 +255,17 @@ class Trace:
         if self.first_norm is None and spellings.is_norm(node):
             self.first_norm = self._operations
         self._operations += 1
-        if spellings.takes_any_rate(node):  # given a symbol, it would fix the graph to one value
+        # Checking a symbolic rate's range would guard on its value. The graph keeps the symbol,
+        # and the operator checks the range when it runs.
+        if spellings.takes_any_rate(node):
             args, kwargs = map_aggregate((args, kwargs), _present_value)
         return run(output, node, args, kwargs, module)
+
+    def _end_graph(self, compile_subgraph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+        guards.hide_unread_values(output.root_tx)
+        result = compile_subgraph(output, *args, **kwargs)
+        guards.revise_hook_guards(output, self._module())
+        return result
 
     def _note(self, error: BaseException | None) -> None:
         if isinstance(error, Exception) and not isinstance(error, exc.RestartAnalysis):
@@ -251,31 +279,34 @@ def _is_a_lost_name(error: BaseException) -> bool:
     return isinstance(error, ImportError) and (error.name or "").startswith("torch._")
 
 
-def _end_graph(compile_subgraph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-    """Without the guards that nothing captured depends on.
+def _min_or_max(call: Any, builtin: Any, tx: Any, first: Any, second: Any) -> Any:
+    """Python's `min` and `max` return one of their operands.
 
-    Dynamo guards all that it merely hands on at the end, such as the boxes for a loss. Entries
-    look for global hooks themselves, so that they can let a recomputation pass. And the tables of
-    hooks with keywords change only with the tables of all hooks.
+    Dynamo computes a new value instead, which turns an int into a float if the other operand is
+    one, and splits the gradient between two equal tensors.
     """
-    guards, fakes = output.guards.inner, output.tracked_fakes
-    needed, fakes_needed = set(guards), len(fakes)
-    result = compile_subgraph(output, *args, **kwargs)
-    for guard in list(guards):
-        is_handed_on = guard not in needed and guard.is_local()
-        is_about_aliases = "DUPLICATE_INPUT" in repr(guard.create_fn)
-        if (is_handed_on and not is_about_aliases) or _NEEDLESS.search(guard.name):
-            guards.discard(guard)
-    del fakes[fakes_needed:]
-    return result
+    operands = first, second
+    if any(isinstance(each, variables.TensorVariable) for each in operands):
+        raise exc.Unsupported("a branch on a tensor's value")
+    is_symbolic = any(isinstance(each, SymNodeVariable) for each in operands)
+    if not is_symbolic or None in operands or first.python_type() is second.python_type():
+        return call(builtin, tx, first, second)
+    compare = variables.BuiltinVariable(operator.gt if builtin.fn is max else operator.lt)
+    wins: Any = compare.call_function(tx, [second, first], {})
+    is_second = wins.as_python_constant() if wins.is_python_constant() else wins.evaluate_expr()
+    return second if is_second else first
 
 
-def _remove_leftovers(scope: dict[str, Any], new_names: set[str], code: Any) -> None:
-    """Dynamo removes the globals that it adds only for the attempt that succeeds."""
-    owned = {hook.name for hook in utils.CleanupManager.instance.get(code, ())}
+def _remove_leftovers(scope: dict[str, Any], new_names: set[str]) -> None:
+    """Dynamo removes the globals that it adds only if the attempt got as far as generating code.
+
+    It does so when that code is freed, even if building the guards has failed since.
+    """
+    cleanups = list(utils.CleanupManager.instance.values.values())
+    owned = {hook.name for hooks in cleanups for hook in hooks}
     for name in new_names - owned:
         if name.startswith(("__builtins_dict__", "__compiled_fn")):
-            del scope[name]
+            scope.pop(name, None)  # a collection may have freed that code just now
 
 
 def _around(original: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -295,7 +326,9 @@ def _callers(tx: Any) -> Iterator[Any]:
 
 def _handler_around(tx: Any) -> str | None:
     """What would catch an error of the present instruction, or clean up after it."""
-    if tx.f_code.co_filename == inspect.getfile(nn.Module):  # its handler only raises again
+    if tx.f_code.co_filename == inspect.getfile(
+        nn.Module
+    ):  # its handler is for `always_call` hooks
         return None
     for item in tx.stack:
         is_exit = type(item) is variables.WithExitFunctionVariable
@@ -331,6 +364,16 @@ def _loses_its_meaning(function: Any) -> str | None:
     if hasattr(cached, "cache_info") and not cached.__module__.startswith("torch."):
         return "a cached function"
     return None
+
+
+def _runs_hooks(code: CodeType) -> bool:
+    return code.co_name == "_call_impl" and code.co_filename == inspect.getfile(nn.Module)
+
+
+def _asks_if_traced(function: Any) -> bool:
+    value = _field(function, "value")
+    is_torch_s = inspect.isfunction(value) and (value.__module__ or "").startswith("torch.")
+    return is_torch_s and value.__name__ in _TRACING_QUERIES
 
 
 def _appends_to_a_default(function: Any) -> bool:
