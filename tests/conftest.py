@@ -17,6 +17,8 @@ def pytest_configure(config):
         os.environ["CUDNNFUSE_CACHE_DIR"] = folder.name
     else:
         torch.set_num_threads(1)
+    # The processes that tests start must also fail if a pass raises.
+    os.environ["PYTHONWARNINGS"] = ",".join(config.getini("filterwarnings"))
     for name in ("BACKEND", "ON_MISS", "SPARE_SMS", "CACHE_MAX_MB"):
         os.environ.pop(f"CUDNNFUSE_{name}", None)
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from .._torch_private import LACKS, BatchNorm, has_saved_tensor_hooks, step_aside
-from . import dynamo, replay
+from . import dynamo, fallback, replay
 from .match import calls, frozen, patterns, spellings
 from .passes import (
     biases,
@@ -114,12 +114,17 @@ def with_blocks(module: GraphModule) -> list[GraphModule]:
 @_hidden_from_checkpoints()
 def match(module: GraphModule, options: Options) -> bool:
     """Turn patterns into fused calls. True if the graph holds a norm, fused or not."""
-    graphs = [each.graph for each in with_blocks(module)]
-    for graph in graphs:
-        if not options.inductor:  # which fuses such arithmetic with its neighbours by itself
-            frozen.spell_as_batch_norms(graph)
-        patterns.fuse_patterns(graph)
-    return any(spellings.is_norm(node) for graph in graphs for node in graph.nodes)
+    modules = with_blocks(module)
+    fallback.keep_copies(modules)
+    with fallback.on_error(module):
+        for each in modules:
+            if not options.inductor:  # which fuses such arithmetic with its neighbours by itself
+                frozen.spell_as_batch_norms(each.graph)
+            patterns.fuse_patterns(each.graph)
+            each.graph.lint()
+    if options.inductor:  # No further pass of ours will change the graph.
+        fallback.drop_copies(module)
+    return any(spellings.is_norm(node) for each in modules for node in each.graph.nodes)
 
 
 def finish(
@@ -131,6 +136,21 @@ def finish(
     inductor_options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What runs a matched graph."""
+    function = rewritten(module, example_inputs, options, replayers, mode, inductor_options)
+    return function or as_captured(module)
+
+
+def rewritten(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    replayers: Replayers | None,
+    mode: str | None = None,
+    inductor_options: dict[str, Any] | None = None,
+) -> Callable[..., Any] | None:
+    """None if a pass has raised, now or in `match`. The graph is then as it was captured."""
+    if fallback.failure(module):
+        return None
     modules = with_blocks(module)
     has_calls = any(calls.is_call(node) for each in modules for node in each.graph.nodes)
     if replayers and replay.obstacle(module.graph):
@@ -143,10 +163,35 @@ def finish(
         if replayers and not any(map(dynamo.is_wrapped_number, module.graph.nodes)):
             function = replayers.wrap(function, module.graph)
     else:
-        function = _eager(modules, options, replayers)
+        with fallback.on_error(module):
+            function = _eager(modules, options, replayers)
+    fallback.drop_copies(module)
+    return None if fallback.failure(module) else _counted(function, has_calls)
+
+
+def as_captured(module: GraphModule) -> Callable[..., Any]:
+    """What runs a graph on which a pass has raised."""
+    modules, failure = with_blocks(module), fallback.failure(module)
+    for each in modules:
+        _make_checkpoints_real(each.graph)
+        observers.insert_calls(each.graph)
+    for each in modules:
+        each.recompile()
+        for node in each.graph.nodes:
+            node.meta.clear()  # Dynamo releases the example inputs only from its own graph.
+    function = modes.restoring_on_error(_forward(module))
 
     def run(*inputs: Any) -> Any:
-        activity.fused_runs += has_calls
+        # Dynamo may wrap or suppress what a backend raises, so the warning waits for the call.
+        fallback.warn_once(failure)
+        return function(*inputs)
+
+    return _counted(run, True)  # A second warning, that nothing was fused, would add nothing.
+
+
+def _counted(function: Callable[..., Any], is_fused: bool) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        activity.fused_runs += is_fused
         if activity.hidden_modes:
             with dynamo.under_dispatch_modes(activity.hidden_modes):
                 return function(*inputs)
@@ -175,11 +220,15 @@ def _forward(module: GraphModule) -> Callable[..., Any]:
     return lambda *inputs: module.forward(*inputs)  # it is generated on its first use
 
 
+def _make_checkpoints_real(graph: Graph) -> None:
+    for node in filter(dynamo.is_checkpoint, graph.nodes):
+        checkpoints.make_real(node, checkpoints.saved_operands(checkpoints.body_of(node)))
+
+
 @_hidden_from_checkpoints()
 def _run_passes(module: GraphModule, options: Options, may_be_replayed: bool) -> None:
     graph = module.graph
-    for node in filter(dynamo.is_checkpoint, graph.nodes):
-        checkpoints.make_real(node, checkpoints.saved_operands(checkpoints.body_of(node)))
+    _make_checkpoints_real(graph)
     # A selective checkpoint's policy must see each convolution, as the program wrote it.
     takes_convolutions = not dynamo.checkpoint_context_fn(module)
     if takes_convolutions:

@@ -11,7 +11,7 @@ from .._api.scratch import scratch_buffers, scratch_random_state
 from .._ops import Norm
 from .._planning import PlanInfo, record
 from .._torch_private import BatchNorm, tree_map_only
-from . import backend, replay
+from . import backend, fallback, replay
 from .backend import Options
 from .capture.entries import attachment_of
 from .capture.fusion import Fusion, obstacle_to_capture
@@ -23,6 +23,8 @@ from .report import Region, Report, Row
 
 _NOT_SEEN = "it was not called"
 _IN_NO_REGION = "it lies in no region"
+_NOT_REWRITTEN = "a pass raised an error, so its region runs as stock"
+_PASS_RAISED = "a pass raised {}. Please report this bug"
 _CHANNELS_LAST = (
     "The data is channels-first. Channels-last is faster on a GPU, convolutions included: "
     "pass memory_format=torch.{} to .to() for the model and its inputs."
@@ -56,11 +58,16 @@ class _Trial(Fusion):
         """The report says it."""
 
     def finish(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        self._replay_obstacle = replay.obstacle(module.graph)
-        self._norm_count = sum(map(self._insert_sightings, backend.with_blocks(module)))
-        return super().finish(module, inputs)
+        if not fallback.failure(module):
+            self._replay_obstacle = replay.obstacle(module.graph)
+            self._norm_count = sum(map(self._insert_sightings, backend.with_blocks(module)))
+        if function := backend.rewritten(module, inputs, self.options, self.replayers):
+            return function
+        for each in backend.with_blocks(module):
+            self._insert_sightings(each, _NOT_REWRITTEN)
+        return backend.as_captured(module)
 
-    def _insert_sightings(self, module: GraphModule) -> int:
+    def _insert_sightings(self, module: GraphModule, reason: str = "") -> int:
         """Noted as the graph runs, since only then are its tensors and plans known."""
         count = 0
 
@@ -74,17 +81,23 @@ class _Trial(Fusion):
                 continue
             is_fused = calls.is_call(node)
             norms = calls.read(node).norms if is_fused else [spellings.batch_norm(node)[1]]
+            why = reason or patterns.reason(node)
             for norm, owner in zip(norms, calls.owners(node), strict=True):
                 if norm.source != "given":
                     count += 1
-                    facts = (norm.mean, norm.weight), owner, is_fused, patterns.reason(node)
+                    facts = (norm.mean, norm.weight), owner, is_fused, why
                     observers.observe(node, sight, *facts, frozen.is_written_out(norm))
         return count
 
     def report(self, outcome: Outcome) -> None:
         name = f"{self._names.get(id(outcome.module), '?')}.{outcome.function}"
-        count, obstacle = (self._norm_count, self._replay_obstacle) if outcome.graph else (0, "")
-        self.regions.append(Region(name, count, outcome.ending, obstacle))
+        if outcome.graph is None:
+            region = Region(name, 0, outcome.ending, "")
+        elif failure := fallback.failure(outcome.graph):
+            region = Region(name, 0, _PASS_RAISED.format(failure), "")
+        else:
+            region = Region(name, self._norm_count, outcome.ending, self._replay_obstacle)
+        self.regions.append(region)
 
     def watch_norm(self, norm: Norm, owner: object, reason: str | None) -> None:
         plan = None if reason else self._plans[-1]
