@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from ..._ops import RELU
 from ..._ops.levels.problem import MOST_TERMS
 from ..dynamo import example
-from . import effects, spellings
+from . import delays, effects, spellings
 
 _ENDS_SUM = "cudnnfuse_ends_sum"
 _IN_SUM = "cudnnfuse_in_sum"
@@ -23,7 +23,9 @@ class Sum(NamedTuple):
 def take_notes(graph: Graph) -> None:
     """Last first, so that a sum takes in all that it can."""
     for end in reversed(graph.nodes):
-        found = None if _IN_SUM in end.meta else _sum_at(end, _can_wait)
+        # Most sums hold no upsampling, which is cheaper to see than whether their steps can wait.
+        is_candidate = _IN_SUM not in end.meta and _sum_at(end, lambda step, end: True)
+        found = _sum_at(end, _can_wait) if is_candidate else None
         if found and _hides_its_write(end):
             end.meta[_ENDS_SUM] = True
             for step in found.steps:
@@ -44,7 +46,7 @@ def sum_at(end: Node, is_near: Callable[[Node, Node], bool]) -> Sum | None:
 def _can_wait(step: Node, end: Node) -> bool:
     """A private operand has no reader but the step, so nothing else can change it."""
     return _hides_its_write(step) and all(
-        effects.is_private(operand) or effects.stays_until(operand, step, end)
+        effects.is_private(operand) or delays.stays_until(operand, step, end)
         for operand in step.all_input_nodes
         if effects.yields_tensors(operand)
     )

@@ -14,7 +14,7 @@ from ..._ops import IDENTITY, RELU, Norm, is_channels_last
 from ..._ops.epilogue import PRELU
 from ..._ops.layout import is_sliced
 from ..dynamo import example, set_example, stands_for_plain_tensor
-from . import calls, devices, effects, readers, scales, spellings, upcasts
+from . import calls, delays, devices, effects, readers, scales, spellings, upcasts
 from .calls import Call
 
 NOT_PLAIN = "an operand is a tensor subclass, is being transformed, or has a data-dependent size"
@@ -63,16 +63,17 @@ def reason(node: Node) -> str:
 
 def _follow_in_place_operations(graph: Graph) -> None:
     """Make `y.relu_(); f(y)` read `f(y.relu_())`, so that each value has its own node."""
-    order = {node: index for index, node in enumerate(graph.nodes)}
-    for node, index in order.items():
-        operand = spellings.overwritten(node)
-        if (
-            operand is not None
-            and operand.op != "placeholder"
-            and example(operand) is example(node)
-        ):
-            for user in [user for user in operand.users if order[user] > index]:
-                user.replace_input_with(operand, node)
+    successors: dict[Node, Node] = {}  # the node that has overwritten each value
+    for node in graph.nodes:
+        for operand in filter(successors.__contains__, node.all_input_nodes):
+            latest = successors[operand]
+            while latest in successors:
+                latest = successors[latest]
+            node.replace_input_with(operand, latest)
+            successors[operand] = latest
+        target = spellings.overwritten(node)
+        if target is not None and target.op != "placeholder" and example(target) is example(node):
+            successors[target] = node
 
 
 def _drop_added_zeros(graph: Graph) -> None:
@@ -174,7 +175,7 @@ def _take_sample_scale(node: Node) -> None:
     ):
         return
     first_reader = min(each for each in product.nodes if product.mask in each.all_input_nodes)
-    if first_reader is not last and not effects.stays_until(product.mask, first_reader, last):
+    if first_reader is not last and not delays.stays_until(product.mask, first_reader, last):
         return
     for each in (node, *between):
         scales.release_metadata(each, call.input)
@@ -206,12 +207,12 @@ def _grow(node: Node, steps: Sequence[Callable[[Node, Call, Node], Growth]]) -> 
 def _reason_not_to_move(node: Node, user: Node) -> str | None:
     if example(user).dtype != example(calls.read(node).input).dtype:  # autocast may widen a result
         return f"`{spellings.name(user)}` changes the dtype"
-    if obstacle := effects.obstacle_to_delay(node, user):
+    if obstacle := delays.obstacle_to_delay(node, user):
         return (
             f"`{spellings.name(obstacle)}` comes before `{spellings.name(user)}`, and may change "
             "a mode or an operand, or read a buffer"
         )
-    if obstacle := effects.obstacle_across_ranks(node, user):
+    if obstacle := delays.obstacle_across_ranks(node, user):
         return (
             f"`{spellings.name(obstacle)}` comes before `{spellings.name(user)}`, and the ranks' "
             "collectives must keep their order"
@@ -307,9 +308,9 @@ def _with_addend(node: Node, add: Node, left: Node, right: Node) -> tuple[Call, 
             and (first.is_bare or _has_own_layout(first, add))
             and candidate.norms[0].source != "given"
             and not effects.may_alias(first.buffers, second.buffers)
-            and effects.obstacle_to_delay(other, add) is None
+            and delays.obstacle_to_delay(other, add) is None
             and not (first.is_synchronised or second.is_synchronised)
-            and effects.obstacle_across_ranks(other, add) is None
+            and delays.obstacle_across_ranks(other, add) is None
         ):
             both = first._replace(residual=second.input, norms=first.norms + second.norms)
             return both, [left, right] if first == calls.read(left) else [right, left]

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from ..._ops.norm.joined import Span
 from ..dynamo import example
-from . import calls, effects, levels, spellings
+from . import calls, delays, effects, levels, spellings
 
 _IS_ONLY_READ = "cudnnfuse_is_only_read"
 _CAN_WAIT = "cudnnfuse_can_wait"
@@ -71,9 +71,9 @@ def take_notes(graph: Graph) -> None:
                 for reader in views.readers(view)
             )
         elif (found := spellings.nearest_upsampling(node)) and len(node.users) == 1:
-            node.meta[_CAN_WAIT] = effects.stays_until(found[0], node, *node.users)
+            node.meta[_CAN_WAIT] = delays.stays_until(found[0], node, *node.users)
         elif (bias := _bias_of_piece(node)) is not None:
-            node.meta[_CAN_WAIT] = effects.stays_until(bias, node, *node.users)
+            node.meta[_CAN_WAIT] = delays.stays_until(bias, node, *node.users)
         elif (addends := spellings.addends(node)) and node.users:
             node.meta[_CAN_WAIT] = _can_join_norm(node, addends, min(node.users))
 
@@ -87,7 +87,7 @@ def _can_join_norm(add: Node, addends: tuple[Node, Node], first: Node) -> bool:
         and example(add).requires_grad == example(first).requires_grad
         and (spellings.overwritten(add) is None or effects.is_private(addends[0]))
         and all(user.op != "output" and effects.only_reads(user, add) for user in add.users)
-        and all(effects.stays_until(addend, add, first) for addend in addends)
+        and all(delays.stays_until(addend, add, first) for addend in addends)
     )
 
 

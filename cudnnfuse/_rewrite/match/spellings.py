@@ -68,6 +68,10 @@ _DROPOUTS = (
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
     *(torch.dropout, torch.feature_dropout, torch.alpha_dropout, torch.feature_alpha_dropout),
 )
+_UPDATE_STATE = (
+    *(*_BATCH_NORMS, torch.native_batch_norm, F.instance_norm, torch.instance_norm),
+    *(F.embedding, F.embedding_bag, torch.fused_moving_avg_obs_fake_quant),
+)
 _COPY_IF_NEEDED = (
     *(torch.reshape, torch.flatten, torch.ravel, torch.as_tensor, torch.asarray),
     *("reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "type", "type_as"),
@@ -120,6 +124,14 @@ def may_return_operand(node: Node) -> bool:
     return bool(operands) and getattr(example(node), "dtype", 0) == getattr(
         example(operands[0]), "dtype", 1
     )
+
+
+def updated_state(node: Node) -> list[Node]:
+    """The operands that one of torch's functions may write to, though it does not return them."""
+    if _target(node) not in _UPDATE_STATE:
+        return []
+    data = _arguments(node, ("input",)).get("input")
+    return [each for each in node.all_input_nodes if each is not data]
 
 
 def is_norm(node: Node) -> bool:

@@ -12,14 +12,19 @@ from ..match import calls, effects, readers, spellings
 from . import spans
 
 
+class Features(NamedTuple):
+    """What a tensor is made of, through any nest of concatenations."""
+
+    tensors: list[Node]  # in the order of their channels
+    key: list[Node]  # the same, with each alias of a fused call's result replaced by the call
+    concatenations: list[Node]  # that join them
+
+
 class Layer(NamedTuple):
     node: Node  # its fused call
-    features: list[Node]  # in the order of their channels
-    concatenations: list[Node]  # that join them, outermost first
-
-    @property
-    def key(self) -> tuple[Node, ...]:
-        return tuple(map(spans.origin, self.features))
+    features: list[Node]
+    key: tuple[Node, ...]
+    concatenations: list[Node]
 
 
 class Chain(NamedTuple):
@@ -34,8 +39,11 @@ class Chain(NamedTuple):
 def fuse_dense_blocks(graph: Graph) -> None:
     chains: dict[Node, Chain] = {}  # by their first call
     ends: dict[tuple[Node, ...], Chain] = {}  # by their last layer's features
+    maps: dict[Node, Features] = {}  # for each tensor that could be part of a block
     for node in graph.nodes:
-        if layer := _layer(node):
+        if stands_for_plain_tensor(example(node)) and blocks.are_maps(example(node)):
+            maps[node] = _features(node, maps)
+        if layer := _layer(node, maps):
             chain = _continued(ends, layer) or _started(layer)
             if chain:
                 ends[layer.key] = chains[chain.layers[0].node] = chain
@@ -45,49 +53,48 @@ def fuse_dense_blocks(graph: Graph) -> None:
             _rewrite(chain, successors)
 
 
-def _layer(node: Node) -> Layer | None:
+def _layer(node: Node, maps: dict[Node, Features]) -> Layer | None:
     call = spans.lone_norm(node)
-    if call is None or isinstance(example(node), tuple) or not blocks.are_maps(example(call.input)):
+    if call is None or isinstance(example(node), tuple) or call.input not in maps:
         return None
-    features, concatenations, pending = [], [], [call.input]
-    while pending:
-        tensor = pending.pop()
-        if pieces := _pieces(tensor):
-            concatenations.append(tensor)
-            pending += reversed(pieces)
-        else:
-            features.append(tensor)
+    features, key, concatenations = maps[call.input]
     has_fixed_width = type(example(call.input).shape[1]) is int
-    return Layer(node, features, concatenations) if has_fixed_width else None
+    return Layer(node, features, tuple(key), concatenations) if has_fixed_width else None
 
 
-def _pieces(node: Node) -> list[Node]:
+def _features(node: Node, maps: dict[Node, Features]) -> Features:
+    pieces = spellings.concatenated(node)
+    if not (pieces and all(map(maps.__contains__, pieces)) and _can_dissolve(node, pieces)):
+        return Features([node], [spans.origin(node)], [])
+    joined = Features([], [], [node])
+    for tensors, key, concatenations in map(maps.__getitem__, pieces):
+        joined.tensors.extend(tensors)
+        joined.key.extend(key)
+        joined.concatenations.extend(concatenations)
+    return joined
+
+
+def _can_dissolve(concatenation: Node, pieces: list[Node]) -> bool:
     """A concatenation that could be hooked, changed or kept must get its whole gradient. One that
     will do the work of an upsampling must stay where it is, as that piece's only reader."""
-    pieces = spellings.concatenated(node)
-    are_alike = all(
-        stands_for_plain_tensor(piece)
-        and blocks.are_maps(piece)
-        and piece.dtype == example(node).dtype
-        for piece in map(example, pieces)
+    return (
+        {value.dtype for value in map(example, pieces)} == {example(concatenation).dtype}
+        and not any(map(spellings.nearest_upsampling, filter(readers.can_wait, pieces)))
+        and all(
+            user.op != "output" and effects.only_reads(user, concatenation)
+            for user in concatenation.users
+        )
     )
-    enlarges = any(readers.can_wait(x) and spellings.nearest_upsampling(x) for x in pieces)
-    if not (pieces and are_alike) or enlarges:
-        return []
-    is_only_read = all(
-        user.op != "output" and effects.only_reads(user, node) for user in node.users
-    )
-    return pieces if is_only_read else []
 
 
 def _started(layer: Layer) -> Chain | None:
     start = min(layer.concatenations, default=layer.node)
-    return Chain([layer]) if _can_join_late(start, layer) else None
+    return Chain([layer]) if _can_join_late(start, layer, layer.features) else None
 
 
-def _can_join_late(start: Node, layer: Layer) -> bool:
-    """A concatenation that is made anew may also add its pieces' biases."""
-    biases = [bias for x in layer.features for bias in spellings.convolution_parameters(x)[1:]]
+def _can_join_late(start: Node, layer: Layer, added: list[Node]) -> bool:
+    """The concatenation that is made anew, of the added features, may also add their biases."""
+    biases = [bias for x in added for bias in spellings.convolution_parameters(x)[1:]]
     return spans.is_quiet(start, layer.node, layer.features + biases)
 
 
@@ -112,7 +119,7 @@ def _can_follow(last: Layer, layer: Layer, added: list[Node]) -> bool:
         calls.read(last.node).norms[0].source == calls.read(layer.node).norms[0].source
         and _backward_passes(last.node, added)
         and spans.is_quiet(last.node, layer.node, last.features)
-        and _can_join_late(joining, layer)
+        and _can_join_late(joining, layer, added)
     )
 
 
@@ -142,7 +149,8 @@ def _rewrite(chain: Chain, successors: dict[Node, Node]) -> None:
             block = spans.call_before(node, operator.getitem, both, 1)
         successors[node] = spans.call_before(node, operator.getitem, both, 0)
         spans.replace(node, successors[node])
-    for cat in sorted({cat for layer in chain.layers for cat in layer.concatenations})[::-1]:
+    concatenations = set[Node]().union(*(layer.concatenations for layer in chain.layers))
+    for cat in sorted(concatenations, reverse=True):
         if not cat.users:
             cat.graph.erase_node(cat)
 

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from torch.fx import Node
 
 from ..._autograd import cast_together
 from ..dynamo import example, set_example
-from ..match import calls, effects
+from ..match import calls, delays, effects
 from ..match.calls import Call
 from ..replay.pieces import ends_piece
 
@@ -32,21 +33,20 @@ def origin(node: Node) -> Node:
 def is_quiet(start: Node, end: Node, tensors: Sequence[Node]) -> bool:
     """True if private values may be carried from one node to the other, and the tensors read at
     either: nothing between changes them or a mode, or ends a replayed piece."""
-    node = start
+    # A dense layer asks about all of its features, which few nodes give cause to look at.
+    node, storages = start, cache(lambda: effects.storages(tensors))
     while node is not end:
-        if ends_piece(node) or (node is not start and _disturbs(node, tensors)):
+        if ends_piece(node) or (node is not start and _disturbs(node, storages)):
             return False
         node = node.next
     return True
 
 
-def _disturbs(node: Node, tensors: Sequence[Node]) -> bool:
-    if node.target is cast_together or origin(node) is not node:
-        return False
-    if effects.is_barrier(node) or effects.overwritten_inputs(node):
-        return True
-    touches = effects.may_alias(node.all_input_nodes, tensors)
-    return touches and not all(effects.only_reads(node, tensor) for tensor in tensors)
+def _disturbs(node: Node, storages: Callable[[], effects.Storages]) -> bool:
+    its = delays.footprint(node)
+    if its.is_barrier or its.writes_input:
+        return node.target is not cast_together and origin(node) is node
+    return bool(its.exposed) and effects.overlap(its.exposed, storages()) and origin(node) is node
 
 
 def call_before(
