@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..._api.blocks import MeanLayout
 from ..._ops.average.problem import Averaging
 from ..dynamo import example
+from . import spellings
 
 _PRODUCTS = (operator.mul, torch.mul, torch.multiply, "mul", "multiply")
 _BROADCASTS = (torch.broadcast_to, "expand", "expand_as", "broadcast_to")
@@ -22,8 +23,7 @@ def _arguments(node: Node, targets: tuple[Any, ...], *names: str) -> dict[str, A
     """By name. Empty unless the node calls one of the targets with no other arguments."""
     if not (node.op.startswith("call_") and node.target in targets):
         return {}
-    given = dict(zip(names, node.args, strict=False))
-    given |= {"dim" if key == "axis" else key: value for key, value in node.kwargs.items()}
+    given = dict(zip(names, node.args, strict=False)) | spellings.keywords(node)
     return given if len(node.args) <= len(names) and given.keys() <= set(names) else {}
 
 

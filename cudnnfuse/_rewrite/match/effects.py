@@ -3,13 +3,23 @@
 import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..._api import blocks
-from ..dynamo import example, is_call_input, is_usage_log, may_hide_writes, storage_id
+from ..._ops import Norm
+from ..dynamo import (
+    example,
+    is_call_input,
+    is_usage_log,
+    may_hide_writes,
+    stands_for_plain_tensor,
+    storage_id,
+    usual,
+)
 from . import calls, spellings
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -140,7 +150,9 @@ def _aliases(tensor: Node) -> set[Node]:
 
 def overwritten_inputs(node: Node) -> list[Node]:
     """The graph's inputs that the node may write to, apart from a norm's buffers."""
-    if not node.op.startswith("call_") or calls.is_call(node) or spellings.may_return_operand(node):
+    if not node.op.startswith("call_") or calls.is_call(node):
+        return []
+    if spellings.may_return_operand(node) and not spellings.drops_in_place(node):
         return []
     name, value, operands = spellings.name(node), example(node), node.all_input_nodes
     if not _is_opaque(node):
@@ -158,6 +170,43 @@ def _may_be_an_input(tensor: Node) -> bool:
 
 def could_be_a_buffer(node: Node) -> bool:
     return is_call_input(node) and sum(str(size) != "1" for size in example(node).shape) <= 1
+
+
+def updates(norms: Sequence[Norm], tensors: Iterable[Node]) -> bool:
+    """True if a norm in training writes to one of the tensors, as they were traced."""
+    statistics = _moving_statistics(norms)
+    return any(_may_overlap(tensor, each) for tensor in tensors for each in statistics)
+
+
+def may_update(norms: Sequence[Norm], vector: Node) -> bool:
+    """The same for any later call, in which an argument may be a view of the statistics."""
+    return updates(norms, [vector]) or (
+        bool(_moving_statistics(norms))
+        and not example(vector).requires_grad
+        and any(map(could_be_a_buffer, _aliases(vector)))
+    )
+
+
+def _moving_statistics(norms: Sequence[Norm]) -> list[Any]:
+    training = [norm for norm in norms if norm.source == "batch"]
+    return [each for norm in training for each in (norm.mean, norm.var) if each is not None]
+
+
+def _may_overlap(first: Node, second: Node) -> bool:
+    """Some training loops keep all of a model's tensors side by side in one storage."""
+    if not may_alias([first], [second]):
+        return False
+    own, other = _bytes_of(first), _bytes_of(second)
+    return not (own and other) or (own.start < other.stop and other.start < own.stop)
+
+
+def _bytes_of(node: Node) -> range:
+    """Where a dense input of the graph lies in its storage. Empty for any other node."""
+    value = example(node)
+    if not (node.op == "placeholder" and stands_for_plain_tensor(value) and value.is_contiguous()):
+        return range(0)
+    start, count = (usual(n) * value.itemsize for n in (value.storage_offset(), value.numel()))
+    return range(start, start + count)
 
 
 def may_change_after(node: Node, tensor: Node) -> bool:

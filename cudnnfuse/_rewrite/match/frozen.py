@@ -50,9 +50,10 @@ class _NotANormError(Exception):
 class _Expansion:
     """The terms of what is computed from one input, and the nodes that took part."""
 
-    def __init__(self, input: Node) -> None:
+    def __init__(self, input: Node, dtype: torch.dtype) -> None:
         self.input, self.nodes = input, set[Node]()
         self._data = example(input)
+        self._resolution = torch.finfo(dtype).eps
 
     def terms(self, node: Any) -> Terms:
         if node is self.input or _is_stored_vector(node, self._data):
@@ -81,10 +82,17 @@ class _Expansion:
         if node.target in _OPERATIONS and not node.kwargs:
             return _OPERATIONS[node.target], node.args
         operand = example(node.args[0]) if node.args else None
-        is_same = node.target in (*_RESHAPES, *_CASTS) or _only_adds_axes(node)
-        if is_same and _is_vector(operand) and _is_vector(value) and operand.device == value.device:  # type: ignore[union-attr]
+        if _is_vector(operand) and _is_vector(value) and self._keeps_values(node, operand):
             return "same", node.args[:1]
         raise _NotANormError
+
+    def _keeps_values(self, node: Node, operand: Any) -> bool:
+        """A cast may round the vector, but no more coarsely than the result is rounded anyway."""
+        value = example(node)
+        if node.target in _CASTS:
+            allowed = max(self._resolution, torch.finfo(operand.dtype).eps)
+            return bool(value.device == operand.device and torch.finfo(value.dtype).eps <= allowed)
+        return (node.target in _RESHAPES or _only_adds_axes(node)) and value.dtype == operand.dtype
 
     def _radicand(self, node: Any) -> tuple[Node, Any]:
         if _is_stored_vector(node, self._data):
@@ -92,7 +100,8 @@ class _Expansion:
         operation, operands = self._step(node)
         if operation == "same":
             return self._radicand(*operands)
-        for vector, eps in (operands, operands[::-1]) if operation == "add" else ():
+        is_sum = operation == "add" and len(operands) == 2
+        for vector, eps in (operands, operands[::-1]) if is_sum else ():
             if isinstance(example(eps), (float, torch.SymFloat)):
                 var, none = self._radicand(vector)
                 if type(none) is float and not none:
@@ -181,6 +190,7 @@ def _norm_of(terms: Terms, input: Node) -> Norm:
 
 def spell_as_batch_norms(graph: Graph) -> None:
     """Longest first, or `(x - mean) * scale + bias` would end ahead of its bias."""
+    effects.note_hidden_aliases(graph)
     for node in reversed(list(graph.nodes)):
         input: Node | None = node if node.users else None  # an erased node has none
         for _ in range(_MAX_STEPS):
@@ -197,7 +207,9 @@ def _data_operand(node: Node) -> Node | None:
 
 
 def _respell(last: Node, input: Node) -> bool:
-    expansion, result = _Expansion(input), example(last)
+    if not _is_floating(result := example(last)):
+        return False
+    expansion = _Expansion(input, result.dtype)
     try:
         norm = _norm_of(expansion.terms(last), input)
     except _NotANormError:

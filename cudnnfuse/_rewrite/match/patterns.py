@@ -82,6 +82,7 @@ def _drop_added_zeros(graph: Graph) -> None:
         if (
             (operand := spellings.added_to_zero(node))
             and (spellings.is_batch_norm(operand) or spellings.addends(operand))
+            and stands_for_plain_tensor(example(operand))
             and effects.is_private(operand)
             and example(operand).is_floating_point()
             and example(operand).requires_grad == example(node).requires_grad
@@ -93,10 +94,13 @@ def _drop_added_zeros(graph: Graph) -> None:
 
 def _reason_to_leave(node: Node) -> str | None:
     input_node, norm = spellings.batch_norm(node)
-    input, norm = example(input_node), calls.with_examples(norm)
-    if not all(stands_for_plain_tensor(each) for each in (input, *norm[1:5]) if each is not None):
+    input, values = example(input_node), calls.with_examples(norm)
+    if not all(stands_for_plain_tensor(each) for each in (input, *values[1:5]) if each is not None):
         return NOT_PLAIN
-    return reason_to_leave(input, norm)
+    operands = [each for each in (input_node, norm.weight, norm.bias) if isinstance(each, Node)]
+    if effects.updates([norm], operands):
+        return "its input, weight or bias shares memory with the statistics that it updates"
+    return reason_to_leave(input, values)
 
 
 def reason_to_leave(input: Tensor, norm: Norm) -> str | None:
@@ -207,6 +211,8 @@ def _grow(node: Node, steps: Sequence[Callable[[Node, Call, Node], Growth]]) -> 
 def _reason_not_to_move(node: Node, user: Node) -> str | None:
     if example(user).dtype != example(calls.read(node).input).dtype:  # autocast may widen a result
         return f"`{spellings.name(user)}` changes the dtype"
+    if effects.updates(calls.read(node).norms, user.all_input_nodes):
+        return f"`{spellings.name(user)}` reads the statistics that the norm updates"
     if obstacle := delays.obstacle_to_delay(node, user):
         return (
             f"`{spellings.name(obstacle)}` comes before `{spellings.name(user)}`, and may change "
@@ -240,6 +246,8 @@ def _take_learned_slopes(node: Node, call: Call, user: Node) -> Growth:
         return None
     if len(call.norms) == 2 or call.is_synchronised or not stands_for_plain_tensor(example(slopes)):
         return "a PReLU needs a plain weight, one norm and no other ranks"
+    if effects.may_update(call.norms, slopes):
+        return "`prelu` may read the statistics that the norm updates"
     call = call._replace(activation=PRELU, slopes=slopes)
     if _would_save_what_changes(call, user):
         return "backward of `prelu` would need a tensor that may yet be changed"

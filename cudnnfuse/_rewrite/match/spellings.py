@@ -46,6 +46,12 @@ _QUOTIENTS = (
 )
 _QUOTIENTS_IN_PLACE = (operator.itruediv, "div_", "divide_", "true_divide_")
 
+# Torch's built-in functions accept these in place of their own keywords.
+_NUMPY_KEYWORDS = {
+    **dict.fromkeys(("x", "a", "x1"), "input"),
+    **{"x2": "other", "axis": "dim", "keepdims": "keepdim"},
+}
+
 _CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 _SPLITS = (torch.chunk, torch.split, torch.tensor_split, "chunk", "split", "tensor_split")
 _CHANNEL_AXES = (1, -3)  # of an image
@@ -83,8 +89,13 @@ def _target(node: Node) -> Any:
     return node.target if node.op in ("call_function", "call_method") else None
 
 
+def keywords(node: Node) -> dict[str, Any]:
+    """The node's keyword arguments, under torch's own names."""
+    return {_NUMPY_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
+
+
 def _arguments(node: Node, names: Sequence[str], **defaults: Any) -> dict[str, Any]:
-    return {**defaults, **dict(zip(names, node.args, strict=False)), **node.kwargs}
+    return {**defaults, **dict(zip(names, node.args, strict=False)), **keywords(node)}
 
 
 def name(node: Node) -> str:
@@ -124,6 +135,13 @@ def may_return_operand(node: Node) -> bool:
     return bool(operands) and getattr(example(node), "dtype", 0) == getattr(
         example(operands[0]), "dtype", 1
     )
+
+
+def drops_in_place(node: Node) -> bool:
+    """True for a dropout that may write into its operand."""
+    given = _arguments(node, ("input", "p", "training", "inplace"))
+    is_idle = given.get("training") is False or given.get("p") == 0
+    return _target(node) in _DROPOUTS and bool(given.get("inplace")) and not is_idle
 
 
 def updated_state(node: Node) -> list[Node]:
@@ -239,7 +257,7 @@ def overwritten(node: Node) -> Node | None:
     )
     if not (asks or target in _ALWAYS_IN_PLACE):
         return None
-    operand = node.args[0] if node.args else node.kwargs.get("input")
+    operand = node.args[0] if node.args else keywords(node).get("input")
     return operand if isinstance(operand, Node) else None
 
 
@@ -267,7 +285,7 @@ def concatenated(node: Node) -> list[Node]:
     if _target(node) not in _CONCATENATIONS or "out" in node.kwargs:
         return []
     given = _arguments(node, ("tensors", "dim"))
-    is_on_channels = given.get("axis", given.get("dim")) in _CHANNEL_AXES
+    is_on_channels = given.get("dim") in _CHANNEL_AXES
     is_listed = isinstance(given["tensors"], (list, tuple))
     return (
         list(given["tensors"]) if is_on_channels and is_listed and example(node).dim() == 4 else []
@@ -279,6 +297,7 @@ def channel_split(node: Node) -> list[tuple[int, int]]:
     if (
         _target(node) not in _SPLITS
         or _arguments(node, ("input", "sizes", "dim")).get("dim") not in _CHANNEL_AXES
+        or example(node)[0].dim() != 4
     ):
         return []
     counts = [piece.shape[1] for piece in example(node)]
@@ -295,6 +314,7 @@ def channel_slice(node: Node) -> tuple[int, int] | None:
     batch, channels, *sides = index
     if (
         not isinstance(channels, slice)
+        or getattr(example(node.args[0]), "ndim", 0) != 4
         or batch != slice(None)
         or any(side not in (slice(None), ...) for side in sides)
     ):
@@ -341,7 +361,9 @@ def convolution(node: Node) -> tuple[Node, Node, Node | None, Window] | None:
     given = _arguments(node, names, bias=None, stride=1, padding=0, dilation=1, groups=1)
     input, weight, bias, stride, padding, dilation, groups = (given[name] for name in names)
     filters, _, *size = example(weight).shape
-    if isinstance(padding, str) or len(size) != 2:
+    if isinstance(padding, str) or len(size) != 2 or not _is_batched(node):
+        return None
+    if any(isinstance(setting, Node) for setting in (stride, padding, dilation)):
         return None
     pairs = _pair(size), _pair(stride), _pair(padding), _pair(dilation)
     if not all(type(number) is int for number in (*sum(pairs, ()), filters, groups)):
@@ -355,6 +377,21 @@ def convolution_parameters(node: Node) -> list[Node]:
         return []
     given = _arguments(node, ("input", "weight", "bias"), bias=None)
     return [given[name] for name in ("weight", "bias") if given[name] is not None]
+
+
+def channel_bias(node: Node) -> Node | None:
+    """The bias of a convolution of any kind, if it adds one value to each index of axis 1."""
+    biases = convolution_parameters(node)[1:]
+    if not (biases and _is_batched(node) and stands_for_plain_tensor(bias := example(biases[0]))):
+        return None
+    fits = bias.dim() == 1 and statically_known_true(bias.shape[0] == example(node).shape[1])
+    return biases[0] if fits else None
+
+
+def _is_batched(convolution: Node) -> bool:
+    """Without a batch axis, a convolution has its channels on axis 0."""
+    weight = convolution_parameters(convolution)[0]
+    return bool(example(convolution).dim() == example(weight).dim())
 
 
 def drop_bias(convolution: Node) -> None:

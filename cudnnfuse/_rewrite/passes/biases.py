@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._api import registered
 from ..._ops import running
 from ..._torch_private import is_inside_backward
-from ..dynamo import example, stands_for_plain_tensor
-from ..match import calls, spellings
+from ..dynamo import example
+from ..match import calls, effects, spellings
 from . import observers, spans, units
 
 
@@ -18,28 +19,21 @@ def fold_biases(graph: Graph) -> None:
     for node in list(filter(calls.is_call, graph.nodes)):
         call = calls.read(node)
         convolution, norm = call.input, call.norms[0]
-        bias = next(iter(spellings.convolution_parameters(convolution)[1:]), None)
+        bias = spellings.channel_bias(convolution)
         if (
             bias is not None
-            and len(call.norms) == len(convolution.users) == 1
-            and call.residual is not convolution
+            and len(call.norms) == len(convolution.users) == node.args.count(convolution) == 1
             and norm.source != "given"
             and norm.group is None  # the ranks' biases may differ
             and norm.momentum is not None
-            and stands_for_plain_tensor(example(bias))
+            and not statically_known_true(example(convolution).numel() == 0)  # it counts no batch
+            and not effects.may_update(call.norms, bias)
             and not units.takes_frozen(node)
             and spans.is_quiet(convolution, node, [bias])
         ):
-            _drop(convolution, bias)
+            spellings.drop_bias(convolution)
             shift: Any = (_cancelled if norm.source == "batch" else _scaled)(node, norm, bias)
             node.args = registered.pack(*call._replace(norms=(norm._replace(bias=shift),)))
-
-
-def _drop(convolution: Node, bias: Node) -> None:
-    if "bias" in convolution.kwargs:
-        convolution.update_kwarg("bias", None)
-    else:
-        convolution.update_arg(2, None)
 
 
 def _computed(node: Node, function: Any, *operands: Any, **settings: Any) -> Node:

@@ -41,5 +41,10 @@ def _respell_global_pools(graph: Graph) -> None:
 def _take_average_pools(graph: Graph) -> None:
     for node in graph.nodes:
         operands = block_spellings.average_pool(node)
-        if operands and _are_maps(operands[0]) and math.prod(operands[1].size) <= MAX_PLACES:
+        if (
+            operands
+            and _are_maps(operands[0])
+            and example(node).dtype == example(operands[0]).dtype
+            and math.prod(operands[1].size) <= MAX_PLACES
+        ):
             node.target, node.args, node.kwargs = blocks.average_pool, operands, {}

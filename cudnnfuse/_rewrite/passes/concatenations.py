@@ -5,9 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from ..._api import joins
-from ..._ops import is_channels_last
-from ..._ops.layout import fits_both_formats
+from ..._api import blocks, joins
 from ..._ops.norm.joined import Span
 from ..._ops.piece.passes import Entry
 from ..dynamo import example, stands_for_plain_tensor
@@ -19,10 +17,8 @@ def is_image(value: Any) -> bool:
     return (
         stands_for_plain_tensor(value)
         and value.dim() == 4
-        and value.is_floating_point()
         and type(value.shape[1]) is int
-        and is_channels_last(value)
-        and not fits_both_formats(value.shape)
+        and blocks.are_maps(value)
     )
 
 
@@ -110,5 +106,4 @@ def _is_own_convolution(piece: Node) -> bool:
 
 
 def _has_plain_bias(piece: Node) -> bool:
-    biases = spellings.convolution_parameters(piece)[1:]
-    return _is_own_convolution(piece) and any(map(stands_for_plain_tensor, map(example, biases)))
+    return len(piece.users) == 1 and spellings.channel_bias(piece) is not None

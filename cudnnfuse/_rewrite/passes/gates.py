@@ -158,6 +158,7 @@ def _is_safe(norm: Node, excitation: Excitation) -> bool:
         spans.is_quiet(norm, last, [input])
         and spans.is_quiet(nodes[0], last, [gate])
         and not _uses_buffers(norm, last)
+        and not effects.updates(calls.read(norm).norms, last.all_input_nodes)
     )
 
 
@@ -175,8 +176,7 @@ def _rewrite(node: Node, readers: Readers, layout: blocks.MeanLayout) -> None:
         reader.replace_input_with(reader.all_input_nodes[0], call.input)
     arguments = call.input, call.norms[0], call.activation, layout
     both = spans.call_before(node, blocks.squeeze, *arguments, value=(example(mean),))
-    spans.replace(mean, last := spans.call_before(mean, operator.getitem, both, 0))
-    unused = [node, *aliases, *readers.mean[:-1]]
+    unused, watched = [node, *aliases, *readers.mean[:-1]], both
     if readers.product:
         (*inner, end), gate, residual, outer, drop_path = readers.product
         if drop_path:
@@ -185,11 +185,12 @@ def _rewrite(node: Node, readers: Readers, layout: blocks.MeanLayout) -> None:
             factors, value = (gate, scales.insert_scale(drop_path)), example(gate).clone()
             gate = spans.call_before(drop_path.nodes[-1], blocks.scaled_gate, *factors, value=value)
         squeezed = spans.call_before(end, operator.getitem, both, 1)
-        last = spans.call_before(end, blocks.excite, squeezed, gate, residual, outer)
-        spans.replace(end, last)
+        watched = spans.call_before(end, blocks.excite, squeezed, gate, residual, outer)
+        spans.replace(end, watched)
         unused += inner
+    # The mean is replaced after the product, because it may itself be the gate.
+    spans.replace(mean, spans.call_before(mean, operator.getitem, both, 0))
     # Whoever watches the norm is told of the last plan that does its work.
-    watched = last if readers.product else both
     watched.meta = node.meta | watched.meta
     for each in sorted(set(unused), reverse=True):
         node.graph.erase_node(each)

@@ -23,7 +23,6 @@ def _is_taken(node: Node, input: Node, weight: Node, bias: Node | None, window: 
     return (
         bias is None
         and stands_for_plain_tensor(images)
-        and images.dim() == 4
         and is_stem(usual(images.shape[1]), window)
         and not images.requires_grad
         and output.dtype in ELEMENTS

@@ -97,6 +97,21 @@ def test_gates(device, source, expected):
 
 
 @pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("return h * m", GATE),
+        ("return m.expand_as(h) * h, m", GATE),
+        ("return h * m + x", MEAN | {"bn+silu+gate+add": 1}),
+        ("y = h * m; return y * ramp(y)", GATE),
+        ("return h * m.mul_(2)", GATE),
+    ],
+    ids=str,
+)
+def test_a_gate_with_no_network(device, source, expected):
+    check(body_of(f"m = h.mean((2, 3), keepdim=True); {source}"), device, expected)
+
+
+@pytest.mark.parametrize(
     "drop",
     [lambda y: drop_path(y, 0.5, True), lambda y: stochastic_depth(y, 0.5, "row")],
     ids=["timm", "torchvision"],

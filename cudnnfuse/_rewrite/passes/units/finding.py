@@ -90,6 +90,8 @@ def find(node: Node) -> Found | None:
     convolutions: list[Any] = [convolution_before(input, node) for input in inputs]
     if not (all(convolutions) and is_image(value_of(node))):
         return None
+    if effects.updates(call.norms, [x for each in convolutions for x in each.node.all_input_nodes]):
+        return None
     unit, sources = (
         Found(call, convolutions, readers.is_only_read(node)),
         {norm.source for norm in call.norms},
