@@ -42,12 +42,48 @@ OTHERS = [
     *(
         "{0}.view_as({0})",
         "{0}[:]",
-        "{0}.transpose(2, 3)",
+        "{0}.transpose(-2, -1)",
         "{0}.contiguous()",
         "F.dropout({0}, 0.0)",
     ),
-    *("torch.cat({0}.chunk(2, 1)[::-1], 1)", "{0} * n.a.running_mean[:, None, None].clone()"),
+    "torch.cat({0}.chunk(2, 1)[::-1], 1)",
+    "{0} * n.a.running_mean.view(-1, *[1] * (x.dim() - 2)).clone()",
 ]
+# One tensor, or one storage, in two roles. `means` is a view of a norm's running mean.
+ALIASES = [
+    *(["{0} + {0}"], ["{0}.add_({0})"], ["{0}[:] + {0}"], ["{0} + means"], ["means + {0}"]),
+    ["n.conv({0})", "F.silu(n.a({0})) + {0}"],
+    ["n.conv({0})", "(n.b({0}) + {0}).relu()"],
+    ["n.conv({0})", "n.c({0}) + n.b({0})"],
+    ["n.b({0}) + n.b({1})"],
+    ["n.a({0}) + means", "F.silu({0})"],
+    ["F.silu(n.a({0})) + means"],
+    ["F.conv2d({0}, n.conv.weight, n.a.running_mean)", "n.a({0})"],
+    ["F.conv2d({0}, n.conv.weight, n.b.bias)", "n.b({0})"],
+    ["F.prelu(n.c({0}), n.c.weight)"],
+    ["n.narrow(torch.cat([{0}, {0}], 1))"],
+    ["n.conv({0})", "n.narrow(torch.cat([{0}, {0}], 1)) + n.b({0})"],
+    ["n.narrow(torch.cat([large := F.interpolate({0}[:, :, :2, :2], (4, 4)), large], 1))"],
+    ["(large := F.interpolate(F.max_pool2d({0}, 2), scale_factor=2)) + large + {0}"],
+    ["{0} * {0}.mean((2, 3), keepdim=True).tanh_()"],
+    ["{0} * {0}.mean((2, 3), keepdim=True)", "{0}.tanh()"],
+    ["{0} * {0}.detach()[:, :1, :1, :1].sign()"],
+]
+# For an input of any rank, which these convolutions and pools read as one sample.
+UNBATCHED = [
+    *(["{0} + {1}"], ["{0}.add_({1})"], ["{0}.relu()"], ["F.silu({0}, True)"], ["n.conv({0})"]),
+    *([f"n.{name}({{0}})", "n.b({0})"] for name in ("conv", "transposed")),
+    ["F.silu(n.c(n.conv({0}))) + {1}"],
+    ["F.prelu({0}, n.slopes)"],
+    ["n.max_pool({0}.contiguous())"],
+    ["n.avg_pool({0})"],
+    ["{0} * n.global_pool({0}).sigmoid()"],
+    ["{0} + F.interpolate({1}[None, ..., ::2], x.shape[1:])[0]"],
+    ["n.narrow(torch.cat([{0}, n.conv({1})], 0))"],
+    ["torch.cat([{0}, n.conv({1})], 1)[:, 4:12].contiguous()"],
+    ["torch.cat([part.sin() for part in {0}.chunk(2, 0)], 0)"],
+]
+FAMILIES = {"plain": [], "joins": JOINS, "aliases": ALIASES + JOINS[::2], "unbatched": UNBATCHED}
 NUDGE = 2**-22
 STATEMENTS = ["{0}[0].neg_()", "{0}[:, :2] = 0.5", "print(end='')", "n.calls += 1"]
 CHANGES = [
@@ -61,8 +97,10 @@ CHANGES = [
 ]
 
 
-def random_program(rng, joins=False):
-    values, lines = ["x", "z"], []
+def random_program(rng, family):
+    values, lines, steps = ["x", "z"], [], FAMILIES[family]
+    if family == "aliases":
+        lines.append("means = n.a.running_mean[:, None, None].expand(x.shape)")
 
     def emit(template, operand):
         lines.append(f"v{len(values)} = " + template.format(operand, rng.choice(values)))
@@ -76,8 +114,8 @@ def random_program(rng, joins=False):
                 emit(rng.choice(OTHERS), rng.choice(values))
             elif luck < 0.4:
                 lines.append(rng.choice(STATEMENTS).format(rng.choice(values)))
-            is_join = joins and rng.random() < 0.6
-            for template in rng.choice(JOINS) if is_join else [rng.choice(FUSABLE)]:
+            is_own = family == "unbatched" or (steps and rng.random() < 0.6)
+            for template in rng.choice(steps) if is_own else [rng.choice(FUSABLE)]:
                 value = emit(template, value)
     results = ", ".join({values[-1]: 0, **dict.fromkeys(rng.sample(values, 2))})
     return "\n    ".join(["def body(n, x, z):", *lines, f"return [{results}]"])
@@ -95,21 +133,42 @@ def step(net, tensors, shares_memory, overwrites):
     return kept, [leaf.grad for leaf in leaves], [output.stride() for output in outputs]
 
 
-def random_job(seed, joins):
+def unbatched_net(body, rank):
+    def layer(kind, *settings):
+        return getattr(nn, f"{kind}{rank - 1}d")(*settings)
+
+    return Net(
+        body,
+        rank,
+        conv=layer("Conv", CHANNELS, CHANNELS, 1),
+        narrow=layer("Conv", 2 * CHANNELS, CHANNELS, 1),
+        transposed=layer("ConvTranspose", CHANNELS, CHANNELS, 1),
+        max_pool=layer("MaxPool", 3, 1, 1),
+        avg_pool=layer("AvgPool", 3, 1, 1),
+        global_pool=layer("AdaptiveAvgPool", 1),
+    )
+
+
+def random_job(seed, family):
     """A model, and for each call its inputs, the options of `step` and a change to follow it."""
-    rng, scope = random.Random(seed), {"torch": torch, "F": F}
+    rng, scope, calls = random.Random(seed), {"torch": torch, "F": F}, []
     torch.manual_seed(seed)
-    exec(random_program(rng, joins), scope)
-    model, calls = Net(scope["body"]), []
-    if joins:
-        model.narrow, model.slopes = (
-            nn.Conv2d(2 * CHANNELS, CHANNELS, 1),
-            nn.Parameter(torch.randn(CHANNELS)),
-        )
+    exec(random_program(rng, family), scope)
+    unbatched_shape = ((8, 8), (8, 8, 8), (8, 8, 4, 4))[seed % 3] if family == "unbatched" else ()
+    model = (
+        unbatched_net(scope["body"], len(unbatched_shape))
+        if unbatched_shape
+        else Net(scope["body"])
+    )
+    if family in ("joins", "aliases"):
+        model.narrow = nn.Conv2d(2 * CHANNELS, CHANNELS, 1)
         model.register_buffer("kept", torch.tensor([1.0, 0.0, 1.5, 1.0]).view(4, 1, 1, 1))
+    if family != "plain":
+        model.slopes = nn.Parameter(torch.randn(CHANNELS))
     model.calls = 0
     for call in range(3):
-        shape, is_last = (rng.choice([4, 4, 3]), CHANNELS, 4, 4), rng.random() < 0.8
+        shape = unbatched_shape or (rng.choice([4, 4, 3]), CHANNELS, 4, 4)
+        is_last = rng.random() < 0.8 and len(shape) == 4
         tensors = [sample(shape, channels_last=is_last) for _ in range(2)]
         options = call and rng.random() < 0.4, rng.random() < 0.3
         calls.append((tensors, options, rng.choice(CHANGES)))
@@ -143,9 +202,9 @@ def calls_that_suit_fp32(model, calls):
     return calls
 
 
-def compare_program(seed, device, joins):
+def compare_program(seed, device, family):
     """The patterns that ran. fp64 keeps rounding from flipping a ReLU, but runs no kernel."""
-    (model, calls), dtype = random_job(seed, joins), torch.float64
+    (model, calls), dtype = random_job(seed, family), torch.float64
     if device == "cuda":
         calls, dtype = calls_that_suit_fp32(model, calls), torch.float32
     stock, found = copy.deepcopy(model.to(device, dtype)).double(), set()
@@ -171,22 +230,22 @@ def compare_program(seed, device, joins):
 
 @pytest.mark.filterwarnings("ignore:.*runs unfused")
 @pytest.mark.parametrize(
-    ("joins", "first"),
+    ("family", "first"),
     [
-        pytest.param(joins, first, marks=[pytest.mark.slow] * (first >= quick))
-        for joins, quick in ((False, 36), (True, 12))
+        pytest.param(family, first, marks=[pytest.mark.slow] * (first >= quick))
+        for family, quick in {"plain": 36, "joins": 12, "aliases": 12, "unbatched": 12}.items()
         for first in range(0, 360, 12)
     ],
 )
-def test_fused_equals_stock(device, first, joins):
+def test_fused_equals_stock(device, first, family):
     found = set()
     for seed in range(first, first + 12):
         try:
-            found |= compare_program(seed, device, joins)
+            found |= compare_program(seed, device, family)
         except Exception as error:
-            source = random_program(random.Random(seed), joins)
+            source = random_program(random.Random(seed), family)
             raise AssertionError(f"seed {seed}:\n{source}") from error
     assert found - {"bn"}
-    assert not joins or any(
+    assert family != "joins" or any(
         word in pattern for pattern in found for word in ("mul", "prelu", "cat")
     )

@@ -32,6 +32,23 @@ POOLS = [
     "F.interpolate(F.avg_pool2d({0}, (2, 1)), scale_factor=(2, 1))",
     *(f"{{0}} + {mean}" for mean in MEANS),
 ]
+# What unusual programs draw as well. A gate is made from the mean, `{0}`, or the maps, `{1}`.
+GATES = [
+    *("{0}", "{0}", "{0}.tanh_()", "{0}.detach()", "{0}[:]", "{0} * {0}", "{0}.flip(0)"),
+    *("{0}[:1]", "{0}[0]", "{0}[:, :1]", "{0}.sum()", "{0}.expand_as({1})", "({0} > 0)"),
+    *("{0}.transpose(2, 3)", "{0}[:1].expand(x.shape[0], -1, 1, 1)", "{0} + {1}[:, :, :1, :1]"),
+    "n.fc({0}.flatten(1)).sigmoid()[..., None, None]",
+    "n.fc.bias[:, None, None].expand({0}.shape)",
+    "n.conv({0}[0]).sigmoid()",
+    "n.c({0}).sigmoid()",
+    "{1}.mean(1, keepdim=True).sigmoid()",
+]
+UNBATCHED = [
+    "{0} + F.avg_pool2d({0}[0], 3, 1, 1)",
+    "{0} * F.adaptive_avg_pool2d({0}[0], 1).tanh()",
+    "{0} * F.adaptive_avg_pool3d({0}, 1).tanh()",
+    "n.b(F.conv3d({0}, n.conv.weight[: len(x), : len(x), None], n.conv.bias[: len(x)]))",
+]
 # Each may come between any two steps, and concerns any earlier value.
 INTRUSIONS = [
     *("{0}.mul_(0.5)", "{0}[0].neg_()", "{0}[:, :2] = 0.5", "F.dropout({0}, 0.0).add_(1)"),
@@ -49,8 +66,10 @@ CHANGES = [
 
 
 class Program:
-    def __init__(self, rng, activations):
-        self.rng, self.activations = rng, activations
+    """An unusual one also has any gate, unbatched operands, and one tensor in several roles."""
+
+    def __init__(self, rng, activations, is_unusual):
+        self.rng, self.activations, self.is_unusual = rng, activations, is_unusual
         self.lines, self.values, self.features = [], ["x"], ["x"]
         for _ in range(rng.randint(1, 2)):
             last = rng.choice([self.dense_block, self.gate])(self.features[-1])
@@ -69,6 +88,9 @@ class Program:
         self.lines.append(f"{self.values[-1]} = {template.format(*operands)}")
         return self.values[-1]
 
+    def departs(self, chance):
+        return self.is_unusual and self.rng.random() < chance
+
     def activated(self, value):
         return self.emit(self.rng.choice(self.activations), value)
 
@@ -76,7 +98,7 @@ class Program:
         return self.activated(self.emit(f"n.{self.rng.choice('abc')}({{0}})", value))
 
     def pooled(self, value):
-        return self.emit(self.rng.choice(POOLS), value)
+        return self.emit(self.rng.choice(UNBATCHED if self.departs(0.5) else POOLS), value)
 
     def dense_block(self, first):
         rng, features, joined = self.rng, [first], first
@@ -89,20 +111,26 @@ class Program:
             feature = self.emit(f"n.grow[{at}]({{0}})", value)
             if rng.random() < 0.3:
                 feature = rng.choice([self.gate, self.normalised, self.pooled])(feature)
+            if self.departs(0.2):
+                again = self.emit(rng.choice(["{0}", "{0}[:]"]), rng.choice(features))
+                self.lines.append(f"kept.append({feature})")
+                feature = again
             features.append(feature)
         self.features += features
         return features[-1]
 
     def gate(self, input):
         rng, maps = self.rng, self.normalised(input)
-        gate = self.emit("n.conv({0}).sigmoid()", self.emit(rng.choice(MEANS), maps))
+        form = rng.choice(GATES) if self.departs(0.9) else "n.conv({0}).sigmoid()"
+        gate = self.emit(form, self.emit(rng.choice(MEANS), maps), maps)
         if rng.random() < 0.15:
             return self.emit("{0}.sin() * {1}", input, gate)
         value = self.emit(rng.choice(PRODUCTS), maps, gate)
         if rng.random() < 0.3:
             value = self.emit(rng.choice(DROP_PATHS), value)
         if rng.random() < 0.6:
-            residual = self.emit(rng.choice(["{0}", "{0}.sin()"]), rng.choice(self.features))
+            sources = [input, maps, value] if self.departs(0.3) else self.features
+            residual = self.emit(rng.choice(["{0}", "{0}.sin()"]), rng.choice(sources))
             value = self.emit(rng.choice(ADDS), value, residual)
         return self.activated(value)
 
@@ -125,16 +153,16 @@ def step(net, values, needs_gradient, overwrites, penalises):
     return [*results, leaf.grad], (layouts, [output.requires_grad for output in outputs])
 
 
-def program_for(seed, device):
+def program_for(seed, device, is_unusual):
     """The kernels run in fp32, where rounding could flip a kink."""
-    return Program(random.Random(seed), ACTIVATIONS + KINKED * (device == "cpu"))
+    return Program(random.Random(seed), ACTIVATIONS + KINKED * (device == "cpu"), is_unusual)
 
 
-def compare_program(seed, device):
+def compare_program(seed, device, is_unusual):
     """The ops that ran."""
     rng, scope = random.Random(seed), {"torch": torch, "F": F}
     torch.manual_seed(seed)
-    exec(str(program_for(seed, device)), scope)
+    exec(str(program_for(seed, device, is_unusual)), scope)
     dtype = torch.float64 if device == "cpu" else torch.float32
     model = network(scope["body"]).to(device, dtype, memory_format=torch.channels_last)
     # On a GPU, fp64 convolutions change the layout, and torch 2.11's padded pools go wrong.
@@ -164,11 +192,14 @@ def compare_program(seed, device):
 @pytest.mark.parametrize(
     "first", [0, *(pytest.param(at, marks=pytest.mark.slow) for at in range(10, 300, 10))]
 )
-def test_fused_equals_stock(device, first):
+@pytest.mark.parametrize("is_unusual", [False, True], ids=["usual", "unusual"])
+def test_fused_equals_stock(device, first, is_unusual):
     found = set()
     for seed in range(first, first + 10):
         try:
-            found |= compare_program(seed, device)
+            found |= compare_program(seed, device, is_unusual)
         except Exception as error:
-            raise AssertionError(f"seed {seed}:\n{program_for(seed, device)}") from error
+            raise AssertionError(
+                f"seed {seed}:\n{program_for(seed, device, is_unusual)}"
+            ) from error
     assert found & {"dense_layer", "excite"}
