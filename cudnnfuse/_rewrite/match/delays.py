@@ -18,10 +18,10 @@ _FOOTPRINT = "cudnnfuse_footprint"
 class Footprint(NamedTuple):
     """What a node does that can keep other work from moving past it."""
 
-    args: object  # It holds for these arguments. A rewrite gives the node new ones.
+    args: object  # A rewrite gives the node new arguments, which makes the footprint stale.
     kwargs: object
     read: Storages
-    exposed: Storages
+    exposed: Storages  # The node may write to these, or return a view of them.
     has_effect: bool
     is_barrier: bool
     writes_input: bool

@@ -112,8 +112,10 @@ def may_switch_mode(node: Node) -> bool:
 
 def only_reads(node: Node, tensor: Node) -> bool:
     """True if the node neither changes the tensor nor hands on a way to reach it."""
-    # Operations that work in place return their operand, so they are caught with the views.
-    reachable = [*_may_write_to(node), *[node] * (not calls.is_call(node))]
+    reachable = _may_write_to(node)
+    if not calls.is_call(node):
+        # Operations that work in place return their operand, so they are caught with the views.
+        reachable = [*reachable, node]
     # The operands are looked at last, because a concatenation may have hundreds.
     return not (may_alias(reachable, [tensor]) and may_alias(node.all_input_nodes, [tensor]))
 
@@ -169,6 +171,7 @@ def _may_be_an_input(tensor: Node) -> bool:
 
 
 def could_be_a_buffer(node: Node) -> bool:
+    """True for an argument that a later call may replace with a view of a norm's buffer."""
     return is_call_input(node) and sum(str(size) != "1" for size in example(node).shape) <= 1
 
 

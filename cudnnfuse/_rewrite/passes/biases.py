@@ -26,7 +26,8 @@ def fold_biases(graph: Graph) -> None:
             and norm.source != "given"
             and norm.group is None  # the ranks' biases may differ
             and norm.momentum is not None
-            and not statically_known_true(example(convolution).numel() == 0)  # it counts no batch
+            # An empty batch leaves the running mean as it is, so the bias must not move it either.
+            and not statically_known_true(example(convolution).numel() == 0)
             and not effects.may_update(call.norms, bias)
             and not units.takes_frozen(node)
             and spans.is_quiet(convolution, node, [bias])

@@ -33,7 +33,7 @@ def origin(node: Node) -> Node:
 def is_quiet(start: Node, end: Node, tensors: Sequence[Node]) -> bool:
     """True if private values may be carried from one node to the other, and the tensors read at
     either: nothing between changes them or a mode, or ends a replayed piece."""
-    # A dense layer asks about all of its features, which few nodes give cause to look at.
+    # The storages are found only on demand, because a dense layer asks about all of its features.
     node, storages = start, cache(lambda: effects.storages(tensors))
     while node is not end:
         if ends_piece(node) or (node is not start and _disturbs(node, storages)):
