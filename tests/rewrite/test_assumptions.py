@@ -84,6 +84,7 @@ SHARED_OPERANDS = [
     "y = F.conv2d(x, n.conv.weight.detach(), n.b.running_mean); "
     "z = F.instance_norm(x, n.b.running_mean, n.b.running_var); return n.a(y), z",
     "y = n.conv(x); return F.silu(n.a(y)) + y",
+    "return F.batch_norm(n.conv(x), n.a.running_var, n.a.running_var, training=True)",
     # The step after a norm reads what the norm has just written.
     f"r = {MEAN}[:, None, None].expand_as(x); return n.a(x) + r",
     f"r = {MEAN}[:, None, None].expand_as(x); return F.silu(n.a(x)) + r",

@@ -178,7 +178,7 @@ def could_be_a_buffer(node: Node) -> bool:
 def updates(norms: Sequence[Norm], tensors: Iterable[Node]) -> bool:
     """True if a norm in training writes to one of the tensors, as they were traced."""
     statistics = _moving_statistics(norms)
-    return any(_may_overlap(tensor, each) for tensor in tensors for each in statistics)
+    return any(may_overlap(tensor, each) for tensor in tensors for each in statistics)
 
 
 def may_update(norms: Sequence[Norm], vector: Node) -> bool:
@@ -195,8 +195,8 @@ def _moving_statistics(norms: Sequence[Norm]) -> list[Any]:
     return [each for norm in training for each in (norm.mean, norm.var) if each is not None]
 
 
-def _may_overlap(first: Node, second: Node) -> bool:
-    """Some training loops keep all of a model's tensors side by side in one storage."""
+def may_overlap(first: Node, second: Node) -> bool:
+    """`may_alias`, but false for inputs that lie side by side, as in a model's flat storage."""
     if not may_alias([first], [second]):
         return False
     own, other = _bytes_of(first), _bytes_of(second)

@@ -29,12 +29,18 @@ def fold_biases(graph: Graph) -> None:
             # An empty batch leaves the running mean as it is, so the bias must not move it either.
             and not statically_known_true(example(convolution).numel() == 0)
             and not effects.may_update(call.norms, bias)
+            and not _statistics_overlap(norm)
             and not units.takes_frozen(node)
             and spans.is_quiet(convolution, node, [bias])
         ):
             spellings.drop_bias(convolution)
             shift: Any = (_cancelled if norm.source == "batch" else _scaled)(node, norm, bias)
             node.args = registered.pack(*call._replace(norms=(norm._replace(bias=shift),)))
+
+
+def _statistics_overlap(norm: Any) -> bool:
+    """`count_bias` runs after both updates, so the variance's must leave the mean alone."""
+    return norm.mean is not None and effects.may_overlap(norm.mean, norm.var)
 
 
 def _computed(node: Node, function: Any, *operands: Any, **settings: Any) -> Node:
