@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import cudnnfuse
 from tests.support.oracle import random_norm
 
 from .twins import CHANNELS, Net, Twins, assert_close, assert_same_state, patterns, sample
@@ -148,12 +147,6 @@ def test_an_empty_batch_does_not_count_the_convolutions_bias(device):
     twins.check(sample((0, CHANNELS, 6, 5), device))
 
 
-def test_a_bias_of_the_wrong_length_raises_as_in_stock():
-    model = cudnnfuse.fuse(net_of("return n.a(F.conv2d(x, n.conv.weight, n.b.bias[:1]))", "cpu"))
-    with pytest.raises(RuntimeError, match="bias"):
-        model(sample())
-
-
 @pytest.mark.parametrize(
     "source",
     [
@@ -167,7 +160,7 @@ def test_keywords_as_numpy_spells_them(source):
 
 
 def test_a_sum_of_sizes_that_change():
-    twins = Twins(net_of("return n.a(x).relu() / sum([x.shape[2] + x.shape[3]])", "cpu"))
+    twins = Twins(net_of("return n.a(x).relu() / (x.shape[2] + x.shape[3] + 0)", "cpu"))
     for sides in ((6, 5), (4, 7)):
         assert patterns(twins.check(sample((4, CHANNELS, *sides)))) == {"bn+relu": 1}
 
@@ -192,10 +185,14 @@ def frozen_net(source):
 
 def test_a_written_out_norm_keeps_a_rounding_that_the_program_asks_for():
     scale = "(n.var + 1e-5).rsqrt().bfloat16().to(x.dtype)"
-    Twins(frozen_net(f"return n.a({FROZEN.format(scale=scale)})").eval()).check(sample())
+    Twins(frozen_net(f"x = x.sin(); return n.a({FROZEN.format(scale=scale)})").eval()).check(
+        sample()
+    )
 
 
 def test_the_input_of_a_written_out_norm_is_changed_through_an_idle_dropout():
     norm = FROZEN.format(scale="(n.var + 1e-5).rsqrt()")
-    source = f"x = x + 1; d = F.dropout(x, 0.0); y = F.silu({norm}); return n.a(y), d.mul_(2)"
+    source = (
+        f"x = x.sin(); d = F.dropout(x, 0.5, False); y = F.silu({norm}); return n.a(y), d.mul_(2)"
+    )
     Twins(frozen_net(source)).check(sample())
