@@ -14,7 +14,7 @@ from ..._ops import IDENTITY, RELU, Norm, is_channels_last
 from ..._ops.epilogue import PRELU
 from ..._ops.layout import is_sliced
 from ..dynamo import example, set_example, stands_for_plain_tensor
-from . import calls, devices, effects, readers, scales, spellings, upcasts
+from . import calls, delays, devices, effects, readers, scales, spellings, upcasts
 from .calls import Call
 
 NOT_PLAIN = "an operand is a tensor subclass, is being transformed, or has a data-dependent size"
@@ -63,16 +63,17 @@ def reason(node: Node) -> str:
 
 def _follow_in_place_operations(graph: Graph) -> None:
     """Make `y.relu_(); f(y)` read `f(y.relu_())`, so that each value has its own node."""
-    order = {node: index for index, node in enumerate(graph.nodes)}
-    for node, index in order.items():
-        operand = spellings.overwritten(node)
-        if (
-            operand is not None
-            and operand.op != "placeholder"
-            and example(operand) is example(node)
-        ):
-            for user in [user for user in operand.users if order[user] > index]:
-                user.replace_input_with(operand, node)
+    successors: dict[Node, Node] = {}  # the node that has overwritten each value
+    for node in graph.nodes:
+        for operand in filter(successors.__contains__, node.all_input_nodes):
+            latest = successors[operand]
+            while latest in successors:
+                latest = successors[latest]
+            node.replace_input_with(operand, latest)
+            successors[operand] = latest
+        target = spellings.overwritten(node)
+        if target is not None and target.op != "placeholder" and example(target) is example(node):
+            successors[target] = node
 
 
 def _drop_added_zeros(graph: Graph) -> None:
@@ -81,6 +82,7 @@ def _drop_added_zeros(graph: Graph) -> None:
         if (
             (operand := spellings.added_to_zero(node))
             and (spellings.is_batch_norm(operand) or spellings.addends(operand))
+            and stands_for_plain_tensor(example(operand))
             and effects.is_private(operand)
             and example(operand).is_floating_point()
             and example(operand).requires_grad == example(node).requires_grad
@@ -92,10 +94,13 @@ def _drop_added_zeros(graph: Graph) -> None:
 
 def _reason_to_leave(node: Node) -> str | None:
     input_node, norm = spellings.batch_norm(node)
-    input, norm = example(input_node), calls.with_examples(norm)
-    if not all(stands_for_plain_tensor(each) for each in (input, *norm[1:5]) if each is not None):
+    input, values = example(input_node), calls.with_examples(norm)
+    if not all(stands_for_plain_tensor(each) for each in (input, *values[1:5]) if each is not None):
         return NOT_PLAIN
-    return reason_to_leave(input, norm)
+    operands = [each for each in (input_node, norm.weight, norm.bias) if isinstance(each, Node)]
+    if effects.updates([norm], operands):
+        return "its input, weight or bias shares memory with the statistics that it updates"
+    return reason_to_leave(input, values)
 
 
 def reason_to_leave(input: Tensor, norm: Norm) -> str | None:
@@ -174,7 +179,7 @@ def _take_sample_scale(node: Node) -> None:
     ):
         return
     first_reader = min(each for each in product.nodes if product.mask in each.all_input_nodes)
-    if first_reader is not last and not effects.stays_until(product.mask, first_reader, last):
+    if first_reader is not last and not delays.stays_until(product.mask, first_reader, last):
         return
     for each in (node, *between):
         scales.release_metadata(each, call.input)
@@ -206,12 +211,14 @@ def _grow(node: Node, steps: Sequence[Callable[[Node, Call, Node], Growth]]) -> 
 def _reason_not_to_move(node: Node, user: Node) -> str | None:
     if example(user).dtype != example(calls.read(node).input).dtype:  # autocast may widen a result
         return f"`{spellings.name(user)}` changes the dtype"
-    if obstacle := effects.obstacle_to_delay(node, user):
+    if effects.updates(calls.read(node).norms, user.all_input_nodes):
+        return f"`{spellings.name(user)}` reads the statistics that the norm updates"
+    if obstacle := delays.obstacle_to_delay(node, user):
         return (
             f"`{spellings.name(obstacle)}` comes before `{spellings.name(user)}`, and may change "
             "a mode or an operand, or read a buffer"
         )
-    if obstacle := effects.obstacle_across_ranks(node, user):
+    if obstacle := delays.obstacle_across_ranks(node, user):
         return (
             f"`{spellings.name(obstacle)}` comes before `{spellings.name(user)}`, and the ranks' "
             "collectives must keep their order"
@@ -239,6 +246,8 @@ def _take_learned_slopes(node: Node, call: Call, user: Node) -> Growth:
         return None
     if len(call.norms) == 2 or call.is_synchronised or not stands_for_plain_tensor(example(slopes)):
         return "a PReLU needs a plain weight, one norm and no other ranks"
+    if effects.may_update(call.norms, slopes):
+        return "`prelu` may read the statistics that the norm updates"
     call = call._replace(activation=PRELU, slopes=slopes)
     if _would_save_what_changes(call, user):
         return "backward of `prelu` would need a tensor that may yet be changed"
@@ -307,9 +316,9 @@ def _with_addend(node: Node, add: Node, left: Node, right: Node) -> tuple[Call, 
             and (first.is_bare or _has_own_layout(first, add))
             and candidate.norms[0].source != "given"
             and not effects.may_alias(first.buffers, second.buffers)
-            and effects.obstacle_to_delay(other, add) is None
+            and delays.obstacle_to_delay(other, add) is None
             and not (first.is_synchronised or second.is_synchronised)
-            and effects.obstacle_across_ranks(other, add) is None
+            and delays.obstacle_across_ranks(other, add) is None
         ):
             both = first._replace(residual=second.input, norms=first.norms + second.norms)
             return both, [left, right] if first == calls.read(left) else [right, left]
