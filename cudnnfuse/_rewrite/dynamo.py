@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import Tensor, nn
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo.comptime import comptime as at_trace_time
 from torch._dynamo.eval_frame import OptimizedModule as CompiledModule
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -65,6 +65,13 @@ def under_dispatch_modes(modes: Sequence[Any]) -> Iterator[None]:
         for mode in reversed(modes):
             _python_dispatch._push_mode(mode)
             stack.callback(_python_dispatch._pop_mode)
+        yield
+
+
+@contextmanager
+def outside_the_trace() -> Iterator[None]:
+    """Operators run on real tensors, and are dispatched as in an eager call."""
+    with without_dispatch_modes(), no_python_dispatcher():
         yield
 
 

@@ -30,6 +30,7 @@ class Region(NamedTuple):
     norms: int  # 0 if it runs as written
     ending: str  # why it ends before its function does; empty if it does not
     replay_obstacle: str  # why it is never replayed; empty if it may be
+    replay_cuts: tuple[str, ...] = ()  # the operators that run eagerly between its CUDA graphs
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,10 +62,10 @@ class Report:
             for name, pattern, backend, reason in self.rows
         ]
         regions = [("region", "norms", "ends at", "replay")] + [
-            (name, str(count), ending or "its return", obstacle or "possible")
-            if count
-            else (name, "runs as written", ending, "")
-            for name, count, ending, obstacle in self.regions
+            (each.name, str(each.norms), each.ending or "its return", _replay_cell(each))
+            if each.norms
+            else (each.name, "runs as written", each.ending, "")
+            for each in self.regions
         ]
         return [norms, regions] if self.regions else [norms]
 
@@ -92,6 +93,11 @@ class Report:
 
     def __repr__(self) -> str:
         return "\n\n".join([*map(_aligned, self._tables()), "\n".join(self._closing_lines())])
+
+
+def _replay_cell(region: Region) -> str:
+    cuts = ", ".join(f"`{name}`" for name in region.replay_cuts)
+    return region.replay_obstacle or (f"possible, cut at {cuts}" if cuts else "possible")
 
 
 def _aligned(table: Cells) -> str:

@@ -48,6 +48,7 @@ class _Trial(Fusion):
         self._plans = plans
         self._names = {id(module): name for name, module in _named_modules(model)}
         self._norm_count, self._replay_obstacle = 0, ""
+        self._replay_cuts: tuple[str, ...] = ()
         super().__init__(model, Options(group_casts=False, replay=False))
 
     def may_take(self, module: nn.Module) -> bool:
@@ -60,6 +61,8 @@ class _Trial(Fusion):
     def finish(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if not fallback.failure(module):
             self._replay_obstacle = replay.obstacle(module.graph)
+            cuts = [] if self._replay_obstacle else replay.uncapturable_nodes(module.graph)
+            self._replay_cuts = tuple(dict.fromkeys(map(spellings.name, cuts)))
             self._norm_count = sum(map(self._insert_sightings, backend.with_blocks(module)))
         if function := backend.rewritten(module, inputs, self.options, self.replayers):
             return function
@@ -96,7 +99,8 @@ class _Trial(Fusion):
         elif failure := fallback.failure(outcome.graph):
             region = Region(name, 0, _PASS_RAISED.format(failure), "")
         else:
-            region = Region(name, self._norm_count, outcome.ending, self._replay_obstacle)
+            of_replay = self._replay_obstacle, self._replay_cuts
+            region = Region(name, self._norm_count, outcome.ending, *of_replay)
         self.regions.append(region)
 
     def watch_norm(self, norm: Norm, owner: object, reason: str | None) -> None:

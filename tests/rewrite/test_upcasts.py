@@ -58,6 +58,7 @@ CASES = {
     "a residual": (lambda n, y: up(y).chunk(1)[0].sin() + n.a(y), {"bn": 1}),
     "narrow again": (lambda n, y: n.second(up(y)) + n.a(y), {"bn+add": 1}),
     "without autocast": (without_autocast, {"bn+add": 1, "bn": 1}),
+    "its dtype is read": (lambda n, y: n.a(y).sin().to(up(y).dtype), {"bn": 1}),
     "checkpoints": (around_checkpoints, {"bn": 2}),
 }
 

@@ -27,7 +27,7 @@ from torch.fx.node import map_aggregate
 
 from ..._torch_private import step_aside
 from .. import dynamo
-from ..match import spellings
+from ..match import spellings, upcasts
 from . import frames, guards, norms, reach
 
 lock = convert_frame.compile_lock
@@ -259,7 +259,7 @@ class Trace:
         # and the operator checks the range when it runs.
         if spellings.takes_any_rate(node):
             args, kwargs = map_aggregate((args, kwargs), _present_value)
-        return run(output, node, args, kwargs, module)
+        return upcasts.with_true_dtype(node, run(output, node, args, kwargs, module))
 
     def _end_graph(self, compile_subgraph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
         guards.hide_unread_values(output.root_tx)
@@ -326,9 +326,8 @@ def _callers(tx: Any) -> Iterator[Any]:
 
 def _handler_around(tx: Any) -> str | None:
     """What would catch an error of the present instruction, or clean up after it."""
-    if tx.f_code.co_filename == inspect.getfile(
-        nn.Module
-    ):  # its handler is for `always_call` hooks
+    # The handler in `nn.Module` is for `always_call` hooks, at which a region ends anyway.
+    if tx.f_code.co_filename == inspect.getfile(nn.Module):
         return None
     for item in tx.stack:
         is_exit = type(item) is variables.WithExitFunctionVariable

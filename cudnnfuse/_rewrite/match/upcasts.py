@@ -19,6 +19,11 @@ from . import effects
 _IS_CORRECTED = "cudnnfuse_is_corrected"
 
 
+def with_true_dtype(node: Node, value: Any) -> Any:
+    """For a trace that is still running, so that the program reads the `.dtype` that stock has."""
+    return value.float() if node.target is F.interpolate and _is_upcast(node, value) else value
+
+
 def correct_examples(graph: Graph) -> None:
     """A checkpoint's block is corrected with the graph round it, which knows its modes."""
     if _IS_CORRECTED not in graph.output_node().meta:
@@ -75,8 +80,10 @@ def _is_upcast(node: Node, value: Any) -> bool:
     if value.itemsize != 2 or not torch.is_autocast_enabled(value.device.type):
         return False
     mode: Any = node.kwargs.get("mode", node.args[3] if node.args[3:] else "nearest")
-    pixel = torch.empty([1] * value.dim(), dtype=value.dtype, device=value.device)
-    return F.interpolate(pixel, 1, mode=mode).dtype == torch.float32
+    shape, dtype, device = [1] * value.dim(), value.dtype, value.device
+    with dynamo.outside_the_trace():
+        pixel = torch.empty(shape, dtype=dtype, device=device)
+        return F.interpolate(pixel, 1, mode=mode).dtype == torch.float32
 
 
 def _results_of_block(node: Node, widened: set[Node]) -> tuple[Tensor, ...] | None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
+import cudnnfuse
 from cudnnfuse._rewrite.replay import operators
 
 from ..test_private_names import captured
@@ -106,6 +107,13 @@ def test_the_rest_is_replayed_around_other_operators(device, cause, launches, ca
     body, graphs = CUT[cause]
     assert compare_loop(network(device, body), step, launches)[-1] >= graphs
     assert "is not replayed" not in caplog.text
+
+
+def test_explain_names_the_cuts(device):
+    net = network(device, between_blocks(through_the_spectrum))
+    report = cudnnfuse.explain(net, batch(net))
+    assert [region.replay_cuts for region in report.regions] == [("fft_rfft2", "fft_irfft2")]
+    assert "possible, cut at `fft_rfft2`, `fft_irfft2`" in str(report)
 
 
 def test_an_operator_from_outside_torch_runs_at_every_step(device, launches):
