@@ -202,7 +202,7 @@ def _replayed_whole(
     function: Callable[..., Any], graph: Graph, replayers: Replayers
 ) -> Callable[..., Any]:
     """Inductor's code cannot be cut, so all of its graph must be fit for a capture."""
-    if replay.uncapturable_nodes(graph) or any(map(dynamo.is_wrapped_number, graph.nodes)):
+    if replay.eager_nodes(graph) or any(map(dynamo.is_wrapped_number, graph.nodes)):
         return function
     return replayers.wrap(
         replay.outside_graphs(function) if replay.has_draws(graph) else function, graph

@@ -61,7 +61,7 @@ class _Trial(Fusion):
     def finish(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if not fallback.failure(module):
             self._replay_obstacle = replay.obstacle(module.graph)
-            cuts = [] if self._replay_obstacle else replay.uncapturable_nodes(module.graph)
+            cuts = [] if self._replay_obstacle else replay.eager_nodes(module.graph)
             self._replay_cuts = tuple(dict.fromkeys(map(spellings.name, cuts)))
             self._norm_count = sum(map(self._insert_sightings, backend.with_blocks(module)))
         if function := backend.rewritten(module, inputs, self.options, self.replayers):

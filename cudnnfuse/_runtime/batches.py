@@ -53,7 +53,9 @@ class Copier:
 
     def __call__(self) -> list[Any]:
         results = list(self._values)
-        with torch.cuda.device_of(results[self._places[0]] if self._places else None):
+        if not self._places:
+            return results
+        with torch.cuda.device_of(results[self._places[0]]):
             for at, target in zip(self._places, starmap(empty_on_gpu, self._layouts), strict=True):
                 results[at] = target
         for places, sources in self._lists:

@@ -162,7 +162,7 @@ def test_it_shows_the_regions_and_counts_bare_norms():
 
 def test_a_network_that_traces_whole_is_one_region():
     (region,) = cudnnfuse.explain(Net(block), sample()).regions
-    assert region == ("Net.forward", 2, "", "its tensors are on cpu, not one NVIDIA GPU")
+    assert region == ("Net.forward", 2, "", "its tensors are on cpu, not one NVIDIA GPU", ())
 
 
 def test_a_batch_that_forward_writes_to():

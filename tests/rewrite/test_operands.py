@@ -233,7 +233,7 @@ def test_operands_that_change_before_backward_give_stocks_values(target, way, ch
 @pytest.mark.parametrize("change", FATAL)
 @pytest.mark.parametrize("name", ["weight", "input", "residual"])
 def test_operands_that_no_longer_fit_backward_are_refused(target, way, change, name):
-    twins = twins_of(way, target, norms=2)
+    twins = twins_of(way, target, norms=1 if name == "weight" else 2)  # two norms save copies
     inputs = [sample(device=target.device).clone().requires_grad_() for _ in range(2)]
     output = twins.call(*inputs)
     spoil(change, operand(name, twins.model, inputs))

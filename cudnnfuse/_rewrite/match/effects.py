@@ -152,16 +152,29 @@ def _aliases(tensor: Node) -> set[Node]:
 
 def overwritten_inputs(node: Node) -> list[Node]:
     """The graph's inputs that the node may write to, apart from a norm's buffers."""
+    written = [each for each in _overwritten(node) if _may_be_an_input(each)]
+    return [each for operand in written for each in _aliases(operand) if each.op == "placeholder"]
+
+
+def _overwritten(node: Node) -> list[Node]:
     if not node.op.startswith("call_") or calls.is_call(node):
         return []
     if spellings.may_return_operand(node) and not spellings.drops_in_place(node):
         return []
     name, value, operands = spellings.name(node), example(node), node.all_input_nodes
-    if not _is_opaque(node):
+    if not (_is_opaque(node) or name.startswith("_foreach_")):
         first = operands[:1] if name.endswith("_") or name == "setitem" else []
         operands = [each for each in operands if example(each) is value or each in first]
-    written = [each for each in operands if yields_tensors(each) and _may_be_an_input(each)]
-    return [each for operand in written for each in _aliases(operand) if each.op == "placeholder"]
+    return list(filter(yields_tensors, operands))
+
+
+def written_operands(node: Node) -> list[Node]:
+    """All operands that the node may write to, a norm's buffers included."""
+    if calls.is_call(node):
+        norms = calls.read(node).norms
+        counters: list[Any] = [norm.counter for norm in norms]
+        return [*_moving_statistics(norms), *filter(None, counters)]
+    return [*_overwritten(node), *spellings.updated_state(node)]
 
 
 def _may_be_an_input(tensor: Node) -> bool:

@@ -57,11 +57,26 @@ def would_show(slot: Slot, inputs: Sequence[Any]) -> bool:
     """
     if slot.has_node_per_output:
         return False
-    for at in slot.uneven:
-        node = inputs[at].grad_fn
-        if has_gradient_hooks(inputs[at]) or not (node is None or hasattr(node, "link")):
-            return True
-    return bool(slot.uneven) and dynamo.is_under_static_ddp()
+    if not slot.uneven:
+        return False
+    reached_anyway = {inputs[at].grad_fn for at in slot.even} - {None}
+    others = (inputs[at] for at in slot.uneven)
+    return (
+        any(_is_observed(each, reached_anyway) for each in others) or dynamo.is_under_static_ddp()
+    )
+
+
+def _is_observed(tensor: Tensor, harmless: set[Any]) -> bool:
+    """An earlier piece passes "no gradient" on in turn. Other nodes would free what they saved."""
+    node = tensor.grad_fn
+    if has_gradient_hooks(tensor):
+        return True
+    if node is None or node in harmless:
+        return False
+    if not isinstance(visit := getattr(node, "link", None), Visit):
+        return True
+    harmless.add(node)  # so that it is looked at once
+    return any(_is_observed(source, harmless) for source in visit.sources)
 
 
 def run(slot: Slot, lease: Lease, inputs: Sequence[Any]) -> list[Any]:
@@ -85,6 +100,8 @@ def run(slot: Slot, lease: Lease, inputs: Sequence[Any]) -> list[Any]:
             outputs = _apply(visit, [results[at] for at in slot.live], *sources)
         for at, output in zip(slot.live, outputs, strict=True):
             results[at] = output
+    for at, first in slot.repeats.items():
+        results[at] = results[first]
     return results
 
 
@@ -95,6 +112,10 @@ class Visit:
         self._held: tuple[Claim, list[Tensor]] | None = claim, sources
         self._spent: set[int] = set()
         self._has_derivative = False  # whose backward may come after any other
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return self._held[1] if self._held else []
 
     def backward(self, grads: Grads, unasked: frozenset[int], may_free: bool = True) -> Grads:
         given = [at for at, grad in enumerate(grads) if grad is not None]

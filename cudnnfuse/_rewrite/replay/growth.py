@@ -23,7 +23,7 @@ class Disturbed(Exception):
 
 
 class Unsuitable(Exception):
-    """The segment cannot be replayed without a visible difference."""
+    """The piece cannot be replayed without a visible difference."""
 
 
 class Growth:

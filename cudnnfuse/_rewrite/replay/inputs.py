@@ -31,8 +31,7 @@ class StandIns:
                 if isinstance(tensor, Tensor):
                     self._add(at, tensor, at in arguments)
         self.state = {at: leaf for at, leaf in self.leaves.items() if at not in self.buffers}
-        # A norm updates its buffers without a trace in their version counters.
-        self._mutable = {address_of(x) for x in self.state.values() if not x.requires_grad}
+        self._state_storages = set(map(address_of, self.state.values()))
         self._copies = [
             (at, _without_repeats(buffer), 0 in buffer.stride())
             for at, buffer in self.buffers.items()
@@ -50,8 +49,8 @@ class StandIns:
         self.values[at] = leaf if is_alike else torch.ops.aten.alias(leaf)
 
     def would_go_stale(self, inputs: Sequence[Any]) -> bool:
-        """True if an argument shares memory with a buffer, which may change after the copy."""
-        return any(address_of(inputs[at]) in self._mutable for at in self.buffers)
+        """True if an argument shares memory with the model, which may change after the copy."""
+        return any(address_of(inputs[at]) in self._state_storages for at in self.buffers)
 
     def copy_in(self, inputs: Sequence[Any]) -> None:
         for at, buffer, has_repeats in self._copies:

@@ -1,26 +1,28 @@
-"""What keeps a whole region from being replayed. See `pieces.py` for what only cuts it."""
+"""What keeps a whole region from being replayed. See `cuts.py` for what only cuts it."""
 
 from torch.fx import Graph, Node
 
 from ..._autograd import has_other_ranks
 from .. import dynamo
 from ..match import calls, effects, spellings
-from . import allocator, operators, pieces
+from . import allocator, cuts, operators, pieces
 
 
 def obstacle(graph: Graph) -> str:
     """Why a matched graph is never replayed. Empty if it may be."""
-    on_host = pieces.host_numbers(graph)
+    on_host = cuts.host_numbers(graph)
     nodes = [node for node in graph.nodes if node not in on_host]
     if reason := next(filter(None, map(_obstacle_in, nodes)), None):
         return reason
-    if len(pieces.ends_at_results(graph)) >= pieces.MAX_PIECES:
+    if len(cuts.ends_at_results(graph)) >= pieces.MAX_PIECES:
         return "too many of its results feed its other results"
     devices = {
         tensor.device for node in nodes for tensor in effects.tensors_in(dynamo.example(node))
     }
-    if sum(map(pieces.has_graphs, devices)) != 1:
+    if sum(map(cuts.has_graphs, devices)) != 1:
         return f"its tensors are on {' and '.join(sorted(map(str, devices)))}, not one NVIDIA GPU"
+    if any(map(calls.is_call, cuts.eager_nodes(graph))):
+        return "a norm updates statistics that a CUDA graph would get a copy of"
     return "" if allocator.is_native() else "memory does not come from torch's own allocator"
 
 

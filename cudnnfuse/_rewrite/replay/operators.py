@@ -94,8 +94,10 @@ def is_capturable(node: Node) -> bool:
     if not any(map(effects.yields_tensors, (node, *node.all_input_nodes))):
         return not effects.is_barrier(node)  # arithmetic on sizes
     if name in ("getitem", "setitem"):
-        return not _has_list(node.args[1])  # which would be copied from the host
+        return _is_plain_index(node.args[1])
     if effects.is_barrier(node) and not name.startswith("foreach_"):
+        return False
+    if _waits_for_the_gpu(node):
         return False
     if name in _ATTENTION_DROPOUT:
         return not _attention_draws(node, _ATTENTION_DROPOUT[name])
@@ -125,12 +127,32 @@ def _is_pointwise_or_view(name: str) -> bool:
     return is_simple and torch.Tag.nondeterministic_seeded not in tags
 
 
-def _has_list(index: object) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    return any(isinstance(part, list | tuple) for part in parts)
+def _is_plain_index(index: object) -> bool:
+    """A list is copied from the host. A mask or a scalar tensor is read by it."""
+    parts = list(map(dynamo.example, index if isinstance(index, tuple) else (index,)))
+    return not any(
+        isinstance(part, list | tuple)
+        or (isinstance(part, Tensor) and (part.dim() == 0 or part.itemsize == 1))
+        for part in parts
+    )
+
+
+def _waits_for_the_gpu(node: Node) -> bool:
+    """Some listed operators do so for certain arguments."""
+    name = name_of(node)
+    if name == "masked_fill":
+        return isinstance(dynamo.example(_argument(node, 2, "value")), Tensor)
+    if name == "embedding":
+        return _argument(node, 3, "max_norm") is not None
+    if name == "linalg_norm":  # of a matrix, it may need the singular values
+        return _argument(node, 1, "ord") is not None
+    return name == "norm" and _argument(node, 1, "p") == "nuc"
+
+
+def _argument(node: Node, position: int, name: str) -> object:
+    return node.args[position] if len(node.args) > position else node.kwargs.get(name)
 
 
 def _attention_draws(node: Node, position: int) -> bool:
     """Its kernels read the generator themselves, forward and backward."""
-    rate = node.args[position] if len(node.args) > position else node.kwargs.get("dropout_p", 0)
-    return bool(rate != 0)
+    return _argument(node, position, "dropout_p") not in (None, 0)

@@ -9,15 +9,13 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
 from ..._autograd import has_other_ranks
-from .. import dynamo
 from ..dynamo import example
 from ..match import calls, effects
-from . import draws, operators
+from . import cuts, draws, operators
 
 MAX_PIECES = 8
 PIECES_ACROSS_RANKS = 4
@@ -25,10 +23,6 @@ PIECES_ACROSS_RANKS = 4
 _ENDS_PIECE = "cudnnfuse_ends_piece"
 _IS_EAGER = "cudnnfuse_is_eager"
 _DRAWS = "cudnnfuse_draws"
-
-
-def has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip
 
 
 def ends_piece(node: Node) -> bool:
@@ -46,57 +40,13 @@ def hand_over_end(node: Node, heir: Node) -> None:
 
 
 def mark_pieces(graph: Graph) -> None:
-    for node in eager_nodes(graph):
+    for node in cuts.with_mode_switches(graph, cuts.eager_nodes(graph)):
         node.meta[_ENDS_PIECE] = node.meta[_IS_EAGER] = True
-    for node in (*ends_at_results(graph), *(_ends_for_overlap(graph) if has_other_ranks() else ())):
+    for node in (
+        *cuts.ends_at_results(graph),
+        *(_ends_for_overlap(graph) if has_other_ranks() else ()),
+    ):
         node.meta[_ENDS_PIECE] = True
-
-
-def uncapturable_nodes(graph: Graph) -> list[Node]:
-    on_host = host_numbers(graph)
-    return [
-        node
-        for node in graph.nodes
-        if node.op.startswith("call_") and node not in on_host and not _may_be_captured(node)
-    ]
-
-
-def _may_be_captured(node: Node) -> bool:
-    values = (*map(example, node.all_input_nodes), example(node))
-    return (
-        operators.is_capturable(node)
-        and all(
-            has_graphs(tensor.device) and tensor.layout == torch.strided
-            for tensor in effects.tensors_in(values)
-        )
-        # A piece works on copies of its arguments.
-        and not any(map(dynamo.is_call_input, effects.overwritten_inputs(node)))
-    )
-
-
-def eager_nodes(graph: Graph) -> list[Node]:
-    """A piece must end in the mode that it began in, so a graph that is cut is cut at switches."""
-    nodes = uncapturable_nodes(graph)
-    return [*nodes, *filter(dynamo.switches_mode, graph.nodes)] if nodes else []
-
-
-def _needs_gradient(node: Node) -> bool:
-    return any(tensor.requires_grad for tensor in effects.tensors_in(example(node)))
-
-
-def ends_at_results(graph: Graph) -> list[Node]:
-    """Cut wherever a result of the present piece is about to feed a gradient back."""
-    results, made, ends = set(graph.output_node().all_input_nodes), set[Node](), []
-    for node in filter(effects.is_barrier, uncapturable_nodes(graph)):
-        results.update(node.all_input_nodes)  # it may put a hook on them
-    for node in graph.nodes:
-        if node.op.startswith("call_") and _needs_gradient(node):
-            if not made.isdisjoint(node.all_input_nodes):
-                made = set()
-                ends.append(node.prev)
-            if node in results:
-                made.add(node)
-    return ends
 
 
 def _ends_for_overlap(graph: Graph) -> Iterator[Node]:
@@ -141,23 +91,9 @@ def _can_cross(nodes: set[Node]) -> bool:
     )
 
 
-def host_numbers(graph: Graph) -> set[Node]:
-    """Sizes, counters and rates that come in, and what is computed from them alone."""
-    found: set[Node] = set()
-    for node in graph.nodes:
-        if node.op == "placeholder":
-            is_number = dynamo.is_wrapped_number(node) or not effects.yields_tensors(node)
-        else:
-            is_number = found.issuperset(node.all_input_nodes or [node])
-            is_number &= node.op != "output" and not effects.yields_tensors(node)
-        if is_number:
-            found.add(node)
-    return found
-
-
 def in_pieces(module: GraphModule, wrap: Callable[[GraphModule], Any]) -> GraphModule:
     """A graph that runs the host's arithmetic and the eager nodes, and calls `wrap(piece)`."""
-    outer, on_host = Graph(), host_numbers(module.graph)
+    outer, on_host = Graph(), cuts.host_numbers(module.graph)
     values: dict[Node, Node] = {}
     body: list[Node] = []
     for node in module.graph.nodes:

@@ -39,9 +39,8 @@ class Forecast:
 
     def __init__(self, results: Sequence[Any], inputs: Sequence[Any]) -> None:
         handed_back = set(map(id, inputs))
-        outputs = [
-            x for x in results if getattr(x, "requires_grad", False) and id(x) not in handed_back
-        ]
+        distinct = {id(x): x for x in results if id(x) not in handed_back}
+        outputs = [x for x in distinct.values() if getattr(x, "requires_grad", False)]
         self._count, self._is_usual = len(outputs), True
         self._seen: dict[int, Request] = {}
         self._reached: defaultdict[int, set[int]] = defaultdict(set)  # by each partial backward

@@ -79,7 +79,16 @@ class Slot:
         leaves = self.stand_ins.leaves
         places = {id(self.stand_ins.values[at]): at for at in leaves}
         self.handed_back = {at: places[id(x)] for at, x in enumerate(results) if id(x) in places}
-        self.results: tuple[Any, ...] = tuple(None if id(x) in places else x for x in results)
+        first: dict[int, int] = {}
+        self.repeats = {  # a tensor that is returned twice must stay one tensor
+            at: first[id(x)]
+            for at, x in enumerate(results)
+            if isinstance(x, Tensor) and first.setdefault(id(x), at) != at
+        }
+        self.results: tuple[Any, ...] = tuple(
+            None if at in self.handed_back or at in self.repeats else x
+            for at, x in enumerate(results)
+        )
         _check_results(self.results, leaves.values())
         self.written = [at for at, leaf in leaves.items() if version_of(leaf)]
         if not set(self.written).isdisjoint(self.arguments):
@@ -105,6 +114,7 @@ class Slot:
         self.related = [[n for n, at in enumerate(self.sources) if at in each] for each in reached]
         # The inputs that only some of the outputs depend on.
         self.uneven = sorted(set().union(*(set(self.sources) - each for each in reached)))
+        self.even = sorted(set(self.sources).difference(self.uneven))
         # By output: the outputs that its backward leaves without what they saved.
         savers = [set(filter(history.saves_tensors, nodes)) for nodes in behind]
         self.freed_with = [
@@ -221,7 +231,7 @@ def _strides_of_seed(output: Tensor, strides: Strides | None, port: Port | None)
 
 
 def _check_results(results: Sequence[Any], inputs: Any) -> None:
-    """A copy must be all that a result is."""
+    """Refuse results that a copy cannot stand in for."""
     owners: dict[int, Tensor | None] = dict.fromkeys(map(address_of, inputs))
     for result in results:
         if not isinstance(result, Tensor):

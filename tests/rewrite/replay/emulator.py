@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cudnnfuse._rewrite.replay import (
     allocator,
+    cuts,
     graphs,
     growth,
     memory,
-    pieces,
     pool,
     replayer,
     saved,
@@ -196,7 +196,7 @@ def install(monkeypatch):
         saved.SavedTensors: {"donated": spoiling(saved.SavedTensors.donated, driver)},
         batches: {"empty_on_gpu": empty},
         replayer: {"current_stream": lambda index: 0},
-        pieces: {"has_graphs": lambda device: True},
+        cuts: {"has_graphs": lambda device: True},
         memory: {"capacity": lambda device: CAPACITY},
     }
     for owner, values in replacements.items():

@@ -112,7 +112,9 @@ def test_the_rest_is_replayed_around_other_operators(device, cause, launches, ca
 def test_explain_names_the_cuts(device):
     net = network(device, between_blocks(through_the_spectrum))
     report = cudnnfuse.explain(net, batch(net))
-    assert [region.replay_cuts for region in report.regions] == [("fft_rfft2", "fft_irfft2")]
+    assert [region.replay_cuts for region in report.regions] == [
+        ("fft_rfft2", "fft_irfft2", "mul_")
+    ]
     assert "possible, cut at `fft_rfft2`, `fft_irfft2`" in str(report)
 
 
@@ -131,6 +133,9 @@ def test_an_operator_from_outside_torch_runs_at_every_step(device, launches):
         torch.fft.rfft2,
         torch.linalg.svdvals,
         torch.linalg.pinv,
+        lambda x: torch.linalg.norm(x[0, 0], 2),
+        lambda x: x[0, 0].norm(p="nuc"),
+        lambda x: x.masked_fill(x > 0, x.mean()),
         lambda x: x.kthvalue(2).values,
         lambda x: torch.multinomial(x.flatten(1).abs(), 2),
         lambda x: F.rrelu(x, training=True),

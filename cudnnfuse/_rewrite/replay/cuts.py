@@ -1,0 +1,105 @@
+"""Finds the nodes at which a region must be cut to be replayed."""
+
+from collections.abc import Collection, Iterator
+
+import torch
+from torch.fx import Graph, Node
+
+from .. import dynamo
+from ..dynamo import example
+from ..match import effects, spellings
+from . import operators
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
+
+
+def host_numbers(graph: Graph) -> set[Node]:
+    """Sizes, counters and rates that come in, and what is computed from them alone."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            is_number = dynamo.is_wrapped_number(node) or not effects.yields_tensors(node)
+        else:
+            is_number = found.issuperset(node.all_input_nodes or [node])
+            is_number &= node.op != "output" and not effects.yields_tensors(node)
+        if is_number:
+            found.add(node)
+    return found
+
+
+def eager_nodes(graph: Graph) -> list[Node]:
+    """The nodes that must run outside any CUDA graph, in order."""
+    eager, ends = set(_uncapturable(graph)), set(ends_at_results(graph))
+    while writers := set(_writers_to_copies(graph, with_mode_switches(graph, eager), ends)):
+        eager |= writers
+    return sorted(eager)
+
+
+def with_mode_switches(graph: Graph, eager: Collection[Node]) -> set[Node]:
+    """A piece must end in the mode that it began in, so a graph that is cut is cut at switches."""
+    return {*eager, *filter(dynamo.switches_mode, graph.nodes)} if eager else set()
+
+
+def _uncapturable(graph: Graph) -> Iterator[Node]:
+    on_host = host_numbers(graph)
+    for node in graph.nodes:
+        if node.op.startswith("call_") and node not in on_host:
+            tensors = effects.tensors_in((*map(example, node.all_input_nodes), example(node)))
+            is_dense = all(has_graphs(x.device) and x.layout == torch.strided for x in tensors)
+            if not (is_dense and operators.is_capturable(node)):
+                yield node
+
+
+def _writers_to_copies(graph: Graph, eager: set[Node], ends: set[Node]) -> Iterator[Node]:
+    """A piece gets copies of all its inputs but the model's own tensors. A write would be lost."""
+    piece: set[Node] = set()
+    copied: effects.Storages = set()
+    for node in graph.nodes:
+        if node.op.startswith("call_") and node not in eager:
+            outside = [each for each in node.all_input_nodes if each not in piece]
+            copied |= effects.storages(each for each in outside if not _is_state(each))
+            if effects.overlap(effects.storages(effects.written_operands(node)), copied):
+                yield node
+                piece, copied = set(), set()
+            else:
+                piece.add(node)
+        if node in eager or node in ends:
+            piece, copied = set(), set()
+
+
+def _is_state(node: Node) -> bool:
+    return node.op == "placeholder" and not dynamo.is_call_input(node)
+
+
+def ends_at_results(graph: Graph) -> list[Node]:
+    """Cut wherever a result of the present piece is about to feed a gradient back."""
+    results, made, ends = _visible_tensors(graph), set[Node](), []
+    for node in graph.nodes:
+        if node.op.startswith("call_") and _needs_gradient(node):
+            if not made.isdisjoint(node.all_input_nodes):
+                made = set()
+                ends.append(node.prev)
+            if node in results:
+                made.add(node)
+    return ends
+
+
+def _visible_tensors(graph: Graph) -> set[Node]:
+    """The graph's results, and the operands of calls that may put a hook on them."""
+    readers = graph.output_node(), *filter(effects.is_barrier, _uncapturable(graph))
+    visible = {each for reader in readers for each in reader.all_input_nodes}
+    for node in list(visible):
+        while spellings.may_return_operand(node):  # as `y.float()` returns `y` itself in fp32
+            operand = node.all_input_nodes[0]
+            if example(operand).dim() != example(node).dim():
+                break
+            node = operand
+            if len(node.users) > 1:
+                visible.add(node)
+    return visible
+
+
+def _needs_gradient(node: Node) -> bool:
+    return any(tensor.requires_grad for tensor in effects.tensors_in(example(node)))
