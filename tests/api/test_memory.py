@@ -84,6 +84,7 @@ def test_the_normalised_shortcut_is_never_written(target):
     with cudnnfuse.record() as plans:
         held, peak = held_and_peak_bytes(through_apply_bn, norms, tensors)
     target.assert_ran(plans)
-    assert held == tensors[0].nbytes + plans[-1].reserve_bytes
+    weight_copies = sum(each.weight.nbytes for each in norms)
+    assert held == tensors[0].nbytes + plans[-1].reserve_bytes + weight_copies
     if target.backend != "torch":
         assert peak - held - plans[-1].workspace_bytes < tensors[1].nbytes // 2

@@ -60,7 +60,8 @@ def _algebra(kernels: Kernels, problem: Either, name: str, grid: Grid) -> Launch
     header, operands = _ALGEBRA[name]
     variant = Variant(header, f"{name}<{ELEMENTS[problem.dtype]}>", operands.checks)
     size = problem.per_channel, problem.channels, problem.filters
-    return kernels.launcher(variant, operands, grid, size)
+    # These kernels are so short that their launch would otherwise take much of their time.
+    return kernels.launcher(variant, operands, grid._replace(starts_early=True), size)
 
 
 def forward(problem: GramForward, options: BuildOptions) -> Plan[Measure]:
@@ -80,7 +81,7 @@ def forward(problem: GramForward, options: BuildOptions) -> Plan[Measure]:
         Product(problem.output_shape, dtype, (channels,), conditional=True, column_sums=True),
     )
     covary = CrossLauncher(kernels, dtype, problem.per_channel, filters, channels, conditional=True)
-    grid = Grid(blocks, 32 * _FILTERS_OF_BLOCK, starts_early=True)
+    grid = Grid(blocks, 32 * _FILTERS_OF_BLOCK)
     finalize = _algebra(kernels, problem, "finalize_statistics", grid)
     estimate_floats, sum_floats = 2 * filters + -(-blocks // 4), 2 * filters * centre.parts
 

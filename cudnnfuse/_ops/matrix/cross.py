@@ -65,7 +65,7 @@ class CrossLauncher:
         quads = self._floats // 4
         variant, grid = (
             Variant("cross.cuh", "add_parts", _PARTS.checks),
-            Grid(-(-8 * quads // THREADS), THREADS),
+            Grid(-(-8 * quads // THREADS), THREADS, starts_early=True),
         )
         self._add = kernels.launcher(variant, _PARTS, grid, [parts, quads])
         self.workspace_bytes = 4 * (parts + 1) * self._floats

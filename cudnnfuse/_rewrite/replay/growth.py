@@ -16,6 +16,7 @@ from . import allocator, exclusion
 from .pool import Pool, Reservation, has_room, lease_all
 
 MIN_FIRST_BLOCK_BYTES = 32 << 20  # below this, the allocator's own segments are few enough
+ADOPTION_ATTEMPTS = 3
 
 
 class Disturbed(Exception):
@@ -54,7 +55,8 @@ class Growth:
         # Whoever owns such a block could free it while the graphs still point into it.
         if left := self.addresses():
             raise Disturbed(f"{len(left)} of its allocations outlived the capture")
-        if not self.pool.adopt_free_blocks(reservation):
+        # If another thread frees a block meanwhile, it merges with its free neighbours.
+        if not any(self.pool.adopt_free_blocks(reservation) for _ in range(ADOPTION_ATTEMPTS)):
             raise Disturbed("the allocator did not return the blocks that it used")
 
 
@@ -108,17 +110,17 @@ def _create_cublas_workspaces(pool: Pool) -> None:
     """
 
     def multiply(*_: object) -> None:
-        with allocating_from(pool.device.index, _workspace_pool(pool)):
-            square = torch.zeros(8, 8, device=pool.device, dtype=torch.float32)
-            F.linear(square, square)  # cuBLAS
-            F.linear(square, square, square[0])  # cuBLASLt
+        square = torch.zeros(8, 8, device=pool.device, dtype=torch.float32)
+        F.linear(square, square)  # cuBLAS
+        F.linear(square, square, square[0])  # cuBLASLt
 
-    multiply()
-    with torch.inference_mode(False), torch.enable_grad():
-        leaf = torch.zeros((), device=pool.device, requires_grad=True)
-        result = leaf.neg()
-        result.register_hook(multiply)  # which runs on autograd's thread
-        torch.autograd.grad(result, leaf)
+    with allocating_from(pool.device.index, _workspace_pool(pool)):
+        multiply()
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = torch.zeros((), device=pool.device, requires_grad=True)
+            result = leaf.neg()
+            result.register_hook(multiply)  # which runs on autograd's thread
+            torch.autograd.grad(result, leaf)
 
 
 @contextmanager

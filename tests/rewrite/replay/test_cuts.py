@@ -104,7 +104,7 @@ def test_statistics_that_are_arguments_keep_moving(device, launches):
     "no_op",
     [
         lambda y: y.to(y.dtype),
-        lambda y: y.contiguous(memory_format=torch.channels_last),
+        lambda y: y.type_as(y),
         lambda y: F.dropout(y, 0.1, False),
     ],
 )

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
-from cudnnfuse._rewrite.replay import slot
+from cudnnfuse._rewrite.replay import replayer, slot
+from cudnnfuse._rewrite.replay.growth import Growth
 
 from ..twins import CHANNELS
 from .loops import STEPS, WARM, always, batch, compare_loop, gradients, loss_of, network, plain_step
@@ -98,16 +99,21 @@ def test_gradients_that_outlive_their_backward_spoil_no_capture(launches, monkey
 
 
 @pytest.mark.gpu
-def test_replay_adds_little_to_the_peak(launches):
-    x = images(64, CHANNELS, 128)
+def test_replay_adds_little_to_the_peak(launches, monkeypatch):
+    def noting_the_peak(self, reservation):
+        in_capture.append(torch.cuda.max_memory_allocated() - baselines[-1])
+        hand_over(self, reservation)
+
+    x, baselines, in_capture, hand_over = images(64, CHANNELS, 128), [], [], Growth.hand_over
+    monkeypatch.setattr(Growth, "hand_over", noting_the_peak)
 
     def peak_of(net):
         net(x).mean().backward()
-        before = torch.cuda.memory_allocated()
+        baselines.append(torch.cuda.memory_allocated())
         torch.cuda.reset_peak_memory_stats()
         for _ in range(STEPS):
             net(x).mean().backward()
-        return torch.cuda.max_memory_allocated() - before
+        return torch.cuda.max_memory_allocated() - baselines[-1]
 
     def pooled():
         return nn.Sequential(*wide(CHANNELS, 4), nn.AvgPool2d(8), *wide(CHANNELS, 2))
@@ -115,5 +121,7 @@ def test_replay_adds_little_to_the_peak(launches):
     peak_of(always(wide(CHANNELS, 1)))  # the first capture allocates cuBLAS's workspaces
     launches.clear()
     unreplayed = peak_of(cudnnfuse.fuse(pooled(), replay=False))
-    assert peak_of(always(pooled())) < unreplayed + 1.5 * x.nbytes  # its copy of the input
+    with_gaps = peak_of(always(pooled()))  # a step allocates the whole pool
+    assert in_capture[-1] < unreplayed + 1.5 * x.nbytes  # its copy of the input
+    assert with_gaps < replayer.POOL_OVER_SAVED * unreplayed
     assert launches

@@ -15,6 +15,7 @@ struct FoldOperands {
 // A warp takes a filter.
 template <class Element>
 __global__ void fold(const GramSize size, const FoldOperands io) {
+  await_earlier_kernel();
   using Pair = Vector<Element, 2>;
   const u32 filter = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
   const u32 row = filter * size.channels;
@@ -70,6 +71,7 @@ DEVICE float put(u16& place, float value) {
 
 template <class Element>
 __global__ void __launch_bounds__(kAlgebraThreads, 1) mix(const GramSize size, const MixOperands io) {
+  await_earlier_kernel();
   using Quad = Vector<Element, 4>;
   const u32 channels = size.channels, filters = size.filters, first = blockIdx.x * kChannelsOfBlock;
   const Reserve reserve(io.reserve, size);

@@ -47,6 +47,7 @@ DEVICE void choose_centre(const GramSize size, const StatisticsOperands& io, u32
 template <class Element>
 __global__ void __launch_bounds__(kAlgebraThreads, 1)
     statistics(const GramSize size, const __grid_constant__ StatisticsOperands io) {
+  await_earlier_kernel();
   using Quad = Vector<Float32, 4>;
   const u32 channels = size.channels, first = blockIdx.x * kFiltersOfBlock;
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;

@@ -156,6 +156,7 @@ struct PartsOperands {
 
 // Eight threads share a quad, so that few loads wait for each other.
 __global__ void __launch_bounds__(kThreads, 4) add_parts(const PartsSize size, const PartsOperands io) {
+  await_earlier_kernel();
   using Quad = Vector<Float32, 4>;
   const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
   const u32 quad = thread / 32 * 4 + thread % 4, sharer = thread % 32 / 4;
