@@ -33,6 +33,8 @@ from .test_repeatability import run_twins
 VIEWS = {
     "expanded over the batch": lambda x: x[:1].expand_as(x),
     "expanded over the channels": lambda x: x[:, :1].expand_as(x),
+    "expanded over the pixels": lambda x: x[:, :, :1, :1].contiguous().expand_as(x),
+    "expanded from one value": lambda x: x[:1, :1, :1, :1].expand_as(x),
     "with gaps": lambda x: x[:, :, ::2],
     "transposed": lambda x: x.transpose(2, 3),
     "overlapping": lambda x: x[..., 0].unfold(2, 3, 1),
@@ -42,7 +44,8 @@ VIEWS = {
 @pytest.mark.parametrize("view", VIEWS)
 def test_results_keep_their_strides_for_any_argument(device, view, launches):
     def body(n, x, z):
-        return smooth(n, x), z * x[:, :, :1, :1], F.dropout(z).sin()
+        ones = z.new_ones(z.shape).contiguous(memory_format=torch.channels_last)
+        return smooth(n, x), z + ones, F.dropout(z).sin()
 
     def step(net, context):
         leaf = batch(net).requires_grad_()
@@ -54,9 +57,10 @@ def test_results_keep_their_strides_for_any_argument(device, view, launches):
 
 
 @pytest.mark.parametrize("is_leaf", [False, True])
-def test_gradients_of_an_argument_are_added_in_stock_s_precision(device, is_leaf, launches):
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_gradients_of_an_argument_are_added_in_stock_s_precision(device, kind, is_leaf, launches):
     def body(n, x):
-        return n.a(n.conv(x)).sin() + n.other(x)
+        return n.a(n.first(x)).sin() + n.other(x)
 
     def step(net, context):
         leaf = batch(net).clone().requires_grad_()
@@ -65,7 +69,8 @@ def test_gradients_of_an_argument_are_added_in_stock_s_precision(device, is_leaf
         loss_of(output.float()).backward()
         return leaf.grad
 
-    make = partial(network, device, body, other=nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1))
+    layers = {name: kind(CHANNELS, CHANNELS, 3, padding=1) for name in ("first", "other")}
+    make = partial(network, device, body, **layers)
     last = run_twins(make, step, STEPS, launches)[-1]
     assert torch.equal(last, last.bfloat16().float()) == is_leaf
 
