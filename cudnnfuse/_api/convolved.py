@@ -23,8 +23,8 @@ from .._ops.unit.passes import Operands, Unit, UnitOp
 from .._ops.unit.problem import POINTWISE, Branch
 from .._ops.unit.subsampling import SubsamplingOp
 from .._planning import current_settings
-from .._runtime.aside import Aside
 from .._runtime.ports import leave_through
+from .._runtime.side_stream import SideStream
 from .._runtime.store import CacheMiss
 from . import joins, routing
 
@@ -196,7 +196,7 @@ def convolve(
 ) -> Tensor:
     """`torch.conv2d`. See `ConvolutionOp`, which costs the host more than torch's own node."""
     is_cached = input.requires_grad and input.is_leaf  # autocast shares its cast among readers
-    if plans_bias or source.tensor is not None or (Aside.of(input) and not is_cached):
+    if plans_bias or source.tensor is not None or (SideStream.of(input) and not is_cached):
         return _convolve(input, weight, bias, window, plans_bias, source)
     return window.convolve(input, weight, bias)
 
@@ -205,7 +205,7 @@ def convolve_last(
     input: Tensor, weight: Tensor, bias: Tensor, window: Window, source: Source
 ) -> Tensor:
     """`convolve`, for a large result that nothing else in the region reads."""
-    if not Aside.of(input):
+    if not SideStream.of(input):
         return _convolve(input, weight, bias, window, True, source)
     maps, (bias,) = _convolve(input, weight, None, window, False, source), as_autocast(bias)
     port = BiasPort(bias, current_settings())

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from .._runtime.aside import Aside
 from .._runtime.batches import copy_all
+from .._runtime.side_stream import SideStream
 from .._torch_private import direct_apply
 from . import history
 
@@ -21,10 +21,10 @@ def cast_together(*weights: Tensor) -> Sequence[Tensor]:
     Nothing else in the region uses these weights, so a CUDA graph may cast them at any time.
     """
     kind = weights[0].device.type
-    if not (aside := Aside.of(weights[0])) or not torch.is_autocast_enabled(kind):
+    if not (side := SideStream.of(weights[0])) or not torch.is_autocast_enabled(kind):
         return weights
     with torch.no_grad():
-        casts = aside.early(partial(_converted, weights, torch.get_autocast_dtype(kind)))
+        casts = side.early(partial(_converted, weights, torch.get_autocast_dtype(kind)))
     return [_apply(weight, [cast]) for weight, cast in zip(weights, casts, strict=True)]
 
 

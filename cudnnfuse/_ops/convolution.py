@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from .._planning import Settings
-from .._runtime.aside import Aside, may_be_late
+from .._runtime.side_stream import SideStream, may_be_late
 from .bias import passes as biases
 from .epilogue import Window
 from .layout import as_dense, is_channels_last
 from .op import Op, Tensors
 from .piece.passes import dense_copy
 
-# Of the input and the gradient, for work aside. Beside more, the blocks of a norm in training wait
-# longer at their barrier than the overlap saves. A frozen norm has no barrier.
+# A weight gradient runs on the side stream only if its input and gradient are at most this large.
+# Beside larger work, the blocks of a norm in training wait longer at their barrier than the overlap
+# saves. A frozen norm has no barrier.
 MAX_LATE_BYTES, MAX_LATE_BYTES_IF_FROZEN = 48 << 20, 256 << 20
 
 
@@ -39,7 +40,7 @@ class Gradients(NamedTuple):
     needs: Sequence[bool]
     settings: Settings
     plans_bias: bool = False
-    late_bytes: int = 0  # of operands, up to which the parameters' gradients are found aside
+    late_bytes: int = 0  # the most operand bytes for which the side stream is used
     has_gaps: bool = False  # the input
 
     def in_torch(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
@@ -60,14 +61,16 @@ class Gradients(NamedTuple):
                 rest = self._replace(needs=(*self.needs[:2], False))
                 return *rest.planned(grad, input, weight)[:2], bias_grad
         is_late = any(self.needs[1:]) and grad.nbytes + input.nbytes <= self.late_bytes
-        if is_late and (aside := Aside.of(grad)):
-            return self._side_by_side(aside, grad, input, weight)
+        if is_late and (side := SideStream.of(grad)):
+            return self._side_by_side(side, grad, input, weight)
         return self.in_torch(grad, self._dense(input), weight)
 
     def _dense(self, input: Tensor) -> Tensor:
         return dense_copy(input, self.settings) if self.has_gaps else input
 
-    def _side_by_side(self, aside: Aside, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
+    def _side_by_side(
+        self, side: SideStream, grad: Tensor, input: Tensor, weight: Tensor
+    ) -> Tensors:
         """Only the input's gradient is on the way to the layers before."""
         dense = as_dense(grad, channels_last=True) if is_channels_last(input) else grad
         for_input, for_weight, for_bias = self.needs
@@ -77,11 +80,11 @@ class Gradients(NamedTuple):
             weight_grad = own.in_torch(dense, self._dense(input), weight)[1]
             return weight_grad, grad.sum((0, 2, 3)) if for_bias else None
 
-        ready = aside.now()
+        ready = side.now()
         outline = torch.empty_like(input) if self.has_gaps else input  # its values do not count
         input_grad = self._replace(needs=(for_input, False, False)).in_torch(dense, outline, weight)
         operands = (grad, input, weight) + (dense,) * (dense is not grad)
-        return input_grad[0], *aside.late(of_parameters, operands, ready)
+        return input_grad[0], *side.late(of_parameters, operands, ready)
 
 
 class ConvolutionOp(Op):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._planning import Settings
-from .._runtime.aside import Aside
+from .._runtime.side_stream import SideStream
 
 Tensors = Sequence[Any]
 """Tensors in an order that the op states, with None for those that are absent."""
@@ -62,8 +62,8 @@ def snapshot(parameter: Tensor | None) -> Tensor | None:
     if parameter is None or not (parameter.is_leaf and parameter.requires_grad):
         return parameter
     with torch.enable_grad():  # a second derivative reaches the parameter through its copy
-        if aside := Aside.of(parameter):
-            return aside.late(parameter.clone, (), aside.now())
+        if side := SideStream.of(parameter):
+            return side.late(parameter.clone, (), side.now())
         return parameter.clone()
 
 

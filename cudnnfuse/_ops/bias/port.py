@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._planning import Settings
-from ..._runtime.aside import Aside
+from ..._runtime.side_stream import SideStream
 from ..formulas import channel_sum
 from ..op import Op, Tensors
 from . import passes
@@ -35,7 +35,7 @@ class BiasPort(Op):
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         """A captured one runs after `copy_in`."""
-        return (grads[0], self._bias_grad) if Aside.of(grads[0]) else self._gradients(grads[0])
+        return (grads[0], self._bias_grad) if SideStream.of(grads[0]) else self._gradients(grads[0])
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         return grads[0], channel_sum(grads[0])

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from ..._planning import PlanInfo, report
-from ..._runtime import aside
+from ..._runtime import side_stream
 from ..._runtime.cuda.graphs import abandon_capture, begin_capture, end_capture
 from .pool import Pool
 
@@ -28,7 +28,7 @@ class Graph:
 
 
 class Capture:
-    def __init__(self, pool: Pool, graph: Graph, side: aside.Aside) -> None:
+    def __init__(self, pool: Pool, graph: Graph, side: side_stream.SideStream) -> None:
         self.pool, self._graph, self._side = pool, graph, side
 
     def begin(self) -> None:
@@ -68,7 +68,7 @@ def capturing(pool: Pool) -> Iterator[Graph]:
         return bool(torch.cuda.current_stream(pool.device) == pool.stream)
 
     graph = Graph()
-    with report.diverted(is_captured) as plans, aside.opened(pool.device, pool.side) as side:
+    with report.diverted(is_captured) as plans, side_stream.opened(pool.device, pool.side) as side:
         try:
             current.capture = capture = Capture(pool, graph, side)
             capture.begin()

@@ -16,9 +16,9 @@ from cudnnfuse._rewrite.replay import slot
 
 from ..twins import CHANNELS, sample
 from .loops import STEPS, always, batch, compare_loop, gradients, loss_of, network
-from .test_aside import stack
 from .test_repeatability import run_twins
 from .test_several_results import sharing_weights, two_heads
+from .test_side_stream import stack
 
 
 def in_two_parts(output, first, second):

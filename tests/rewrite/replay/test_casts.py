@@ -10,7 +10,7 @@ from torch import nn
 
 import cudnnfuse
 from cudnnfuse._rewrite.passes import casts
-from cudnnfuse._runtime import aside
+from cudnnfuse._runtime import side_stream
 
 from ..twins import CHANNELS, forward_and_backward, sample
 from .loops import WARM, always
@@ -26,8 +26,8 @@ def groups(monkeypatch):
         sizes.append(len(results := real(self, work)))
         return results
 
-    sizes, real = [], aside.Aside.early
-    monkeypatch.setattr(aside.Aside, "early", counting)
+    sizes, real = [], side_stream.SideStream.early
+    monkeypatch.setattr(side_stream.SideStream, "early", counting)
     return sizes
 
 

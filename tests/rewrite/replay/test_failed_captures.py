@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 from cudnnfuse._autograd import casts
 from cudnnfuse._rewrite.replay import graphs, saved
-from cudnnfuse._runtime import aside
+from cudnnfuse._runtime import side_stream
 
 from ..twins import assert_same_state
 from .loops import STEPS, always, batch, compare_loop, gradients, loss_of, network, plain_step
-from .test_aside import stack
+from .test_side_stream import stack
 
 
 def on_first_call(monkeypatch, owner, name, action):
@@ -61,7 +61,9 @@ def test_a_call_that_invalidates_the_capture_is_not_seen(where, launches, monkey
     assert_all_works("cuda", launches)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(casts, "_converted"), (aside.Aside, "_await_oldest")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(casts, "_converted"), (side_stream.SideStream, "_await_oldest")]
+)
 def test_an_error_while_the_side_stream_is_forked(device, owner, name, launches, monkeypatch):
     def train(net):
         for _ in range(STEPS):

@@ -9,7 +9,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from benchmarks.networks import Detector
 from cudnnfuse._ops import convolution
 from cudnnfuse._ops.matrix import rules
-from cudnnfuse._runtime import aside
+from cudnnfuse._runtime import side_stream
 
 from ..twins import CHANNELS, Net, sample
 from .loops import STEPS, gradients
@@ -18,8 +18,8 @@ from .test_repeatability import run_twins
 
 @pytest.fixture
 def late(monkeypatch):
-    """Each work that is put aside in backward. On a GPU it starts late, which bares a race."""
-    seen, real = [], aside.Aside.late
+    """Backward's work on the side stream. On a GPU it is delayed, which exposes any race."""
+    seen, real = [], side_stream.SideStream.late
 
     def slowly(self, work, operands, ready):
         def delayed():
@@ -30,7 +30,7 @@ def late(monkeypatch):
         seen.append(work.__name__)
         return real(self, delayed, operands, ready)
 
-    monkeypatch.setattr(aside.Aside, "late", slowly)
+    monkeypatch.setattr(side_stream.SideStream, "late", slowly)
     return seen
 
 
@@ -54,12 +54,12 @@ def check(make, device, shape, launches, retain_graph=False):
 
 
 @pytest.mark.parametrize("retain_graph", [False, True])
-def test_weights_get_their_gradients_aside(device, retain_graph, late, launches):
+def test_weights_get_their_gradients_on_the_side_stream(device, retain_graph, late, launches):
     check(stack, device, (4, CHANNELS, 9, 8), launches, retain_graph)
     assert late == ["of_parameters"] * 5
 
 
-def test_a_lone_weight_and_frozen_ones_are_cast_aside_too(device, late, launches, monkeypatch):
+def test_a_lone_weight_and_frozen_ones_are_cast_there_too(device, late, launches, monkeypatch):
     def make():
         net = stack(3).requires_grad_(False)
         net[3].requires_grad_()
@@ -69,8 +69,8 @@ def test_a_lone_weight_and_frozen_ones_are_cast_aside_too(device, late, launches
         sizes.append(len(casts := real(self, work)))
         return casts
 
-    sizes, real = [], aside.Aside.early
-    monkeypatch.setattr(aside.Aside, "early", counting)
+    sizes, real = [], side_stream.SideStream.early
+    monkeypatch.setattr(side_stream.SideStream, "early", counting)
     check(make, device, (4, CHANNELS, 9, 8), launches)
     assert (sizes, late) == ([3], ["of_parameters"])
 

@@ -1,4 +1,4 @@
-"""Work that a CUDA graph does beside its main chain of kernels, which then need not wait for it.
+"""A capture's side stream, whose work becomes a branch beside the graph's main chain of kernels.
 
 Torch's allocator knows of one stream for each tensor. So whatever one stream made and the other
 reads is held here, until the first has waited for the second.
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 MAX_PENDING = 4
 
-_open: list["Aside"] = []  # there is one capture at a time
+_open: list["SideStream"] = []  # there is one capture at a time
 
 
 class _Pending(NamedTuple):
@@ -24,7 +24,7 @@ class _Pending(NamedTuple):
     operands: Sequence[Tensor]
 
 
-class Aside:
+class SideStream:
     def __init__(self, device: torch.device, stream: torch.cuda.Stream) -> None:
         self._device, self._side, self._main = device, stream, torch.cuda.current_stream(device)
         self._start: Any = None
@@ -32,8 +32,8 @@ class Aside:
         self._early: list[object] = []
 
     @staticmethod
-    def of(tensor: Tensor) -> "Aside | None":
-        """That of the capture which this thread's work on the tensor belongs to."""
+    def of(tensor: Tensor) -> "SideStream | None":
+        """The side stream of the capture that this thread's work on the tensor is part of."""
         for each in _open:
             is_near = tensor.device == each._device
             if is_near and torch.cuda.current_stream(each._device) == each._main:
@@ -53,14 +53,14 @@ class Aside:
         return self._main.record_event()
 
     def early(self, work: Callable[[], T]) -> T:
-        """For work on what the graph never writes. The main chain waits for it here."""
+        """Run work whose operands the graph never writes. The main stream waits for it here."""
         result, done = self._run(work, self._start)
         self._main.wait_event(done)
         self._early.append(result)
         return result
 
     def late(self, work: Callable[[], T], operands: Sequence[Tensor], ready: Any) -> T:
-        """For a result that the graph never reads. `ready` is when the operands were."""
+        """Run work whose result the graph never reads, once the event `ready` has happened."""
         result, done = self._run(work, ready)
         self._pending.append(_Pending(done, operands))
         if len(self._pending) > MAX_PENDING:
@@ -81,11 +81,11 @@ class Aside:
 
 
 @contextmanager
-def opened(device: torch.device, stream: torch.cuda.Stream) -> Iterator[Aside]:
+def opened(device: torch.device, stream: torch.cuda.Stream) -> Iterator[SideStream]:
     """Around a capture on the current stream."""
-    _open.append(aside := Aside(device, stream))
+    _open.append(side := SideStream(device, stream))
     try:
-        yield aside
+        yield side
     finally:
         _open.pop()
 
