@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._autograd import run
 from .._ops import Window, is_channels_last, running
-from .._ops.bias.port import BiasPort
+from .._ops.bias.copy_epilogue import BiasCopyEpilogue
 from .._ops.convolution import ConvolutionOp
 from .._ops.epilogue import Steps
 from .._ops.lateral.passes import LateralOp
@@ -23,7 +23,7 @@ from .._ops.unit.passes import Operands, Unit, UnitOp
 from .._ops.unit.problem import POINTWISE, Branch
 from .._ops.unit.subsampling import SubsamplingOp
 from .._planning import current_settings
-from .._runtime.ports import leave_through
+from .._runtime.copy_epilogues import set_copy_epilogue
 from .._runtime.side_stream import SideStream
 from .._runtime.store import CacheMiss
 from . import joins, routing
@@ -208,9 +208,9 @@ def convolve_last(
     if not SideStream.of(input):
         return _convolve(input, weight, bias, window, True, source)
     maps, (bias,) = _convolve(input, weight, None, window, False, source), as_autocast(bias)
-    port = BiasPort(bias, current_settings())
-    (result,) = run(port, (maps, bias))
-    leave_through(port, result)
+    epilogue = BiasCopyEpilogue(bias, current_settings())
+    (result,) = run(epilogue, (maps, bias))
+    set_copy_epilogue(epilogue, result)
     return result
 
 

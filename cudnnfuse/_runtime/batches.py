@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import copy_each, empty_on_gpu, is_plain_tensor
-from .ports import Port
+from .copy_epilogues import CopyEpilogue
 
 FEW = 4  # torch's kernel for a list takes as long as that many small copies
 LARGE = 8 << 20  # bytes; it also moves less in a second than a plain copy
@@ -29,7 +29,7 @@ class Copier:
     """Copies the same values on one GPU again and again, with all worked out ahead."""
 
     def __init__(
-        self, values: Sequence[Any], likes: Sequence[Any], ports: Mapping[int, Port]
+        self, values: Sequence[Any], likes: Sequence[Any], epilogues: Mapping[int, CopyEpilogue]
     ) -> None:
         """Each copy gets the dtype of its like. What is no tensor is passed on."""
         self._values = values
@@ -38,11 +38,13 @@ class Copier:
             (tuple(values[at].shape), strides_of_clone(values[at]), likes[at].dtype)
             for at in self._places
         ]
-        self._alone: dict[int, Callable[..., object]] = {at: ports[at].copy_out for at in ports}
+        self._alone: dict[int, Callable[..., object]] = {
+            at: epilogues[at].copy_out for at in epilogues
+        }
         alike: defaultdict[object, list[int]] = defaultdict(list)
         for at in self._places:
             value, dtype = values[at], likes[at].dtype
-            if at not in ports:
+            if at not in epilogues:
                 alike[(value.dtype, dtype) if _goes_in_a_list(value, dtype) else at].append(at)
         self._lists: list[tuple[list[int], list[Tensor]]] = []
         for places in alike.values():

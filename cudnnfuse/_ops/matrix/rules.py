@@ -27,7 +27,7 @@ MIN_OUTPUT_BYTES = 32 << 20
 MIN_BYTES_PER_CHANNEL = 384 << 10  # of output, against the algebra on the input's channels
 MIN_STEM_PIXELS = 1 << 20  # in a batch; below, the launches cost the host more than the GPU saves
 MIN_PASS_BYTES = 2 << 20  # the same for a pass of ours round torch's convolution
-MIN_PORT_BYTES = 16 << 20  # and for one that leaves a CUDA graph
+MIN_COPY_EPILOGUE_BYTES = 16 << 20  # and for one that leaves a CUDA graph
 
 _AMPERE, _HOPPER = (8, 0), (9, 0)
 

@@ -43,5 +43,5 @@ def _is_large(node: Node) -> bool:
 
 def _is_large_result(node: Node) -> bool:
     value = example(node)
-    is_large = usual(value.numel()) * value.itemsize >= rules.MIN_PORT_BYTES
+    is_large = usual(value.numel()) * value.itemsize >= rules.MIN_COPY_EPILOGUE_BYTES
     return is_large and [user.op for user in node.users] == ["output"]

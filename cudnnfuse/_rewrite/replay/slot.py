@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._autograd import held_by_ops, history, narrow_edges
 from ..._runtime.batches import Copier, copy_all, strides_of_clone
-from ..._runtime.ports import Port, port_of
+from ..._runtime.copy_epilogues import CopyEpilogue, copy_epilogue_of
 from ..._torch_private import kernel_settings, version_of
 from ..passes import modes
 from . import graphs
@@ -59,7 +59,9 @@ class Slot:
             growth.keep((*self.stand_ins.buffers.values(), *results))
             growth.keep(saved.tensor for saved in self.saved_tensors.all)
             growth.keep(held_by_ops(history.nodes_behind(self.outputs)))
-            growth.keep(tensor for port in self._ports.values() for tensor in port.tensors)
+            growth.keep(
+                tensor for epilogue in self._epilogues.values() for tensor in epilogue.tensors
+            )
             if (backward := forecast.request) and len(backward.strides) == len(self.outputs):
                 self._capture_last_backward(backward, growth)
 
@@ -94,8 +96,10 @@ class Slot:
         if not set(self.written).isdisjoint(self.arguments):
             raise Unsuitable("it writes to an argument")
         self.values = [x.detach() if isinstance(x, Tensor) else x for x in self.results]
-        self._ports = {at: port for at, x in enumerate(self.results) if (port := port_of(x))}
-        self.copy_values = Copier(self.values, self.values, self._ports)
+        self._epilogues = {
+            at: epilogue for at, x in enumerate(self.results) if (epilogue := copy_epilogue_of(x))
+        }
+        self.copy_values = Copier(self.values, self.values, self._epilogues)
         self.live = [at for at, x in enumerate(self.results) if getattr(x, "requires_grad", False)]
         self.outputs = [self.results[at] for at in self.live]
 
@@ -151,8 +155,8 @@ class Slot:
         """Gradients for the leaves, each in a storage of its own that nothing will overwrite."""
         targets, sources = [], []
         for at, seed, grad in zip(self.live, backward.seeds, grads, strict=True):
-            if grad is not None and at in self._ports:
-                self._ports[at].copy_in(seed, grad)
+            if grad is not None and at in self._epilogues:
+                self._epilogues[at].copy_in(seed, grad)
             elif grad is not None:
                 targets.append(seed)
                 sources.append(grad)
@@ -182,8 +186,8 @@ class Slot:
         if request.settings != kernel_settings():
             return
         autocast = torch.autocast("cuda", request.autocast, request.autocast is not None)
-        ports = map(self._ports.get, self.live)
-        layouts = list(map(_strides_of_seed, self.outputs, request.strides, ports))
+        epilogues = map(self._epilogues.get, self.live)
+        layouts = list(map(_strides_of_seed, self.outputs, request.strides, epilogues))
         with autocast, self.saved_tensors.watched() as read, graphs.capturing(self.pool) as graph:
             seeds = [
                 None if strides is None else unfilled(output, strides)
@@ -220,11 +224,13 @@ def _sources(saved: Iterable[Saved]) -> frozenset[int]:
     return frozenset(each.source for each in saved if each.source is not None)
 
 
-def _strides_of_seed(output: Tensor, strides: Strides | None, port: Port | None) -> Strides | None:
-    """Those of the gradient's clone, unless a port takes it in."""
+def _strides_of_seed(
+    output: Tensor, strides: Strides | None, epilogue: CopyEpilogue | None
+) -> Strides | None:
+    """Those of the gradient's clone, unless an epilogue takes it in."""
     if strides is None:
         return None
-    if port:
+    if epilogue:
         return output.stride()
     untouched = torch.empty_strided(output.shape, strides, dtype=torch.uint8, device="cpu")
     return strides_of_clone(untouched)

@@ -107,6 +107,6 @@ def pyramid():
 @pytest.mark.parametrize("make", [Detector, pyramid])
 def test_a_whole_network(make, late, launches, monkeypatch):
     monkeypatch.setattr(rules, "MIN_PASS_BYTES", 1 << 15)
-    monkeypatch.setattr(rules, "MIN_PORT_BYTES", 1 << 17)
+    monkeypatch.setattr(rules, "MIN_COPY_EPILOGUE_BYTES", 1 << 17)
     check(make, "cuda", (4, 3, 128, 128), launches)
     assert late.count("of_parameters") > 12

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
-from cudnnfuse._ops.bias.port import BiasPort
+from cudnnfuse._ops.bias.copy_epilogue import BiasCopyEpilogue
 from cudnnfuse._ops.matrix import rules
 
 from ..twins import CHANNELS, Net, sample
@@ -18,19 +18,19 @@ FILTERS, SHAPE = 16, (4, CHANNELS, 9, 8)
 
 @pytest.fixture
 def copies(monkeypatch, device):
-    """Each that went through a port."""
+    """Each that went through an epilogue."""
     seen = []
     for name in ("copy_out", "copy_in"):
 
-        def noting(*arguments, name=name, real=getattr(BiasPort, name)):  # noqa: B008
+        def noting(*arguments, name=name, real=getattr(BiasCopyEpilogue, name)):  # noqa: B008
             seen.append(name)
             real(*arguments)
 
-        monkeypatch.setattr(BiasPort, name, noting)
+        monkeypatch.setattr(BiasCopyEpilogue, name, noting)
     if device == "cpu":
         monkeypatch.setattr(rules, "capability", lambda device: (9, 0))
     monkeypatch.setattr(rules, "MIN_PASS_BYTES", 0)
-    monkeypatch.setattr(rules, "MIN_PORT_BYTES", 2 * 4 * FILTERS * 9 * 8)
+    monkeypatch.setattr(rules, "MIN_COPY_EPILOGUE_BYTES", 2 * 4 * FILTERS * 9 * 8)
     return seen
 
 

@@ -12,7 +12,7 @@ from ..op import Op, Tensors
 from . import passes
 
 
-class BiasPort(Op):
+class BiasCopyEpilogue(Op):
     """Operands: the maps and the bias. Its output is the maps as they are, until `copy_out`."""
 
     def __init__(self, bias: Tensor, settings: Settings) -> None:

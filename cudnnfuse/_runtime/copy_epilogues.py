@@ -1,0 +1,28 @@
+"""An op that is fused into the copies of a CUDA graph's result (out) and of its gradient (in)."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+_epilogues: Any = WeakIdKeyDictionary()
+
+
+class CopyEpilogue(Protocol):
+    """Each target is laid out as the result."""
+
+    tensors: tuple[Tensor, ...]  # those that the epilogue keeps
+
+    def copy_out(self, target: Tensor, result: Tensor) -> None: ...
+
+    def copy_in(self, target: Tensor, grad: Tensor) -> None: ...
+
+
+def set_copy_epilogue(epilogue: CopyEpilogue, result: Tensor) -> None:
+    """Nothing in the graph may read the result, because only the epilogue completes it."""
+    _epilogues[result] = epilogue
+
+
+def copy_epilogue_of(value: object) -> CopyEpilogue | None:
+    epilogue: CopyEpilogue | None = _epilogues.get(value) if isinstance(value, Tensor) else None
+    return epilogue
