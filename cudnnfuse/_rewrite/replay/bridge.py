@@ -1,4 +1,4 @@
-"""Joins the user's autograd graph to the one that a slot keeps."""
+"""Joins the user's autograd graph to the one that an instance keeps."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -16,9 +16,9 @@ from ..._torch_private import (
 )
 from .. import dynamo
 from .claim import Claim
+from .instance import GraphInstance
 from .pool import Lease
 from .requests import Grads, Request
-from .slot import Slot
 
 _FREED = (
     "Trying to backward through the graph a second time, after a replayed region has freed what "
@@ -50,17 +50,17 @@ class Replay(torch.autograd.Function):
 _apply = direct_apply(Replay)
 
 
-def would_show(slot: Slot, inputs: Sequence[Any]) -> bool:
+def would_show(instance: GraphInstance, inputs: Sequence[Any]) -> bool:
     """Backward from one output passes "no gradient" to inputs that only the others depend on.
 
     Stock would not reach those, so nothing may be there to notice.
     """
-    if slot.has_node_per_output:
+    if instance.has_node_per_output:
         return False
-    if not slot.uneven:
+    if not instance.uneven:
         return False
-    reached_anyway = {inputs[at].grad_fn for at in slot.even} - {None}
-    others = (inputs[at] for at in slot.uneven)
+    reached_anyway = {inputs[at].grad_fn for at in instance.even} - {None}
+    others = (inputs[at] for at in instance.uneven)
     return (
         any(_is_observed(each, reached_anyway) for each in others) or dynamo.is_under_static_ddp()
     )
@@ -79,28 +79,30 @@ def _is_observed(tensor: Tensor, harmless: set[Any]) -> bool:
     return any(_is_observed(source, harmless) for source in visit.sources)
 
 
-def run(slot: Slot, lease: Lease, inputs: Sequence[Any]) -> list[Any]:
+def run(instance: GraphInstance, lease: Lease, inputs: Sequence[Any]) -> list[Any]:
     """Replay forward. The results are the caller's to keep."""
     try:
-        slot.forward(inputs)
-        results = slot.copy_values()
+        instance.forward(inputs)
+        results = instance.copy_values()
     finally:
-        slot.pool.fence()
-    for at, source in slot.handed_back.items():
+        instance.pool.fence()
+    for at, source in instance.handed_back.items():
         results[at] = inputs[source]
-    if slot.live:
-        sources = [inputs[at] for at in slot.sources]
-        visit = Visit(Claim(slot, lease, inputs), sources)
-        if slot.has_node_per_output:
+    if instance.live:
+        sources = [inputs[at] for at in instance.sources]
+        visit = Visit(Claim(instance, lease, inputs), sources)
+        if instance.has_node_per_output:
             outputs = [
-                _apply(OneOutput(visit, slot, n), [results[at]], *(sources[i] for i in related))[0]
-                for n, (at, related) in enumerate(zip(slot.live, slot.related, strict=True))
+                _apply(
+                    OneOutput(visit, instance, n), [results[at]], *(sources[i] for i in related)
+                )[0]
+                for n, (at, related) in enumerate(zip(instance.live, instance.related, strict=True))
             ]
         else:
-            outputs = _apply(visit, [results[at] for at in slot.live], *sources)
-        for at, output in zip(slot.live, outputs, strict=True):
+            outputs = _apply(visit, [results[at] for at in instance.live], *sources)
+        for at, output in zip(instance.live, outputs, strict=True):
             results[at] = output
-    for at, first in slot.repeats.items():
+    for at, first in instance.repeats.items():
         results[at] = results[first]
     return results
 
@@ -122,19 +124,19 @@ class Visit:
         if self._held is None or not self._spent.isdisjoint(given):
             raise RuntimeError(_FREED)
         claim, sources = self._held
-        slot, found = claim.slot, None
+        instance, found = claim.instance, None
         # Stock frees only what a backward passes, and one for chosen inputs may pass little.
         frees = may_free and not (unasked or keeps_graph())
         if torch.is_grad_enabled():
             self._has_derivative = True
-            found = Derivative(slot.outputs, slot.leaves, sources, claim).of(grads, unasked)
+            found = Derivative(instance.outputs, instance.leaves, sources, claim).of(grads, unasked)
         elif _is_ordinary(grads):
             is_last = frees and not self._has_derivative
             found = claim.replay_backward(Request.of(grads, unasked, is_last), grads)
         if found is None:
-            found, _ = claim.differentiate(slot.outputs, slot.leaves, grads, unasked)
+            found, _ = claim.differentiate(instance.outputs, instance.leaves, grads, unasked)
         if frees:
-            self._spent.update(*(slot.freed_with[at] for at in given))
+            self._spent.update(*(instance.freed_with[at] for at in given))
             if len(self._spent) == len(grads):
                 self._held = None
         return found
@@ -147,9 +149,9 @@ class OneOutput:
     Asked for one head's gradients, it would differentiate the other heads' losses too.
     """
 
-    def __init__(self, visit: Visit, slot: Slot, position: int) -> None:
-        self._visit, self._position, self._related = visit, position, slot.related[position]
-        self._outputs, self._sources = len(slot.live), frozenset(range(len(slot.sources)))
+    def __init__(self, visit: Visit, instance: GraphInstance, position: int) -> None:
+        self._visit, self._position, self._related = visit, position, instance.related[position]
+        self._outputs, self._sources = len(instance.live), frozenset(range(len(instance.sources)))
 
     def backward(self, grads: Grads, unasked: frozenset[int]) -> Grads:
         own = [grads[0] if at == self._position else None for at in range(self._outputs)]

@@ -8,41 +8,41 @@ import torch
 from torch import Tensor
 
 from ..._torch_private import version_of
+from .instance import GraphInstance, differentiate
 from .pool import Lease
 from .requests import Grads, Request
 from .saved import Saved
-from .slot import Slot, differentiate
 
 
 class Claim:
-    """It keeps the slot's memory, and the parameters and buffers that forward read."""
+    """It keeps the instance's memory, and the parameters and buffers that forward read."""
 
-    def __init__(self, slot: Slot, lease: Lease, inputs: Sequence[Any]) -> None:
-        self.slot, self._lease, self._state = slot, lease, list(inputs)
-        for at in slot.arguments:
+    def __init__(self, instance: GraphInstance, lease: Lease, inputs: Sequence[Any]) -> None:
+        self.instance, self._lease, self._state = instance, lease, list(inputs)
+        for at in instance.arguments:
             self._state[at] = None
-        self._saved = [inputs[at] for at in slot.saved]
+        self._saved = [inputs[at] for at in instance.saved]
         self._versions = list(map(version_of, self._saved))
 
     def _overwritten(self) -> dict[int, int]:
         """The saved parameters and buffers that changed in place, with their versions before."""
         if (versions := list(map(version_of, self._saved))) == self._versions:
             return {}
-        rows = zip(self.slot.saved, versions, self._versions, strict=True)
+        rows = zip(self.instance.saved, versions, self._versions, strict=True)
         return {at: then for at, now, then in rows if now != then}
 
     def replay_backward(self, request: Request, grads: Grads) -> Grads | None:
         """None if this backward has no graph, or its graph would read the wrong values."""
         # FSDP, for one, gathers the parameters anew for backward, wherever there is room.
-        if list(map(Tensor.data_ptr, self._saved)) != self.slot.addresses:
+        if list(map(Tensor.data_ptr, self._saved)) != self.instance.addresses:
             return None
-        backward = self.slot.backward_for(request)
+        backward = self.instance.backward_for(request)
         if backward is None or not backward.reads.isdisjoint(self._overwritten()):
             return None
         try:
-            return self.slot.replay_backward(backward, grads)
+            return self.instance.replay_backward(backward, grads)
         finally:
-            self.slot.pool.fence()
+            self.instance.pool.fence()
 
     def differentiate(
         self,
@@ -54,17 +54,17 @@ class Claim:
     ) -> tuple[list[Tensor | None], Grads]:
         """Copies of the gradients for the user, and the gradients themselves."""
         # Autograd runs each node on the stream of its forward, which is the pool's.
-        with self.slot.pool.outside_capture(), self._reading_the_model():
+        with self.instance.pool.outside_capture(), self._reading_the_model():
             found = differentiate(outputs, leaves, grads, unasked, create_graph)
         with torch.no_grad():
             copies = [grad if grad is None else grad.clone() for grad in found]
-        self.slot.pool.fence()
+        self.instance.pool.fence()
         return copies, found
 
     @contextmanager
     def _reading_the_model(self) -> Iterator[None]:
-        """The slot's leaves own no memory, and the model's tensors may have moved since."""
-        overwritten, leaves = self._overwritten(), self.slot.stand_ins.state
+        """The instance's leaves own no memory, and the model's tensors may have moved since."""
+        overwritten, leaves = self._overwritten(), self.instance.stand_ins.state
         offsets = {at: leaf.storage_offset() for at, leaf in leaves.items()}
         current = {at: _laid_out_like(leaf, self._state[at]) for at, leaf in leaves.items()}
 
@@ -84,7 +84,7 @@ class Claim:
             offset = view.storage_offset() + shift // view.itemsize
             return base.as_strided(view.shape, view.stride(), offset)
 
-        with self.slot.saved_tensors.read_through(read), ExitStack() as undo:
+        with self.instance.saved_tensors.read_through(read), ExitStack() as undo:
             for at, leaf in leaves.items():  # second derivatives read some leaves directly
                 if leaf.data_ptr() != current[at].data_ptr():
                     undo.callback(setattr, leaf, "data", leaf.data)

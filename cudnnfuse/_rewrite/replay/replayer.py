@@ -27,14 +27,14 @@ from ..watching import watch
 from . import allocator, bridge, exclusion, pieces, pool
 from .growth import Disturbed
 from .inputs import has_cached_cast
+from .instance import GraphInstance
 from .pool import STEPS_TO_PAY_OFF, Lease, Pool
 from .sampling import Sample, sampled_call
-from .slot import Slot
 
 PATIENCE = 4  # calls that run as they are before a capture; they are its warm-up
 MAX_PATIENCE = 256
 MAX_STEADY_SHAPES = 3  # among the recent calls
-MAX_SLOTS = 4
+MAX_INSTANCES = 4
 MAX_TIMED_SHAPES = 64
 PAUSE = 500  # calls until a refusal for time or memory is thought over
 MIN_OPERATIONS = 8  # fewer launches cost less than the copies around a replay
@@ -88,8 +88,8 @@ class Key(NamedTuple):
 
 class Entry(NamedTuple):
     key: Key
-    slot: Slot
-    watches: object  # while these are kept, the weights' death releases the slot
+    instance: GraphInstance
+    watches: object  # while these are kept, the weights' death releases the instance
 
 
 class Replayer:
@@ -111,10 +111,10 @@ class Replayer:
         self._lock = threading.RLock()
 
     def release(self, keep: int = 0) -> None:
-        """A slot that a backward still awaits goes once that has run."""
+        """An instance that a backward still awaits goes once that has run."""
         with self._lock:
             while len(self._entries) > keep:
-                self._adjust_patience(self._entries.pop(0).slot.replays >= STEPS_TO_PAY_OFF)
+                self._adjust_patience(self._entries.pop(0).instance.replays >= STEPS_TO_PAY_OFF)
 
     def _adjust_patience(self, has_paid: bool) -> None:
         self._patience = PATIENCE if has_paid else 2 * self._patience
@@ -137,10 +137,10 @@ class Replayer:
             is_due = claim is None and self._is_due(key, call)
         if claim is None:
             return self._run_and_sample(key, call, inputs) if is_due else self._function(*inputs)
-        slot, lease = claim
-        if slot.stand_ins.would_go_stale(inputs) or bridge.would_show(slot, inputs):
+        instance, lease = claim
+        if instance.stand_ins.would_go_stale(inputs) or bridge.would_show(instance, inputs):
             return self._function(*inputs)
-        return bridge.run(slot, lease, inputs)
+        return bridge.run(instance, lease, inputs)
 
     def _is_plain(self, inputs: Sequence[Any]) -> bool:
         arguments = [inputs[at] for at in self._arguments]
@@ -164,20 +164,20 @@ class Replayer:
             (current_stream(self.device.index), modes, current_settings(), kernel_settings()),
         )
 
-    def _claim(self, key: Key) -> tuple[Slot, Lease] | None:
+    def _claim(self, key: Key) -> tuple[GraphInstance, Lease] | None:
         for at, entry in enumerate(self._entries):
-            if entry.key == key and (lease := entry.slot.claim()):
+            if entry.key == key and (lease := entry.instance.claim()):
                 self._entries.append(self._entries.pop(at))
-                return entry.slot, lease
-        if lost := [each.slot for each in self._entries if each.slot.reservation.is_lost]:
+                return entry.instance, lease
+        if lost := [each.instance for each in self._entries if each.instance.reservation.is_lost]:
             _log.debug("the allocator has taken back the memory of %d captures", len(lost))
-            self._entries = [each for each in self._entries if each.slot not in lost]
-            self._adjust_patience(any(slot.replays >= STEPS_TO_PAY_OFF for slot in lost))
+            self._entries = [each for each in self._entries if each.instance not in lost]
+            self._adjust_patience(any(instance.replays >= STEPS_TO_PAY_OFF for instance in lost))
         return None
 
     def _is_due(self, key: Key, call: int) -> bool:
         """True once the call has missed often enough, unless the shapes keep changing."""
-        if self._pause or sum(entry.key == key for entry in self._entries) >= MAX_SLOTS:
+        if self._pause or sum(entry.key == key for entry in self._entries) >= MAX_INSTANCES:
             return False
         recent = list(islice(reversed(self._recent), 3 * self._patience))
         is_steady = len({each for each, _ in recent[: 2 * self._patience]}) <= MAX_STEADY_SHAPES
@@ -212,7 +212,7 @@ class Replayer:
 
     def _capture_if_due(
         self, key: Key, call: int, inputs: Sequence[Any]
-    ) -> tuple[Slot, Lease] | None:
+    ) -> tuple[GraphInstance, Lease] | None:
         self._pause = max(self._pause - 1, 0)
         if call not in self._samples or not self._is_due(key, call):
             return None
@@ -232,23 +232,25 @@ class Replayer:
         return self._claim(key)
 
     def _release_for_another(self) -> None:
-        """A slot that ran once and not lately was captured for addresses that keep changing."""
+        """An instance that ran once and not lately was captured for addresses that keep changing."""
         lately = {call for call, _ in islice(reversed(self._recent), self._patience)}
 
         def is_in_use(entry: Entry) -> bool:
-            return entry.slot.replays > 1 or hash((entry.key, threading.get_ident())) in lately
+            return entry.instance.replays > 1 or hash((entry.key, threading.get_ident())) in lately
 
         self._entries.sort(key=is_in_use)
-        self.release(keep=min(MAX_SLOTS - 1, sum(map(is_in_use, self._entries))))
+        self.release(keep=min(MAX_INSTANCES - 1, sum(map(is_in_use, self._entries))))
 
     def _capture(self, key: Key, inputs: Sequence[Any], sample: Sample) -> None:
         needs = sample.saved_large_bytes, sample.backward
-        slot = Slot(self._function, inputs, self._arguments, Pool.current(self.device), *needs)
+        instance = GraphInstance(
+            self._function, inputs, self._arguments, Pool.current(self.device), *needs
+        )
         # However a model leaves the GPU, the storages of its weights die.
         state = [inputs[at] for at in self._state]
         weights = [x for x in state if isinstance(x, nn.Parameter)] or state
         watches = [watch(weight.untyped_storage(), self.release) for weight in weights]
-        self._entries.append(Entry(key, slot, watches))
+        self._entries.append(Entry(key, instance, watches))
 
     def _attempt(self, capture: Callable[[], None]) -> bool:
         try:
@@ -263,7 +265,7 @@ class Replayer:
             self.release()
             return False
         except BaseException:
-            self.release()  # an interrupted slot may hold graphs whose memory no one reserved
+            self.release()  # an interrupted instance may hold graphs whose memory no one reserved
             raise
         return True
 

@@ -12,7 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d, SqueezeExcitation
 
 import cudnnfuse
 from cudnnfuse._ops.matrix import rules
-from cudnnfuse._rewrite.replay import slot
+from cudnnfuse._rewrite.replay import instance
 
 from ..twins import CHANNELS, sample
 from .loops import STEPS, always, batch, compare_loop, gradients, loss_of, network
@@ -112,8 +112,8 @@ def test_a_graph_computes_only_what_was_asked_for(device, launches, monkeypatch)
     def step(net, index):
         return torch.autograd.grad(loss_of(net(batch(net))), list(net.head.parameters()))
 
-    computed, differentiate = [], slot.differentiate
-    monkeypatch.setattr(slot, "differentiate", counting)
+    computed, differentiate = [], instance.differentiate
+    monkeypatch.setattr(instance, "differentiate", counting)
     assert compare_loop(network(device), step, launches)[-1] == 2
     assert computed and set(computed) == {2}
 

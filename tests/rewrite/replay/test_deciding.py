@@ -93,7 +93,9 @@ def test_the_number_of_graphs_is_bounded(device, launches):
             launches.clear()
             loss_of(net(batch(net, size))).backward()
         assert len(launches) == 2
-    assert live_graphs() - before <= 2 * (replayer.MAX_SLOTS + 1)  # the first was a static graph
+    assert live_graphs() - before <= 2 * (
+        replayer.MAX_INSTANCES + 1
+    )  # the first was a static graph
 
 
 def test_captures_that_never_pay_come_to_an_end(device, launches, monkeypatch):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
-from cudnnfuse._rewrite.replay import replayer, slot
+from cudnnfuse._rewrite.replay import instance, replayer
 from cudnnfuse._rewrite.replay.growth import Growth
 
 from ..twins import CHANNELS
@@ -87,13 +87,13 @@ def test_seeds_are_not_filled_under_deterministic_algorithms(device, launches, m
 
 @pytest.mark.gpu
 def test_gradients_that_outlive_their_backward_spoil_no_capture(launches, monkeypatch):
-    kept, differentiate = [], slot.differentiate
+    kept, differentiate = [], instance.differentiate
 
     def keeping(*arguments):
         kept.append(differentiate(*arguments))
         return kept[-1]
 
-    monkeypatch.setattr(slot, "differentiate", keeping)
+    monkeypatch.setattr(instance, "differentiate", keeping)
     assert compare_loop(network("cuda"), plain_step, launches) == [0] * 4 + [2] * 6
     assert kept
 

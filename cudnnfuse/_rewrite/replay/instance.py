@@ -34,7 +34,7 @@ class Backward(NamedTuple):
     reads: frozenset[int]  # the parameters and buffers that it needs, by position
 
 
-class Slot:
+class GraphInstance:
     def __init__(
         self,
         function: Callable[..., Any],
@@ -130,7 +130,7 @@ class Slot:
         self._ends = [edges.get(id(leaf), leaf) for leaf in self.leaves]
 
     def claim(self) -> Lease | None:
-        """While the lease lives, the slot holds what its forward saved."""
+        """While the lease lives, the instance holds what its forward saved."""
         if self._lease() is not None or not (lease := self.pool.lease(self.reservation)):
             return None
         self._lease = weakref.ref(lease)
