@@ -214,13 +214,13 @@ def _eager(
 ) -> Callable[..., Any]:
     module = modules[0]
     if replayers:
-        replay.mark_pieces(module.graph)
+        replay.mark_segments(module.graph)
     for each in modules:
         _run_passes(each, options, bool(replayers))
     switches_modes = any(map(modes.switches_modes, modules))
     if replayers:
-        module = replay.in_pieces(
-            module, lambda piece: replayers.wrap(_forward(piece), piece.graph)
+        module = replay.in_segments(
+            module, lambda segment: replayers.wrap(_forward(segment), segment.graph)
         )
     return modes.restoring_on_error(_forward(module)) if switches_modes else _forward(module)
 
@@ -243,7 +243,7 @@ def _run_passes(module: GraphModule, options: Options, may_be_replayed: bool) ->
     if takes_convolutions:
         biases.fold_biases(graph)
     if options.group_casts and may_be_replayed:
-        casts.group_casts(graph, replay.ends_piece)
+        casts.group_casts(graph, replay.ends_segment)
     blocks.fuse_blocks(graph)
     if takes_convolutions:
         stems.take_stems(graph)

@@ -80,7 +80,7 @@ def is_under_static_ddp() -> bool:
     return ddp is not None and bool(ddp.static_graph)
 
 
-def in_pieces_for_ddp(backend: Callable[..., Any]) -> Callable[..., Any] | None:
+def split_for_ddp(backend: Callable[..., Any]) -> Callable[..., Any] | None:
     """A compiled backward overlaps with DDP's collectives only if it is cut at their buckets."""
     ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
     if ddp is None or not torch._dynamo.config.optimize_ddp:

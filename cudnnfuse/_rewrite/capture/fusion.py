@@ -125,7 +125,7 @@ class Fusion:
 
     def finish(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         finish = partial(backend.finish, options=self.options, replayers=None)
-        if self.options.inductor and (split := dynamo.in_pieces_for_ddp(finish)):
+        if self.options.inductor and (split := dynamo.split_for_ddp(finish)):
             return split(module, inputs)  # type: ignore[no-any-return]
         return finish(module, inputs, replayers=self.replayers)
 

@@ -10,7 +10,7 @@ from ..._api import blocks
 from ..._ops import IDENTITY, Activation
 from ..dynamo import example, set_example, stands_for_plain_tensor
 from ..match import block_spellings, calls, effects, scales, spellings
-from ..replay.pieces import hand_over_end
+from ..replay.segments import hand_over_end
 from . import spans
 
 

@@ -19,7 +19,7 @@ from ..._planning.problem import VECTOR_BYTES
 from ..dynamo import checkpoint_context_fn, example, set_example
 from ..match import effects, readers, spellings
 from ..match.calls import Call
-from ..replay import pieces
+from ..replay import segments
 from . import leftover_convolutions, levels, pools, sums
 from .concatenations import Concatenation, is_image
 
@@ -78,11 +78,11 @@ def join(graph: Graph, lowered: dict[Node, Call]) -> None:
 
 
 def _stretches(graph: Graph) -> Iterator[tuple[Node, int]]:
-    """Neither work nor a room may pass a change of mode, or the end of a replayed piece."""
+    """Nodes and concat buffers must not move across a mode switch or a graph segment's end."""
     number = 0
     for node in graph.nodes:
         yield node, number
-        number += pieces.ends_piece(node) or effects.may_switch_mode(node)
+        number += segments.ends_segment(node) or effects.may_switch_mode(node)
 
 
 def _value_of(call: Node) -> Tensor:
@@ -211,9 +211,9 @@ def _rewire(
         replaced.append(pooling := results[0].uses[0].reader)
         set_example(items[0], example(pooling))
         pooling.replace_all_uses_with(items[0])
-    pieces.hand_over_end(node, items[-1])
+    segments.hand_over_end(node, items[-1])
     for step in reversed(replaced):
-        pieces.hand_over_end(step, step.prev)
+        segments.hand_over_end(step, step.prev)
         graph.erase_node(step)
     spans = tuple(span for span, _ in (results if is_parted else results[1:]))
     outlets = Outlets(() if pool else spans, first_channel, is_parted)

@@ -11,7 +11,7 @@ from ..._autograd import cast_together
 from ..dynamo import example, set_example
 from ..match import calls, delays, effects
 from ..match.calls import Call
-from ..replay.pieces import ends_piece
+from ..replay.segments import ends_segment
 
 
 def lone_norm(node: Node) -> Call | None:
@@ -32,11 +32,11 @@ def origin(node: Node) -> Node:
 
 def is_quiet(start: Node, end: Node, tensors: Sequence[Node]) -> bool:
     """True if private values may be carried from one node to the other, and the tensors read at
-    either: nothing between changes them or a mode, or ends a replayed piece."""
+    either: nothing between changes them or a mode, or ends a graph segment."""
     # The storages are found only on demand, because a dense layer asks about all of its features.
     node, storages = start, cache(lambda: effects.storages(tensors))
     while node is not end:
-        if ends_piece(node) or (node is not start and _disturbs(node, storages)):
+        if ends_segment(node) or (node is not start and _disturbs(node, storages)):
             return False
         node = node.next
     return True
@@ -60,7 +60,7 @@ def call_before(
 
 
 def replace(old: Node, new: Node) -> None:
-    """The new node takes over the uses, the example, the observers and any end of a piece."""
+    """The new node takes over the uses, the example, the observers and any end of a segment."""
     new.meta = old.meta
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)

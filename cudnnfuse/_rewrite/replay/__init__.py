@@ -3,17 +3,17 @@
 from .cuts import eager_nodes
 from .draws import outside_graphs
 from .obstacles import obstacle
-from .pieces import ends_piece, has_draws, in_pieces, mark_pieces
 from .replayer import Replayers, is_allowed
+from .segments import ends_segment, has_draws, in_segments, mark_segments
 
 __all__ = [
     "Replayers",
     "eager_nodes",
-    "ends_piece",
+    "ends_segment",
     "has_draws",
-    "in_pieces",
+    "in_segments",
     "is_allowed",
-    "mark_pieces",
+    "mark_segments",
     "obstacle",
     "outside_graphs",
 ]

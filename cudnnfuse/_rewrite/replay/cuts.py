@@ -38,7 +38,7 @@ def eager_nodes(graph: Graph) -> list[Node]:
 
 
 def with_mode_switches(graph: Graph, eager: Collection[Node]) -> set[Node]:
-    """A piece must end in the mode that it began in, so a graph that is cut is cut at switches."""
+    """A segment must end in the mode that it began in, so a graph that is cut is cut at switches."""
     return {*eager, *filter(dynamo.switches_mode, graph.nodes)} if eager else set()
 
 
@@ -53,20 +53,20 @@ def _uncapturable(graph: Graph) -> Iterator[Node]:
 
 
 def _writers_to_copies(graph: Graph, eager: set[Node], ends: set[Node]) -> Iterator[Node]:
-    """A piece gets copies of all its inputs but the model's own tensors. A write would be lost."""
-    piece: set[Node] = set()
+    """A segment gets copies of all its inputs but the model's own tensors. A write would be lost."""
+    segment: set[Node] = set()
     copied: effects.Storages = set()
     for node in graph.nodes:
         if node.op.startswith("call_") and node not in eager:
-            outside = [each for each in node.all_input_nodes if each not in piece]
+            outside = [each for each in node.all_input_nodes if each not in segment]
             copied |= effects.storages(each for each in outside if not _is_state(each))
             if effects.overlap(effects.storages(effects.written_operands(node)), copied):
                 yield node
-                piece, copied = set(), set()
+                segment, copied = set(), set()
             else:
-                piece.add(node)
+                segment.add(node)
         if node in eager or node in ends:
-            piece, copied = set(), set()
+            segment, copied = set(), set()
 
 
 def _is_state(node: Node) -> bool:
@@ -74,7 +74,7 @@ def _is_state(node: Node) -> bool:
 
 
 def ends_at_results(graph: Graph) -> list[Node]:
-    """Cut wherever a result of the present piece is about to feed a gradient back."""
+    """Cut wherever a result of the present segment is about to feed a gradient back."""
     results, made, ends = _visible_tensors(graph), set[Node](), []
     for node in graph.nodes:
         if node.op.startswith("call_") and _needs_gradient(node):

@@ -24,7 +24,7 @@ class Disturbed(Exception):
 
 
 class Unsuitable(Exception):
-    """The piece cannot be replayed without a visible difference."""
+    """The segment cannot be replayed without a visible difference."""
 
 
 class Growth:

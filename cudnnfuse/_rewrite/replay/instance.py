@@ -1,4 +1,4 @@
-"""A piece captured for one set of shapes and addresses: its tensors, and its graphs.
+"""A segment captured for one set of shapes and addresses: its tensors, and its graphs.
 
 The autograd graph that the capture recorded is kept, and with it all that forward saves. So any
 derivative can be taken through it, and the usual ones are captured.

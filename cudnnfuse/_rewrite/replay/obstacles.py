@@ -5,7 +5,7 @@ from torch.fx import Graph, Node
 from ..._autograd import has_other_ranks
 from .. import dynamo
 from ..match import calls, effects, spellings
-from . import allocator, cuts, operators, pieces
+from . import allocator, cuts, operators, segments
 
 
 def obstacle(graph: Graph) -> str:
@@ -14,7 +14,7 @@ def obstacle(graph: Graph) -> str:
     nodes = [node for node in graph.nodes if node not in on_host]
     if reason := next(filter(None, map(_obstacle_in, nodes)), None):
         return reason
-    if len(cuts.ends_at_results(graph)) >= pieces.MAX_PIECES:
+    if len(cuts.ends_at_results(graph)) >= segments.MAX_SEGMENTS:
         return "too many of its results feed its other results"
     devices = {
         tensor.device for node in nodes for tensor in effects.tensors_in(dynamo.example(node))

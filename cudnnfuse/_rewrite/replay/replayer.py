@@ -1,4 +1,4 @@
-"""Decides, call by call, whether a piece runs as it is, is captured, or is replayed."""
+"""Decides, call by call, whether a segment runs as it is, is captured, or is replayed."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ from ..._torch_private import (
 from .. import dynamo
 from ..match import effects
 from ..watching import watch
-from . import allocator, bridge, exclusion, pieces, pool
+from . import allocator, bridge, exclusion, pool, segments
 from .growth import Disturbed
 from .inputs import has_cached_cast
 from .instance import GraphInstance
@@ -101,7 +101,7 @@ class Replayer:
         self._arguments = [at for at, node in inputs if dynamo.is_call_input(node)]
         self._numbers = [at for at, node in inputs if not isinstance(dynamo.example(node), Tensor)]
         self._state = sorted({at for at, _ in inputs} - {*self._arguments, *self._numbers})
-        self._has_draws = pieces.has_draws(graph)
+        self._has_draws = segments.has_draws(graph)
         self._entries: list[Entry] = []  # least recently used first
         self._recent: deque[tuple[int, bool]] = deque(maxlen=3 * MAX_PATIENCE)  # call, was a miss
         self._samples: dict[int, Sample] = {}

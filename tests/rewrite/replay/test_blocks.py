@@ -32,7 +32,7 @@ def test_a_gate_with_a_drop_path_and_two_readers(device, launches):
     assert fused_patterns(plans, "backward") == {"bn+mean": 1, "bn+gate+add+silu": 1}
 
 
-def test_a_block_starts_anew_in_each_piece(device, launches):
+def test_a_block_starts_anew_in_each_segment(device, launches):
     def returns_a_feature(n, x):
         features = [x]
         for at in range(4):

@@ -34,7 +34,7 @@ def test_a_network_of_joins_is_replayed(device, launches, body, expected):
     assert patterns(plans) == expected and all(plan.replayed for plan in plans)
 
 
-def test_no_room_crosses_from_one_piece_to_the_next(device, launches):
+def test_no_room_crosses_from_one_segment_to_the_next(device, launches):
     def body(n, x):
         early, result = n.a(x), n.conv(x)
         return result, torch.cat([early, n.b(result.sin())], 1)

@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 import cudnnfuse
-from cudnnfuse._rewrite.replay import graphs, pieces
+from cudnnfuse._rewrite.replay import graphs, segments
 
 from ..twins import CHANNELS, assert_same_state
 from . import emulator
@@ -58,7 +58,7 @@ def check_ddp(rank, device, events):
                 assert not (accumulates and "all-reduce" in events)
         assert_same_state(net, stock)
         descend(net), descend(stock)
-    assert events.count("graph") == pieces.PIECES_ACROSS_RANKS
+    assert events.count("graph") == segments.SEGMENTS_ACROSS_RANKS
     assert "graph" in events[events.index("all-reduce") :]
 
 

@@ -10,7 +10,7 @@ from ...._ops import IDENTITY, Norm
 from ...._ops.unit.passes import Operands, Unit
 from ...._ops.unit.problem import Branch
 from ...match import calls, spellings
-from ...replay import pieces
+from ...replay import segments
 from .. import spans
 from ..casts import grouped_cast
 from .finding import Convolution, Found, names_of, value_of
@@ -103,7 +103,7 @@ class Builder:
             self._follow(shares.follower.node, items[-1])
         built.meta = node.meta
         for each in dict.fromkeys((*names, node)):
-            pieces.hand_over_end(each, items[-1])
+            segments.hand_over_end(each, items[-1])
             node.graph.erase_node(each)
 
     def _follow(self, convolution: Node, tap: Node) -> None:

@@ -12,7 +12,7 @@ from ...._ops.matrix import rules
 from ...dynamo import example
 from ...match import calls, effects, spellings
 from ...match.calls import Call
-from ...replay import pieces
+from ...replay import segments
 from .. import spans
 from .finding import Found, convolution_before, is_image
 
@@ -24,7 +24,7 @@ def adopt_laterals(graph: Graph) -> dict[Node, Found]:
         addends = spellings.addends(node) if spellings.overwritten(node) is None else None
         for lateral, enlarged in (addends, addends[::-1]) if addends else ():
             if unit := _find(node, lateral, enlarged):
-                pieces.hand_over_end(enlarged, enlarged.prev)
+                segments.hand_over_end(enlarged, enlarged.prev)
                 found[calls.replace(node, unit.call, [], [enlarged])] = unit
                 break
     return found

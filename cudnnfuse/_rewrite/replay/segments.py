@@ -1,8 +1,8 @@
-"""Cuts a graph into pieces that are replayed one by one, each as an autograd node of its own.
+"""Cuts a graph into segments that are replayed one by one, each as an autograd node of its own.
 
 One node hands over all its gradients at once. That would hide from a result the gradient that
 reaches it through another, and keep DDP's all-reduce waiting for the end of backward. A graph is
-also cut at each operator that a CUDA graph may not hold, which then runs eagerly between pieces.
+also cut at each operator that a CUDA graph may not hold, which then runs eagerly between segments.
 """
 
 import operator
@@ -17,16 +17,16 @@ from ..dynamo import example
 from ..match import calls, effects
 from . import cuts, draws, operators
 
-MAX_PIECES = 8
-PIECES_ACROSS_RANKS = 4
+MAX_SEGMENTS = 8
+SEGMENTS_ACROSS_RANKS = 4
 
-_ENDS_PIECE = "cudnnfuse_ends_piece"
+_ENDS_SEGMENT = "cudnnfuse_ends_segment"
 _IS_EAGER = "cudnnfuse_is_eager"
 _DRAWS = "cudnnfuse_draws"
 
 
-def ends_piece(node: Node) -> bool:
-    return _ENDS_PIECE in node.meta
+def ends_segment(node: Node) -> bool:
+    return _ENDS_SEGMENT in node.meta
 
 
 def has_draws(graph: Graph) -> bool:
@@ -34,19 +34,19 @@ def has_draws(graph: Graph) -> bool:
 
 
 def hand_over_end(node: Node, heir: Node) -> None:
-    """If a piece ends with the node, let it end with the heir."""
-    if node.meta.pop(_ENDS_PIECE, False):
-        heir.meta[_ENDS_PIECE] = True
+    """If a segment ends with the node, let it end with the heir."""
+    if node.meta.pop(_ENDS_SEGMENT, False):
+        heir.meta[_ENDS_SEGMENT] = True
 
 
-def mark_pieces(graph: Graph) -> None:
+def mark_segments(graph: Graph) -> None:
     for node in cuts.with_mode_switches(graph, cuts.eager_nodes(graph)):
-        node.meta[_ENDS_PIECE] = node.meta[_IS_EAGER] = True
+        node.meta[_ENDS_SEGMENT] = node.meta[_IS_EAGER] = True
     for node in (
         *cuts.ends_at_results(graph),
         *(_ends_for_overlap(graph) if has_other_ranks() else ()),
     ):
-        node.meta[_ENDS_PIECE] = True
+        node.meta[_ENDS_SEGMENT] = True
 
 
 def _ends_for_overlap(graph: Graph) -> Iterator[Node]:
@@ -56,7 +56,7 @@ def _ends_for_overlap(graph: Graph) -> Iterator[Node]:
         value = example(node)
         return value.nbytes if isinstance(value, nn.Parameter) and value.requires_grad else 0
 
-    share = sum(map(parameter_bytes, graph.find_nodes(op="placeholder"))) / PIECES_ACROSS_RANKS
+    share = sum(map(parameter_bytes, graph.find_nodes(op="placeholder"))) / SEGMENTS_ACROSS_RANKS
     unread = {node: len(node.users) for node in graph.nodes}
     alive: set[Node] = set()
     passed, count = 0, 1
@@ -68,7 +68,7 @@ def _ends_for_overlap(graph: Graph) -> Iterator[Node]:
                 passed += parameter_bytes(operand)
         if node.users and effects.yields_tensors(node):
             alive.add(node)
-        is_due = share and count < PIECES_ACROSS_RANKS and passed >= count * share
+        is_due = share and count < SEGMENTS_ACROSS_RANKS and passed >= count * share
         if is_due and _is_fused_result(node) and _can_cross(alive) and node.next.op != "output":
             count = max(count + 1, int(passed / share) + 1)
             yield node
@@ -91,8 +91,8 @@ def _can_cross(nodes: set[Node]) -> bool:
     )
 
 
-def in_pieces(module: GraphModule, wrap: Callable[[GraphModule], Any]) -> GraphModule:
-    """A graph that runs the host's arithmetic and the eager nodes, and calls `wrap(piece)`."""
+def in_segments(module: GraphModule, wrap: Callable[[GraphModule], Any]) -> GraphModule:
+    """A graph that runs the host's arithmetic and the eager nodes, and calls `wrap(segment)`."""
     outer, on_host = Graph(), cuts.host_numbers(module.graph)
     values: dict[Node, Node] = {}
     body: list[Node] = []
@@ -106,8 +106,8 @@ def in_pieces(module: GraphModule, wrap: Callable[[GraphModule], Any]) -> GraphM
         if nodes[0] in eager:
             values[nodes[0]] = outer.node_copy(nodes[0], values.__getitem__)
             continue
-        piece, inputs, outputs = _extracted(module, nodes)
-        call = outer.call_function(_named(wrap(piece)), tuple(values[node] for node in inputs))
+        segment, inputs, outputs = _extracted(module, nodes)
+        call = outer.call_function(_named(wrap(segment)), tuple(values[node] for node in inputs))
         for index, node in enumerate(outputs):
             values[node] = outer.call_function(operator.getitem, (call, index))
     outer.node_copy(module.graph.output_node(), values.__getitem__)
@@ -117,7 +117,7 @@ def in_pieces(module: GraphModule, wrap: Callable[[GraphModule], Any]) -> GraphM
 def _with_adjacent_aliases(body: list[Node]) -> set[Node]:
     """The eager nodes, with the views just before them and the views and writes just after.
 
-    A piece that returned a view or wrote to an argument could not be replayed at all.
+    A segment that returned a view or wrote to an argument could not be replayed at all.
     """
 
     def aliases(node: Node, operands: Iterable[Node]) -> bool:
@@ -136,16 +136,16 @@ def _with_adjacent_aliases(body: list[Node]) -> set[Node]:
 
 
 def _is_fused_output(node: Node) -> bool:
-    """It must stay with its call, since a piece cannot return a tuple."""
+    """It must stay with its call, since a segment cannot return a tuple."""
     is_item = node.target is operator.getitem and type(node.args[1]) is int
     return is_item and not operators.is_torch_call(node.all_input_nodes[0])
 
 
 def _runs(body: list[Node], eager: set[Node]) -> Iterator[list[Node]]:
-    """The pieces in order, with each eager node alone in between."""
+    """The segments in order, with each eager node alone in between."""
     run: list[Node] = []
     for node in body:
-        if run and (node in eager or run[-1] in eager or ends_piece(run[-1])):
+        if run and (node in eager or run[-1] in eager or ends_segment(run[-1])):
             yield run
             run = []
         run.append(node)
@@ -176,7 +176,7 @@ def _extracted(
 
 
 def _named(call: Callable[..., Any]) -> Callable[..., Sequence[Any]]:
-    def piece(*inputs: Any) -> Any:  # generated code can call only what has a name
+    def segment(*inputs: Any) -> Any:  # generated code can call only what has a name
         return call(*inputs)
 
-    return piece
+    return segment
