@@ -67,7 +67,7 @@ def would_show(instance: GraphInstance, inputs: Sequence[Any]) -> bool:
 
 
 def _is_observed(tensor: Tensor, harmless: set[Any]) -> bool:
-    """An earlier segment passes "no gradient" on in turn. Other nodes would free what they saved."""
+    """An earlier segment passes "no gradient" on. Any other node would free what it saved."""
     node = tensor.grad_fn
     if has_gradient_hooks(tensor):
         return True

@@ -38,7 +38,7 @@ def eager_nodes(graph: Graph) -> list[Node]:
 
 
 def with_mode_switches(graph: Graph, eager: Collection[Node]) -> set[Node]:
-    """A segment must end in the mode that it began in, so a graph that is cut is cut at switches."""
+    """A segment must end in the mode that it began in, so any cut makes each switch a cut too."""
     return {*eager, *filter(dynamo.switches_mode, graph.nodes)} if eager else set()
 
 
@@ -53,7 +53,7 @@ def _uncapturable(graph: Graph) -> Iterator[Node]:
 
 
 def _writers_to_copies(graph: Graph, eager: set[Node], ends: set[Node]) -> Iterator[Node]:
-    """A segment gets copies of all its inputs but the model's own tensors. A write would be lost."""
+    """A segment gets copies of all inputs but the model's own tensors, so a write would be lost."""
     segment: set[Node] = set()
     copied: effects.Storages = set()
     for node in graph.nodes:

@@ -232,7 +232,7 @@ class Replayer:
         return self._claim(key)
 
     def _release_for_another(self) -> None:
-        """An instance that ran once and not lately was captured for addresses that keep changing."""
+        """An instance that ran once, and not lately, was captured for addresses that change."""
         lately = {call for call, _ in islice(reversed(self._recent), self._patience)}
 
         def is_in_use(entry: Entry) -> bool:
