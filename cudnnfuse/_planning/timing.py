@@ -1,6 +1,5 @@
 """Times a plan as replays of a CUDA graph, over enough inputs that none is still in L2."""
 
-import gc
 from functools import cache, cached_property
 from itertools import pairwise
 from statistics import median
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import Plan
+from .._runtime.cuda.graphs import without_garbage_collection
 from .._torch_private import tree_leaves
 from .backends import sample_operands
 from .problem import Problem
@@ -41,20 +41,16 @@ class Timer:
         return [first, *(sample_operands(self._problem) for _ in others)]
 
     def microseconds(self, plan: Plan[Any]) -> float:
-        calls, was_collecting = self._calls, gc.isenabled()
+        calls = self._calls
         with torch.cuda.device(self._problem.device):
             graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._problem.device)
             torch.cuda.synchronize()
             with torch.cuda.stream(stream):  # a plan may set things up for a new stream
                 plan.run(*calls[0])
-            gc.disable()  # destroying an old graph would invalidate the capture
-            try:
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                    # Held until the end, so that every call writes to cold memory too.
-                    results = [plan.run(*operands) for operands in calls]
-            finally:
-                if was_collecting:
-                    gc.enable()
+            capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+            with without_garbage_collection(), capture:
+                # Held until the end, so that every call writes to cold memory too.
+                results = [plan.run(*operands) for operands in calls]
             marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
             for mark in marks:  # the replay before the first mark is not timed
                 graph.replay()

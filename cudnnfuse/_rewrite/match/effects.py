@@ -105,7 +105,7 @@ def is_barrier(node: Node) -> bool:
 
 def may_switch_mode(node: Node) -> bool:
     """For a graph that passes have worked on: their own calls switch nothing."""
-    is_own = (getattr(node.target, "__module__", None) or "").startswith("cudnnfuse.")
+    is_own = spellings.is_own_function(node)
     is_harmless = is_own or node.target is operator.getitem or is_usage_log(node)
     return is_run_for_its_effect(node) and not is_harmless
 

@@ -137,11 +137,21 @@ def may_return_operand(node: Node) -> bool:
     )
 
 
+def is_dropout_off(dropout: Node) -> bool:
+    """True if the dropout is known to return its operand unchanged."""
+    given = _arguments(dropout, ("input", "p", "training"))
+    return bool(given.get("training", given.get("train")) is False or given.get("p") == 0)
+
+
 def drops_in_place(node: Node) -> bool:
     """True for a dropout that may write into its operand."""
     given = _arguments(node, ("input", "p", "training", "inplace"))
-    is_idle = given.get("training") is False or given.get("p") == 0
-    return _target(node) in _DROPOUTS and bool(given.get("inplace")) and not is_idle
+    return _target(node) in _DROPOUTS and bool(given.get("inplace")) and not is_dropout_off(node)
+
+
+def is_own_function(node: Node) -> bool:
+    """True for a call of one of cudnnfuse's functions, which only a pass puts into a graph."""
+    return (getattr(node.target, "__module__", None) or "").startswith("cudnnfuse.")
 
 
 def updated_state(node: Node) -> list[Node]:

@@ -55,9 +55,7 @@ def would_show(instance: GraphInstance, inputs: Sequence[Any]) -> bool:
 
     Stock would not reach those, so nothing may be there to notice.
     """
-    if instance.has_node_per_output:
-        return False
-    if not instance.uneven:
+    if instance.has_node_per_output or not instance.uneven:
         return False
     reached_anyway = {inputs[at].grad_fn for at in instance.even} - {None}
     others = (inputs[at] for at in instance.uneven)

@@ -57,7 +57,8 @@ class _Deferral(dynamo.DispatchMode):
 def _can_draw_ahead(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
     operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     is_fill = op.overloadpacket.__name__ in ("bernoulli_", "normal_", "uniform_")
-    return len(operands) == is_fill and result.is_contiguous() and result.nbytes <= MAX_AHEAD_BYTES
+    reads_no_data = len(operands) == (1 if is_fill else 0)  # a fill's one operand is its target
+    return reads_no_data and result.is_contiguous() and result.nbytes <= MAX_AHEAD_BYTES
 
 
 def _step(op: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Callable[[], None]:

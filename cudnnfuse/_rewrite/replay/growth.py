@@ -1,6 +1,5 @@
 """Adds the memory that captures use to a pool, and checks that nothing else can claim it."""
 
-import gc
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._runtime.cuda.graphs import without_garbage_collection
 from ..._torch_private import allocate_bytes, allocating_from, disown, free_bytes, is_plain_tensor
 from . import allocator, exclusion
 from .pool import Pool, Reservation, has_room, lease_all
@@ -75,7 +75,7 @@ def growing(reservation: Reservation, expected_bytes: int = 0) -> Iterator[Growt
         pool.stream.wait_stream(pool.users_stream)
         stack.callback(pool.users_stream.wait_stream, pool.stream)
         stack.enter_context(torch.cuda.stream(pool.stream))
-        stack.enter_context(_without_collection())
+        stack.enter_context(without_garbage_collection())
         _create_cublas_workspaces(pool)
         growth = Growth(pool)
         _check_allocator(growth)
@@ -121,15 +121,3 @@ def _create_cublas_workspaces(pool: Pool) -> None:
             result = leaf.neg()
             result.register_hook(multiply)  # which runs on autograd's thread
             torch.autograd.grad(result, leaf)
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """The finalisers that a collection runs may make calls that invalidate a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

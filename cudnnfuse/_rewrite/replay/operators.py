@@ -30,7 +30,7 @@ DRAWS = _names(
 """These take random numbers from the generator. See `draws.py`."""
 
 READ_STORAGE = _names("as_strided data_ptr resize resize_as set storage_offset")
-"""These can tell a tensor from its copy."""
+"""These read the storage behind a tensor, which differs for its copy."""
 
 # ATen marks most pointwise operators and views as such. These are the rest.
 _LISTED = _names(
@@ -81,8 +81,7 @@ def name_of(node: Node) -> str:
 
 def is_torch_call(node: Node) -> bool:
     """False for the calls that the rewrite puts into a graph."""
-    module = getattr(node.target, "__module__", None) or ""
-    return not (calls.is_call(node) or module.startswith("cudnnfuse."))
+    return not (calls.is_call(node) or spellings.is_own_function(node))
 
 
 def is_capturable(node: Node) -> bool:
@@ -108,14 +107,10 @@ def is_capturable(node: Node) -> bool:
 
 
 def draws(node: Node) -> bool:
-    """False for a dropout that is known to be off, which returns its operand."""
+    """True if the node takes random numbers from the generator."""
     if node.op not in ("call_function", "call_method") or name_of(node) not in DRAWS:
         return False
-    if "dropout" not in name_of(node):
-        return True
-    given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
-    is_off = given.get("training", given.get("train")) is False or given.get("p") == 0
-    return not is_off
+    return not ("dropout" in name_of(node) and spellings.is_dropout_off(node))
 
 
 @cache
@@ -128,7 +123,7 @@ def _is_pointwise_or_view(name: str) -> bool:
 
 
 def _is_plain_index(index: object) -> bool:
-    """A list is copied from the host. A mask or a scalar tensor is read by it."""
+    """A list index is copied from the host, and a mask or a scalar tensor is read back to it."""
     parts = list(map(dynamo.example, index if isinstance(index, tuple) else (index,)))
     return not any(
         isinstance(part, list | tuple)
@@ -138,7 +133,7 @@ def _is_plain_index(index: object) -> bool:
 
 
 def _waits_for_the_gpu(node: Node) -> bool:
-    """Some listed operators do so for certain arguments."""
+    """Some of the listed operators synchronise, but only for certain arguments."""
     name = name_of(node)
     if name == "masked_fill":
         return isinstance(dynamo.example(_argument(node, 2, "value")), Tensor)
@@ -154,5 +149,5 @@ def _argument(node: Node, position: int, name: str) -> object:
 
 
 def _attention_draws(node: Node, position: int) -> bool:
-    """Its kernels read the generator themselves, forward and backward."""
+    """With dropout, the attention kernels read the generator state, forward and backward."""
     return _argument(node, position, "dropout_p") not in (None, 0)

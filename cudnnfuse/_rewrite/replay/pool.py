@@ -207,9 +207,8 @@ class Pool:
             reservation.small += small
             self._reservations.add(reservation)
             self._has_expandable_segments |= any(block.is_expandable for block in free)
-            self._holds_between_steps = self._early_losses >= EARLY_LOSSES_BEFORE_HOLDING
-            if not memory.may_hold_between_steps(self.device, graph_bytes(self.device)):
-                self._holds_between_steps = False
+            fits = memory.may_hold_between_steps(self.device, graph_bytes(self.device))
+            self._holds_between_steps = fits and self._early_losses >= EARLY_LOSSES_BEFORE_HOLDING
         return True
 
     @property

@@ -5,7 +5,10 @@ capture mode for every thread. And it allocates from a private pool, which torch
 free when it runs out of memory.
 """
 
+import gc
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,6 +32,18 @@ class Executable:
         """Launch it on torch's current stream."""
         with self._gpu.current():
             checked(driver().cuGraphLaunch(self._handle, current_stream(self._gpu.index)))
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """A finaliser that runs during a capture, such as an old graph's, may invalidate it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def begin_capture(stream: torch.cuda.Stream) -> None:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from cudnnfuse._rewrite.replay import graphs
+from cudnnfuse._runtime import side_stream
 
 from . import emulator
 
@@ -26,3 +27,16 @@ def launches(monkeypatch):
     seen, replay = [], graphs.Graph.replay
     monkeypatch.setattr(graphs.Graph, "replay", lambda self: (seen.append(id(self)), replay(self)))
     return seen
+
+
+@pytest.fixture
+def groups(monkeypatch):
+    """The size of each group that a capture casts."""
+
+    def counting(self, work):
+        sizes.append(len(results := real(self, work)))
+        return results
+
+    sizes, real = [], side_stream.SideStream.early
+    monkeypatch.setattr(side_stream.SideStream, "early", counting)
+    return sizes

@@ -10,25 +10,11 @@ from torch import nn
 
 import cudnnfuse
 from cudnnfuse._rewrite.passes import casts
-from cudnnfuse._runtime import side_stream
 
 from ..twins import CHANNELS, forward_and_backward, sample
 from .loops import WARM, always
 
 WEIGHT_BYTES = CHANNELS * CHANNELS * 4
-
-
-@pytest.fixture
-def groups(monkeypatch):
-    """The size of each group that a capture casts."""
-
-    def counting(self, work):
-        sizes.append(len(results := real(self, work)))
-        return results
-
-    sizes, real = [], side_stream.SideStream.early
-    monkeypatch.setattr(side_stream.SideStream, "early", counting)
-    return sizes
 
 
 def in_a_row(net, x):

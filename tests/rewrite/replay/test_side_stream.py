@@ -59,20 +59,14 @@ def test_weights_get_their_gradients_on_the_side_stream(device, retain_graph, la
     assert late == ["of_parameters"] * 5
 
 
-def test_a_lone_weight_and_frozen_ones_are_cast_there_too(device, late, launches, monkeypatch):
+def test_a_lone_weight_and_frozen_ones_are_cast_there_too(device, late, groups, launches):
     def make():
         net = stack(3).requires_grad_(False)
         net[3].requires_grad_()
         return net
 
-    def counting(self, work):
-        sizes.append(len(casts := real(self, work)))
-        return casts
-
-    sizes, real = [], side_stream.SideStream.early
-    monkeypatch.setattr(side_stream.SideStream, "early", counting)
     check(make, device, (4, CHANNELS, 9, 8), launches)
-    assert (sizes, late) == ([3], ["of_parameters"])
+    assert (groups, late) == ([3], ["of_parameters"])
 
 
 def test_a_weight_that_is_used_twice_waits_for_its_gradients(device, late, launches):
