@@ -16,7 +16,7 @@ from . import history
 
 
 def cast_together(*weights: Tensor) -> Sequence[Tensor]:
-    """In a capture, the fp32 weights as autocast would cast them. Otherwise that is left to it.
+    """In a capture, cast the fp32 weights as autocast would. Otherwise return them unchanged.
 
     Nothing else in the region uses these weights, so a CUDA graph may cast them at any time.
     """
@@ -49,7 +49,7 @@ def _converted(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
 
 
 class Cast(torch.autograd.Function):
-    """Gives a weight's finished cast its history.
+    """Connects a weight to its cast, which has already been computed, in the autograd graph.
 
     Each weight has a node of its own. With a shared node, asking for one weight's gradient would
     run the backward of every convolution in the group. A captured backward ends at `narrow_edges`,

@@ -45,8 +45,8 @@ class FusedOp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         (op, backward), saved = ctx.call, ctx.saved_tensors
-        if op.can_skip_gradients and (unasked := history.unasked_inputs(ctx)):
-            op = op.without_gradients({at - 1 for at in unasked})
+        if op.can_skip_gradients and (unrequested := history.unrequested_inputs(ctx)):
+            op = op.without_gradients({at - 1 for at in unrequested})
         if not all(map(is_plain_tensor, grads)):
             grads = tuple(map(materialised, op.completed(grads, saved)))
             if not grads:

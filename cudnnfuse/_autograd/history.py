@@ -29,7 +29,7 @@ def saves_tensors(node: Any) -> bool:
     )
 
 
-def unasked_inputs(ctx: Any) -> list[int]:
+def unrequested_inputs(ctx: Any) -> list[int]:
     """The positions of a Function's inputs that need a gradient, but not in the running backward.
 
     `needs_input_grad` is fixed in forward, so it ignores `backward(inputs=...)`.

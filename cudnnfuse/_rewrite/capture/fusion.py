@@ -237,7 +237,7 @@ class Member(Attachment):
         own = self.function_for(function.__code__)
         if own is None:
             return _watched(function, args, kwargs)
-        if own.has_captures and has_dispatch_mode() and guards.is_recomputing():
+        if own.has_captures and has_dispatch_mode() and guards.is_non_reentrant_recomputation():
             with backend.modes_in_graphs_alone():
                 return _watched(own.standing_for(function), args, kwargs)
         lone_norms = self.fusion.lone_norms

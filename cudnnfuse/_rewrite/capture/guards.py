@@ -59,14 +59,14 @@ _GLOBAL_HOOK_TABLES = (
 )
 
 
-def is_recomputing() -> bool:
+def is_non_reentrant_recomputation() -> bool:
     """True while a non-reentrant checkpoint repeats its forward pass in backward."""
     return is_inside_backward() and has_saved_tensor_hooks()
 
 
 def global_hooks_are_due() -> bool:
     """A recomputation ignores new global hooks, because it must save what its forward pass did."""
-    return has_global_hooks() and not is_recomputing()
+    return has_global_hooks() and not is_non_reentrant_recomputation()
 
 
 def hide_unread_values(tx: Any) -> None:
@@ -134,7 +134,7 @@ def _check_of_hooks(module: nn.Module, ends_early: bool) -> Callable[[], bool]:
 
     def hooks_still_fit() -> bool:
         if has_global_hooks():
-            return is_recomputing()
+            return is_non_reentrant_recomputation()
         for reference, traced in hooked:
             child = reference()
             present = [] if child is None else dynamo.hook_options(child)
@@ -142,7 +142,7 @@ def _check_of_hooks(module: nn.Module, ends_early: bool) -> Callable[[], bool]:
             # A hook that cannot be traced ends the graph before its module's call. Once that hook
             # is removed, a new capture reaches further.
             if has_other_options or (ends_early and len(present) < len(traced)):
-                return is_recomputing()
+                return is_non_reentrant_recomputation()
         return True
 
     return hooks_still_fit

@@ -1,9 +1,9 @@
 """Runs a region as CUDA graphs, one each way, where the host could not keep up with the GPU."""
 
 from .cuts import eager_nodes
-from .draws import outside_graphs
 from .obstacles import obstacle
 from .replayer import Replayers, is_allowed
+from .rng import outside_graphs
 from .segments import ends_segment, has_draws, in_segments, mark_segments
 
 __all__ = [

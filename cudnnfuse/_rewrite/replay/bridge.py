@@ -15,10 +15,10 @@ from ..._torch_private import (
     keeps_graph,
 )
 from .. import dynamo
-from .claim import Claim
 from .instance import GraphInstance
 from .pool import Lease
 from .requests import Grads, Request
+from .saved_forward import SavedForward
 
 _FREED = (
     "Trying to backward through the graph a second time, after a replayed region has freed what "
@@ -27,7 +27,7 @@ _FREED = (
 
 
 class Link(Protocol):
-    def backward(self, grads: Grads, unasked: frozenset[int]) -> Grads: ...
+    def backward(self, grads: Grads, unrequested: frozenset[int]) -> Grads: ...
 
 
 class Replay(torch.autograd.Function):
@@ -41,10 +41,10 @@ class Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        unasked = frozenset(at - 2 for at in history.unasked_inputs(ctx))
-        if all(grad is None for grad in grads) or len(unasked) == len(ctx.needs_input_grad) - 2:
+        unrequested = frozenset(at - 2 for at in history.unrequested_inputs(ctx))
+        if all(grad is None for grad in grads) or len(unrequested) == len(ctx.needs_input_grad) - 2:
             return (None,) * len(ctx.needs_input_grad)
-        return None, None, *ctx.link.backward(grads, unasked)
+        return None, None, *ctx.link.backward(grads, unrequested)
 
 
 _apply = direct_apply(Replay)
@@ -57,7 +57,7 @@ def would_show(instance: GraphInstance, inputs: Sequence[Any]) -> bool:
     """
     if instance.has_node_per_output or not instance.uneven:
         return False
-    reached_anyway = {inputs[at].grad_fn for at in instance.even} - {None}
+    reached_anyway = {inputs[at].grad_fn for at in instance.shared_sources} - {None}
     others = (inputs[at] for at in instance.uneven)
     return (
         any(_is_observed(each, reached_anyway) for each in others) or dynamo.is_under_static_ddp()
@@ -65,7 +65,11 @@ def would_show(instance: GraphInstance, inputs: Sequence[Any]) -> bool:
 
 
 def _is_observed(tensor: Tensor, harmless: set[Any]) -> bool:
-    """An earlier segment passes "no gradient" on. Any other node would free what it saved."""
+    """True if passing an undefined gradient to this input could have a visible effect.
+
+    A hook would fire, and an ordinary node would free its saved tensors. An earlier replayed
+    segment only passes the undefined gradient on, so its own inputs decide.
+    """
     node = tensor.grad_fn
     if has_gradient_hooks(tensor):
         return True
@@ -88,7 +92,7 @@ def run(instance: GraphInstance, lease: Lease, inputs: Sequence[Any]) -> list[An
         results[at] = inputs[source]
     if instance.live:
         sources = [inputs[at] for at in instance.sources]
-        visit = Visit(Claim(instance, lease, inputs), sources)
+        visit = Visit(SavedForward(instance, lease, inputs), sources)
         if instance.has_node_per_output:
             outputs = [
                 _apply(
@@ -108,8 +112,8 @@ def run(instance: GraphInstance, lease: Lease, inputs: Sequence[Any]) -> list[An
 class Visit:
     """One replayed forward, from then until its last backward."""
 
-    def __init__(self, claim: Claim, sources: list[Tensor]) -> None:
-        self._held: tuple[Claim, list[Tensor]] | None = claim, sources
+    def __init__(self, forward: SavedForward, sources: list[Tensor]) -> None:
+        self._held: tuple[SavedForward, list[Tensor]] | None = forward, sources
         self._spent: set[int] = set()
         self._has_derivative = False  # whose backward may come after any other
 
@@ -117,22 +121,24 @@ class Visit:
     def sources(self) -> list[Tensor]:
         return self._held[1] if self._held else []
 
-    def backward(self, grads: Grads, unasked: frozenset[int], may_free: bool = True) -> Grads:
+    def backward(self, grads: Grads, unrequested: frozenset[int], may_free: bool = True) -> Grads:
         given = [at for at, grad in enumerate(grads) if grad is not None]
         if self._held is None or not self._spent.isdisjoint(given):
             raise RuntimeError(_FREED)
-        claim, sources = self._held
-        instance, found = claim.instance, None
-        # Stock frees only what a backward passes, and one for chosen inputs may pass little.
-        frees = may_free and not (unasked or keeps_graph())
+        forward, sources = self._held
+        instance, found = forward.instance, None
+        # With `inputs=`, stock keeps the saved tensors of the nodes that it skips.
+        frees = may_free and not (unrequested or keeps_graph())
         if torch.is_grad_enabled():
             self._has_derivative = True
-            found = Derivative(instance.outputs, instance.leaves, sources, claim).of(grads, unasked)
+            found = Derivative(instance.outputs, instance.leaves, sources, forward).of(
+                grads, unrequested
+            )
         elif _is_ordinary(grads):
             is_last = frees and not self._has_derivative
-            found = claim.replay_backward(Request.of(grads, unasked, is_last), grads)
+            found = forward.replay_backward(Request.of(grads, unrequested, is_last), grads)
         if found is None:
-            found, _ = claim.differentiate(instance.outputs, instance.leaves, grads, unasked)
+            found, _ = forward.differentiate(instance.outputs, instance.leaves, grads, unrequested)
         if frees:
             self._spent.update(*(instance.freed_with[at] for at in given))
             if len(self._spent) == len(grads):
@@ -143,17 +149,17 @@ class Visit:
 class OneOutput:
     """Links one output to the sources that it depends on, and to no others.
 
-    Behind a node that all outputs share, autograd takes each of them to depend on every source.
-    Asked for one head's gradients, it would differentiate the other heads' losses too.
+    If all outputs shared a node, autograd would assume that each depends on every source. A
+    backward for one head's weights would then run through the other heads' losses too.
     """
 
     def __init__(self, visit: Visit, instance: GraphInstance, position: int) -> None:
         self._visit, self._position, self._related = visit, position, instance.related[position]
         self._outputs, self._sources = len(instance.live), frozenset(range(len(instance.sources)))
 
-    def backward(self, grads: Grads, unasked: frozenset[int]) -> Grads:
+    def backward(self, grads: Grads, unrequested: frozenset[int]) -> Grads:
         own = [grads[0] if at == self._position else None for at in range(self._outputs)]
-        asked = {source for at, source in enumerate(self._related) if at not in unasked}
+        asked = {source for at, source in enumerate(self._related) if at not in unrequested}
         found = self._visit.backward(own, self._sources - asked, may_free=False)
         return [found[source] for source in self._related]
 
@@ -174,18 +180,20 @@ class Derivative:
         outputs: Sequence[Tensor],
         leaves: Sequence[Tensor],
         sources: Sequence[Tensor],
-        claim: Claim,
+        forward: SavedForward,
     ) -> None:
-        self._held: Any = outputs, leaves, sources, claim
+        self._held: Any = outputs, leaves, sources, forward
 
-    def of(self, grads: Grads, unasked: frozenset[int]) -> Grads:
+    def of(self, grads: Grads, unrequested: frozenset[int]) -> Grads:
         """The gradients, which can be differentiated again."""
-        outputs, leaves, sources, claim = self._held
+        outputs, leaves, sources, forward = self._held
         seeds = [
             grad if grad is None else grad.detach().requires_grad_(grad.requires_grad)
             for grad in grads
         ]
-        copies, found = claim.differentiate(outputs, leaves, seeds, unasked, create_graph=True)
+        copies, found = forward.differentiate(
+            outputs, leaves, seeds, unrequested, create_graph=True
+        )
         results: list[Any] = copies
         live = {
             at: grad for at, grad in enumerate(found) if grad is not None and grad.requires_grad
@@ -196,22 +204,22 @@ class Derivative:
         leaves = [*leaves, *(seed for seed, _ in varying)]
         sources = [*sources, *(grad for _, grad in varying)]
         if live:
-            link = Derivative(list(live.values()), leaves, sources, claim)
+            link = Derivative(list(live.values()), leaves, sources, forward)
             for at, output in zip(
                 live, _apply(link, [results[at] for at in live], *sources), strict=True
             ):
                 results[at] = output
         return results
 
-    def backward(self, grads: Grads, unasked: frozenset[int]) -> Grads:
+    def backward(self, grads: Grads, unrequested: frozenset[int]) -> Grads:
         if self._held is None:
             raise RuntimeError(_FREED)
-        outputs, leaves, _, claim = self._held
+        outputs, leaves, _, forward = self._held
         found: Grads
         if torch.is_grad_enabled():
-            found = self.of(grads, unasked)
+            found = self.of(grads, unrequested)
         else:
-            found, _ = claim.differentiate(outputs, leaves, grads, unasked)
-        if not (unasked or keeps_graph()):
+            found, _ = forward.differentiate(outputs, leaves, grads, unrequested)
+        if not (unrequested or keeps_graph()):
             self._held = None
         return found

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._torch_private import is_view
 from .allocator import address_of, non_owning
-from .growth import Unsuitable
+from .capture_memory import Unsuitable
 
 
 def has_cached_cast(tensor: Tensor) -> bool:
@@ -19,7 +19,7 @@ def has_cached_cast(tensor: Tensor) -> bool:
     return tensor.requires_grad and tensor.is_leaf and not is_view(tensor)
 
 
-class StandIns:
+class StaticInputs:
     """Arguments are copied into buffers. Parameters and buffers are read where they lie."""
 
     def __init__(self, inputs: Sequence[Any], arguments: Sequence[int]) -> None:
@@ -41,8 +41,8 @@ class StandIns:
         if tensor.is_conj() or tensor.is_neg():
             raise Unsuitable("an input is a conjugate or negated view")
         if is_argument:  # equal strides lead to the same kernels, random numbers and result strides
-            memory = self.buffers[at] = unfilled(tensor, tensor.stride())
-        else:  # the model alone keeps its weights on the GPU
+            memory = self.buffers[at] = uninitialised(tensor, tensor.stride())
+        else:  # so that the weights are freed when the model moves
             memory = non_owning(tensor)
         leaf = self.leaves[at] = memory.data.requires_grad_(tensor.requires_grad)
         is_alike = has_cached_cast(leaf) == has_cached_cast(tensor)
@@ -66,7 +66,7 @@ def _without_repeats(tensor: Tensor) -> Tensor:
     )
 
 
-def unfilled(like: Tensor, strides: Sequence[int]) -> Tensor:
+def uninitialised(like: Tensor, strides: Sequence[int]) -> Tensor:
     """Under deterministic algorithms, `torch.empty` would put a fill into the graph."""
     last = sum((size - 1) * step for size, step in zip(like.shape, strides, strict=True))
     nbytes = (last + 1) * like.itemsize if like.numel() else 0

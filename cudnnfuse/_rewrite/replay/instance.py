@@ -18,8 +18,8 @@ from ..._torch_private import kernel_settings, version_of
 from ..passes import modes
 from . import graphs
 from .allocator import address_of
-from .growth import Growth, Unsuitable, growing
-from .inputs import StandIns, unfilled
+from .capture_memory import CaptureAllocations, Unsuitable, reserving
+from .inputs import StaticInputs, uninitialised
 from .pool import Lease, Pool, Reservation
 from .requests import Forecast, Grads, Request, Strides
 from .saved import Saved, SavedTensors, donating
@@ -50,26 +50,26 @@ class GraphInstance:
         self._lease: Callable[[], Lease | None] = lambda: None
         self._backwards: dict[Request, Backward] = {}
         self._asked: set[Request] = set()
-        with growing(self.reservation, expected_bytes) as growth:
-            self.stand_ins = StandIns(inputs, arguments)
-            self.saved_tensors = SavedTensors(self.stand_ins.state)
+        with reserving(self.reservation, expected_bytes) as allocations:
+            self.static_inputs = StaticInputs(inputs, arguments)
+            self.saved_tensors = SavedTensors(self.static_inputs.state)
             results = self._capture_forward(function)
             self._note_results(results)
             self._note_dependencies()
-            growth.keep((*self.stand_ins.buffers.values(), *results))
-            growth.keep(saved.tensor for saved in self.saved_tensors.all)
-            growth.keep(held_by_ops(history.nodes_behind(self.outputs)))
-            growth.keep(
+            allocations.track((*self.static_inputs.buffers.values(), *results))
+            allocations.track(saved.tensor for saved in self.saved_tensors.all)
+            allocations.track(held_by_ops(history.nodes_behind(self.outputs)))
+            allocations.track(
                 tensor for epilogue in self._epilogues.values() for tensor in epilogue.tensors
             )
             if (backward := forecast.request) and len(backward.strides) == len(self.outputs):
-                self._capture_last_backward(backward, growth)
+                self._capture_last_backward(backward, allocations)
 
     def _capture_forward(self, function: Callable[..., Any]) -> tuple[Any, ...]:
         before = modes.Modes.now()
         try:
             with self.saved_tensors.noting(), graphs.capturing(self.pool) as self._forward:
-                results = tuple(function(*self.stand_ins.values))
+                results = tuple(function(*self.static_inputs.values))
             if modes.Modes.now() != before:
                 raise Unsuitable("it ends in another grad mode or autocast than it began in")
         finally:
@@ -78,8 +78,8 @@ class GraphInstance:
         return results
 
     def _note_results(self, results: Sequence[Any]) -> None:
-        leaves = self.stand_ins.leaves
-        places = {id(self.stand_ins.values[at]): at for at in leaves}
+        leaves = self.static_inputs.leaves
+        places = {id(self.static_inputs.values[at]): at for at in leaves}
         self.handed_back = {at: places[id(x)] for at, x in enumerate(results) if id(x) in places}
         first: dict[int, int] = {}
         self.repeats = {  # a tensor that is returned twice must stay one tensor
@@ -104,7 +104,7 @@ class GraphInstance:
         self.outputs = [self.results[at] for at in self.live]
 
     def _note_dependencies(self) -> None:
-        leaves = self.stand_ins.leaves
+        leaves = self.static_inputs.leaves
         places = {id(leaf): at for at, leaf in leaves.items()}
         self.saved = sorted(_sources(self.saved_tensors.all))
         self.addresses = [leaves[at].data_ptr() for at in self.saved]
@@ -118,7 +118,7 @@ class GraphInstance:
         self.related = [[n for n, at in enumerate(self.sources) if at in each] for each in reached]
         # The inputs that only some of the outputs depend on.
         self.uneven = sorted(set().union(*(set(self.sources) - each for each in reached)))
-        self.even = sorted(set(self.sources).difference(self.uneven))
+        self.shared_sources = sorted(set(self.sources).difference(self.uneven))
         # By output: the outputs that its backward leaves without what they saved.
         savers = [set(filter(history.saves_tensors, nodes)) for nodes in behind]
         self.freed_with = [
@@ -138,7 +138,7 @@ class GraphInstance:
         return lease
 
     def forward(self, inputs: Sequence[Any]) -> None:
-        self.stand_ins.copy_in(inputs)
+        self.static_inputs.copy_in(inputs)
         self._forward.replay()
         if self.written:
             torch.autograd.graph.increment_version([inputs[at] for at in self.written])
@@ -169,20 +169,20 @@ class GraphInstance:
         return bool(self._asked)
 
     def capture_backwards(self) -> None:
-        with growing(self.reservation) as growth:
+        with reserving(self.reservation) as allocations:
             while self._asked:
-                self._capture_backward(self._asked.pop(), growth)
+                self._capture_backward(self._asked.pop(), allocations)
 
-    def _capture_last_backward(self, request: Request, growth: Growth) -> None:
+    def _capture_last_backward(self, request: Request, allocations: CaptureAllocations) -> None:
         """Right after forward, into the memory of its results and of what it saved."""
-        addresses = growth.addresses()
+        addresses = allocations.addresses()
         for tensor in (*self.results, *self.values):
             if isinstance(tensor, Tensor):
                 tensor.data = donating(tensor, addresses)
         with self.saved_tensors.donated(addresses, self.outputs):
-            self._capture_backward(request, growth)
+            self._capture_backward(request, allocations)
 
-    def _capture_backward(self, request: Request, growth: Growth) -> None:
+    def _capture_backward(self, request: Request, allocations: CaptureAllocations) -> None:
         if request.settings != kernel_settings():
             return
         autocast = torch.autocast("cuda", request.autocast, request.autocast is not None)
@@ -190,13 +190,13 @@ class GraphInstance:
         layouts = list(map(_strides_of_seed, self.outputs, request.strides, epilogues))
         with autocast, self.saved_tensors.watched() as read, graphs.capturing(self.pool) as graph:
             seeds = [
-                None if strides is None else unfilled(output, strides)
+                None if strides is None else uninitialised(output, strides)
                 for output, strides in zip(self.outputs, layouts, strict=True)
             ]
-            grads = differentiate(self.outputs, self._ends, seeds, request.unasked)
+            grads = differentiate(self.outputs, self._ends, seeds, request.unrequested)
         if any(grad is not None and grad.layout != torch.strided for grad in grads):
             raise Unsuitable("a gradient is sparse")
-        growth.keep((*seeds, *grads))
+        allocations.track((*seeds, *grads))
         copier = Copier(grads, self.leaves, {})
         self._backwards[request] = Backward(graph, seeds, copier, _sources(read))
 
@@ -205,19 +205,19 @@ def differentiate(
     outputs: Sequence[Tensor],
     leaves: Sequence[Any],
     grads: Grads,
-    unasked: frozenset[int],
+    unrequested: frozenset[int],
     create_graph: bool = False,
 ) -> Grads:
-    """One gradient for each leaf. Those at the unasked positions are not computed, and are None."""
+    """One gradient for each leaf. Unrequested ones are not computed, and are None."""
     pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None]
     roots, seeds = zip(*pairs, strict=True)
-    asked = [leaf for at, leaf in enumerate(leaves) if at not in unasked]
+    asked = [leaf for at, leaf in enumerate(leaves) if at not in unrequested]
     found = iter(
         torch.autograd.grad(
             roots, asked, seeds, retain_graph=True, create_graph=create_graph, allow_unused=True
         )
     )
-    return [None if at in unasked else next(found) for at in range(len(leaves))]
+    return [None if at in unrequested else next(found) for at in range(len(leaves))]
 
 
 def _sources(saved: Iterable[Saved]) -> frozenset[int]:

@@ -37,7 +37,7 @@ def has_room(device: torch.device, graph_bytes: int) -> bool:
 
 
 def may_keep(device: torch.device, grown_bytes: int) -> bool:
-    """For graphs that have run, and so are part of the peak, once the job holds more memory."""
+    """True if existing graphs still fit after the job has grown. The peak already counts them."""
     return _peaks[device] + max(grown_bytes, 0) <= MOST_IN_ALL * capacity(device)
 
 

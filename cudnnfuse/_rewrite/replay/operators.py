@@ -27,7 +27,7 @@ DRAWS = _names(
     uniform
     """
 )
-"""These take random numbers from the generator. See `draws.py`."""
+"""These take random numbers from the generator. See `rng.py`."""
 
 READ_STORAGE = _names("as_strided data_ptr resize resize_as set storage_offset")
 """These read the storage behind a tensor, which differs for its copy."""

@@ -17,11 +17,11 @@ import torch
 
 from ..._runtime.cuda.driver import new_stream
 from ..._torch_private import allocate_bytes, current_stream, free_bytes
-from . import allocator, exclusion, memory
+from . import allocator, capture_lock, memory
 from .allocator import Block
 
 STEPS_TO_PAY_OFF = 16
-EARLY_LOSSES_BEFORE_HOLDING = 2
+EARLY_EVICTIONS_BEFORE_HOLDING = 2
 MAX_OTHER_BLOCKS = 256
 
 _pools: dict[tuple[torch.device, int], "Pool"] = {}
@@ -31,7 +31,7 @@ class Reservation:
     """The blocks that one set of graphs points into. They leave the pool when this is dropped."""
 
     def __init__(self, pool: "Pool") -> None:
-        self.pool, self.is_lost = pool, False
+        self.pool, self.is_evicted = pool, False
         self.large: list[Block] = []
         # There are many small blocks, and allocating each at every step would cost the host too
         # much. They stay allocated.
@@ -40,7 +40,7 @@ class Reservation:
 
 
 class Lease:
-    """While it lives, the graphs of a reservation may be launched."""
+    """While this object lives, the pool keeps its blocks allocated, so graphs may be launched."""
 
     def __init__(self, pool: "Pool", holds_blocks: bool) -> None:
         self.thread = threading.get_ident()
@@ -64,11 +64,11 @@ class Pool:
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._wanted: dict[int, Block] = {}  # the large blocks of all reservations, by address
         self._held: set[int] = set()
-        self._holders = self._small_bytes = self._steps = self._early_losses = 0
+        self._holders = self._small_bytes = self._steps = self._early_evictions = 0
         self._holds_between_steps = False
         self._counters = memory.counters(device)
         self._capturing_thread: int | None = None
-        self._lock = threading.RLock()  # a collection can end a lease at any point
+        self._lock = threading.RLock()  # garbage collection can end a lease at any point
 
     @staticmethod
     def current(device: torch.device) -> "Pool":
@@ -76,7 +76,7 @@ class Pool:
         return _pools.get(key) or _pools.setdefault(key, Pool(device))
 
     def lease(self, reservation: Reservation | None = None) -> Lease | None:
-        """None if the reservation is lost, or while another thread captures into this pool."""
+        """None if the reservation was evicted, or while another thread captures into this pool."""
         with self._lock:
             if self._capturing_thread not in (None, threading.get_ident()):
                 return None
@@ -84,14 +84,14 @@ class Pool:
             self._holders += holds_blocks
             self._leases.add(lease := Lease(self, holds_blocks))
             if holds_blocks and self._wanted and not self._held:
-                self._take_back()
-            return None if reservation and reservation.is_lost else lease
+                self._reacquire()
+            return None if reservation and reservation.is_evicted else lease
 
     def end_lease(self, holds_blocks: bool) -> None:
         with self._lock:
             self._holders -= holds_blocks
             if not (self._holders or self._holds_between_steps):
-                self._let_go()
+                self._free_held()
 
     def fence(self) -> None:
         """Call this after launching work on the pool's memory.
@@ -106,15 +106,18 @@ class Pool:
                 self.side.wait_event(launched)
 
     def outside_capture(self) -> AbstractContextManager[None]:
-        """For work on the pool's streams. A lease keeps other threads from capturing, but the
-        thread that holds it may have handed its backward to another and begun a capture."""
-        return exclusion.outside_capture() if self._capturing_thread else nullcontext()
+        """Wait for a capture on the pool's streams to end, before launching work on them.
 
-    def _let_go(self) -> None:
+        A lease only stops other threads from capturing. Its own thread may start a capture while a
+        second thread runs the backward.
+        """
+        return capture_lock.outside_capture() if self._capturing_thread else nullcontext()
+
+    def _free_held(self) -> None:
         while self._held:
             free_bytes(self._held.pop())
 
-    def _take_back(self) -> None:
+    def _reacquire(self) -> None:
         before, now = self._counters, memory.counters(self.device)
         self._counters = now
         has_grown = now.device_allocations != before.device_allocations
@@ -124,12 +127,12 @@ class Pool:
             return
         # A script that empties the cache every few steps would otherwise never be replayed.
         is_early = self._steps < STEPS_TO_PAY_OFF and now.retries == before.retries
-        self._early_losses = self._early_losses + 1 if is_early else 0
+        self._early_evictions = self._early_evictions + 1 if is_early else 0
         self._steps = 0
-        self._let_go()
+        self._free_held()
         self._wanted.clear()
         for reservation in list(self._reservations):
-            reservation.is_lost |= bool(reservation.large)
+            reservation.is_evicted |= bool(reservation.large)
             reservation.large.clear()
 
     def _allocate(self, blocks: Iterable[Block]) -> bool:
@@ -145,7 +148,7 @@ class Pool:
                         self._held.add(missing.pop(address).address)
                         continue
                     # An eager backward leaves free blocks on the capture stream, and one of those
-                    # may be served first. Once the driver is asked, no cached block is left.
+                    # may be served first. A `cudaMalloc` means that no cached block is left.
                     others.append(address)
                     now = allocator.counters(self.device)
                     has_grown = now.device_allocations != self._counters.device_allocations
@@ -154,7 +157,7 @@ class Pool:
         except torch.OutOfMemoryError:
             return False
         except BaseException:
-            self._let_go()  # a pool that holds any block is taken to hold them all
+            self._free_held()  # `lease` assumes that all blocks are held, or none
             raise
         finally:
             for address in others:
@@ -187,8 +190,11 @@ class Pool:
         finally:
             self._capturing_thread = None
 
-    def adopt_free_blocks(self, reservation: Reservation) -> bool:
-        """After a capture, under a lease: every free block of the streams may be in its graphs."""
+    def reserve_free_blocks(self, reservation: Reservation) -> bool:
+        """Reserve every free block of the streams, since the new graphs may point into any of them.
+
+        The caller must hold a lease.
+        """
         free = [block for block in self.blocks() if block.is_free]
         large = [block for block in free if not block.is_small]
         small = [part for block in free if block.is_small for part in _in_small_parts(block)]
@@ -208,7 +214,9 @@ class Pool:
             self._reservations.add(reservation)
             self._has_expandable_segments |= any(block.is_expandable for block in free)
             fits = memory.may_hold_between_steps(self.device, graph_bytes(self.device))
-            self._holds_between_steps = fits and self._early_losses >= EARLY_LOSSES_BEFORE_HOLDING
+            self._holds_between_steps = (
+                fits and self._early_evictions >= EARLY_EVICTIONS_BEFORE_HOLDING
+            )
         return True
 
     @property
@@ -237,5 +245,5 @@ def has_room(device: torch.device, more_bytes: int) -> bool:
 
 
 def lease_all() -> list[Lease | None]:
-    """While the result lives, `empty_cache` costs no pool its memory."""
+    """While the returned leases live, `empty_cache` cannot free any pool's memory."""
     return [pool.lease() for pool in list(_pools.values())]

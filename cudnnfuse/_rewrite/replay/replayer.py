@@ -24,8 +24,8 @@ from ..._torch_private import (
 from .. import dynamo
 from ..match import effects
 from ..watching import watch
-from . import allocator, bridge, exclusion, pool, segments
-from .growth import Disturbed
+from . import allocator, bridge, capture_lock, pool, segments
+from .capture_memory import TransientCaptureError
 from .inputs import has_cached_cast
 from .instance import GraphInstance
 from .pool import STEPS_TO_PAY_OFF, Lease, Pool
@@ -138,7 +138,7 @@ class Replayer:
         if claim is None:
             return self._run_and_sample(key, call, inputs) if is_due else self._function(*inputs)
         instance, lease = claim
-        if instance.stand_ins.would_go_stale(inputs) or bridge.would_show(instance, inputs):
+        if instance.static_inputs.would_go_stale(inputs) or bridge.would_show(instance, inputs):
             return self._function(*inputs)
         return bridge.run(instance, lease, inputs)
 
@@ -169,10 +169,12 @@ class Replayer:
             if entry.key == key and (lease := entry.instance.claim()):
                 self._entries.append(self._entries.pop(at))
                 return entry.instance, lease
-        if lost := [each.instance for each in self._entries if each.instance.reservation.is_lost]:
-            _log.debug("the allocator has taken back the memory of %d captures", len(lost))
-            self._entries = [each for each in self._entries if each.instance not in lost]
-            self._adjust_patience(any(instance.replays >= STEPS_TO_PAY_OFF for instance in lost))
+        if evicted := [
+            each.instance for each in self._entries if each.instance.reservation.is_evicted
+        ]:
+            _log.debug("the allocator has taken back the memory of %d captures", len(evicted))
+            self._entries = [each for each in self._entries if each.instance not in evicted]
+            self._adjust_patience(any(instance.replays >= STEPS_TO_PAY_OFF for instance in evicted))
         return None
 
     def _is_due(self, key: Key, call: int) -> bool:
@@ -187,7 +189,7 @@ class Replayer:
         if not allocator.is_native():  # a pluggable one may have been installed after the trace
             self._is_refused = True
             return self._function(*inputs)
-        exclusion.install()
+        capture_lock.install()
         # Timing needs an idle GPU. Only the first timing of a shape waits for one.
         is_timed = not self._always and (
             key.arguments not in self._host_shares or torch.cuda.current_stream(self.device).query()
@@ -257,7 +259,7 @@ class Replayer:
             capture()
         except Exception as error:
             _log.info("a region is not replayed: %s", str(error))
-            if isinstance(error, Disturbed):
+            if isinstance(error, TransientCaptureError):
                 self._adjust_patience(has_paid=False)
                 return False
             self._pause = PAUSE

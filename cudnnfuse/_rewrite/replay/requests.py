@@ -22,16 +22,16 @@ Strides = tuple[int, ...]
 
 class Request(NamedTuple):
     strides: tuple[Strides | None, ...]  # of each result's gradient, if it has one
-    unasked: frozenset[int]  # the sources whose gradients this backward has no use for
+    unrequested: frozenset[int]  # the sources whose gradients this backward has no use for
     autocast: torch.dtype | None
     settings: tuple[object, ...]
     is_last: bool  # nothing will read again what it reads
 
     @classmethod
-    def of(cls, grads: Grads, unasked: frozenset[int], is_last: bool) -> "Request":
+    def of(cls, grads: Grads, unrequested: frozenset[int], is_last: bool) -> "Request":
         strides = tuple(None if grad is None else grad.stride() for grad in grads)
         autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
-        return cls(strides, unasked, autocast, kernel_settings(), is_last)
+        return cls(strides, unrequested, autocast, kernel_settings(), is_last)
 
 
 class Forecast:

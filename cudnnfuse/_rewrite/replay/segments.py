@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..._autograd import has_other_ranks
 from ..dynamo import example
 from ..match import calls, effects
-from . import cuts, draws, operators
+from . import cuts, operators, rng
 
 MAX_SEGMENTS = 8
 SEGMENTS_ACROSS_RANKS = 4
@@ -169,7 +169,7 @@ def _extracted(
             function: Any = (
                 getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
             )
-            copy.op, copy.target = "call_function", draws.outside_graphs(function)
+            copy.op, copy.target = "call_function", rng.outside_graphs(function)
             copy.meta[_DRAWS] = True
     graph.output(tuple(values[node] for node in outputs))
     return GraphModule(module, graph), inputs, outputs

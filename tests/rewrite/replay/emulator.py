@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cudnnfuse._rewrite.replay import (
     allocator,
+    capture_memory,
     cuts,
     graphs,
-    growth,
     memory,
     pool,
     replayer,
@@ -186,13 +186,13 @@ def install(monkeypatch):
             "end_capture": driver.end,
             "abandon_capture": driver.end,
         },
-        growth: {
+        capture_memory: {
             "disown": captured.disown,
             "_check_allocator": nothing,
             "_create_cublas_workspaces": nothing,
         },
         pool: {"_pools": {}, "new_stream": nothing, "current_stream": lambda index: 0},
-        pool.Pool: {"adopt_free_blocks": lambda self, reservation: captured.adopt(reservation)},
+        pool.Pool: {"reserve_free_blocks": lambda self, reservation: captured.adopt(reservation)},
         saved.SavedTensors: {"donated": spoiling(saved.SavedTensors.donated, driver)},
         batches: {"empty_on_gpu": empty},
         replayer: {"current_stream": lambda index: 0},

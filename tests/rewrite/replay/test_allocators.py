@@ -91,13 +91,13 @@ class Cache:
 
 @pytest.fixture
 def cache(monkeypatch):
-    adopt, cache = pool.Pool.adopt_free_blocks, Cache()
+    adopt, cache = pool.Pool.reserve_free_blocks, Cache()
     emulator.install(monkeypatch)
 
     def counters(device):
         return allocator.Counters(0, 0, 0, cache.mallocs, 0, cache.retries, True)
 
-    monkeypatch.setattr(pool.Pool, "adopt_free_blocks", adopt)
+    monkeypatch.setattr(pool.Pool, "reserve_free_blocks", adopt)
     monkeypatch.setattr(pool, "allocate_bytes", cache.allocate)
     monkeypatch.setattr(pool, "free_bytes", cache.free.add)
     monkeypatch.setattr(allocator, "blocks", cache.blocks)
@@ -114,7 +114,7 @@ def captured(cache, *sizes):
     _lease = reservation.pool.lease()
     cache.empty()
     cache.free.update(addresses := [cache.allocate(size) for size in sizes])
-    assert reservation.pool.adopt_free_blocks(reservation)
+    assert reservation.pool.reserve_free_blocks(reservation)
     return reservation, addresses
 
 
@@ -145,7 +145,7 @@ def test_graphs_are_lost_with_their_memory(cache, cause, monkeypatch):
         cache.mallocs += 1
         monkeypatch.setitem(memory._peaks, torch.device("cpu"), emulator.CAPACITY)
     assert large.pool.lease(large) is None
-    assert large.is_lost and small.pool.lease(small)
+    assert large.is_evicted and small.pool.lease(small)
     assert cache.in_use == set(addresses)
 
 
@@ -154,7 +154,7 @@ def test_graphs_are_lost_with_their_memory(cache, cause, monkeypatch):
     [(LARGE, False, True), (LARGE, True, False), (emulator.CAPACITY // 8, False, False)],
 )
 def test_a_small_pool_stays_if_the_user_keeps_emptying_the_cache(cache, size, runs_out, is_held):
-    for _ in range(pool.EARLY_LOSSES_BEFORE_HOLDING + 1):
+    for _ in range(pool.EARLY_EVICTIONS_BEFORE_HOLDING + 1):
         reservation, _ = captured(cache, size)
         cache.empty()
         cache.retries += runs_out

@@ -7,7 +7,7 @@ from torch import nn
 
 import cudnnfuse
 from cudnnfuse._rewrite.replay import instance, replayer
-from cudnnfuse._rewrite.replay.growth import Growth
+from cudnnfuse._rewrite.replay.capture_memory import CaptureAllocations
 
 from ..twins import CHANNELS
 from .loops import STEPS, WARM, always, batch, compare_loop, gradients, loss_of, network, plain_step
@@ -102,10 +102,15 @@ def test_gradients_that_outlive_their_backward_spoil_no_capture(launches, monkey
 def test_replay_adds_little_to_the_peak(launches, monkeypatch):
     def noting_the_peak(self, reservation):
         in_capture.append(torch.cuda.max_memory_allocated() - baselines[-1])
-        hand_over(self, reservation)
+        move_to_pool(self, reservation)
 
-    x, baselines, in_capture, hand_over = images(64, CHANNELS, 128), [], [], Growth.hand_over
-    monkeypatch.setattr(Growth, "hand_over", noting_the_peak)
+    x, baselines, in_capture, move_to_pool = (
+        images(64, CHANNELS, 128),
+        [],
+        [],
+        CaptureAllocations.move_to_pool,
+    )
+    monkeypatch.setattr(CaptureAllocations, "move_to_pool", noting_the_peak)
 
     def peak_of(net):
         net(x).mean().backward()

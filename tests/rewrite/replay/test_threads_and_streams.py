@@ -13,7 +13,7 @@ from torch import nn
 
 import cudnnfuse
 from cudnnfuse._planning import report
-from cudnnfuse._rewrite.replay import exclusion, growth
+from cudnnfuse._rewrite.replay import capture_lock, capture_memory
 
 from ..twins import CHANNELS, assert_close, assert_same_state, sample
 from . import emulator
@@ -91,10 +91,10 @@ def test_a_device_wide_call_waits_for_the_capture(monkeypatch):
 
     def synchronize():
         has_started.set()
-        with exclusion.outside_capture():
+        with capture_lock.outside_capture():
             order.append("synchronize")
 
-    with ThreadPoolExecutor() as threads, exclusion.capturing_alone() as is_alone:
+    with ThreadPoolExecutor() as threads, capture_lock.capturing_alone() as is_alone:
         waiting = threads.submit(synchronize)
         has_started.wait()
         assert is_alone and not wait([waiting], timeout=0.05).done
@@ -134,9 +134,12 @@ def test_streams_are_switched_only_with_their_gpu_selected(monkeypatch):
 
     blocks, seen = [], set()
     emulator.install(monkeypatch)
-    monkeypatch.setattr(growth, "torch", SimpleNamespace(**vars(torch)))
-    growth.torch.cuda = SimpleNamespace(**vars(torch.cuda))
-    growth.torch.cuda.device, growth.torch.cuda.stream = noting("device"), noting("stream")
+    monkeypatch.setattr(capture_memory, "torch", SimpleNamespace(**vars(torch)))
+    capture_memory.torch.cuda = SimpleNamespace(**vars(torch.cuda))
+    capture_memory.torch.cuda.device, capture_memory.torch.cuda.stream = (
+        noting("device"),
+        noting("stream"),
+    )
     net = always(network("cpu"))
     for _ in range(STEPS):
         plain_step(net)

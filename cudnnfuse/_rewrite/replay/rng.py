@@ -15,7 +15,7 @@ from ..._torch_private import tree_leaves, tree_map_only
 from .. import dynamo
 from . import graphs
 from .allocator import non_owning
-from .inputs import unfilled
+from .inputs import uninitialised
 from .operators import DRAWS, base_name
 
 MAX_AHEAD_BYTES = 256 << 10
@@ -27,13 +27,13 @@ def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
     def draw(*args: Any, **kwargs: Any) -> Any:
         if graphs.current.capture is None:
             return function(*args, **kwargs)
-        with _Deferral():
+        with _DeferDraws():
             return function(*args, **kwargs)
 
     return draw
 
 
-class _Deferral(dynamo.DispatchMode):
+class _DeferDraws(dynamo.DispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -44,7 +44,7 @@ class _Deferral(dynamo.DispatchMode):
         result = kwargs.get("out", args[0]) if is_in_place else _empty_result(op, args, kwargs)
         if _can_draw_ahead(op, args, kwargs, result):
             with torch.cuda.stream(capture.pool.users_stream):  # the graph reuses its own memory
-                buffer = unfilled(result, result.stride())
+                buffer = uninitialised(result, result.stride())
             own_args, targets = ((buffer, *args[1:]), []) if is_in_place else (args, [buffer])
             capture.prepend(_step(op, own_args, kwargs, targets))
             return result.copy_(buffer)

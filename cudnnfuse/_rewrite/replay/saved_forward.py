@@ -14,8 +14,8 @@ from .requests import Grads, Request
 from .saved import Saved
 
 
-class Claim:
-    """It keeps the instance's memory, and the parameters and buffers that forward read."""
+class SavedForward:
+    """Holds what backward needs: the instance's memory, and the model's parameters and buffers."""
 
     def __init__(self, instance: GraphInstance, lease: Lease, inputs: Sequence[Any]) -> None:
         self.instance, self._lease, self._state = instance, lease, list(inputs)
@@ -49,13 +49,13 @@ class Claim:
         outputs: Sequence[Tensor],
         leaves: Sequence[Tensor],
         grads: Grads,
-        unasked: frozenset[int],
+        unrequested: frozenset[int],
         create_graph: bool = False,
     ) -> tuple[list[Tensor | None], Grads]:
         """Copies of the gradients for the user, and the gradients themselves."""
         # Autograd runs each node on the stream of its forward, which is the pool's.
         with self.instance.pool.outside_capture(), self._reading_the_model():
-            found = differentiate(outputs, leaves, grads, unasked, create_graph)
+            found = differentiate(outputs, leaves, grads, unrequested, create_graph)
         with torch.no_grad():
             copies = [grad if grad is None else grad.clone() for grad in found]
         self.instance.pool.fence()
@@ -63,8 +63,8 @@ class Claim:
 
     @contextmanager
     def _reading_the_model(self) -> Iterator[None]:
-        """The instance's leaves own no memory, and the model's tensors may have moved since."""
-        overwritten, leaves = self._overwritten(), self.instance.stand_ins.state
+        """Make backward read the model's tensors at their current addresses, which may be new."""
+        overwritten, leaves = self._overwritten(), self.instance.static_inputs.state
         offsets = {at: leaf.storage_offset() for at, leaf in leaves.items()}
         current = {at: _laid_out_like(leaf, self._state[at]) for at, leaf in leaves.items()}
 

@@ -1,4 +1,4 @@
-"""Adds the memory that captures use to a pool, and checks that nothing else can claim it."""
+"""Moves the memory that a capture allocates into the pool, and checks that nothing else owns it."""
 
 import weakref
 from collections.abc import Iterable, Iterator
@@ -12,14 +12,14 @@ from torch import Tensor
 
 from ..._runtime.cuda.graphs import without_garbage_collection
 from ..._torch_private import allocate_bytes, allocating_from, disown, free_bytes, is_plain_tensor
-from . import allocator, exclusion
+from . import allocator, capture_lock
 from .pool import Pool, Reservation, has_room, lease_all
 
 MIN_FIRST_BLOCK_BYTES = 32 << 20  # below this, the allocator's own segments are few enough
-ADOPTION_ATTEMPTS = 3
+RESERVE_ATTEMPTS = 3
 
 
-class Disturbed(Exception):
+class TransientCaptureError(Exception):
     """The capture cannot be used, but a later one may succeed."""
 
 
@@ -27,8 +27,8 @@ class Unsuitable(Exception):
     """The segment cannot be replayed without a visible difference."""
 
 
-class Growth:
-    """The memory that has been allocated on a pool's streams since the growth began."""
+class CaptureAllocations:
+    """The blocks that have been allocated on a pool's streams since this object was made."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool, self._earlier = pool, self._allocated(pool)
@@ -41,34 +41,37 @@ class Growth:
     def addresses(self) -> set[int]:
         return self._allocated(self.pool) - self._earlier
 
-    def keep(self, values: Iterable[Any]) -> None:
-        """These tensors may outlive the growth. The pool then owns their memory in their place."""
+    def track(self, values: Iterable[Any]) -> None:
+        """These tensors may outlive the capture. The pool takes ownership of their memory."""
         for value in values:
             if isinstance(value, Tensor) and is_plain_tensor(value):
                 self._storages.add(value.untyped_storage())
 
-    def hand_over(self, reservation: Reservation) -> None:
+    def move_to_pool(self, reservation: Reservation) -> None:
         addresses = self.addresses()
         for storage in list(self._storages):
             if storage.data_ptr() in addresses:
                 disown(storage)
         # Whoever owns such a block could free it while the graphs still point into it.
         if left := self.addresses():
-            raise Disturbed(f"{len(left)} of its allocations outlived the capture")
+            raise TransientCaptureError(f"{len(left)} of its allocations outlived the capture")
         # If another thread frees a block meanwhile, it merges with its free neighbours.
-        if not any(self.pool.adopt_free_blocks(reservation) for _ in range(ADOPTION_ATTEMPTS)):
-            raise Disturbed("the allocator did not return the blocks that it used")
+        if not any(self.pool.reserve_free_blocks(reservation) for _ in range(RESERVE_ATTEMPTS)):
+            raise TransientCaptureError("the allocator did not return the blocks that it used")
 
 
 @contextmanager
-def growing(reservation: Reservation, expected_bytes: int = 0) -> Iterator[Growth]:
-    """The block runs on the pool's stream. If it raises, none of its graphs may be launched."""
+def reserving(reservation: Reservation, expected_bytes: int = 0) -> Iterator[CaptureAllocations]:
+    """Run captures on the pool's stream, and add the memory that they use to the reservation.
+
+    If this raises, none of the captured graphs may be launched.
+    """
     pool, device = reservation.pool, reservation.pool.device
     with ExitStack() as stack:
-        is_alone = stack.enter_context(exclusion.capturing_alone())
+        is_alone = stack.enter_context(capture_lock.capturing_alone())
         if not (is_alone and stack.enter_context(pool.claimed_for_capture())):
-            raise Disturbed("another thread is using the graphs")
-        # Leaving the stream's block selects the earlier device, which would open a context there.
+            raise TransientCaptureError("another thread is using the graphs")
+        # Select the GPU first. Otherwise leaving `torch.cuda.stream` opens a context on GPU 0.
         stack.enter_context(torch.cuda.device(device))
         stack.callback(lease_all().clear)
         torch.cuda.empty_cache()  # the pool's streams cannot use what the warm-up left cached
@@ -77,23 +80,23 @@ def growing(reservation: Reservation, expected_bytes: int = 0) -> Iterator[Growt
         stack.enter_context(torch.cuda.stream(pool.stream))
         stack.enter_context(without_garbage_collection())
         _create_cublas_workspaces(pool)
-        growth = Growth(pool)
-        _check_allocator(growth)
+        allocations = CaptureAllocations(pool)
+        _check_allocator(allocations)
         before = allocator.counters(device)
         if expected_bytes >= MIN_FIRST_BLOCK_BYTES and before.splits_large_blocks:
-            # The capture carves its tensors from this block, so a step has few blocks to allocate.
+            # The capture's tensors are split off this one block, so each step allocates few blocks.
             free_bytes(allocate_bytes(expected_bytes, pool.stream.cuda_stream))
-        yield growth
-        growth.hand_over(reservation)
+        yield allocations
+        allocations.move_to_pool(reservation)
         is_freed = allocator.counters(device).device_frees != before.device_frees
         if is_freed or not has_room(device, 0):
             raise torch.OutOfMemoryError("its graphs would leave too little memory")
 
 
-def _check_allocator(growth: Growth) -> None:
+def _check_allocator(allocations: CaptureAllocations) -> None:
     """Caching can be turned off, and a `MemPool` can take over a thread's allocations."""
-    probe = torch.UntypedStorage(1, device=growth.pool.device)
-    if probe.data_ptr() not in growth.addresses():
+    probe = torch.UntypedStorage(1, device=allocations.pool.device)
+    if probe.data_ptr() not in allocations.addresses():
         raise Unsuitable("memory does not come from the caching allocator's default pool")
 
 
