@@ -15,11 +15,11 @@ from torch.profiler import ProfilerActivity, profile
 from cudnnfuse._api import routing
 from cudnnfuse._api.convolved import convolve_and_normalize, follow
 from cudnnfuse._api.modules import read_norm
-from cudnnfuse._api.unit import window_of
+from cudnnfuse._api.resnet_unit import window_of
 from cudnnfuse._ops import parse_activation
-from cudnnfuse._ops.matrix import rules
-from cudnnfuse._ops.unit.passes import Operands, Unit
-from cudnnfuse._ops.unit.problem import Branch
+from cudnnfuse._ops.conv import rules
+from cudnnfuse._ops.conv_norm.passes import Operands, Unit
+from cudnnfuse._ops.conv_norm.problem import Branch
 
 from . import report, timing
 from .workload import random_tensor

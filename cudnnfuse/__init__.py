@@ -6,8 +6,8 @@ from importlib import import_module as _import_module
 from ._api.functional import batch_norm_act
 from ._api.modules import BatchNormAct, apply_bn
 from ._api.plans import plan_for
+from ._api.resnet_unit import resnet_unit
 from ._api.stages import BatchStats, Folded, bn_finalize, bn_stats, scale_bias_add_relu
-from ._api.unit import resnet_unit
 from ._planning import PlanInfo, cache_info, record, use_backend
 
 __all__ = [

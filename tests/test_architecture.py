@@ -23,6 +23,7 @@ LAYERS = [  # top first
     "_api",
     "_autograd",
     "_ops",
+    "_kernels",
     "_planning",
     "_runtime",
     "_torch_private",

@@ -14,7 +14,7 @@ from .._ops.stats.problem import StatsBackward, StatsForward
 from .._planning import PlanInfo, Problem, current_settings, prepare
 from . import checks, routing
 from .activations import ActivationLike, split_activation
-from .unit import window_of
+from .resnet_unit import window_of
 
 _OPS = (
     "batch_norm_act",

@@ -1,21 +1,10 @@
-"""What the ops' kernel launches share. Its C++ is in kernels/."""
+"""What the ops' kernel launches share."""
 
 import torch
 
-from .._runtime.cuda.structs import CStruct
 from .operands import Norm
 
 ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32"}
-
-NORM = CStruct(
-    "Norm",
-    **dict.fromkeys(("weight", "bias", "mean", "var", "counter", "moments"), "Q"),
-    parts="i",
-    part_stride="i",
-    momentum="f",
-    eps="f",
-)
-NO_NORM = (0,) * 10
 
 
 def pack_norm(norm: Norm) -> tuple[float, ...]:
@@ -30,9 +19,3 @@ def pack_norm(norm: Norm) -> tuple[float, ...]:
         momentum or 0.0,
         eps,
     )
-
-
-def divider(divisor: int) -> tuple[int, int]:
-    """m and s such that n // divisor == ((n * m >> 32) + n) >> s for every n below 2**31."""
-    shift = (divisor - 1).bit_length()
-    return (2**32 * (2**shift - divisor) // divisor + 1) % 2**32, shift

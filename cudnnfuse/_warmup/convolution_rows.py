@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from .._kernels.gemm.matrices import CHUNK, ELEMENTS, MAX_ROWS
 from .._ops import IDENTITY, Window
 from .._ops.conv.problem import ConvForward
+from .._ops.conv.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
+from .._ops.conv_norm.problem import UnitBackward, UnitForward, is_pointwise
 from .._ops.gram.problem import GramForward
 from .._ops.lateral.problem import FACTOR, LateralBackward
-from .._ops.matrix.images import CHUNK, ELEMENTS, MAX_ROWS
-from .._ops.matrix.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
 from .._ops.stem.problem import CHANNELS, MAX_SIZES, StemForward, is_stem
-from .._ops.unit.problem import UnitBackward, UnitForward, is_pointwise
 from .._planning import Problem
 from .._planning.problem import VECTOR_BYTES
 from .spelling import InputError, parse_integer, shown, words

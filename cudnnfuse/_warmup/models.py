@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from .._ops import as_dense
-from .._ops.matrix import rules
+from .._ops.conv import rules
 from .._planning import Problem
 from .recording import record_fused_step
 from .spelling import InputError, unknown

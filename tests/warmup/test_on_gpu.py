@@ -8,7 +8,7 @@ import torch
 
 import cudnnfuse
 from benchmarks.startup import run_module
-from cudnnfuse._ops.matrix import rules
+from cudnnfuse._ops.conv import rules
 from cudnnfuse._planning import Settings, clear_plans, prepare
 from cudnnfuse._planning.tuning import tune
 from cudnnfuse._runtime import store as _store

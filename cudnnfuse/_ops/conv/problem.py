@@ -7,9 +7,11 @@ from torch import Tensor
 
 from ..._planning.encoding import Fields
 from ..._planning.problem import Choice, Problem
+from ..._runtime.plan import Run
 from ..epilogue import Window
 from ..layout import as_dense, is_channels_last
 from ..memo import problem_for
+from . import rules
 
 Convolve = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """From input, weight and bias to the output. Autograd differentiates it."""
@@ -35,6 +37,15 @@ class ConvForward(Problem[Convolve]):
     def torch_only(self) -> Choice:
         # cuDNN's `genstats` would save the norm a pass, but it sums uncentred squares.
         return Choice("torch", "cuDNN's fused sums would lose the variance of offset data")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GemmProblem(Problem[Run]):
+    def torch_only(self) -> Choice | None:
+        """A manifest may list it for a GPU on which no call poses it."""
+        if self.device.type == "cuda" and not rules.has_products(self.device):
+            return Choice("torch", "the kernels' matrix products cannot run on this GPU")
+        return super().torch_only()
 
 
 def describe(input: Tensor, window: Window) -> tuple[ConvForward, Tensor]:

@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
+from ..._kernels.structs import NORM
 from ..._runtime import BuildOptions, Plan
 from ..._runtime.cuda.structs import addresses
-from ..cuda import NORM, pack_norm
+from ..cuda import pack_norm
 from ..maps.affine import TABLE_ROWS
 from ..maps.cuda import ROWS, Kernels, in_cpp, operands, pack_rows, partial_bytes
 from ..op import Tensors

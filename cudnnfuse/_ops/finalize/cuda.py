@@ -6,11 +6,12 @@ from struct import pack
 import torch
 from torch import Tensor
 
+from ..._kernels.structs import NORM
 from ..._runtime import BuildOptions, Plan
 from ..._runtime.cuda import driver
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.structs import CStruct, addresses
-from ..cuda import NORM, pack_norm
+from ..cuda import pack_norm
 from ..operands import Norm
 from .problem import Finalize, FinalizeBackward, FinalizeForward, FinalizeGradient
 

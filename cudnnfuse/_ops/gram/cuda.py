@@ -5,15 +5,16 @@ from itertools import accumulate
 
 from torch import Tensor
 
+from ..._kernels.gemm.gemm import Ends, Product, ProductLauncher
+from ..._kernels.gemm.gemm_tn import CrossLauncher
+from ..._kernels.gemm.launch import Kernels
+from ..._kernels.gemm.matrices import ELEMENTS, pack_dense, pack_images
+from ..._kernels.structs import NO_NORM, NORM
 from ..._runtime import BuildOptions, Plan
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid, Launch
 from ..._runtime.cuda.structs import CStruct, addresses
-from ..cuda import NO_NORM, NORM, pack_norm
-from ..matrix.cross import CrossLauncher
-from ..matrix.images import ELEMENTS, pack_dense, pack_images
-from ..matrix.launching import Kernels
-from ..matrix.product import Ends, Product, ProductLauncher
+from ..cuda import pack_norm
 from ..operands import Norm
 from .problem import Gradients, GramBackward, GramForward, Measure
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._planning.encoding import Fields
 from ..._planning.problem import Choice
 from ..._runtime.plan import Run
-from ..matrix.problem import MatrixProblem
+from ..conv.problem import GemmProblem
 from ..operands import Norm
 
 Measure = Callable[[Tensor, Tensor, Norm], Tensor]
@@ -20,7 +20,7 @@ of the input, the weight, and the norm's weight and bias."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class GramProblem(MatrixProblem[Run]):
+class GramProblem(GemmProblem[Run]):
     op, pattern = "gram", "gram"
 
     filters: int

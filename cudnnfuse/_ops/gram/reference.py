@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.gemm.matrices import as_images, as_matrix
 from ..._runtime import BuildOptions, Plan
 from .. import running
 from ..formulas import scale_of
-from ..matrix.images import as_images, as_matrix
 from ..operands import Norm
 from ..samples import Sampler
 from .problem import Gradients, GramBackward, GramForward, Measure

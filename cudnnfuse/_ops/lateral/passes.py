@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..._kernels.gemm.matrices import aligned_dense
 from ..._planning import prepare_if_allowed
-from ..matrix.images import aligned_dense
+from ..conv_norm.passes import UnitOp, width_of
+from ..conv_norm.problem import Width
 from ..op import Tensors
-from ..unit.passes import UnitOp, width_of
-from ..unit.problem import Width
 from . import reference
 from .problem import LateralBackward
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..._planning.encoding import Fields
 from ..._planning.problem import VECTOR_BYTES
+from ..conv_norm.problem import Width
 from ..maps.problem import MapProblem
-from ..unit.problem import Width
 
 FACTOR = 2  # each of the coarser level's pixels is repeated so often, down and across
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._kernels.gemm.matrices import rounded_images
 from ..._runtime import BuildOptions, Plan
 from ..formulas import channel_sum
-from ..matrix.images import rounded_images
 from ..piece.reference import gathered
 from ..samples import Sampler
 from .problem import FACTOR, LateralBackward, Split

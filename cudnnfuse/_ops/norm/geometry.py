@@ -2,10 +2,10 @@
 
 from typing import Literal, NamedTuple
 
+from ..._kernels.structs import divider
 from ..._runtime import Knobs, Refusal
 from ..._runtime.cuda.driver import Grid, Limits
 from ..._runtime.cuda.structs import CStruct
-from ..cuda import divider
 from .tiling import MOST_THREADS, WARP
 from .work import Work, ceil_div, round_up
 

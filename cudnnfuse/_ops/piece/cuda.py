@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._kernels.structs import divider
 from ..._runtime import BuildOptions, Plan
 from ..._runtime.cuda import driver
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.structs import CStruct
 from ..bias import cuda as biases
-from ..cuda import ELEMENTS, divider
+from ..cuda import ELEMENTS
 from ..layout import strides_of
 from ..maps.cuda import Kernels, partial_bytes
 from ..norm.cuda import gaps_of

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..._kernels.structs import NO_NORM
 from ..._runtime import BuildOptions, Knobs, Plan
 from ..copies import copying_slices_on_a_miss
-from ..cuda import NO_NORM
 from ..norm import cuda as norm
 from ..norm.problem import Normalize
 from .problem import Moments, StatsBackward, StatsForward

@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._kernels.gemm.gemm import Ends, Product, ProductLauncher
+from ..._kernels.gemm.gemm_tn import CrossLauncher
+from ..._kernels.gemm.launch import THREADS, Kernels
+from ..._kernels.gemm.matrices import CHUNK, ELEMENTS, pack_dense, pack_grid, pack_images
+from ..._kernels.structs import divider
 from ..._runtime import BuildOptions, Plan
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid
 from ..._runtime.cuda.structs import CStruct
-from ..cuda import divider
-from ..matrix.cross import CrossLauncher
-from ..matrix.images import CHUNK, ELEMENTS, pack_dense, pack_grid, pack_images
-from ..matrix.launching import THREADS, Kernels
-from ..matrix.product import Ends, Product, ProductLauncher
 from .problem import Convolve, StemBackward, StemForward, WeightGradient
 
 _STEPS = ("image_step", "channel_step", "line_step", "pixel_step")

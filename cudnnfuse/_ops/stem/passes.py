@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._kernels.gemm.matrices import in_chunks
 from ..._planning import Settings, prepare
 from ..layout import check_operand
-from ..matrix.images import in_chunks
 from ..op import Op, Tensors
 from . import reference
 from .problem import StemForward

@@ -11,12 +11,12 @@ from functools import cached_property
 
 from torch import Tensor
 
+from ..._kernels.gemm.matrices import CHUNK
 from ..._planning.encoding import Fields
 from ..._planning.problem import Choice
 from ..._runtime.plan import Run
+from ..conv.problem import GemmProblem
 from ..epilogue import Window
-from ..matrix.images import CHUNK
-from ..matrix.problem import MatrixProblem
 
 CHANNELS = 4
 MAX_SIZES = {(1, 1): 3, (2, 2): 16}  # by stride
@@ -38,7 +38,7 @@ def is_stem(channels: int, window: Window) -> bool:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class StemProblem(MatrixProblem[Run]):
+class StemProblem(GemmProblem[Run]):
     op, pattern = "stem", "conv"
 
     window: Window

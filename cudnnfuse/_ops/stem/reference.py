@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
+from ..._kernels.gemm.matrices import rounded_images
 from ..._runtime import BuildOptions, Plan
-from ..matrix.images import rounded_images
 from ..samples import Sampler
 from .problem import Convolve, StemBackward, StemForward, WeightGradient
 

@@ -4,7 +4,7 @@ from torch.fx import Graph, Node
 
 from ..._api import convolved
 from ..._api.convolved import NO_SOURCE, Source
-from ..._ops.matrix import rules
+from ..._ops.conv import rules
 from ..dynamo import example, usual
 from ..match import spellings
 from .casts import grouped_cast

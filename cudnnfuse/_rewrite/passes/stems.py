@@ -3,10 +3,10 @@
 from torch.fx import Graph, Node
 
 from ..._api import convolved
+from ..._kernels.gemm.matrices import ELEMENTS
 from ..._ops import Window, is_channels_last
-from ..._ops.matrix import rules
-from ..._ops.matrix.images import ELEMENTS
-from ..._ops.stem.problem import is_stem
+from ..._ops.conv import rules
+from ..._ops.stem import is_stem
 from ..dynamo import decisive_sizes, example, stands_for_plain_tensor, usual
 from ..match import spellings
 

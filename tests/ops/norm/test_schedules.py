@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cudnnfuse._kernels.structs import divider
 from cudnnfuse._ops import RELU
-from cudnnfuse._ops.cuda import divider
 from cudnnfuse._ops.norm.geometry import Geometry, Schedule
 from cudnnfuse._ops.norm.schedules import alternatives, default_schedule
 from cudnnfuse._ops.norm.tiling import tiling_for

@@ -11,11 +11,11 @@ from torch import nn
 import cudnnfuse
 from cudnnfuse._api.convolved import convolve_and_normalize, follow
 from cudnnfuse._api.modules import read_norm
-from cudnnfuse._api.unit import window_of
+from cudnnfuse._api.resnet_unit import window_of
 from cudnnfuse._ops import Norm, parse_activation
-from cudnnfuse._ops.unit.halves import Carried, Halves
-from cudnnfuse._ops.unit.passes import Operands, Unit
-from cudnnfuse._ops.unit.problem import Branch
+from cudnnfuse._ops.conv_norm.halves import Carried, Halves
+from cudnnfuse._ops.conv_norm.passes import Operands, Unit
+from cudnnfuse._ops.conv_norm.problem import Branch
 from tests.support.oracle import assert_rounded_once, laid_out, random_norm, stock_activation
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from cudnnfuse._ops.matrix import rules
+from cudnnfuse._ops.conv import rules
 from tests.ops.norm.test_kernels import guards  # noqa: F401
 from tests.support.emulator import EmulatedGpu
 

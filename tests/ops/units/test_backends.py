@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import cudnnfuse
-from cudnnfuse._ops.matrix import rules
-from cudnnfuse._ops.unit import cudnn as unit_cudnn
+from cudnnfuse._ops.conv import rules
+from cudnnfuse._ops.conv_norm import cudnn as unit_cudnn
 from cudnnfuse._runtime import Refusal
 from tests.ops.units.cases import FROZEN, GRAM, Case, Setup, assert_near, check_case
 from tests.support.backends import CUDNN, TORCH

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cudnnfuse
-from cudnnfuse._ops.matrix.product import ProductLauncher
+from cudnnfuse._kernels.gemm.gemm import ProductLauncher
 from tests.ops.units.cases import Case, Setup, check_case
 from tests.ops.units.test_kernels import (
     cancelling_weights,

@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
+from cudnnfuse._kernels.gemm.gemm import Product
 from cudnnfuse._ops import RELU, Activation
-from cudnnfuse._ops.matrix.product import Product
 from cudnnfuse._runtime.cuda import compiler
 from cudnnfuse._runtime.cuda.compiler import Variant
 

@@ -5,9 +5,9 @@ import torch
 import cudnnfuse
 from cudnnfuse._api.convolved import convolve_and_normalize
 from cudnnfuse._ops import IDENTITY, Norm
-from cudnnfuse._ops.unit.halves import Carried, Halves
-from cudnnfuse._ops.unit.passes import Operands, Unit
-from cudnnfuse._ops.unit.problem import POINTWISE, Branch
+from cudnnfuse._ops.conv_norm.halves import Carried, Halves
+from cudnnfuse._ops.conv_norm.passes import Operands, Unit
+from cudnnfuse._ops.conv_norm.problem import POINTWISE, Branch
 
 TIE_ROUNDED_DOWN = 0x3F80_8000
 EDGES = [0, 1, 0x8000 - 1, 0x3F81_8000, 0x3F80_8001, 0x3FFF_FFFF, 0x7F7F_FFFF, 0x7F80_0000]

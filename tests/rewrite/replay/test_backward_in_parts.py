@@ -11,7 +11,7 @@ from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FrozenBatchNorm2d, SqueezeExcitation
 
 import cudnnfuse
-from cudnnfuse._ops.matrix import rules
+from cudnnfuse._ops.conv import rules
 from cudnnfuse._rewrite.replay import instance
 
 from ..twins import CHANNELS, sample

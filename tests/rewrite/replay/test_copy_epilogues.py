@@ -7,7 +7,7 @@ from torch import nn
 
 import cudnnfuse
 from cudnnfuse._ops.bias.copy_epilogue import BiasCopyEpilogue
-from cudnnfuse._ops.matrix import rules
+from cudnnfuse._ops.conv import rules
 
 from ..twins import CHANNELS, Net, sample
 from .loops import STEPS, WARM, descend, gradients

@@ -7,8 +7,8 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
 
 from benchmarks.networks import Detector
-from cudnnfuse._ops import convolution
-from cudnnfuse._ops.matrix import rules
+from cudnnfuse._ops.conv import passes as convolution
+from cudnnfuse._ops.conv import rules
 from cudnnfuse._runtime import side_stream
 
 from ..twins import CHANNELS, Net, sample

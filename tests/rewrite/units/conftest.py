@@ -1,6 +1,6 @@
 import pytest
 
-from cudnnfuse._ops.matrix import rules
+from cudnnfuse._ops.conv import rules
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -7,8 +7,8 @@ from torch import nn
 from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 
 import cudnnfuse
-from cudnnfuse._ops.matrix import rules
-from cudnnfuse._ops.unit.passes import UnitOp
+from cudnnfuse._ops.conv import rules
+from cudnnfuse._ops.conv_norm.passes import UnitOp
 from cudnnfuse._runtime.store import CacheMiss
 from tests.rewrite.twins import Twins, patterns, sample
 from tests.rewrite.units.mixed import bottlenecks, check, images, randomised, step, units

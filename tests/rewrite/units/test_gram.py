@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cudnnfuse
-from cudnnfuse._ops.matrix import rules
-from cudnnfuse._ops.unit import passes
+from cudnnfuse._ops.conv import rules
+from cudnnfuse._ops.conv_norm import passes
 from cudnnfuse._runtime.store import CacheMiss
 from tests.rewrite.units.mixed import bottlenecks, check, images, randomised, stage, step, units
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import cudnnfuse
 from benchmarks.networks import SplitBlock
-from cudnnfuse._ops.matrix import rules
+from cudnnfuse._ops.conv import rules
 from cudnnfuse._planning import clear_plans, planner
 from cudnnfuse._runtime.store import CacheMiss
 from tests.rewrite.twins import Net

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.ops import FrozenBatchNorm2d
 
 from benchmarks.networks import SplitBlock
-from cudnnfuse._ops.matrix import rules
+from cudnnfuse._ops.conv import rules
 from tests.rewrite.units.mixed import check, images, randomised, stage
 
 SETTINGS = {"track_running_stats": False}  # or stock's recomputation would move them again

@@ -7,8 +7,7 @@ from torch.fx import Node
 
 from ...._api import convolved
 from ...._ops import IDENTITY, Norm
-from ...._ops.unit.passes import Operands, Unit
-from ...._ops.unit.problem import Branch
+from ...._ops.conv_norm import Branch, Operands, Unit
 from ...match import calls, spellings
 from ...replay import segments
 from .. import spans

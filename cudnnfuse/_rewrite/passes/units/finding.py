@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...._api import registered
+from ...._kernels.gemm.matrices import CHUNK, ELEMENTS
 from ...._ops import IDENTITY, Window, is_channels_last
+from ...._ops.conv import rules
+from ...._ops.conv_norm import is_pointwise
 from ...._ops.layout import fits_both_formats
-from ...._ops.matrix import rules
-from ...._ops.matrix.images import CHUNK, ELEMENTS
-from ...._ops.unit.problem import is_pointwise
 from ...dynamo import decisive_sizes, example, stands_for_plain_tensor
 from ...match import calls, effects, frozen, readers, spellings
 from ...match.calls import Call

@@ -6,8 +6,8 @@ import torch
 from torch.fx import Node
 
 from ...._ops import IDENTITY
-from ...._ops.matrix import rules
-from ...._ops.unit.problem import POINTWISE, is_pointwise
+from ...._ops.conv import rules
+from ...._ops.conv_norm import POINTWISE, is_pointwise
 from ...dynamo import example, stands_for_plain_tensor
 from ...match import calls, effects, spellings
 from .. import spans

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._kernels.gemm.matrices import CHUNK, ELEMENTS
 from .._ops import Activation, Norm, Window, is_channels_last
+from .._ops.conv import rules
 from .._ops.conv.problem import describe
-from .._ops.matrix import rules
-from .._ops.matrix.images import CHUNK, ELEMENTS
-from .._ops.unit.passes import Operands, Unit
-from .._ops.unit.problem import Branch, is_pointwise
+from .._ops.conv_norm.passes import Operands, Unit
+from .._ops.conv_norm.problem import Branch, is_pointwise
 from .._planning import current_settings, prepare
 from .._torch_private import check_input_rank
 from . import checks, routing

@@ -9,10 +9,10 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
+from ..._kernels.gemm.matrices import CHUNK, ELEMENTS
 from ..._runtime import Refusal
 from ..._runtime.cuda import compiler, driver
 from ..epilogue import IDENTITY, Activation
-from .images import CHUNK, ELEMENTS
 
 # What a block's shared memory holds on an H100.
 MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS = 1024, 4096

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.gemm.matrices import aligned_dense
 from ..._runtime import BuildOptions, Knobs, Plan, Refusal
 from ..._runtime.cudnn import engines
 from ..._runtime.cudnn.builder import Builder, Node
 from ..._runtime.cudnn.engines import Engine, Graph
 from ..epilogue import Epilogue, Window
 from ..epilogue.cudnn import EpilogueNodes
-from ..matrix.images import aligned_dense
 from .problem import (
     POINTWISE,
     Branch,

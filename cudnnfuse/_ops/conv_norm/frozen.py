@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._planning import Settings
-from ..convolution import Gradients
-from ..matrix import rules
+from ..conv import rules
+from ..conv.passes import Gradients
 from ..op import Tensors
 from .problem import UnitForward
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._planning import Settings
-from .._runtime.side_stream import SideStream, may_be_late
-from .bias import passes as biases
-from .epilogue import Window
-from .layout import as_dense, is_channels_last
-from .op import Op, Tensors
-from .piece.passes import dense_copy
+from ..._planning import Settings
+from ..._runtime.side_stream import SideStream, may_be_late
+from ..bias import passes as biases
+from ..epilogue import Window
+from ..layout import as_dense, is_channels_last
+from ..op import Op, Tensors
+from ..piece.passes import dense_copy
 
 # A weight gradient runs on the side stream only if its input and gradient are at most this large.
 # Beside larger work, the blocks of a norm in training wait longer at their barrier than the overlap

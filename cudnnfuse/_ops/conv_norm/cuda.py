@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from ..._kernels.gemm.gemm import Ends, Product, ProductLauncher
+from ..._kernels.gemm.launch import Kernels
+from ..._kernels.gemm.matrices import CHUNK, aligned_dense, every, pack_dense, pack_images
 from ..._runtime import BuildOptions, Knobs, Plan
+from ..conv import rules
 from ..cuda import pack_norm
-from ..matrix import rules
-from ..matrix.images import CHUNK, aligned_dense, every, pack_dense, pack_images
-from ..matrix.launching import Kernels
-from ..matrix.product import Ends, Product, ProductLauncher
 from ..operands import Norm
 from .halves import Halves
 from .problem import (

@@ -8,8 +8,7 @@ from torch import Tensor
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid
 from ..._runtime.cuda.structs import CStruct
-from .images import ELEMENTS, MATRIX
-from .launching import (
+from .launch import (
     MIN_STAGES,
     SIDE,
     THREADS,
@@ -19,6 +18,7 @@ from .launching import (
     room_of_block,
     stage_bytes,
 )
+from .matrices import ELEMENTS, MATRIX
 
 _CROSS = CStruct(
     "CrossOperands",

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._planning.problem import VECTOR_BYTES
 from ..._runtime.cuda.structs import CStruct
 from ..._torch_private import is_plain_tensor
-from ..cuda import divider
+from ..structs import divider
 
 MATRIX = CStruct(
     "Matrix",

@@ -14,8 +14,8 @@ from torch import Tensor
 from ..._planning.encoding import Fields
 from ..._planning.problem import Choice
 from ..._runtime.plan import Run
+from ..conv.problem import GemmProblem
 from ..epilogue import IDENTITY, Activation, Epilogue, Window
-from ..matrix.problem import MatrixProblem
 from ..operands import Norm
 from .halves import Halves
 
@@ -72,7 +72,7 @@ def is_pointwise(window: Window) -> bool:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class UnitProblem(MatrixProblem[Run]):
+class UnitProblem(GemmProblem[Run]):
     op, is_tunable = "conv_norm_act", True
 
     activation: Activation = IDENTITY

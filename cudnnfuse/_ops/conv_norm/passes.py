@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._kernels.gemm.matrices import aligned_dense, as_images, every, in_chunks
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
 from .. import running
-from ..convolution import late_bytes, needs_gradient
+from ..conv.passes import late_bytes, needs_gradient
 from ..epilogue import IDENTITY, Activation, Window
 from ..formulas import scale_of
 from ..gram import reference as gram_reference
 from ..gram.problem import GramForward
 from ..layout import check_operand, fitted_vector
-from ..matrix.images import aligned_dense, as_images, every, in_chunks
 from ..op import Op, Tensors, snapshot
 from ..operands import VECTOR_NAMES, Norm
 from . import reference

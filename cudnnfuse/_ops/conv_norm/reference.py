@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.gemm.matrices import rounded_images
 from ..._runtime import BuildOptions, Plan
 from ..epilogue import Window
 from ..epilogue.reference import pack_mask, unpack_mask
 from ..formulas import per_channel, scale_of
-from ..matrix.images import rounded_images
 from ..samples import Sampler
 from .halves import Halves
 from .problem import (

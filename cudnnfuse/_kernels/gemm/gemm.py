@@ -9,10 +9,8 @@ from torch import Tensor
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid
 from ..._runtime.cuda.structs import CStruct, addresses
-from ..cuda import NO_NORM, NORM, divider
-from ..epilogue import IDENTITY, Activation
-from .images import ELEMENTS, MATRIX, NO_MATRIX
-from .launching import (
+from ..structs import NO_NORM, NORM, divider
+from .launch import (
     MIN_STAGES,
     PANEL_BYTES,
     SIDE,
@@ -23,6 +21,7 @@ from .launching import (
     room_of_block,
     stage_bytes,
 )
+from .matrices import ELEMENTS, MATRIX, NO_MATRIX
 
 Packed = Sequence[float]
 
@@ -88,7 +87,7 @@ class Product(NamedTuple):
     dtype: torch.dtype
     depths: tuple[int, ...]  # of each product in the sum
     step: Literal["Activate", "Gate", "Derivative"] = "Activate"
-    activation: Activation = IDENTITY
+    activation: tuple[str, float] = ("identity", 0.0)
     addend: bool = False
     residual: Literal["narrow", "wide", "halves"] | None = None
     spread: int = 1
@@ -131,7 +130,7 @@ class Product(NamedTuple):
             "kConditional": self.conditional,
             "kColumnSums": self.column_sums,
         }
-        steps = ELEMENTS[self.dtype], f"Step::k{self.step}", f"activation::{self.activation.name}"
+        steps = ELEMENTS[self.dtype], f"Step::k{self.step}", f"activation::{self.activation[0]}"
         flags = " | ".join(name for name in extras if extras[name]) or 0
         finisher = f"Finisher<{', '.join(steps)}, {flags}, {products > 1:d}>"
         # A follower's weight is the one right operand that is summed over its rows.
@@ -164,7 +163,7 @@ class ProductLauncher:
         divisors = height, width, product.spread
         spread_out = -(-height // product.spread), -(-width // product.spread)
         dividers = (number for divisor in divisors for number in divider(divisor))
-        self._settings = *dividers, *divisors, *spread_out, product.activation.slope
+        self._settings = *dividers, *divisors, *spread_out, product.activation[1]
         self._layout = product.shape, (height * width * columns, 1, width * columns, columns)
         self._gpu = kernels.gpu
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._kernels.gemm.matrices import every
 from ..layout import copy_pixels
-from ..matrix.images import every
 from ..op import Op, Tensors
 
 

@@ -1,0 +1,1 @@
+"""The kernel skeletons that several ops share. They name no op."""
