@@ -25,6 +25,7 @@ LAYERS = [  # top first
     "_ops",
     "_kernels",
     "_planning",
+    "_formats",
     "_runtime",
     "_torch_private",
 ]

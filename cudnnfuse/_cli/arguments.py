@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-from .._warmup import spelling
-from .._warmup.spelling import InputError
+from .._formats import spelling
+from .._formats.spelling import InputError
 from . import cache, info, warmup
 
 T = TypeVar("T")

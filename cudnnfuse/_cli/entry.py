@@ -6,7 +6,7 @@ import sys
 import warnings
 from contextlib import redirect_stdout
 
-from .._warmup.spelling import InputError
+from .._formats.spelling import InputError
 from . import arguments
 from .output import Exit, NoGpu, Report, complain, stdout_console
 

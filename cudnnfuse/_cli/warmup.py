@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import MofNCompleteColumn, Progress
 
+from .._formats.spelling import InputError
 from .._planning import Problem, current_settings, tuned
 from .._runtime import store
 from .._warmup import manifest, models
-from .._warmup.spelling import InputError
 from .._warmup.warm import Warmed, warm
 from .info import missing_gpu
 from .output import NoGpu, Report, counted, table

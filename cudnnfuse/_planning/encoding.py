@@ -1,4 +1,4 @@
-"""Version 1 of a problem as plain values: the form that keys, manifests and tuned choices share.
+"""A problem as plain values: the form that keys, manifests and tuned choices share.
 
 These names outlive `Problem`'s own. A field at its default is left out, so that adding one later
 changes no stored key. The device is left out too.
@@ -7,9 +7,8 @@ changes no stored key. The device is left out too.
 import json
 from typing import Any
 
+from .._formats.migration import VERSION
 from .._runtime import BuildOptions
-
-VERSION = 1
 
 Fields = dict[str, Any]
 

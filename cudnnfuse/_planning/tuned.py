@@ -9,16 +9,18 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from .._formats import writing
+from .._formats.migration import VERSION, migrate_knobs, migrate_row
 from .._runtime import BuildOptions, Knobs, source
 from .._runtime import store as _store
-from . import toml_text
-from .encoding import VERSION, Fields, key_of, launch_fields
+from .encoding import Fields, key_of, launch_fields
 from .problem import Choice, Problem
 
 if sys.version_info >= (3, 11):
@@ -59,6 +61,11 @@ class Tuned(NamedTuple):
                     return cls(problem, gpu, backend, knobs, microseconds, cudnn)
         raise ValueError(f"not a tuned choice: {row}")
 
+    def migrated(self) -> list["Tuned"]:
+        """The choices of the current version that stand for this one of version 1."""
+        knobs = self.knobs and migrate_knobs(self.knobs)
+        return [self._replace(problem=row, knobs=knobs) for row in migrate_row(self.problem)]
+
 
 def gpu_name(device: torch.device) -> str:
     is_gpu = device.type == "cuda" and torch.cuda.is_available()
@@ -93,23 +100,41 @@ def store(tuned: Tuned) -> None:
 
 def as_toml(choices: Iterable[Tuned]) -> str:
     comment = "Choices measured by `cudnnfuse warmup --tune`."
-    return toml_text.document(comment, "choice", (tuned.as_row() for tuned in choices))
+    return writing.as_toml(comment, "choice", (tuned.as_row() for tuned in choices))
 
 
 def read_file(path: Path) -> list[Tuned]:
     document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     match document:
+        case {"version": 1, "choice": list(rows)}:
+            return [choice for row in rows for choice in Tuned.from_row(row).migrated()]
         case {"version": version, "choice": list(rows)} if version == VERSION:
             return [Tuned.from_row(row) for row in rows]
-    raise ValueError(f"it does not hold tuned choices of version {VERSION}")
+    raise ValueError(f"it does not hold tuned choices of a version from 1 to {VERSION}")
 
 
 def _stored(key: str, gpu: str) -> Iterator[tuple[str, Tuned]]:
-    if payload := _store.load(_store.TUNED, key, {"gpu": gpu}):
-        try:
-            yield "cache", Tuned.from_row(json.loads(payload))
-        except ValueError:
-            return  # as for any other damaged entry
+    for stored_key in (key, *_version1_keys(_store.cache_folder()).get(key, ())):
+        if payload := _store.load(_store.TUNED, stored_key, {"gpu": gpu}):
+            with suppress(ValueError):  # a damaged entry counts as absent
+                tuned = Tuned.from_row(json.loads(payload))
+                yield "cache", tuned if stored_key == key else tuned.migrated()[0]
+
+
+@cache
+def _version1_keys(folder: Path) -> dict[str, list[str]]:
+    """For each current key, the keys under which version 1 stored choices for that problem.
+
+    An entry's file name is a hash of its key, so the old keys are read from the entries, once.
+    The entries stay as they are, since an earlier release may share the folder.
+    """
+    keys = defaultdict(list)
+    for old_key in _store.keys(folder, _store.TUNED):
+        if old_key.startswith("v1 "):
+            with suppress(ValueError):
+                for row in migrate_row(json.loads(old_key.removeprefix("v1 "))):
+                    keys[key_of(row)].append(old_key)
+    return dict(keys)
 
 
 @cache

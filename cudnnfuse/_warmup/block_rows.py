@@ -3,6 +3,15 @@
 import math
 from typing import Any
 
+from .._formats.spelling import (
+    parse_boolean,
+    parse_integer,
+    parse_padding,
+    parse_pair,
+    require,
+    words,
+)
+from .._formats.table import Table
 from .._ops import IDENTITY, Activation
 from .._ops.average.problem import MAX_PLACES, AverageForward, Averaging
 from .._ops.dense.problem import DenseForward
@@ -11,8 +20,7 @@ from .._ops.layout import fits_both_formats
 from .._ops.maps.problem import MAX_ROWS
 from .._ops.squeeze.problem import SqueezeForward
 from .._planning import Problem
-from .spelling import parse_integer, words
-from .table import Data, Table, parse_boolean, parse_padding, parse_pair, require, take_activation
+from .table import Data, take_activation
 
 KEYS = ("added", "prepends", "after_gate", "window")
 

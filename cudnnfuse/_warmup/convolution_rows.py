@@ -7,6 +7,17 @@ from typing import Any
 
 import torch
 
+from .._formats.spelling import (
+    InputError,
+    parse_boolean,
+    parse_integer,
+    parse_padding,
+    parse_pair,
+    require,
+    shown,
+    words,
+)
+from .._formats.table import Table
 from .._kernels.gemm.matrices import CHUNK, ELEMENTS, MAX_ROWS
 from .._ops import IDENTITY, Window
 from .._ops.conv.problem import ConvForward
@@ -17,18 +28,7 @@ from .._ops.lateral.problem import FACTOR, LateralBackward
 from .._ops.stem.problem import CHANNELS, MAX_SIZES, StemForward, is_stem
 from .._planning import Problem
 from .._planning.problem import VECTOR_BYTES
-from .spelling import InputError, parse_integer, shown, words
-from .table import (
-    WINDOW_KEYS,
-    Data,
-    Table,
-    check_window,
-    parse_boolean,
-    parse_padding,
-    parse_pair,
-    require,
-    take_activation,
-)
+from .table import WINDOW_KEYS, Data, check_window, take_activation
 
 KEYS = (
     *("convolution", "filters", "projection", "outputs", "mask", "first", "second", "spread"),

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from .._formats.spelling import InputError, parse_boolean, parse_pair, require, shown, words
+from .._formats.table import Table
 from .._ops import IDENTITY, RELU
 from .._ops.bias.problem import BiasBackward, BiasForward
 from .._ops.layout import fits_both_formats
@@ -12,8 +14,7 @@ from .._ops.maximum.problem import MaximumForward
 from .._ops.piece.problem import FACTORS, PieceBackward, PieceForward
 from .._planning import Problem
 from .norm_rows import parse_max_pool
-from .spelling import InputError, shown, words
-from .table import Data, Table, parse_boolean, parse_pair, require, take_activation
+from .table import Data, take_activation
 
 KEYS = ("upsample", "adds_bias", "ceil_mode", "terms", "wide")
 

@@ -1,22 +1,24 @@
 """Manifests: lists of problems, as TOML. docs/formats.md specifies them."""
 
-import codecs
 import os
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._planning import PlanInfo, Problem, toml_text
-from .._planning.encoding import VERSION, Fields
+from .._formats.migration import VERSION, migrate_row
+from .._formats.spelling import InputError, nearest, parse_integer, shown, words
+from .._formats.table import Table
+from .._formats.writing import as_toml
+from .._planning import PlanInfo, Problem
+from .._planning.encoding import Fields
 from .._planning.tuned import shipped_folder
 from .._runtime.store.atomic import write_atomically
 from .rows import problems_of
-from .spelling import InputError, nearest, parse_integer, shown, words
-from .table import Table
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -25,12 +27,13 @@ else:
 
 MAX_BYTES = 1 << 20
 MAX_ROWS = 4096
-# Far beyond any real manifest. Without them a small file can take minutes and gigabytes: tomllib is
-# quadratic in a key's parts, and Python in a number's digits and a name's combining marks.
+# No real manifest comes near these limits. Without them a small file can take minutes and gigabytes
+# to parse: the time is quadratic in a key's parts, a number's digits and a name's combining marks.
 MAX_KEY_PARTS = 4
 MAX_NESTING = 16
 MAX_WORD_CHARACTERS = 256
 
+_WRONG_ENCODING = "not a text file in UTF-8, or in UTF-16 with a byte-order mark; save it as UTF-8"
 _KEYS = words("key", "version", "problem", problems="problem")
 _ROW_HEADER = re.compile(r"""\s*\[\[\s*["']?problems?["']?\s*\]\]""", re.IGNORECASE)
 _ERROR_LINE = re.compile(r"\(at line (\d+), column \d+\)$")
@@ -70,19 +73,22 @@ def read_manifest(path: Path, device: torch.device) -> list[Problem[Any]]:
     """The manifest's distinct problems, in order."""
     try:
         text = _read_text(path)
-        rows = _rows_of(text)
+        version, rows = _rows_of(text)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     problems: list[Problem[Any]] = []
     for index, row in enumerate(rows):
         try:
-            problems += problems_of(row, device)
+            for current in migrate_row(row) if version == 1 else [row]:
+                problems += problems_of(current, device)
         except InputError as error:
             raise InputError(f"{path}: {_place(text, index, len(rows))}: {error}") from None
     return list(dict.fromkeys(problems))
 
 
 def _read_text(path: Path) -> str:
+    import webencodings  # a job that reads no manifest does without it
+
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -90,11 +96,10 @@ def _read_text(path: Path) -> str:
         raise InputError(error.strerror) from None
     if len(content) > MAX_BYTES:
         raise InputError(f"a manifest may have at most {MAX_BYTES:,} bytes; split it")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Every name is ASCII, so an unknown encoding can spoil only comments.
-    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    # Every name is ASCII, so bytes that do not decode are harmless in comments.
+    text: str = webencodings.decode(content, "utf-8", errors="replace")[0]
     if "\0" in text:
-        raise InputError("not a text file in UTF-8; save it as UTF-8")
+        raise InputError(_WRONG_ENCODING)
     text = re.sub(r"\r+(\n?)", lambda ending: ending[1] or "\n" * len(ending[0]), text)
     return re.sub(r"[^\S\n]|\ufeff", " ", text)  # pasted no-break spaces, and joined files' marks
 
@@ -130,7 +135,8 @@ def _parse_toml(text: str) -> dict[str, object]:
     except ValueError as error:
         if place := _ERROR_LINE.search(str(error)):
             line = lines[int(place[1]) - 1]
-            raise InputError(f"not valid TOML: {error}: {shown(line.strip())}") from None
+            cause = _WRONG_ENCODING if "\ufffd" in line else "not valid TOML"
+            raise InputError(f"{cause}: {error}: {shown(line.strip())}") from None
         if not excess:
             raise InputError(f"not valid TOML: {error}") from None
     if excess:
@@ -138,14 +144,14 @@ def _parse_toml(text: str) -> dict[str, object]:
     return values
 
 
-def _rows_of(text: str) -> list[object]:
+def _rows_of(text: str) -> tuple[int, list[object]]:
     values = _parse_toml(text)
-    # The version first: a later one may have keys that this one does not know.
+    # The version is checked first, because a later one may have keys that this one does not know.
     heading = Table(
         {key: values.pop(key) for key in list(values) if key.lower() == "version"}, _KEYS
     )
-    if (version := heading.take("version", parse_integer, VERSION)) != VERSION:
-        raise InputError(f"version {version} needs a later cudnnfuse; this one reads {VERSION}")
+    if (version := heading.take("version", parse_integer, 1)) > VERSION:
+        raise InputError(f"version {version} needs a later cudnnfuse; the latest here is {VERSION}")
     document = Table(values, _KEYS)
     rows: list[object] = document.take("problem", _parse_rows, [])
     document.check_all_taken("a manifest, as it is spelled")
@@ -153,7 +159,7 @@ def _rows_of(text: str) -> list[object]:
         raise InputError("it lists no [[problem]]")
     if len(rows) > MAX_ROWS:
         raise InputError(f"a manifest may have at most {MAX_ROWS:,} rows, not {len(rows):,}")
-    return rows
+    return version, rows
 
 
 def _parse_rows(value: object) -> list[object]:
@@ -186,7 +192,10 @@ def write_manifest(problems: Iterable[Problem[Any]], path: Path, comment: str) -
     rows = _as_rows(problem for problem in problems if problem.numel)  # empty ones need no plan
     if not rows:
         raise InputError(f"{path}: there is no problem to write")
-    content = toml_text.document(comment, "problem", rows).encode()
+    text = as_toml(comment, "problem", rows)
+    if excess := _first_excess(text):  # an activation's expression can be of any length
+        raise InputError(f"{path}: it could not be read back, because {excess[1]}")
+    content = text.encode()
     if len(rows) > MAX_ROWS or len(content) > MAX_BYTES:
         raise InputError(
             f"{path}: {len(rows):,} rows do not fit a manifest's limits of {MAX_ROWS:,} rows "
@@ -209,16 +218,15 @@ def write_file(path: Path, content: bytes) -> None:
 
 def _as_rows(problems: Iterable[Problem[Any]]) -> list[Fields]:
     """One row for each problem, or for a forward and its backward together."""
-    passes: dict[str, list[Fields]] = {}
-    for fields in (problem.fields() for problem in dict.fromkeys(problems)):
-        layer = [item for item in fields.items() if item[0] not in ("direction", "two_gradients")]
-        if fields not in (siblings := passes.setdefault(repr(layer), [])):
-            siblings.append(fields)
-    rows = []
-    for siblings in passes.values():
-        backwards = [fields for fields in siblings if fields["direction"] == "backward"]
-        if 0 < len(backwards) < len(siblings):
-            rows += [fields | {"direction": "both"} for fields in backwards]
-        else:
-            rows += siblings
-    return rows
+    cpu = torch.device("cpu")
+    order = {problem.replace(device=cpu): None for problem in problems}
+    shared: dict[Problem[Any], list[Fields]] = {}  # the rows for both directions, by first problem
+    for problem in order:
+        row = problem.fields() | {"direction": "both"}
+        with suppress(InputError):  # some rows can only be for one direction
+            passes = problems_of(row, cpu) if problem.direction == "backward" else []
+            if problem in passes[1:] and all(each in order for each in passes):
+                shared.setdefault(passes[0], []).append(row)
+                shared.setdefault(problem, [])
+    rows = (row for problem in order for row in shared.get(problem, [problem.fields()]))
+    return list({repr(row): row for row in rows}.values())

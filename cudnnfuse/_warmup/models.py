@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._formats.spelling import InputError, unknown
 from .._ops import as_dense
 from .._ops.conv import rules
 from .._planning import Problem
 from .recording import record_fused_step
-from .spelling import InputError, unknown
 from .wide_convolutions import wide_convolutions
 
 # The smallest batch sizes that behave like any other: at 1, dimensions broadcast and vanish.

@@ -3,6 +3,16 @@
 import math
 from typing import Any
 
+from .._formats.spelling import (
+    InputError,
+    parse_boolean,
+    parse_padding,
+    parse_pair,
+    require,
+    shown,
+    words,
+)
+from .._formats.table import Table
 from .._ops import Epilogue, Window
 from .._ops.epilogue import PRELU
 from .._ops.epilogue.description import MAX_WINDOW_PLACES
@@ -10,36 +20,16 @@ from .._ops.finalize.problem import FinalizeBackward, FinalizeForward
 from .._ops.norm.problem import MOST_PARTS, MOST_PIECES, NormForward
 from .._ops.stats.problem import StatsBackward, StatsForward
 from .._planning import Problem
-from .spelling import parse_integer, words
-from .table import (
-    WINDOW_KEYS,
-    Data,
-    Table,
-    check_window,
-    parse_boolean,
-    parse_padding,
-    parse_pair,
-    require,
-    take_activation,
-)
+from .table import WINDOW_KEYS, Data, check_window, take_activation
 
 KEYS = (
-    "activation",
-    "slope",
-    "statistics",
-    "residual",
-    "max_pool",
-    "stage",
-    "two_gradients",
-    "sample_scale",
-    "post_add",
-    "learned_slope",
-    "adds_first",
-    "pieces",
-    "parts",
-    "cat",
+    *("statistics", "stage", "sample_scale", "residual", "residual_position"),
+    *("activation", "slope", "max_pool", "outputs", "concat"),
 )
 
+_POSITIONS = words("position", "before_activation", "before_norm", "after_activation")
+_OUTPUTS = words("output", "full", "slice", "pool_input")
+_PRELU = words("activation", "prelu")
 _STATISTICS = words("statistics", "batch", "running")
 _RESIDUALS = {
     "batch_norm_act": words("residual", "none", "plain", "batch", "running"),
@@ -66,82 +56,98 @@ def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Proble
     source: Any = (
         table.take("statistics", _STATISTICS, "batch") if op == "batch_norm_act" else "given"
     )
-    residual: Any = table.take("residual", lambda value: _parse_residual(op, value), "none")
-    activation, pool = take_activation(table), table.take("max_pool", parse_max_pool, None)
-    steps = [table.take(key, parse_boolean, False) for key in Epilogue._fields[3:]]
-    epilogue = Epilogue(None if residual == "none" else residual, activation, pool, *steps)
-    pieces, cat = table.take("pieces", _parse_pieces, 0), table.take("cat", parse_boolean, False)
+    position = table.take("residual_position", _POSITIONS, "before_activation")
+    epilogue = _take_epilogue(table, op, position)
+    outputs = table.take("outputs", _parse_outputs, ["full"])
     stage: Any = table.take("stage", _STAGES, "whole")
     forward = NormForward(
-        *data, source=source, epilogue=epilogue, stage=stage, pieces=pieces, cat=cat
+        *data,
+        source=source,
+        epilogue=epilogue,
+        stage=stage,
+        adds_first=position == "before_norm",
+        pieces=len(outputs) - outputs.count("full") if "full" in outputs else 0,
+        parts=0 if "full" in outputs else len(outputs),
+        cat=table.take("concat", parse_boolean, False),
     )
-    adds_first = table.take("adds_first", parse_boolean, False)
-    forward = forward.replace(adds_first=adds_first, parts=table.take("parts", parse_integer, 0))
-    two_gradients = table.take("two_gradients", parse_boolean, False)
-    if two_gradients:
-        require(direction != "forward", "two_gradients does not apply to a forward pass")
-    if stage == "sums":
+    backward = forward.backward(outputs == ["full", "full"]).replace(stage=stage)
+    require(
+        backward.outputs == outputs and outputs != ["slice"] and forward.pieces <= MOST_PIECES,
+        f"outputs must be 'full' once or twice; 'full' and up to {MOST_PIECES} of 'slice', or of "
+        f"'pool_input' with a max_pool; or 2 to {MOST_PARTS} of 'slice'",
+    )
+    _check_norm(forward, direction)
+    _check_outputs(forward, direction)
+    return [forward, backward]
+
+
+def _take_epilogue(table: Table, op: str, position: str) -> Epilogue:
+    residual: Any = table.take("residual", lambda value: _parse_residual(op, value), "none")
+    if position != "before_activation":
+        require(residual == "plain", f"residual_position {position!r} needs a plain residual")
+        residual = "none"
+    is_prelu = table.peek("activation", _PRELU.get, None) and table.take("activation", _PRELU)
+    return Epilogue(
+        residual=None if residual == "none" else residual,
+        activation=PRELU if is_prelu else take_activation(table),
+        pool=table.take("max_pool", parse_max_pool, None),
+        sample_scale=table.take("sample_scale", parse_boolean, False),
+        post_add=position == "after_activation",
+        learned_slope=bool(is_prelu),
+    )
+
+
+def _check_norm(problem: NormForward, direction: str) -> None:
+    epilogue, is_whole = problem.epilogue, problem.stage == "whole"
+    if problem.stage == "sums":
         require(direction == "backward", "stage 'sums' needs direction 'backward'")
-    if "batch" in forward.sources and stage == "whole":
-        require(forward.per_channel > 1, "batch statistics need more than 1 value per channel")
-    if pool:
-        check_window(pool, forward.shape)
+    if "batch" in problem.sources and is_whole:
+        require(problem.per_channel > 1, "batch statistics need more than 1 value per channel")
+    if problem.has_extras and direction != "forward":
+        require(is_whole, "a backward pass in stages takes only a residual and an activation")
+    if epilogue.pool:
+        check_window(epilogue.pool, problem.shape)
         require(
-            forward.channels_last and not epilogue.residual and stage == "whole",
-            "max_pool needs channels_last, no residual and the stage 'whole'",
+            problem.channels_last and is_whole and not (epilogue.residual or epilogue.has_steps),
+            "max_pool needs channels_last, the stage 'whole', and no residual, scale or prelu",
         )
-    _check_joins(forward, direction, two_gradients)
-    return [forward, forward.backward(two_gradients).replace(stage=stage)]
-
-
-def _check_joins(problem: NormForward, direction: str, two_gradients: bool) -> None:
-    epilogue, pool, has_one_norm = (
-        problem.epilogue,
-        problem.epilogue.pool,
-        len(problem.sources) == 1,
-    )
-    if problem.has_extras:
-        is_whole = problem.stage == "whole" or direction == "forward"
-        require(is_whole, "a backward pass in stages takes no pieces and no further steps")
-    require(not (pool and epilogue.has_steps), "max_pool takes no further steps")
-    require(not (epilogue.post_add and epilogue.residual), "post_add needs no residual")
     if epilogue.learned_slope:
-        is_prelu = epilogue.activation == PRELU and has_one_norm
-        require(is_prelu, "learned_slope needs one norm, and leaky_relu with a slope of 0")
+        require(len(problem.sources) == 1, "prelu does not go with a residual that has a norm")
     if problem.adds_first:
         is_alone = epilogue == Epilogue(activation=epilogue.activation) and not problem.pieces
         require(
-            is_alone and problem.stage == "whole" and problem.source != "given" and not problem.cat,
-            "adds_first needs a whole batch norm, with at most an activation after it",
+            is_alone and is_whole and problem.source != "given" and not problem.cat,
+            "an add before the norm needs a whole batch norm, with at most an activation after it",
+        )
+
+
+def _check_outputs(problem: NormForward, direction: str) -> None:
+    pool = problem.epilogue.pool
+    if problem.cat:
+        require(problem.pitched and direction != "backward", "concat needs a pitched forward pass")
+    if problem.pieces or problem.parts:
+        require(problem.channels_last, "these outputs need channels_last")
+    if problem.pieces:
+        require(problem.pieces == 1 or direction == "backward", "forward writes up to 2 outputs")
+        require(
+            not pool or pool.tiles(problem.shape), "for pool_input, windows must tile the image"
         )
     if problem.parts:
-        vectors = problem.channels // math.gcd(
-            problem.channels, problem.alignment // problem.dtype.itemsize
+        lanes = math.gcd(problem.channels, problem.alignment // problem.dtype.itemsize)
+        require(
+            problem.parts * lanes <= problem.channels,
+            "each slice must be at least as wide as the alignment",
         )
         require(
-            1 < problem.parts <= min(MOST_PARTS, vectors),
-            f"parts must be from 2 to {MOST_PARTS}, each at least as wide as the alignment",
+            not (problem.epilogue.adds or problem.adds_first or pool or problem.cat),
+            "outputs that are all slices go with no residual, max_pool or concat",
         )
-        others = epilogue.adds, pool, problem.pieces, problem.adds_first, problem.cat, two_gradients
-        require(
-            problem.channels_last and not any(others),
-            "parts need channels_last, and no add, pool, pieces, cat or two_gradients",
-        )
-    if problem.cat:
-        require(problem.pitched and direction != "backward", "cat needs a pitched forward pass")
-    if problem.pieces:
-        require(
-            problem.channels_last and not two_gradients,
-            "pieces need channels_last, and replace two_gradients",
-        )
-        require(problem.pieces == 1 or direction == "backward", "a forward pass writes one piece")
-        require(not pool or pool.tiles(problem.shape), "with pieces, max_pool must tile the image")
 
 
-def _parse_pieces(value: object) -> int:
-    count = parse_integer(value, 0)
-    require(count <= MOST_PIECES, f"expected at most {MOST_PIECES}, got {count}")
-    return count
+def _parse_outputs(value: object) -> list[str]:
+    if not (isinstance(value, list) and 0 < len(value) <= MOST_PARTS):
+        raise InputError(f"expected a list of 1 to {MOST_PARTS} outputs, got {shown(value)}")
+    return list(map(_OUTPUTS, value))
 
 
 def _parse_residual(op: str, value: object) -> str:

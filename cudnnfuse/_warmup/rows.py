@@ -9,18 +9,22 @@ from typing import Any
 
 import torch
 
-from .._ops.layout import fits_both_formats
-from .._planning.problem import VECTOR_BYTES, Problem
-from . import block_rows, convolution_rows, join_rows, norm_rows
-from .spelling import (
+from .._formats.spelling import (
     MAX_ELEMENTS,
+    parse_boolean,
+    parse_direction,
     parse_dtype,
     parse_integer,
     parse_is_channels_last,
     parse_sizes,
+    require,
     words,
 )
-from .table import REQUIRED, Data, Table, parse_boolean, require
+from .._formats.table import REQUIRED, Table
+from .._ops.layout import fits_both_formats
+from .._planning.problem import VECTOR_BYTES, Problem
+from . import block_rows, convolution_rows, join_rows, norm_rows
+from .table import Data
 
 _FAMILIES = (norm_rows, join_rows, convolution_rows, block_rows)
 _READERS = {op: read for family in _FAMILIES for op, read in family.READERS.items()}
@@ -30,13 +34,14 @@ _ROW_KEYS = words(
     *(key for family in _FAMILIES for key in family.KEYS),
 )
 _OPS = words("op", *_READERS)
-_DIRECTIONS = words("direction", "both", "forward", "backward", fwd="forward", bwd="backward")
 
 
 def problems_of(row: object, device: torch.device) -> list[Problem[Any]]:
     table = Table(row, _ROW_KEYS)
     op = table.take("op", _OPS, "batch_norm_act")
-    direction = table.take("direction", _DIRECTIONS, "forward" if op == "resnet_unit" else "both")
+    direction = table.take(
+        "direction", parse_direction, "forward" if op == "resnet_unit" else "both"
+    )
     problems = _READERS[op](table, op, direction, _take_data(table, op, device))
     table.check_all_taken(f"this {op}")
     return [problem for problem in problems if direction in ("both", problem.direction)]

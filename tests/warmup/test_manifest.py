@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import cudnnfuse
+from cudnnfuse._formats.spelling import InputError
 from cudnnfuse._planning.tuned import shipped_folder
 from cudnnfuse._warmup import manifest
-from cudnnfuse._warmup.spelling import InputError
 from tests.support.fakes import CPU, problem
 from tests.support.problems import EVERY_KIND
 
@@ -47,6 +47,8 @@ def test_every_kind_of_problem_round_trips(path, problems):
 TYPED = {
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16, big-endian": f"\ufeff{CLEAN}".encode("utf-16-be"),
+    "version 2": "version = 2\n" + ROW,
     "Windows-1252": f"# réseau\n{CLEAN}".encode("cp1252"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "no-break spaces": CLEAN.replace(" ", "\u00a0"),
@@ -123,8 +125,8 @@ def test_a_bad_row_is_refused_with_its_place(read, path, row, message):
     ("content", "message"),
     [
         ("", "lists no [[problem]]"),
-        ("version = 2\n" + ROW, "version 2 needs a later cudnnfuse"),
-        ("version = 2\nnetworks = []", "version 2 needs a later cudnnfuse"),
+        ("version = 3\n" + ROW, "version 3 needs a later cudnnfuse"),
+        ("version = 3\nnetworks = []", "version 3 needs a later cudnnfuse"),
         (CLEAN.replace("problem", "probelm"), "did you mean 'problem'?"),
         ("problem = 3", "expected [[problem]] tables"),
         ("problem = [3]", "problem 1: expected a table"),
@@ -134,10 +136,13 @@ def test_a_bad_row_is_refused_with_its_place(read, path, row, message):
         (ROW.replace("3]", "3") * 20, "Unclosed array (at line 4"),
         (CLEAN + "op = [", "not valid TOML: Invalid value (at end of document)"),
         (b"\x00\x01\x02", "not a text file"),
+        (CLEAN.encode("utf-16-le"), "save it as UTF-8"),
+        (CLEAN.encode("utf-32"), "save it as UTF-8"),
+        (CLEAN.replace(" ", "\u00a0").encode("cp1252"), "save it as UTF-8"),
         (CLEAN + "#" * manifest.MAX_BYTES, "at most 1,048,576 bytes"),
         ("[[problem]]\n" * (manifest.MAX_ROWS + 1), "at most 4,096 rows"),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_a_bad_file_is_refused_in_one_line(read, path, content, message):
     with pytest.raises(InputError, match=re.escape(message)) as caught:

@@ -126,9 +126,11 @@ class Epilogue(NamedTuple):
             "residual": self.residual,
             "max_pool": self.pool and self.pool.fields(),
             "sample_scale": self.sample_scale or None,
-            "post_add": self.post_add or None,
-            "learned_slope": self.learned_slope or None,
         }
+        if self.learned_slope:
+            fields |= {"activation": "prelu", "slope": None}
+        if self.post_add:
+            fields |= {"residual": "plain", "residual_position": "after_activation"}
         return {key: value for key, value in fields.items() if value is not None}
 
     def in_cpp(self, gate: Gate) -> tuple[str, str]:

@@ -46,18 +46,14 @@ class Schedule(NamedTuple):
     guards_l2: bool = False  # the second phase's reads leave L2 first
 
     def knobs(self) -> Knobs:
-        return dict(zip(_STORED_KNOBS, self, strict=True))
+        return self._asdict()
 
     @classmethod
     def of(cls, knobs: Knobs) -> "Schedule":
-        fields = dict(zip(_STORED_KNOBS, cls._fields, strict=True))
         try:
-            return cls(**{fields[key]: value for key, value in knobs.items()})
-        except (KeyError, TypeError) as error:
+            return cls(**knobs)
+        except TypeError as error:
             raise Refusal(f"{knobs} is not a schedule") from error
-
-
-_STORED_KNOBS = [{"group_size": "team_size"}.get(name, name) for name in Schedule._fields]
 
 
 class Geometry:

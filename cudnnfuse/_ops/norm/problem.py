@@ -153,9 +153,15 @@ class NormProblem(Problem[Run]):
     def own_fields(self) -> Fields:
         frozen = {"statistics": "running"} if self.source == "running" else {}
         stage = {} if self.stage == "whole" else {"stage": self.stage}
-        joins = {key: getattr(self, key) for key in ("pieces", "adds_first", "parts")}
-        joins = {key: value for key, value in joins.items() if value}
-        return self.epilogue.fields() | frozen | stage | joins
+        add = {"residual": "plain", "residual_position": "before_norm"} if self.adds_first else {}
+        outputs = {} if self.outputs == ["full"] else {"outputs": self.outputs}
+        return self.epilogue.fields() | add | frozen | stage | outputs
+
+    @property
+    def outputs(self) -> list[str]:
+        """The results that forward writes, or that backward gets a gradient for."""
+        extra = "pool_input" if self.epilogue.pool else "slice"
+        return ["slice"] * self.parts or ["full", *[extra] * self.pieces]
 
     def remarks(self) -> list[str]:
         stage = [f"{self.stage} alone"] * (self.stage != "whole")
@@ -173,7 +179,7 @@ class NormForward(NormProblem[Normalize]):
         return super().pattern + "+cat" * self.cat
 
     def own_fields(self) -> Fields:
-        return super().own_fields() | ({"cat": True} if self.cat else {})
+        return super().own_fields() | ({"concat": True} if self.cat else {})
 
     @cached_property
     def keeps_strides(self) -> bool:
@@ -211,8 +217,9 @@ class NormBackward(NormProblem[Gradient]):
     def halves(self) -> tuple["NormBackward", "NormBackward"]:
         return self.replace(stage="sums"), self.replace(stage="apply")
 
-    def own_fields(self) -> Fields:
-        return super().own_fields() | ({"two_gradients": True} if self.two_gradients else {})
+    @property
+    def outputs(self) -> list[str]:
+        return ["full"] * self.two_gradients + super().outputs
 
     def remarks(self) -> list[str]:
         return super().remarks() + ["two gradients"] * self.two_gradients

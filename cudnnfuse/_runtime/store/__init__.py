@@ -3,7 +3,7 @@
 from .entry import Stamp
 from .folder import cache_folder, size_limit
 from .misses import CacheMiss, check_may_build
-from .store import failed_writes, load, save, withholding
+from .store import failed_writes, keys, load, save, withholding
 from .upkeep import TUNED, Inspection, clear, inspect
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "clear",
     "failed_writes",
     "inspect",
+    "keys",
     "load",
     "save",
     "size_limit",

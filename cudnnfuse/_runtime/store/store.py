@@ -45,6 +45,17 @@ def load(kind: str, key: str, stamp: Stamp) -> bytes | None:
     return payload
 
 
+def keys(folder: Path, kind: str) -> list[str]:
+    """The keys of the readable entries of one kind, whatever their stamps."""
+    found = set()
+    with suppress(OSError):
+        check_trusted(folder)
+        for path in folder.glob(f"{kind}-*.cudnnfuse"):
+            with suppress(OSError, entry.Damaged, entry.TooNew):
+                found.add(entry.decode(path.read_bytes())[0].key)
+    return sorted(found)
+
+
 def save(kind: str, key: str, stamp: Stamp, payload: bytes) -> None:
     label = Label(kind, key, stamp)
     if kind == _withheld.kind:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import cudnnfuse
+from cudnnfuse._formats.spelling import InputError
 from cudnnfuse._ops import RELU, parse_activation
 from cudnnfuse._ops.average.problem import AverageForward, Averaging
 from cudnnfuse._ops.dense.problem import DenseForward
@@ -16,7 +17,6 @@ from cudnnfuse._planning import backends, current_settings, prepare
 from cudnnfuse._runtime import BuildOptions
 from cudnnfuse._runtime.cuda import compiler, driver
 from cudnnfuse._warmup.rows import problems_of
-from cudnnfuse._warmup.spelling import InputError
 from tests.support.emulator import EmulatedGpu
 
 CPU = torch.device("cpu")

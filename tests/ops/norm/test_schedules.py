@@ -121,10 +121,10 @@ def test_a_stored_schedule_that_does_not_fit_is_refused(fields):
         Geometry(work, good._replace(**fields), H100)
 
 
-def test_knobs_keep_their_stored_names():
-    assert Schedule.of({"slice_channels": 64, "team_size": 2, "barrier": "grid"})[:2] == (64, 2)
+def test_knobs_are_the_fields_of_a_schedule():
+    assert Schedule.of({"slice_channels": 64, "group_size": 2, "barrier": "grid"})[:2] == (64, 2)
     with pytest.raises(Refusal, match="not a schedule"):
-        Schedule.of({"slice_channels": 64, "group_size": 2, "barrier": "grid"})
+        Schedule.of({"slice_channels": 64, "team_size": 2, "barrier": "grid"})
 
 
 @settings(max_examples=500, derandomize=True, database=None)

@@ -7,13 +7,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import cudnnfuse
+from cudnnfuse._formats.spelling import InputError
 from cudnnfuse._ops import Window
 from cudnnfuse._ops.stem.problem import StemForward
 from cudnnfuse._planning import Settings, prepare
 from cudnnfuse._planning.backends import sample_operands
 from cudnnfuse._warmup.manifest import read_manifest
 from cudnnfuse._warmup.rows import problems_of
-from cudnnfuse._warmup.spelling import InputError
 from cudnnfuse._warmup.warm import warm
 from tests.ops.units.cases import FROZEN, GRAM, Case, Setup, carrying
 

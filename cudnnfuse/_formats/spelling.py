@@ -1,10 +1,12 @@
 """Names and sizes as people type them, in manifests and in flags alike."""
 
 import difflib
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from typing import Generic, TypeVar
+from functools import lru_cache
+from typing import Generic, TypeVar, cast
 
 import torch
 
@@ -17,19 +19,25 @@ class InputError(ValueError):
     """A manifest, a model's name or a flag is wrong. The message is one line, and says where."""
 
 
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise InputError(complaint)
+
+
 def shown(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def _folded(name: str) -> str:
+@lru_cache(maxsize=1024)
+def folded(name: str) -> str:
     plain = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\s_-]", "", plain).removeprefix("torch.").removeprefix("nn.")
 
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:
-    by_folded = {_folded(candidate): candidate for candidate in valid}
-    matches = difflib.get_close_matches(_folded(name[:100]), by_folded, n=1, cutoff=0.5)
+    by_folded = {folded(candidate): candidate for candidate in valid}
+    matches = difflib.get_close_matches(folded(name[:100]), by_folded, n=1, cutoff=0.5)
     return by_folded[matches[0]] if matches else None
 
 
@@ -48,18 +56,25 @@ class Vocabulary(Generic[T]):
 
     def __init__(self, what: str, meanings: Mapping[str, T], **aliases: str) -> None:
         self._what, self._names = what, list(meanings)
-        self._meanings = {_folded(name): meaning for name, meaning in meanings.items()}
-        self._meanings |= {_folded(alias): meanings[name] for alias, name in aliases.items()}
+        self._meanings = {folded(name): meaning for name, meaning in meanings.items()}
+        self._meanings |= {folded(alias): meanings[name] for alias, name in aliases.items()}
+
+    def get(self, spelling: object) -> T | None:
+        return self._meanings.get(folded(spelling)) if isinstance(spelling, str) else None
 
     def __call__(self, spelling: object) -> T:
-        if isinstance(spelling, str) and _folded(spelling) in self._meanings:
-            return self._meanings[_folded(spelling)]
-        raise unknown(self._what, spelling, self._names)
+        if (meaning := self.get(spelling)) is None:
+            raise unknown(self._what, spelling, self._names)
+        return meaning
 
 
 def words(what: str, *names: str, **aliases: str) -> Vocabulary[str]:
     return Vocabulary(what, {name: name for name in names}, **aliases)
 
+
+_BOOLEANS = Vocabulary("truth value", {"true": True, "false": False}, yes="true", no="false")
+
+parse_direction = words("direction", "both", "forward", "backward", fwd="forward", bwd="backward")
 
 parse_dtype = Vocabulary(
     "dtype",
@@ -112,3 +127,26 @@ def parse_sizes(spelling: object, least: int = 1) -> tuple[int, ...]:
     if any(isinstance(part, str) and re.fullmatch(r"0\d+", part) for part in parts):
         raise InputError("write sizes with no thousands separator or leading zero")
     return tuple(parse_integer(part, least) for part in parts)
+
+
+def parse_boolean(value: object) -> bool:
+    return value if isinstance(value, bool) else _BOOLEANS(value)
+
+
+def parse_number(value: object) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(cast(str, value))
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    require(math.isfinite(number), f"expected a finite number, got {shown(value)}")
+    return number
+
+
+def parse_pair(value: object, least: int = 1) -> tuple[int, int]:
+    sizes = parse_sizes(value, least)
+    require(len(sizes) in (1, 2), f"expected a size, or a height and a width, got {shown(value)}")
+    return sizes[0], sizes[-1]
+
+
+def parse_padding(value: object) -> tuple[int, int]:
+    return parse_pair(value, least=0)
