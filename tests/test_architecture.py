@@ -24,6 +24,7 @@ LAYERS = [  # top first
     "_autograd",
     "_ops",
     "_kernels",
+    "_ir",
     "_planning",
     "_formats",
     "_runtime",

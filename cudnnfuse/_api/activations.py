@@ -11,7 +11,7 @@ from .._torch_private import has_global_hooks, has_hooks, is_inside_backward
 
 ActivationLike = str | nn.Module | None
 
-_STOCK_FORWARDS = frozenset(row.module.forward for row in ROWS.values())
+_STOCK_FORWARDS = frozenset(row.module.forward for row in ROWS.values() if row.module)
 _last_ran_hooked: WeakSet[nn.Module] = WeakSet()
 
 

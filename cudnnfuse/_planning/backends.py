@@ -1,13 +1,12 @@
 """Asks a backend for a plan, and spares cuDNN a question that it has refused before.
 
-An op's backends are the modules `cuda`, `cudnn` and `reference` beside its problem. Each has a
+A problem names its three backends, `cuda`, `cudnn` and the `torch` reference. Each has a
 function for each direction, `forward(problem, options) -> Plan`, which may raise a Refusal. For a
 tunable problem, the first two also list `candidates(problem, options)`. The reference makes
 `sample(problem)`: operands that a plan can run on, the same at every call.
 """
 
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ _VERDICT, _MISHAP = "refusal", "mishap"  # the store's kinds
 
 
 def backend_of(problem: Problem[Any], name: str) -> Any:
-    return import_module(f"..{'reference' if name == 'torch' else name}", type(problem).__module__)
+    return problem.backend(name)
 
 
 def fingerprint(backend: str, device: torch.device) -> dict[str, str]:

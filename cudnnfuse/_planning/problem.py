@@ -4,6 +4,7 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from functools import cached_property
+from importlib import import_module
 from typing import Any, ClassVar, Generic, Literal, NamedTuple
 
 import torch
@@ -26,8 +27,7 @@ class Choice(NamedTuple):
 class Problem(ABC, Generic[Run]):
     """Everything a plan depends on. eps, momentum and absent parameters are run-time matters.
 
-    An op subclasses it in its `problem.py`, with `frozen=True, eq=False, kw_only=True`. The modules
-    beside that one are the op's backends; see backends.py.
+    An op subclasses it with `frozen=True, eq=False, kw_only=True`.
     """
 
     direction: ClassVar[Literal["forward", "backward"]] = "forward"
@@ -73,6 +73,10 @@ class Problem(ABC, Generic[Run]):
     @cached_property
     def compute_dtype(self) -> torch.dtype:
         return torch.float64 if self.dtype == torch.float64 else torch.float32
+
+    def backend(self, name: str) -> Any:
+        """What builds its plans; see backends.py. By default, a module beside the problem's own."""
+        return import_module(f"..{'reference' if name == 'torch' else name}", type(self).__module__)
 
     def torch_only(self) -> Choice | None:
         """The choice if no GPU backend serves the problem, whatever was asked for."""

@@ -55,8 +55,8 @@ SPOILT = [
     ("eps", lambda _: -1e-5, ValueError, ["-1e-05"]),
     ("eps", lambda _: float("nan"), ValueError, ["nan"]),
     ("momentum", lambda _: "0.1", TypeError, ["'0.1'"]),
-    ("activation", lambda _: "elu", ValueError, ["'elu'", "'relu'"]),
-    ("activation", lambda _: nn.Tanh(), ValueError, ["Tanh"]),
+    ("activation", lambda _: "softmax", ValueError, ["'softmax'", "'relu'"]),
+    ("activation", lambda _: nn.Softmax(1), ValueError, ["Softmax"]),
 ]
 
 
@@ -113,8 +113,8 @@ def test_modules_of_the_wrong_kind(target):
         cudnnfuse.apply_bn(nn.GroupNorm(4, 16), sample(target))
     with rejected(TypeError, "bn", "InstanceNorm2d"):
         cudnnfuse.BatchNormAct(nn.InstanceNorm2d(16))
-    with rejected(ValueError, "activation", "'tanh'"):
-        cudnnfuse.BatchNormAct(norm(target), "tanh")
+    with rejected(ValueError, "activation", "'softmax'"):
+        cudnnfuse.BatchNormAct(norm(target), "softmax")
     bn = norm(target, (4, 16))
     with rejected(ValueError, "4D", modules=[bn]):
         cudnnfuse.apply_bn(bn, sample(target))

@@ -1,13 +1,11 @@
 """Every family of kernels compiles for every generation of GPU. No GPU is needed."""
 
-import dataclasses
 import re
 
 import pytest
 import torch
 
 from cudnnfuse._ops import RELU, parse_activation
-from cudnnfuse._ops.epilogue import activations
 from cudnnfuse._ops.finalize import cuda as finalize
 from cudnnfuse._ops.norm.variant import variant_for
 from cudnnfuse._ops.norm.work import Work
@@ -85,17 +83,3 @@ def test_compiles_for_the_oldest_and_the_newest_gpu(dtype, architecture):
 def test_a_new_batch_size_needs_no_new_kernel(channels_last):
     shapes = [(batch, 64, 14, 14) for batch in (1, 2, 7, 256, 1000)]
     assert len({variant_of(problem(shape=s, channels_last=channels_last)) for s in shapes}) == 1
-
-
-@pytest.mark.parametrize(("name", "selects"), [("tanh", False), ("silu", True)])
-def test_a_row_with_no_struct_or_a_different_one_does_not_compile(name, selects, monkeypatch):
-    row = dataclasses.replace(activations.ROWS["silu"], selects=selects)
-    monkeypatch.setitem(activations.ROWS, name, row)
-    variant = variant_of(problem(activation=activations.Activation(name)))
-    with pytest.raises(RuntimeError, match=r'no member "tanh"|static assertion failed'):
-        compiler.compile_variant(variant, "sm_90")
-
-
-def test_a_row_with_no_gradient_is_refused():
-    with pytest.raises(TypeError, match="needs either"):
-        activations.Row(torch.nn.Tanh, torch.tanh, None)

@@ -28,7 +28,7 @@ def test_every_graph_validates(dtype, channels_last):
         if each.op != "bn_finalize":
             each = each.replace(dtype=dtype, channels_last=channels_last)
         if each.pattern.endswith("mish"):
-            with pytest.raises(Refusal, match="no node for mish"):
+            with pytest.raises(Refusal, match="no node for fast_div"):
                 validated(each)
             continue
         graph = validated(each)

@@ -22,6 +22,8 @@ ACTIVATIONS = [
     "gelu",
     "gelu_tanh",
     "mish",
+    "sigmoid",
+    "tanh",
 ]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 

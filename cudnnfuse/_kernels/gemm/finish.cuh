@@ -1,7 +1,6 @@
 // What becomes of a tile of sums: a norm's scale and shift, the add, the activation or its
 // gradient, and the stores. A thread finishes eight channels of several rows.
 #pragma once
-#include "activation.cuh"
 #include "divider.cuh"
 #include "norm.cuh"
 #include "vector.cuh"

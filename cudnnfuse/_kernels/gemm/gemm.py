@@ -130,7 +130,8 @@ class Product(NamedTuple):
             "kConditional": self.conditional,
             "kColumnSums": self.column_sums,
         }
-        steps = ELEMENTS[self.dtype], f"Step::k{self.step}", f"activation::{self.activation[0]}"
+        activation, functor = self.activation.in_cpp()
+        steps = ELEMENTS[self.dtype], f"Step::k{self.step}", activation
         flags = " | ".join(name for name in extras if extras[name]) or 0
         finisher = f"Finisher<{', '.join(steps)}, {flags}, {products > 1:d}>"
         # A follower's weight is the one right operand that is summed over its rows.
@@ -140,7 +141,7 @@ class Product(NamedTuple):
         if not products:
             kernel = f"no_product<{finisher}, {tiling.squares}>"
         checks = "".join(struct.checks for struct in (MATRIX, NORM, _ENDS, _SCALING, _OPERANDS))
-        return Variant("product.cuh", kernel, checks)
+        return Variant("product.cuh", kernel, checks + functor)
 
     def blocks(self, squares: int, sms: int) -> int:
         batch, columns, height, width = self.shape

@@ -1,195 +1,289 @@
-"""The activations that can be fused. Each is a row here and a struct in kernels/activation.cuh."""
+"""The activations that can be fused. Each is one declaration.
 
+The API, manifests and `fuse` read these. The C++, the gradient and the cuDNN nodes are generated.
+"""
+
+import hashlib
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._runtime.cudnn.builder import Builder, Node
+from ... import _ir
+from ..._ir import Expr, Operator, cpp, erf, exp, fast_div, fma, sigmoid, where
 
-CONSTANTS = {"zero": 0.0, "three": 3.0, "six": 6.0, "sixth": 1 / 6}  # of the cuDNN nodes below
-
-
-class Nodes(NamedTuple):
-    """An activation in a cuDNN graph."""
-
-    apply: Callable[[Builder, Node, float], Node]  # of the value and the slope
-    gradient: Callable[[Builder, Node, Node, float], Node]  # of the gradient, value and slope
-    passes: Callable[[Builder, Node, Node], Node] | None = None  # of the value and the output
+X, SLOPE, _GRAD, _PASSES = map(_ir.symbol, ("x", "slope", "grad", "passes"))
 
 
 @dataclass(frozen=True)
 class Row:
-    """It has `passes`, if one bit says whether its derivative is 1 or the slope, or `gradient`."""
+    """What is known of an activation besides its formula."""
 
-    module: type[nn.Module]
-    function: Callable[..., Tensor]
-    nodes: Nodes | None  # None if cuDNN has no way to say it
-    passes: Callable[[Tensor], Tensor] | None = None
-    gradient: Callable[[Tensor, Tensor], Tensor] | None = None  # of the gradient and the value
-    selects: bool = False  # its gradient is the incoming one or 0, and it never falls
-    output_passes: bool = False  # `passes` says the same of a rounded output as of its value
-    slope: float | None = None  # the default of its `negative_slope`, if it has one
+    operator: Callable[..., Expr]
+    module: type[nn.Module] | None = None
+    function: Callable[..., Tensor] | None = None
+    # Where the derivative is 1, if it is the slope or 0 everywhere else. Backward then needs only a
+    # bit mask. It takes a tensor or an expression.
+    passes: Callable[[Any], Any] | None = None
+    output_passes: bool = False  # `passes` says the same of the rounded output as of the input
+    slope: float | None = None  # the default of its one parameter, if it has one
+    slope_name: str = ""  # that parameter's name in the module and the function
     settings: dict[str, Any] = field(default_factory=dict)  # that its module and function take
     aliases: tuple[Any, ...] = ()  # other functions and methods, for captured graphs
     in_place: tuple[Any, ...] = ()  # those that always overwrite their operand
 
-    def __post_init__(self) -> None:
-        if (self.passes is None) == (self.gradient is None):
-            raise TypeError(f"{self.module.__name__} needs either `passes` or `gradient`")
-        if self.nodes and (self.nodes.passes is None) != (self.passes is None):
-            raise TypeError(
-                f"{self.module.__name__} needs `passes` in its nodes too, or in neither"
-            )
+    @property
+    def selects(self) -> bool:
+        """True if the gradient is the incoming one or 0, and so needs no rounding."""
+        return self.module is nn.Identity or (self.passes is not None and self.slope is None)
 
 
-def _clipped(b: Builder, value: Node, _: float = 0.0) -> Node:
-    return b.graph.relu(value, lower_clip=0.0, upper_clip=6.0)
+ROWS = {"identity": Row(lambda x: x, nn.Identity, lambda x: x)}
 
 
-def _clipped_gradient(b: Builder, grad: Node, value: Node, _: float = 0.0) -> Node:
-    return b.graph.relu_backward(grad, value, lower_clip=0.0, upper_clip=6.0)
+def activation(
+    module: type[nn.Module],
+    function: Callable[..., Tensor],
+    gradient: Callable[..., Expr] | None = None,
+    cudnn: str | None = None,
+    cudnn_settings: dict[str, float] | None = None,
+    **facts: Any,
+) -> Callable[[Callable[..., Expr]], Operator]:
+    """Declares a formula of `x`, and of at most one parameter with torch's name and default.
+
+    Args:
+        gradient: of the incoming gradient and the formula's arguments. It is derived if left out.
+        cudnn: the name of cuDNN's own node. Without one, the formula becomes pointwise nodes.
+        facts: further fields of `Row`.
+    """
+
+    def declare(formula: Callable[..., Expr]) -> Operator:
+        if isinstance(formula, Operator):
+            ROWS[formula.name] = Row(formula, module, function, **facts)
+            return formula
+        for parameter in list(inspect.signature(formula).parameters.values())[1:]:
+            facts.update(slope=parameter.default, slope_name=parameter.name)
+        nodes = _cudnn_nodes(cudnn, cudnn_settings or {}, facts.get("slope_name"))
+        return declare(_ir.function(formula, gradient, nodes))
+
+    return declare
 
 
-def _clipped_passes(b: Builder, value: Node, _: Node) -> Node:
-    g, boolean = b.graph, b.cudnn.data_type.BOOLEAN
-    both = g.cmp_gt(value, b.scalar("zero")), g.cmp_lt(value, b.scalar("six"))
-    return g.logical_and(*(each.set_data_type(boolean) for each in both), compute_data_type=boolean)
+def _cudnn_nodes(name: str | None, settings: dict[str, float], parameter: str | None) -> Any:
+    def node(method: str) -> Callable[..., Any]:
+        def add(graph: Any, *args: Any) -> Any:
+            tensors, own = (args[:-1], {parameter: args[-1]}) if parameter else (args, {})
+            return getattr(graph, method)(*tensors, **settings, **own)
+
+        return add
+
+    return (node(name), node(f"{name}_backward")) if name else (None, None)
 
 
-def _hardswish(b: Builder, value: Node, _: float) -> Node:
-    ramp = _clipped(b, b.graph.add(value, b.scalar("three")))
-    return b.graph.mul(value, b.graph.mul(ramp, b.scalar("sixth")))
+# NaN comes through each of these, as in torch.
 
 
-def _hardswish_gradient(b: Builder, grad: Node, value: Node, _: float) -> Node:
-    """The product rule, on value * ramp / 6."""
-    g, shifted = b.graph, b.graph.add(value, b.scalar("three"))
-    terms = _clipped(b, shifted), _clipped_gradient(b, value, shifted)
-    return g.mul(grad, g.mul(g.add(*terms), b.scalar("sixth")))
+@activation(
+    nn.ReLU,
+    F.relu,
+    cudnn="relu",
+    passes=lambda x: ~(x <= 0),
+    output_passes=True,
+    aliases=(torch.relu, "relu"),
+    in_place=(torch.relu_, "relu_"),
+)
+def relu(x: Expr) -> Expr:
+    return where(x <= 0, 0, x)
 
 
-def _own_nodes(name: str, passes: Callable[[Builder, Node, Node], Node] | None = None) -> Nodes:
-    """For an activation that is one node of cuDNN's, with no settings."""
-    return Nodes(
-        lambda b, value, _: getattr(b.graph, name)(value),
-        lambda b, grad, value, _: getattr(b.graph, f"{name}_backward")(grad, value),
-        passes,
-    )
+@activation(
+    nn.ReLU6,
+    F.relu6,
+    cudnn="relu",
+    cudnn_settings={"lower_clip": 0.0, "upper_clip": 6.0},
+    passes=lambda x: ~((x <= 0) | (x >= 6)),
+)
+def relu6(x: Expr) -> Expr:
+    return where(x <= 0, 0, where(x >= 6, 6, x))
 
 
-def _gelu_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    density = (-x * x / 2).exp() / math.sqrt(2 * math.pi)
-    return grad * ((1 + (x / math.sqrt(2)).erf()) / 2 + x * density)
+@activation(
+    nn.LeakyReLU,
+    F.leaky_relu,
+    cudnn="leaky_relu",
+    passes=lambda x: x > 0,
+    output_passes=True,
+    in_place=(F.leaky_relu_,),
+)
+def leaky_relu(x: Expr, negative_slope: Any = 0.01) -> Expr:
+    return where(x > 0, x, x * negative_slope)
 
 
-def _gelu_tanh_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    gain = 2 * math.sqrt(2 / math.pi)
-    sigmoid = (gain * x * (1 + 0.044715 * x * x)).sigmoid()
-    return grad * sigmoid * (1 + x * (1 - sigmoid) * gain * (1 + 3 * 0.044715 * x * x))
+@activation(
+    nn.SiLU, F.silu, lambda g, x: g * (sigmoid(x) * fma(x, 1 - sigmoid(x), 1)), cudnn="swish"
+)
+def silu(x: Expr) -> Expr:
+    return x * sigmoid(x)
 
 
-def _mish_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    tanh = F.softplus(x).tanh()
-    return grad * (tanh + x * x.sigmoid() * (1 - tanh * tanh))
+@activation(
+    nn.Hardswish,
+    F.hardswish,
+    lambda g, x: where(x <= -3, 0, where(x < 3, g * fma(x, 1 / 3, 0.5), g)),
+)
+def hardswish(x: Expr) -> Expr:
+    return x * (relu6(x + 3) * (1 / 6))
 
 
-ROWS = {
-    "identity": Row(
-        nn.Identity,
-        lambda value: value,
-        Nodes(lambda b, value, _: value, lambda b, grad, value, _: grad),
-        gradient=lambda grad, _: grad,
-        selects=True,
-    ),
-    "relu": Row(
-        nn.ReLU,
-        F.relu,
-        # cuDNN's fused pattern compares the output.
-        _own_nodes("relu", lambda b, _, output: b.graph.cmp_gt(output, b.scalar("zero"))),
-        passes=lambda x: ~(x <= 0),  # NaN passes, as in torch
-        selects=True,
-        output_passes=True,
-        aliases=(torch.relu, "relu"),
-        in_place=(torch.relu_, "relu_"),
-    ),
-    "relu6": Row(
-        nn.ReLU6,
-        F.relu6,
-        Nodes(_clipped, _clipped_gradient, _clipped_passes),
-        passes=lambda x: ~((x <= 0) | (x >= 6)),
-        selects=True,
-    ),
-    "leaky_relu": Row(
-        nn.LeakyReLU,
-        F.leaky_relu,
-        Nodes(
-            lambda b, value, slope: b.graph.leaky_relu(value, negative_slope=slope),
-            lambda b, dy, x, slope: b.graph.leaky_relu_backward(dy, x, negative_slope=slope),
-            lambda b, value, _: b.graph.cmp_gt(value, b.scalar("zero")),
-        ),
-        passes=lambda x: x > 0,
-        output_passes=True,
-        slope=0.01,
-        in_place=(F.leaky_relu_,),
-    ),
-    "silu": Row(
-        nn.SiLU,
-        F.silu,
-        _own_nodes("swish"),
-        gradient=lambda dy, x: dy * (x.sigmoid() * (1 + x * (1 - x.sigmoid()))),
-    ),
-    "hardswish": Row(
-        nn.Hardswish,
-        F.hardswish,
-        Nodes(_hardswish, _hardswish_gradient),
-        gradient=lambda dy, x: torch.where(
-            x <= -3, 0.0, torch.where(x < 3, dy * (x / 3 + 0.5), dy)
-        ),
-    ),
-    "gelu": Row(
-        nn.GELU,
-        F.gelu,
-        _own_nodes("gelu"),
-        gradient=_gelu_gradient,
-        settings={"approximate": "none"},
-    ),
-    "gelu_tanh": Row(
-        nn.GELU,
-        F.gelu,
-        _own_nodes("gelu_approx_tanh"),
-        gradient=_gelu_tanh_gradient,
-        settings={"approximate": "tanh"},
-    ),
-    "mish": Row(nn.Mish, F.mish, None, gradient=_mish_gradient),
-}
+def _normal_cdf(x: Expr) -> Expr:
+    return fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+
+
+@activation(
+    nn.GELU,
+    F.gelu,
+    lambda g, x: g * fma(x * (1 / math.sqrt(2 * math.pi)), exp(-0.5 * x * x), _normal_cdf(x)),
+    cudnn="gelu",
+    settings={"approximate": "none"},
+)
+def gelu(x: Expr) -> Expr:
+    return x * _normal_cdf(x)
+
+
+# The tanh form of GELU is x * (1 + tanh(u)) / 2, which equals x * sigmoid(2u).
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def _approximate_cdf(x: Expr) -> Expr:
+    return sigmoid(x * fma(_CUBIC * x, x, _LINEAR))
+
+
+def _gelu_tanh_gradient(grad: Expr, x: Expr) -> Expr:
+    cdf = _approximate_cdf(x)
+    return grad * (cdf * fma(x * (1 - cdf), fma(3 * _CUBIC * x, x, _LINEAR), 1))
+
+
+@activation(
+    nn.GELU, F.gelu, _gelu_tanh_gradient, cudnn="gelu_approx_tanh", settings={"approximate": "tanh"}
+)
+def gelu_tanh(x: Expr) -> Expr:
+    return x * _approximate_cdf(x)
+
+
+def _mish_terms(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """With e = exp(x) and n = e * (e + 2), tanh(softplus(x)) is n / (n + 2)."""
+    capped = where(x > 20, 20, x)  # which keeps n finite
+    return capped, exp(capped), exp(capped) * (exp(capped) + 2)
+
+
+def _mish_gradient(grad: Expr, x: Expr) -> Expr:
+    capped, e, n = _mish_terms(x)
+    reciprocal = fast_div(1, n + 2)
+    return grad * (reciprocal * fma(4 * capped * reciprocal, fma(e, e, e), n))
+
+
+@activation(nn.Mish, F.mish, _mish_gradient)
+def mish(x: Expr) -> Expr:
+    *_, n = _mish_terms(x)
+    return x * fast_div(n, n + 2)
+
+
+activation(
+    nn.Sigmoid,
+    torch.sigmoid,
+    aliases=(F.sigmoid, torch.special.expit, "sigmoid"),
+    in_place=(torch.sigmoid_, "sigmoid_"),
+)(sigmoid)
+
+activation(nn.Tanh, torch.tanh, aliases=(F.tanh, "tanh"), in_place=(torch.tanh_, "tanh_"))(_ir.tanh)
+
+
+@lru_cache(1024)
+def _written_out(text: str) -> Row:
+    formula = _ir.parse(text, {"x": X})
+    return Row(lambda x: _ir.substitute(formula, {X: x}))
 
 
 class Activation(NamedTuple):
+    """The name of a declared activation, or the text of any expression of `x`."""
+
     name: str
     slope: float = 0.0
 
+    @classmethod
+    def of(cls, formula: Expr) -> "Activation | None":
+        """For an expression of `X`, as declared if it is. None if it is too long to store."""
+        spellings = {formula}
+        if formula.op.name in ("add", "mul"):
+            spellings.add(formula.op(*formula.args[::-1]))
+        for name, row in ROWS.items():
+            slope = formula.args[-1].attribute if formula.args else None
+            own = cls(name, slope if row.slope is not None and type(slope) is float else 0.0)
+            if own(X) in spellings or (own(X).op.definition and own(X).definition in spellings):
+                return own
+        return cls(repr(formula)) if _ir.is_printable(formula) else None
+
     @property
     def row(self) -> Row:
-        return ROWS[self.name]
+        return ROWS.get(self.name) or _written_out(self.name)
+
+    @property
+    def word(self) -> str:
+        """How a pattern names it."""
+        return self.name if self.name in ROWS else "+".join(_ir.words(self(X)))
+
+    def __call__(self, value: Expr, slope: Expr | None = None) -> Expr:
+        """The expression. Its slope is a constant unless another is given."""
+        parameters = [] if self.row.slope is None else [slope or self.slope]
+        return self.row.operator(value, *parameters)
+
+    def backward(self, grad: Expr, value: Expr, slope: Expr | None = None) -> Expr:
+        """The expression of its input's gradient."""
+        (generic,) = _ir.gradients(self(X, SLOPE), _GRAD, [X])
+        own_slope = slope or _ir.constant(self.slope)
+        return _ir.substitute(generic, {_GRAD: grad, X: value, SLOPE: own_slope})
+
+    def masked(self, grad: Expr, passes: Expr, slope: Expr | None = None) -> Expr:
+        """The same from a bit mask. An infinite gradient at a closed ReLU gives 0."""
+        return where(passes, grad, 0 if self.row.selects else grad * (slope or self.slope))
 
     def apply(self, value: Tensor) -> Tensor:
-        row = ROWS[self.name]
+        row = self.row
+        if row.function is None:
+            return _ir.evaluate(self(X), {X: value})
         return row.function(value, *(() if row.slope is None else (self.slope,)), **row.settings)
 
     def gated(self, grad: Tensor, passes: Tensor) -> Tensor:
-        """A select, not a product: an infinite gradient at a closed ReLU gives 0."""
-        return torch.where(passes, grad, 0.0 if self.row.selects else grad * self.slope)
+        return _ir.evaluate(self.masked(_GRAD, _PASSES), {_GRAD: grad, _PASSES: passes})
 
     def gradient(self, grad: Tensor, value: Tensor) -> Tensor:
-        if self.row.passes:
-            return self.gated(grad, self.row.passes(value))
-        assert self.row.gradient
-        return self.row.gradient(grad, value)
+        return _ir.evaluate(self.backward(_GRAD, X), {_GRAD: grad, X: value})
+
+    def in_cpp(self) -> tuple[str, str]:
+        """The name and the source of its functor, which takes the slope at run time."""
+        name, row = self.name, self.row
+        if name not in ROWS:
+            name = "formula_" + hashlib.sha256(name.encode()).hexdigest()[:16]
+        inputs = {each: repr(each) for each in (X, SLOPE, _GRAD, _PASSES)}
+        methods = {
+            "float apply(float x, float slope)": self(X, SLOPE),
+            "float gradient(float grad, float x, float slope)": self.backward(_GRAD, X, SLOPE),
+        }
+        if row.passes:
+            methods["bool passes(float x)"] = row.passes(X)
+            gate = "float gate(float grad, bool passes, float slope)"
+            methods[gate] = self.masked(_GRAD, _PASSES, SLOPE)
+        lines = [f"static constexpr bool kSelects = {row.selects:d};"]
+        lines += (line for item in methods.items() for line in cpp.method(item[0], inputs, item[1]))
+        source = cpp.block("namespace activation", cpp.block(f"struct {name}", lines, ";"))
+        return f"activation::{name}", "\n".join([*source, ""])
 
 
 IDENTITY, RELU = Activation("identity"), Activation("relu")
@@ -205,11 +299,11 @@ def parse_activation(spelling: Any) -> Activation:
     if spelling is None:
         return IDENTITY
     for name, row in ROWS.items():
-        if isinstance(spelling, row.module) and all(
+        if isinstance(spelling, row.module or ()) and all(
             getattr(spelling, key) == value for key, value in row.settings.items()
         ):
-            module: Any = spelling
-            return Activation(name, 0.0 if row.slope is None else float(module.negative_slope))
+            slope = 0.0 if row.slope is None else float(getattr(spelling, row.slope_name))
+            return Activation(name, slope)
     raise ValueError(
         f"activation must be None, {', '.join(map(repr, BY_NAME))} "
         f"or the matching torch.nn module, got {spelling!r}"

@@ -112,7 +112,7 @@ class Epilogue(NamedTuple):
     def words(self) -> list[str]:
         steps = (
             (self.residual, "add"),
-            (self.activation != IDENTITY, "prelu" if self.learned_slope else self.activation.name),
+            (self.activation != IDENTITY, "prelu" if self.learned_slope else self.activation.word),
             (self.post_add, "add"),
             (self.pool, "maxpool"),
         )
@@ -134,12 +134,12 @@ class Epilogue(NamedTuple):
         return {key: value for key, value in fields.items() if value is not None}
 
     def in_cpp(self, gate: Gate) -> tuple[str, str]:
-        """The type, and a check that the activation's struct agrees with its row."""
-        struct, pool = f"activation::{self.activation.name}", "NoPool"
+        """The type, and the source of the activation's functor."""
+        (struct, source), pool = self.activation.in_cpp(), "NoPool"
         if window := self.pool:
             pool = f"MaxPool<{', '.join(map(str, window.size + window.stride + window.padding))}>"
         steps = "".join(f", {has:d}" for has in self[3:] if self.has_steps)
         return (
             f"Epilogue<{BRANCHES[self.residual]}, {struct}, Gate::k{gate.title()}, {pool}{steps}>",
-            f"static_assert({struct}::kSelects == {self.activation.row.selects:d});\n",
+            source,
         )

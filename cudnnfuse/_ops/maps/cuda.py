@@ -1,5 +1,6 @@
 """Loads a plan's walks and merges."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ ROWS = "2Q"
 _TILING = CStruct("Tiling", **dict.fromkeys(Tiling._fields, "I"))
 _MERGE = CStruct("Merge", **dict.fromkeys(Merge._fields, "I"))
 _CONSTANTS = f"static_assert(kThreads == {THREADS} && kResident == {RESIDENT});\n"
+_SOURCES: dict[str, str] = {}
 _MOST_SUMS, _MOST_COEFFICIENTS = 3, 7
 
 
@@ -41,7 +43,8 @@ def pack_rows(*tensors: Tensor | None) -> list[int]:
 
 
 def in_cpp(activation: Activation) -> str:
-    return f"activation::{activation.name}"
+    name, _SOURCES[name] = activation.in_cpp()
+    return name
 
 
 class Kernels:
@@ -68,7 +71,10 @@ class Kernels:
     def _load(
         self, name: str, kind: CStruct, cut: Tiling | Merge, struct: CStruct, floats_a_thread: int
     ) -> driver.Launch:
-        variant = Variant(self._header, name, _CONSTANTS + kind.checks + struct.checks)
+        functors = "".join(
+            _SOURCES[each] for each in sorted(_SOURCES) if re.search(rf"{each}\b", name)
+        )
+        variant = Variant(self._header, name, _CONSTANTS + kind.checks + struct.checks + functors)
         kernel = self._gpu.kernel(variant, str(self._problem))
         self._from_disk &= kernel.from_disk
         grid = driver.Grid(cut.blocks, THREADS, 4 * floats_a_thread * THREADS)

@@ -1,6 +1,6 @@
 """From a variant to a cubin, through NVRTC and the disk store. Needs no GPU and no toolkit."""
 
-import zlib
+import hashlib
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ _OPTIONS = ("--std=c++20",)
 class Variant(NamedTuple):
     header: str
     kernel: str  # a C++ name, with its template arguments
-    checks: str = ""  # static assertions of what the host assumes
+    checks: str = ""  # generated source, and static assertions of what the host assumes
 
     @property
     def stub(self) -> str:
@@ -51,7 +51,7 @@ def architecture_for(capability: tuple[int, int]) -> str:
 
 def cubin_for(variant: Variant, architecture: str, purpose: str) -> Cubin:
     """The stored cubin, or a fresh one. `purpose` names the problem if compiling is forbidden."""
-    stub = f"{zlib.crc32(repr((variant.stub, _OPTIONS)).encode()):08x}"
+    stub = hashlib.sha256(repr((variant.stub, _OPTIONS)).encode()).hexdigest()[:32]
     label = "cubin", variant.kernel, {"architecture": architecture, **fingerprint(), "stub": stub}
     if stored := store.load(*label):
         symbol, _, image = stored.partition(b"\n")

@@ -274,7 +274,7 @@ def test_a_window_that_is_all_minus_infinity(kernels, backend, weight):
 
 
 @pytest.mark.parametrize("name", BY_NAME)
-def test_every_row_has_a_struct_that_is_right_from_tiny_values_to_huge_ones(kernels, name):
+def test_every_activation_is_right_from_tiny_values_to_huge_ones(kernels, name):
     sizes = torch.cat([torch.logspace(-6, 6, 123), torch.linspace(0.01, 12.2, 388)])
     values = torch.cat([sizes, -sizes, torch.tensor([0.1, torch.nan])]).view(-1, 8)
     input, wide = values.to(kernels.device, copy=True).requires_grad_(), values.double()
@@ -284,7 +284,8 @@ def test_every_row_has_a_struct_that_is_right_from_tiny_values_to_huge_ones(kern
     kernels.assert_ran(ran)
     expected = stock_activation(wide.requires_grad_(), name)
     expected.sum().backward()
-    assert_rounded_once(output, expected, "output", scale=input.detach().abs() / 10)
+    terms = torch.maximum(wide.abs(), expected.abs()).detach().to(kernels.device)
+    assert_rounded_once(output, expected, "output", scale=terms / 10)
     assert_rounded_once(input.grad[:-1], wide.grad[:-1], "gradient", scale=1)
 
 

@@ -1,7 +1,6 @@
 // The steps that end an op: pool(activation(sample_scale * value + residual) + post_add).
 // See description.py.
 #pragma once
-#include "activation.cuh"
 #include "mask.cuh"
 
 enum class Branch { kAbsent, kPlain, kFrozen, kBatch };  // kBatch: statistics depend on the data

@@ -1,6 +1,5 @@
 // A norm whose statistics are known, as one channel of the table that affine.py describes.
 #pragma once
-#include "activation.cuh"
 #include "maps.cuh"
 #include "norm.cuh"
 
