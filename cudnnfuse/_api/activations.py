@@ -5,8 +5,8 @@ from weakref import WeakSet
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from .._ir.activations import ROWS
 from .._ops import IDENTITY, Activation, parse_activation
-from .._ops.epilogue.activations import ROWS
 from .._torch_private import has_global_hooks, has_hooks, is_inside_backward
 
 ActivationLike = str | nn.Module | None

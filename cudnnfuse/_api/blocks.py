@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import run
+from .._kernels.layout import fits_both_formats, new_tensor
 from .._ops import Activation, Norm, is_channels_last
 from .._ops.average import passes as average
 from .._ops.average.problem import Averaging
 from .._ops.dense import passes as dense
 from .._ops.excite import passes as excitation
-from .._ops.layout import fits_both_formats, new_tensor
 from .._ops.maps.problem import MAX_ROWS
 from .._ops.squeeze import passes as squeezing
 from .._planning import current_settings

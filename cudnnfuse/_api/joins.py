@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import run
+from .._kernels.layout import MAX_REMEMBERED, fits_both_formats, gap_of
 from .._ops import IDENTITY, Activation, Epilogue, Norm, Window, is_channels_last, running
 from .._ops.epilogue import Steps
-from .._ops.layout import MAX_REMEMBERED, fits_both_formats, gap_of
 from .._ops.levels import passes as levels
 from .._ops.levels.problem import Term
 from .._ops.maps.problem import MAX_ROWS

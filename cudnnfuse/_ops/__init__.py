@@ -1,7 +1,7 @@
 """One folder an op, and beside them what the ops share."""
 
+from .._kernels.layout import as_dense, is_channels_last
 from .epilogue import IDENTITY, RELU, Activation, Epilogue, Window, parse_activation
-from .layout import as_dense, is_channels_last
 from .operands import Norm, Source
 
 __all__ = [

@@ -6,10 +6,10 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from .._kernels.layout import P, as_dense
 from .._planning.problem import VECTOR_BYTES
 from .._runtime.plan import BuildOptions, Plan, Run
 from .._runtime.store import CacheMiss
-from .layout import P, as_dense
 
 Build = Callable[[P, BuildOptions], Plan[Run]]
 

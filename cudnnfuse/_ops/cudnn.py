@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from .._kernels.layout import new_vector
 from .._planning import Problem
 from .._runtime.cudnn.engines import Operands
-from .layout import new_vector
 from .operands import Norm
 from .running import writable
 

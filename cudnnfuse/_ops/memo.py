@@ -5,9 +5,9 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from .._kernels.layout import MAX_REMEMBERED, P, placed, readable
 from .._planning.problem import VECTOR_BYTES
 from .._torch_private import guard_for
-from .layout import MAX_REMEMBERED, P, placed, readable
 from .op import Tensors
 
 Value = TypeVar("Value")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels.layout import check_operand, fitted_vector, new_vector
 from .._planning import Problem
 from .._torch_private import (
     add_to_each,
@@ -21,7 +22,6 @@ from .._torch_private import (
     is_transforming,
     scale_each,
 )
-from .layout import check_operand, fitted_vector, new_vector
 from .operands import VECTOR_NAMES, Norm
 
 NO_BATCH = -1e-30

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels.layout import new_vector
 from .._planning.problem import VECTOR_BYTES, Problem
-from .layout import new_vector
 from .operands import Norm, Source
 
 

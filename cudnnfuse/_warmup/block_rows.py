@@ -12,11 +12,11 @@ from .._formats.spelling import (
     words,
 )
 from .._formats.table import Table
+from .._kernels.layout import fits_both_formats
 from .._ops import IDENTITY, Activation
 from .._ops.average.problem import MAX_PLACES, AverageForward, Averaging
 from .._ops.dense.problem import DenseForward
 from .._ops.excite.problem import ExciteForward
-from .._ops.layout import fits_both_formats
 from .._ops.maps.problem import MAX_ROWS
 from .._ops.squeeze.problem import SqueezeForward
 from .._planning import Problem

@@ -5,9 +5,9 @@ from typing import Any
 
 from .._formats.spelling import InputError, parse_boolean, parse_pair, require, shown, words
 from .._formats.table import Table
+from .._kernels.layout import fits_both_formats
 from .._ops import IDENTITY, RELU
 from .._ops.bias.problem import BiasBackward, BiasForward
-from .._ops.layout import fits_both_formats
 from .._ops.levels.problem import MOST_TERMS, LevelsForward, Term
 from .._ops.maps.problem import MAX_ROWS
 from .._ops.maximum.problem import MaximumForward

@@ -21,7 +21,7 @@ from .._formats.spelling import (
     words,
 )
 from .._formats.table import REQUIRED, Table
-from .._ops.layout import fits_both_formats
+from .._kernels.layout import fits_both_formats
 from .._planning.problem import VECTOR_BYTES, Problem
 from . import block_rows, convolution_rows, join_rows, norm_rows
 from .table import Data

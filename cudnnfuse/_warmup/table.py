@@ -6,8 +6,8 @@ import torch
 
 from .._formats.spelling import parse_number, require, words
 from .._formats.table import Table
+from .._ir.activations import BY_NAME
 from .._ops import IDENTITY, Activation, Window
-from .._ops.epilogue.activations import BY_NAME
 
 WINDOW_KEYS = words("key", "size", "stride", "padding", "dilation", "filters", "groups")
 _ACTIVATIONS = words("activation", "none", *BY_NAME, identity="none", swish="silu")

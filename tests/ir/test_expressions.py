@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from cudnnfuse import _ir
+from cudnnfuse._ir.activations import BY_NAME, X
 from cudnnfuse._ops import IDENTITY, Activation
-from cudnnfuse._ops.epilogue.activations import BY_NAME, X
 from tests.support.expressions import draw, leaf
 
 A, B, GRAD = map(_ir.symbol, ("a", "b", "grad"))

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from cudnnfuse._ops.layout import placed
+from cudnnfuse._kernels.layout import placed
 from cudnnfuse._planning import Settings, prepare, timing, tuning
 from cudnnfuse._planning.backends import sample_operands
 from cudnnfuse._planning.tuning import is_right, results_of, tune

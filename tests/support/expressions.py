@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from cudnnfuse import _ir
-from cudnnfuse._ops.epilogue.activations import BY_NAME
+from cudnnfuse._ir.activations import BY_NAME
 from tests.support.oracle import stock_activation
 
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._ir.activations import IDENTITY, Activation
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid
 from ..._runtime.cuda.structs import CStruct, addresses
@@ -87,7 +88,7 @@ class Product(NamedTuple):
     dtype: torch.dtype
     depths: tuple[int, ...]  # of each product in the sum
     step: Literal["Activate", "Gate", "Derivative"] = "Activate"
-    activation: tuple[str, float] = ("identity", 0.0)
+    activation: Activation = IDENTITY
     addend: bool = False
     residual: Literal["narrow", "wide", "halves"] | None = None
     spread: int = 1
@@ -164,7 +165,7 @@ class ProductLauncher:
         divisors = height, width, product.spread
         spread_out = -(-height // product.spread), -(-width // product.spread)
         dividers = (number for divisor in divisors for number in divider(divisor))
-        self._settings = *dividers, *divisors, *spread_out, product.activation[1]
+        self._settings = *dividers, *divisors, *spread_out, product.activation.slope
         self._layout = product.shape, (height * width * columns, 1, width * columns, columns)
         self._gpu = kernels.gpu
 

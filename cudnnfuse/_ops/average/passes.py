@@ -6,8 +6,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import MAX_REMEMBERED
 from ..._planning import Settings, prepare
-from ..layout import MAX_REMEMBERED
 from ..maps.operands import as_rows
 from ..op import Op, Tensors
 from . import reference

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._kernels.layout import new_tensor
 from ..._runtime import BuildOptions, Plan
 from ..._torch_private import is_plain_tensor
 from ..formulas import widened
-from ..layout import new_tensor
 from ..samples import Sampler
 from .problem import AverageBackward, AverageForward, AverageProblem, Pool
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import MAX_REMEMBERED, fits_both_formats
 from ..._planning import Settings, prepare_if_allowed
 from ..._planning.problem import VECTOR_BYTES
 from ..formulas import per_channel
-from ..layout import MAX_REMEMBERED, fits_both_formats
 from ..maps.problem import MAX_ROWS
 from .problem import BiasBackward, BiasForward
 

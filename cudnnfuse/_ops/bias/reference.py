@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import as_dense
 from ..._runtime import BuildOptions, Plan
 from ..formulas import channel_sum, per_channel, widened
-from ..layout import as_dense
 from ..samples import Sampler
 from .problem import Add, BiasBackward, BiasForward, Sum
 

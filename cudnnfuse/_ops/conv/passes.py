@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import as_dense, is_channels_last
 from ..._planning import Settings
 from ..._runtime.side_stream import SideStream, may_be_late
 from ..bias import passes as biases
 from ..epilogue import Window
-from ..layout import as_dense, is_channels_last
 from ..op import Op, Tensors
 from ..piece.passes import dense_copy
 

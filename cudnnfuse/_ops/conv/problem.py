@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..._kernels.layout import as_dense, is_channels_last
 from ..._planning.encoding import Fields
 from ..._planning.problem import Choice, Problem
 from ..._runtime.plan import Run
 from ..epilogue import Window
-from ..layout import as_dense, is_channels_last
 from ..memo import problem_for
 from . import rules
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._kernels.gemm.matrices import every
-from ..layout import copy_pixels
+from ..._kernels.layout import copy_pixels
 from ..op import Op, Tensors
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._kernels.gemm.matrices import aligned_dense, as_images, every, in_chunks
+from ..._kernels.layout import check_operand, fitted_vector
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
 from .. import running
@@ -21,7 +22,6 @@ from ..epilogue import IDENTITY, Activation, Window
 from ..formulas import scale_of
 from ..gram import reference as gram_reference
 from ..gram.problem import GramForward
-from ..layout import check_operand, fitted_vector
 from ..op import Op, Tensors, snapshot
 from ..operands import VECTOR_NAMES, Norm
 from . import reference

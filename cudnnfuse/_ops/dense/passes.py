@@ -8,9 +8,9 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..._kernels.layout import MAX_REMEMBERED, fitted, new_tensor
 from ..._planning import Settings, prepare
 from ..epilogue import Activation
-from ..layout import MAX_REMEMBERED, fitted, new_tensor
 from ..maps.affine import TABLE_ROWS, Affine
 from ..maps.operands import LinkedOp, as_rows, as_table, parameter_gradients, ready
 from ..op import Tensors

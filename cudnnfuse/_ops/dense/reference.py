@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import new_tensor
 from ..._runtime import BuildOptions, Plan
 from .. import formulas, running
 from ..formulas import per_channel, widened
-from ..layout import new_tensor
 from ..maps.affine import Affine, sample_table
 from ..op import Tensors
 from ..operands import Norm

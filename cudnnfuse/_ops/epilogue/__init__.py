@@ -3,7 +3,7 @@
 `pool(activation(sample_scale * value + residual) + post_add)`
 """
 
-from .activations import IDENTITY, PRELU, RELU, Activation, parse_activation
+from ..._ir.activations import IDENTITY, PRELU, RELU, Activation, parse_activation
 from .description import NO_STEPS, Epilogue, Gate, Residual, Steps, Window
 
 __all__ = [

@@ -6,9 +6,9 @@ import torch
 
 from ... import _ir
 from ..._ir import cudnn as pointwise
+from ..._ir.activations import X
 from ..._runtime import Refusal
 from ..._runtime.cudnn.builder import Builder, Node
-from .activations import X
 from .description import Epilogue, Gate
 
 _GRAD, _MASK, _OUTPUT = map(_ir.symbol, ("grad", "mask", "output"))

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._ir.activations import IDENTITY, Activation
 from ..._planning.encoding import Fields
 from ..operands import Source
-from .activations import IDENTITY, Activation
 
 Residual = Literal["plain"] | Source
 """What is added before the activation: a tensor as it is, or one with a norm of its own."""

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._kernels.layout import MAX_REMEMBERED, fitted
 from ..._planning import Settings, prepare
 from ..epilogue import Activation
-from ..layout import MAX_REMEMBERED, fitted
 from ..maps.affine import TABLE_ROWS, Affine
 from ..maps.operands import as_rows, as_table, parameter_gradients, per_map
 from ..op import Op, Tensors

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..._kernels.layout import new_vector
 from ..._runtime import BuildOptions, Plan
 from ..._runtime.cudnn.builder import Builder
 from ..._runtime.cudnn.engines import Engine, Graph
 from ..cudnn import Buffers, aligned
-from ..layout import new_vector
 from ..operands import Norm
 from .problem import Finalize, FinalizeBackward, FinalizeForward, FinalizeGradient
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import MAX_REMEMBERED, fitted_vector
 from ..._planning import Settings, prepare
 from .. import running
-from ..layout import MAX_REMEMBERED, fitted_vector
 from ..op import Op, Tensors
 from ..operands import Norm
 from . import reference

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import MAX_REMEMBERED, check_operand, gap_of, readable
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
-from ..layout import MAX_REMEMBERED, check_operand, gap_of, readable
 from ..op import Op, Tensors
 from . import reference
 from .problem import LevelsBackward, LevelsForward, LevelsProblem, Term

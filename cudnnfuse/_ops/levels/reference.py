@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import strides_of
 from ..._runtime import BuildOptions, Plan
 from ..._torch_private import is_plain_tensor
 from ..formulas import widened
-from ..layout import strides_of
 from ..piece.reference import gathered
 from ..samples import Sampler
 from .problem import Add, LevelsBackward, LevelsForward, LevelsProblem, Share, Term

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import gap_of, strides_of
 from ..._runtime.cuda import driver
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.structs import CStruct
 from ..._runtime.plan import Plan, Run
 from ..cuda import ELEMENTS
 from ..epilogue import Activation
-from ..layout import gap_of, strides_of
 from .problem import MapProblem
 from .tiling import RESIDENT, THREADS, Merge, Tiling
 

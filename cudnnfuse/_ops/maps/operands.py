@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import check_operand, fitted, gap_of, new_tensor
 from .. import running
-from ..layout import check_operand, fitted, gap_of, new_tensor
 from ..op import Op, Tensors
 from ..operands import Norm
 from .problem import MapProblem, NormedProblem

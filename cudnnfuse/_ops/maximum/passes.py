@@ -6,10 +6,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import MAX_REMEMBERED, check_operand
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
 from ..epilogue import Window
-from ..layout import MAX_REMEMBERED, check_operand
 from ..maps.operands import as_rows
 from ..op import Op, Tensors
 from . import reference

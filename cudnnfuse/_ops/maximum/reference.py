@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import new_tensor
 from ..._runtime import BuildOptions, Plan
 from ..._torch_private import is_plain_tensor
 from ..epilogue import reference as encodings
 from ..formulas import widened
-from ..layout import new_tensor
 from ..samples import Sampler
 from .problem import MaximumBackward, MaximumForward, MaximumProblem, Scatter, Select
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import gap_of, strides_of
 from ..._kernels.structs import NO_NORM, divider
 from ..._runtime.cuda import driver
 from ..._runtime.cuda.structs import addresses
 from ..._runtime.plan import BuildOptions, Knobs, Plan, Run
 from ..copies import Build, copying_slices_on_a_miss
 from ..cuda import pack_norm
-from ..layout import gap_of, strides_of
 from ..operands import Norm
 from .geometry import Geometry, Schedule
 from .problem import (

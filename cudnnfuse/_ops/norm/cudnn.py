@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import new_tensor, new_vector
 from ..._runtime import BuildOptions, Knobs, Plan
 from ..._runtime.cudnn import engines
 from ..._runtime.cudnn.engines import Engine, Operands
 from .. import formulas, running
 from ..copies import copying_slices, unpitched
 from ..cudnn import Buffers, aligned
-from ..layout import new_tensor, new_vector
 from ..operands import Norm
 from .graphs import Either, graph, is_fused
 from .problem import NO_EXTRAS, Extras, Gradient, Normalize, NormBackward, NormForward

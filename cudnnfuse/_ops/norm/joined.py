@@ -8,19 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import P, check_operand, fitted, fitted_vector, gap_of, new_tensor, placed
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
 from .. import running
 from ..epilogue import Epilogue, Steps
-from ..layout import (
-    P,
-    check_operand,
-    fitted,
-    fitted_vector,
-    gap_of,
-    new_tensor,
-    placed,
-)
 from ..memo import Memo
 from ..op import Tensors
 from ..operands import Norm

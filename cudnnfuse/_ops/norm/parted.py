@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..layout import new_tensor, placed
+from ..._kernels.layout import new_tensor, placed
 from ..op import Tensors
 from .joined import JoinedOp, aligned_to_pieces
 from .problem import Extras, NormBackward, Piece

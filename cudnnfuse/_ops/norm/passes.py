@@ -12,12 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import (
+    check_operand,
+    fitted,
+    fitted_vector,
+    is_channels_last,
+    placed,
+    readable,
+)
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
 from ..._torch_private import is_plain_tensor
 from .. import running
 from ..epilogue import Activation, Epilogue, Window
-from ..layout import check_operand, fitted, fitted_vector, is_channels_last, placed, readable
 from ..memo import Memo
 from ..op import Op, Tensors, snapshot
 from ..operands import Norm

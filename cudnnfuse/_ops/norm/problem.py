@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
+from ..._kernels.layout import fits_both_formats
 from ..._planning import Problem
 from ..._planning.encoding import Fields
 from ..._runtime.plan import Run
 from ..epilogue import RELU, Activation, Epilogue, Gate
-from ..layout import fits_both_formats
 from ..operands import Norm, Source
 from .reserve import ReserveLayout
 

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._kernels.layout import new_tensor
 from ..._runtime import BuildOptions, Plan
 from ..._torch_private import is_plain_tensor
 from .. import formulas, running
 from ..epilogue import NO_STEPS, Activation, Steps, Window
 from ..epilogue import reference as encodings
 from ..formulas import channel_sum, per_channel, widened
-from ..layout import new_tensor
 from ..operands import Norm
 from ..samples import Sampler
 from .problem import NO_EXTRAS, Extras, Gradient, Normalize, NormBackward, NormForward, Piece

@@ -6,10 +6,10 @@ from functools import lru_cache
 
 from torch import Tensor
 
+from ..._kernels.layout import MAX_REMEMBERED, as_dense, fitted, new_tensor, placed
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
 from .. import running
-from ..layout import MAX_REMEMBERED, as_dense, fitted, new_tensor, placed
 from ..maps.operands import LinkedOp
 from ..memo import Memo
 from ..op import Tensors

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import MAX_REMEMBERED, new_tensor, new_vector
 from ..._planning import Settings
 from ..._torch_private import group_named
 from .. import running
 from ..epilogue import Activation, Epilogue, Window
-from ..layout import MAX_REMEMBERED, new_tensor, new_vector
 from ..op import Tensors
 from ..operands import Norm
 from .joined import NO_OUTLETS, JoinedOp, joined_problem

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._kernels.layout import strides_of
 from ..._kernels.structs import divider
 from ..._runtime import BuildOptions, Plan
 from ..._runtime.cuda import driver
@@ -13,7 +14,6 @@ from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.structs import CStruct
 from ..bias import cuda as biases
 from ..cuda import ELEMENTS
-from ..layout import strides_of
 from ..maps.cuda import Kernels, partial_bytes
 from ..norm.cuda import gaps_of
 from ..norm.variant import DIVISOR

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import copy_pixels, fitted_vector, gap_of, is_sliced, placed, readable
 from ..._planning import Settings, prepare, prepare_if_allowed
-from ..layout import copy_pixels, fitted_vector, gap_of, is_sliced, placed, readable
 from ..maps.problem import MAX_ROWS
 from ..memo import Memo
 from ..op import Op, Tensors

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._kernels.layout import new_tensor
 from ..._runtime import BuildOptions, Plan
 from ..formulas import channel_sum, per_channel, widened
-from ..layout import new_tensor
 from ..samples import Sampler
 from .problem import Gather, PieceBackward, PieceForward, Spread
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import MAX_REMEMBERED, fitted
 from ..._planning import Settings, prepare
 from ..epilogue import Activation
-from ..layout import MAX_REMEMBERED, fitted
 from ..maps.affine import TABLE_ROWS
 from ..maps.operands import LinkedOp, as_rows, as_table, parameter_gradients, per_map, ready
 from ..op import Tensors

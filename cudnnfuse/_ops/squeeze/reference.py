@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import new_tensor
 from ..._runtime import BuildOptions, Plan
 from ..._torch_private import is_plain_tensor
 from .. import formulas, running
 from ..formulas import widened
-from ..layout import new_tensor
 from ..maps.affine import Affine, sample_table
 from ..op import Tensors
 from ..operands import Norm

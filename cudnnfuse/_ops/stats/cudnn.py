@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from ..._kernels.layout import new_vector
 from ..._runtime import BuildOptions, Knobs, Plan
 from ..._runtime.cudnn import engines
 from ..._runtime.cudnn.builder import Builder
 from ..copies import copying_slices, unpitched
-from ..layout import new_vector
 from ..norm import cudnn as norm
 from ..norm import graphs
 from ..norm.problem import Normalize

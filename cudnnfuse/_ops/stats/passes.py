@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._kernels import layout
+from ..._kernels.layout import is_channels_last
 from ..._planning import Settings, prepare
-from .. import formulas, layout
-from ..layout import is_channels_last
+from .. import formulas
 from ..memo import problem_for
 from ..op import Op, Tensors
 from ..operands import Norm

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._kernels.gemm.matrices import in_chunks
+from ..._kernels.layout import check_operand
 from ..._planning import Settings, prepare
-from ..layout import check_operand
 from ..op import Op, Tensors
 from . import reference
 from .problem import StemForward

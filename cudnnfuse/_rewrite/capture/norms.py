@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..._api import routing
 from ..._api.functional import check_call
 from ..._api.modules import PREFIXES, process_group, read_norm
+from ..._kernels.layout import is_sliced
 from ..._ops import IDENTITY, Norm
-from ..._ops.layout import is_sliced
 from ..._torch_private import BatchNorm, check_input_rank
 from ..match import patterns
 

@@ -10,9 +10,9 @@ from torch.fx import Graph, Node
 
 from ..._api import registered, routing
 from ..._api.functional import check_call
+from ..._kernels.layout import is_sliced
 from ..._ops import IDENTITY, RELU, Norm, is_channels_last
 from ..._ops.epilogue import PRELU
-from ..._ops.layout import is_sliced
 from ..dynamo import example, set_example, stands_for_plain_tensor
 from . import calls, delays, devices, effects, readers, scales, spellings, upcasts
 from .calls import Call

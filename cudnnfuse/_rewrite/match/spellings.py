@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..._ir.activations import ROWS
 from ..._ops import Activation, Norm, Window
 from ..._ops.conv.widened import wide_convolution
-from ..._ops.epilogue.activations import ROWS
 from ..._ops.piece.problem import FACTORS
 from ..dynamo import example, is_call_input, stands_for_plain_tensor
 from .calls import is_call

@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from ..._api import joins, routing
-from ..._ops.layout import fits_both_formats
+from ..._kernels.layout import fits_both_formats
 from ..dynamo import example, set_example
 from ..match import readers, spellings
 from ..match.calls import Call

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 import cudnnfuse
 from cudnnfuse._api import routing
 from cudnnfuse._api.modules import read_norm
+from cudnnfuse._ir.activations import BY_NAME
 from cudnnfuse._ops import RELU, Window, parse_activation
-from cudnnfuse._ops.epilogue.activations import BY_NAME
 from cudnnfuse._ops.norm import cuda as plans
 from cudnnfuse._ops.norm import variant
 from cudnnfuse._ops.norm.geometry import Geometry, Schedule

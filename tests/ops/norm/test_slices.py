@@ -7,7 +7,8 @@ import torch
 
 import cudnnfuse
 from cudnnfuse._api.modules import read_norm
-from cudnnfuse._ops import RELU, Window, layout
+from cudnnfuse._kernels import layout
+from cudnnfuse._ops import RELU, Window
 from cudnnfuse._ops.norm import cuda
 from cudnnfuse._ops.norm.passes import describe
 from cudnnfuse._planning import clear_plans, current_settings, prepare

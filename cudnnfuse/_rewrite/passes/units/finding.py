@@ -9,10 +9,10 @@ from torch.fx import Node
 
 from ...._api import registered
 from ...._kernels.gemm.matrices import CHUNK, ELEMENTS
+from ...._kernels.layout import fits_both_formats
 from ...._ops import IDENTITY, Window, is_channels_last
 from ...._ops.conv import rules
 from ...._ops.conv_norm import is_pointwise
-from ...._ops.layout import fits_both_formats
 from ...dynamo import decisive_sizes, example, stands_for_plain_tensor
 from ...match import calls, effects, frozen, readers, spellings
 from ...match.calls import Call

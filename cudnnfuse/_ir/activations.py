@@ -15,10 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ... import _ir
-from ..._ir import Expr, Operator, cpp, erf, exp, fast_div, fma, sigmoid, where
+from . import autodiff, cpp, text
+from .expr import Expr, Operator, constant, substitute, symbol
+from .interpreter import evaluate
+from .operators import erf, exp, fast_div, fma, sigmoid, tanh, where
 
-X, SLOPE, _GRAD, _PASSES = map(_ir.symbol, ("x", "slope", "grad", "passes"))
+X, SLOPE, _GRAD, _PASSES = map(symbol, ("x", "slope", "grad", "passes"))
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def activation(
         for parameter in list(inspect.signature(formula).parameters.values())[1:]:
             facts.update(slope=parameter.default, slope_name=parameter.name)
         nodes = _cudnn_nodes(cudnn, cudnn_settings or {}, facts.get("slope_name"))
-        return declare(_ir.function(formula, gradient, nodes))
+        return declare(autodiff.function(formula, gradient, nodes))
 
     return declare
 
@@ -202,13 +204,13 @@ activation(
     in_place=(torch.sigmoid_, "sigmoid_"),
 )(sigmoid)
 
-activation(nn.Tanh, torch.tanh, aliases=(F.tanh, "tanh"), in_place=(torch.tanh_, "tanh_"))(_ir.tanh)
+activation(nn.Tanh, torch.tanh, aliases=(F.tanh, "tanh"), in_place=(torch.tanh_, "tanh_"))(tanh)
 
 
 @lru_cache(1024)
-def _written_out(text: str) -> Row:
-    formula = _ir.parse(text, {"x": X})
-    return Row(lambda x: _ir.substitute(formula, {X: x}))
+def _written_out(source: str) -> Row:
+    formula = text.parse(source, {"x": X})
+    return Row(lambda x: substitute(formula, {X: x}))
 
 
 class Activation(NamedTuple):
@@ -228,7 +230,7 @@ class Activation(NamedTuple):
             own = cls(name, slope if row.slope is not None and type(slope) is float else 0.0)
             if own(X) in spellings or (own(X).op.definition and own(X).definition in spellings):
                 return own
-        return cls(repr(formula)) if _ir.is_printable(formula) else None
+        return cls(repr(formula)) if text.is_printable(formula) else None
 
     @property
     def row(self) -> Row:
@@ -237,7 +239,7 @@ class Activation(NamedTuple):
     @property
     def word(self) -> str:
         """How a pattern names it."""
-        return self.name if self.name in ROWS else "+".join(_ir.words(self(X)))
+        return self.name if self.name in ROWS else "+".join(text.words(self(X)))
 
     def __call__(self, value: Expr, slope: Expr | None = None) -> Expr:
         """The expression. Its slope is a constant unless another is given."""
@@ -246,9 +248,9 @@ class Activation(NamedTuple):
 
     def backward(self, grad: Expr, value: Expr, slope: Expr | None = None) -> Expr:
         """The expression of its input's gradient."""
-        (generic,) = _ir.gradients(self(X, SLOPE), _GRAD, [X])
-        own_slope = slope or _ir.constant(self.slope)
-        return _ir.substitute(generic, {_GRAD: grad, X: value, SLOPE: own_slope})
+        (generic,) = autodiff.gradients(self(X, SLOPE), _GRAD, [X])
+        own_slope = slope or constant(self.slope)
+        return substitute(generic, {_GRAD: grad, X: value, SLOPE: own_slope})
 
     def masked(self, grad: Expr, passes: Expr, slope: Expr | None = None) -> Expr:
         """The same from a bit mask. An infinite gradient at a closed ReLU gives 0."""
@@ -257,14 +259,14 @@ class Activation(NamedTuple):
     def apply(self, value: Tensor) -> Tensor:
         row = self.row
         if row.function is None:
-            return _ir.evaluate(self(X), {X: value})
+            return evaluate(self(X), {X: value})
         return row.function(value, *(() if row.slope is None else (self.slope,)), **row.settings)
 
     def gated(self, grad: Tensor, passes: Tensor) -> Tensor:
-        return _ir.evaluate(self.masked(_GRAD, _PASSES), {_GRAD: grad, _PASSES: passes})
+        return evaluate(self.masked(_GRAD, _PASSES), {_GRAD: grad, _PASSES: passes})
 
     def gradient(self, grad: Tensor, value: Tensor) -> Tensor:
-        return _ir.evaluate(self.backward(_GRAD, X), {_GRAD: grad, X: value})
+        return evaluate(self.backward(_GRAD, X), {_GRAD: grad, X: value})
 
     def in_cpp(self) -> tuple[str, str]:
         """The name and the source of its functor, which takes the slope at run time."""
