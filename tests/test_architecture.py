@@ -68,6 +68,12 @@ def test_importing_loads_no_gpu_library_and_no_compiler():
     assert [m for m in modules if m.split(".")[0] in ("cuda", "cudnn") or "_dynamo" in m] == []
 
 
+def test_no_two_headers_share_a_name():
+    """They include each other by their bare names."""
+    names = [path.name for path in PACKAGE.rglob("*.cuh")]
+    assert len(names) == len(set(names))
+
+
 def test_only_the_documented_names_are_public():
     public = {name for name in dir(cudnnfuse) if not name.startswith("_")}
     assert public == set(cudnnfuse.__all__)

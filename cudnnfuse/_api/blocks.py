@@ -1,53 +1,32 @@
-"""What a captured graph calls for dense blocks, squeeze-and-excitation and average pools.
+"""Runs dense layers and squeeze-and-excitation for a captured graph.
 
 A graph has only predicted its operands. Where no plan takes them, the steps run one by one.
-Dispatch modes make no difference: a checkpoint must save the same tensors when it recomputes.
 """
 
 import math
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import run
-from .._kernels.layout import fits_both_formats, new_tensor
-from .._ops import Activation, Norm, is_channels_last
-from .._ops.average import passes as average
-from .._ops.average.problem import Averaging
-from .._ops.dense import passes as dense
-from .._ops.excite import passes as excitation
-from .._ops.maps.problem import MAX_ROWS
-from .._ops.squeeze import passes as squeezing
+from .._kernels.layout import MAX_REMEMBERED, new_tensor
+from .._ops import Activation, Norm
+from .._ops.dense_layer import DenseLayer, DenseLayerOp
+from .._ops.squeeze_excite import Excite, ExciteOp, Squeeze, SqueezeOp
 from .._planning import current_settings
 from .._planning.problem import VECTOR_BYTES
-from .._torch_private import is_plain_tensor
 from . import routing
+from .streaming import are_maps as are_maps
+from .streaming import average_pool as average_pool
+from .streaming import plans_take
 
 MeanLayout = Literal["flat", "contiguous", "channels_last"]
 """(N, C), or (N, C, 1, 1) with the strides of either format."""
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-
-
-def are_maps(tensor: Tensor) -> bool:
-    """True for images that are channels-last and nothing else. They may be fake."""
-    return (
-        tensor.dim() == 4
-        and tensor.dtype in _FLOATS
-        and not fits_both_formats(tensor.shape)
-        and is_channels_last(tensor)
-    )
-
-
-def _plans_take(tensor: Tensor, weight: Tensor | None = None) -> bool:
-    if routing.route(tensor, weight) == "torch operations" or not is_plain_tensor(tensor):
-        return False
-    if not (are_maps(tensor) and tensor.numel()):
-        return False
-    batch, channels, height, width = tensor.shape
-    return batch * max(height * width, channels) <= MAX_ROWS
+# A problem works out its passes once, so the same object must serve every call.
+_dense_layer, _squeeze, _excite = map(lru_cache(MAX_REMEMBERED), (DenseLayer, Squeeze, Excite))
 
 
 class Block(NamedTuple):
@@ -70,20 +49,22 @@ def dense_layer(
 
     `capacity` is the number of channels that the block's last layer reads.
     """
-    if not (_plans_take(feature, norm.weight) and _has_room(block, feature, capacity)):
+    if not (plans_take(feature, norm.weight) and _has_room(block, feature, capacity)):
         pieces = [feature] if block is None else [block.joined, feature]
         joined = torch.cat(pieces[::-1] if prepends else pieces, 1)
         return routing.normalize(joined, None, (norm,), activation), Block(joined)
     batch, added, *sides = feature.shape
     channels = added + (0 if block is None else block.joined.shape[1])
     alignment = math.gcd(VECTOR_BYTES, capacity * feature.itemsize)
-    layout = (batch, channels, *sides), feature.dtype, feature.device, alignment
-    problem = dense.problem_of(*layout, norm.source, activation, added, prepends)
+    layout = (batch, channels, *sides), feature.dtype, feature.device, True, alignment
+    problem = _dense_layer(
+        *layout, source=norm.source, activation=activation, added=added, prepends=prepends
+    )
     earlier, moments, buffer = block or (None, None, new_tensor(problem, (batch, capacity, *sides)))
     assert buffer is not None
     # With a version of its own: what earlier layers have saved does not change.
     room = buffer.narrow(1, capacity - channels if prepends else 0, channels).data
-    op = dense.DenseOp(problem, current_settings(), norm, room)
+    op = DenseLayerOp(problem, current_settings(), norm, room)
     output, *links = run(op, (earlier, moments, feature, norm.weight, norm.bias))
     if not (feature.requires_grad or (earlier is not None and earlier.requires_grad)):
         links = [link.detach() for link in links]  # they do not depend on the parameters
@@ -105,7 +86,7 @@ def _has_room(block: Block | None, feature: Tensor, capacity: int) -> bool:
 class Squeezed(NamedTuple):
     """Stands for a norm's activation. Only one excitation may see it."""
 
-    op: squeezing.SqueezeOp
+    op: SqueezeOp
     operands: tuple[Any, ...]
 
 
@@ -113,11 +94,13 @@ def squeeze(
     input: Tensor, norm: Norm, activation: Activation, layout: MeanLayout
 ) -> tuple[Tensor, Squeezed | Tensor]:
     """The mean over each map of `activation(norm(input))`, and what `excite` needs of that."""
-    if not _plans_take(input, norm.weight):
+    if not plans_take(input, norm.weight):
         activated = routing.normalize(input, None, (norm,), activation)
         return _laid_out(activated.mean((2, 3)), layout), activated
-    facts = tuple(input.shape), input.dtype, input.device, norm.source, activation
-    op = squeezing.SqueezeOp(squeezing.problem_of(*facts), current_settings(), norm)
+    data = tuple(input.shape), input.dtype, input.device
+    op = SqueezeOp(
+        _squeeze(*data, source=norm.source, activation=activation), current_settings(), norm
+    )
     operands = input, norm.weight, norm.bias
     means, link, averages, table = run(op, operands)
     return _laid_out(means, layout), Squeezed(op, (table.detach(), link, averages, *operands))
@@ -135,20 +118,39 @@ def excite(
     residual: Tensor | None,
     outer: Activation,
     twin: bool = False,
+    concat_buffer: Tensor | None = None,
+    concat_offset: int = 0,
 ) -> Any:
     """`outer(the squeezed activation * gate + residual)`, for a gate of shape (N, C, 1, 1).
 
-    With `twin` it returns two aliases of that.
+    With `twin` it returns two aliases of that. Given a concatenation's buffer, it writes to the
+    slice that starts at `concat_offset` if it can.
     """
     if isinstance(squeezed, Tensor):
         product = squeezed * gate
         output = outer.apply(product if residual is None else product + residual)
         return (output, output) if twin else output
-    earlier = squeezed.op
-    problem = excitation.problem_of(earlier.problem, residual is not None, outer)
-    op = excitation.ExciteOp(problem, earlier.settings, earlier.norm, twin)
+    earlier, first = squeezed.op, squeezed.op.problem
+    out = None if concat_buffer is None else _slice_for(first, concat_buffer, concat_offset)
+    problem = _excite(
+        *(first.shape, first.dtype, first.device),
+        activation=first.activation,
+        adds=residual is not None,
+        outer=outer,
+        concat=out is not None,
+    )
+    op = ExciteOp(problem, earlier.settings, earlier.norm, twin, out)
     outputs = run(op, (gate.flatten(1), residual, *squeezed.operands))
     return outputs if twin else outputs[0]
+
+
+def _slice_for(problem: Squeeze, buffer: Tensor, offset: int) -> Tensor | None:
+    """None unless it has the problem's shape, and its rows start on the boundary of a vector."""
+    # It is no view to autograd, so each slice of the buffer has its own history and version.
+    own = buffer[:, offset : offset + problem.channels].data
+    lanes = math.gcd(VECTOR_BYTES // own.itemsize, problem.channels)
+    fits = (own.shape, own.dtype, own.device) == (problem.shape, problem.dtype, problem.device)
+    return own if fits and offset % lanes == buffer.shape[1] % lanes == 0 else None
 
 
 def scaled_gate(gate: Tensor, scale: Tensor) -> Tensor:
@@ -158,14 +160,6 @@ def scaled_gate(gate: Tensor, scale: Tensor) -> Tensor:
 def global_average_pool(input: Tensor, layout: MeanLayout) -> Tensor:
     """Spelled so that the input's gradient is channels-last. Torch's own must be transposed."""
     return _laid_out(input.permute(0, 2, 3, 1).mean((1, 2)), layout)
-
-
-def average_pool(input: Tensor, window: Averaging) -> Tensor:
-    if _plans_take(input):
-        problem = average.problem_of(tuple(input.shape), input.dtype, input.device, window)
-        if min(problem.output_shape) > 0:
-            return run(average.AverageOp(problem, current_settings()), (input,))[0]
-    return F.avg_pool2d(input, *window)
 
 
 PURE = excite, scaled_gate, global_average_pool, average_pool

@@ -12,14 +12,14 @@ from .._autograd import run
 from .._kernels.gemm.matrices import ELEMENTS, MAX_ROWS, every
 from .._kernels.layout import fits_both_formats
 from .._ops import Window, is_channels_last, running
-from .._ops.bias.copy_epilogue import BiasCopyEpilogue
+from .._ops.bias import BiasCopyEpilogue
 from .._ops.conv.passes import ConvolutionOp
 from .._ops.conv.subsampling import SubsamplingOp
 from .._ops.conv_norm.halves import Carried, Halves
 from .._ops.conv_norm.passes import Operands, Unit, UnitOp
 from .._ops.conv_norm.problem import POINTWISE, Branch
 from .._ops.epilogue import Steps
-from .._ops.lateral.passes import LateralOp
+from .._ops.lateral import LateralOp
 from .._ops.stem.passes import StemOp
 from .._ops.stem.problem import StemForward, is_stem
 from .._planning import current_settings

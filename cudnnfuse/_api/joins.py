@@ -1,8 +1,7 @@
 """What a captured graph calls where paths part and meet. Users cannot ask for these."""
 
-import math
 from collections.abc import Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,23 +10,18 @@ from torch import Tensor
 
 from .._autograd import run
 from .._kernels.layout import MAX_REMEMBERED, fits_both_formats, gap_of
-from .._ops import IDENTITY, Activation, Epilogue, Norm, Window, is_channels_last, running
+from .._ops import IDENTITY, RELU, Activation, Epilogue, Norm, Window, is_channels_last, running
+from .._ops.concat import ConcatenateOp, Entry, joined_shape
 from .._ops.epilogue import Steps
-from .._ops.levels import passes as levels
-from .._ops.levels.problem import Term
-from .._ops.maps.problem import MAX_ROWS
-from .._ops.maximum import passes as maximum
-from .._ops.maximum.problem import MaximumForward
 from .._ops.norm import reference
 from .._ops.norm.joined import NO_OUTLETS, JoinedOp, Outlets, joined_problem, step_vectors
 from .._ops.norm.parted import PartedOp
 from .._ops.norm.passes import describe
 from .._ops.norm.summed import SummedOp
-from .._ops.piece.passes import ConcatenateOp, Entry, joined_shape
+from .._ops.pool import Pooling
+from .._ops.upsample_add import upsample_add
 from .._planning import current_settings
-from .._torch_private import is_plain_tensor
-from . import registered, routing
-from .blocks import are_maps
+from . import registered, routing, streaming
 
 _joined_problem = lru_cache(MAX_REMEMBERED)(joined_problem)
 
@@ -175,47 +169,16 @@ def _enlarged(maps: Tensor, factors: tuple[int, int]) -> Tensor:
     return maps if factors == (1, 1) else F.interpolate(maps, scale_factor=factors)
 
 
-def narrow_of(dtypes: set[torch.dtype]) -> torch.dtype | None:
-    """The one dtype, or the 16-bit one that is mixed with fp32."""
-    narrow, *others = sorted(dtypes, key=lambda dtype: dtype.itemsize)
-    return narrow if narrow.is_floating_point and others in ([], [torch.float32]) else None
+narrow_of = streaming.data_dtype
 
 
 def add_levels(
     maps: Sequence[Tensor], factors: Sequence[tuple[int, int]], relu: bool, dtype: torch.dtype
 ) -> Tensor:
-    """The sum of the enlarged maps, rounded once to `dtype`."""
-    entries = [Entry(*each) for each in factors]
-    narrow = narrow_of({dtype, *(each.dtype for each in maps)})
-    shape, first = joined_shape(maps, entries), maps[0]
-    are_alike = all((each.shape[1], each.device) == (first.shape[1], first.device) for each in maps)
-    if not (narrow and shape and are_alike and _plans_take(*maps)):
-        total = reduce(torch.add, map(_enlarged, maps, factors)).to(dtype)
-        return total.relu() if relu else total
-    terms = tuple(Term(*pair, x.dtype != narrow) for x, pair in zip(maps, factors, strict=True))
-    shape = shape[0], first.shape[1], *shape[2:]
-    problem = levels.problem_of(shape, narrow, first.device, terms, relu, dtype != narrow)
-    return run(levels.LevelsOp(problem, current_settings()), maps)[0]
+    """The sum of the upsampled feature maps, rounded once to `dtype`."""
+    expression = upsample_add(tuple(factors), RELU if relu else IDENTITY)
+    return streaming.apply(expression, maps, dtype, "upsample_add")
 
 
 def max_pool(input: Tensor, window: Window, ceil_mode: bool) -> Tensor:
-    if _plans_take(input):
-        problem = maximum.problem_of(
-            tuple(input.shape), input.dtype, input.device, window, ceil_mode
-        )
-        if _can_select(problem):
-            return run(maximum.MaximumOp(problem, current_settings()), (input,))[0]
-    return F.max_pool2d(input, *window[:3], ceil_mode=ceil_mode)
-
-
-def _plans_take(*maps: Tensor) -> bool:
-    """Dispatch modes make no difference: a checkpoint must save the same when it recomputes."""
-    return routing.route(*maps) != "torch operations" and all(
-        is_plain_tensor(each) and are_maps(each) and each.numel() for each in maps
-    )
-
-
-def _can_select(problem: MaximumForward) -> bool:
-    batch, _, *sides = problem.output_shape
-    rows = max(problem.per_channel, batch * math.prod(sides))
-    return min(sides) > 0 and rows <= MAX_ROWS
+    return streaming.max_pool(input, Pooling(window.size, window.stride, window.padding, ceil_mode))

@@ -221,7 +221,12 @@ class Activation(NamedTuple):
 
     @classmethod
     def of(cls, formula: Expr) -> "Activation | None":
-        """For an expression of `X`, as declared if it is. None if it is too long to store."""
+        """For an expression of `X`, as declared if it is. None if it is too long to store.
+
+        A step function is refused too, because torch records no gradient for it.
+        """
+        if autodiff.gradients(formula, _GRAD, [X]) == [constant(0)]:
+            return None
         spellings = {formula}
         if formula.op.name in ("add", "mul"):
             spellings.add(formula.op(*formula.args[::-1]))

@@ -23,10 +23,12 @@ class Statements:
         if node not in self._known:
             if node.op.cpp is None:
                 return self.value(node.definition)
-            code = node.op.cpp.format(*map(self.value, node.args))
-            self._known[node] = name = f"t{len(self.lines)}"
-            self.lines.append(f"const {'bool' if node.op.is_boolean else 'float'} {name} = {code};")
+            self.define(node, node.op.cpp.format(*map(self.value, node.args)))
         return self._known[node]
+
+    def define(self, node: Expr, code: str) -> None:
+        self._known[node] = name = f"t{len(self.lines)}"
+        self.lines.append(f"const {'bool' if node.op.is_boolean else 'float'} {name} = {code};")
 
 
 def _literal(value: float) -> str:

@@ -1,6 +1,10 @@
 """The host side of norm.cuh and divider.cuh, which all kernel families include."""
 
+import torch
+
 from .._runtime.cuda.structs import CStruct
+
+ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32"}
 
 NORM = CStruct(
     "Norm",

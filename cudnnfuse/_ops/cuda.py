@@ -1,10 +1,6 @@
 """What the ops' kernel launches share."""
 
-import torch
-
 from .operands import Norm
-
-ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32"}
 
 
 def pack_norm(norm: Norm) -> tuple[float, ...]:

@@ -53,6 +53,21 @@ class Op(ABC):
         return results
 
 
+_ABSENT = torch.empty(0, device="cpu")
+
+
+class LinkedOp(Op):
+    """An op with outputs that only link it to the next, any of which may get no gradient."""
+
+    def completed(self, grads: Tensors, saved: Tensors) -> Sequence[Tensor]:
+        marked = [_ABSENT if grad is None else grad for grad in grads]
+        return marked if any(grad is not None for grad in grads) else []
+
+    @staticmethod
+    def unmarked(grads: Sequence[Tensor]) -> list[Any]:
+        return [None if grad is _ABSENT else grad for grad in grads]
+
+
 def snapshot(parameter: Tensor | None) -> Tensor | None:
     """What to save of a parameter that only some of an op's gradients depend on.
 

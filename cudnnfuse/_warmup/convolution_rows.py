@@ -8,13 +8,11 @@ from typing import Any
 import torch
 
 from .._formats.spelling import (
-    InputError,
     parse_boolean,
     parse_integer,
     parse_padding,
     parse_pair,
     require,
-    shown,
     words,
 )
 from .._formats.table import Table
@@ -24,7 +22,6 @@ from .._ops.conv.problem import ConvForward
 from .._ops.conv.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
 from .._ops.conv_norm.problem import UnitBackward, UnitForward, is_pointwise
 from .._ops.gram.problem import GramForward
-from .._ops.lateral.problem import FACTOR, LateralBackward
 from .._ops.stem.problem import CHANNELS, MAX_SIZES, StemForward, is_stem
 from .._planning import Problem
 from .._planning.problem import VECTOR_BYTES
@@ -33,11 +30,9 @@ from .table import WINDOW_KEYS, Data, check_window, take_activation
 KEYS = (
     *("convolution", "filters", "projection", "outputs", "mask", "first", "second", "spread"),
     *("follower", "recomputes", "gated", "channel_scale", "second_scale", "wide"),
-    *("gradients", "coarser"),
 )
 
 _WIDTHS = words("width", "none", "narrow", "wide", plain="narrow")
-_TENSOR_WIDTHS = words("width", "narrow", "wide")
 _OUTPUTS = words("outputs", "narrow", "wide", "both", "halves")
 _RESIDUALS = words("width", "none", "narrow", "wide", "halves", plain="narrow")
 
@@ -177,24 +172,6 @@ def _take_backward(table: Table, data: Data, steps: dict[str, Any]) -> Problem[A
     return problem
 
 
-def _take_lateral(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
-    require(direction != "forward", "a lateral's forward is a conv_norm_act with a spread")
-    _check_matrix(op, data)
-    require(data.shape[1] % CHUNK == 0, f"the channels must be a multiple of {CHUNK}")
-    require(
-        all(side % FACTOR == 0 for side in data.shape[2:]), "a lateral's sides must both be even"
-    )
-    coarser: Any = table.take("coarser", _TENSOR_WIDTHS)
-    gradients = table.take("gradients", _parse_gradients)
-    return [LateralBackward(*data, gradients=gradients, coarser=coarser)]
-
-
-def _parse_gradients(value: object) -> tuple[Any, ...]:
-    if not (isinstance(value, list) and len(value) in (1, 2)):
-        raise InputError(f"expected a list of one or two widths, got {shown(value)}")
-    return tuple(map(_TENSOR_WIDTHS, value))
-
-
 def _parse_convolution(value: object) -> Window:
     table = Table(value, WINDOW_KEYS)
     return Window(
@@ -212,5 +189,4 @@ READERS = {
     "gram": _take_gram,
     "stem": _take_stem,
     "conv_norm_act": _take_unit,
-    "lateral": _take_lateral,
 }

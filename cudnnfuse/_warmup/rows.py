@@ -23,10 +23,10 @@ from .._formats.spelling import (
 from .._formats.table import REQUIRED, Table
 from .._kernels.layout import fits_both_formats
 from .._planning.problem import VECTOR_BYTES, Problem
-from . import block_rows, convolution_rows, join_rows, norm_rows
+from . import convolution_rows, norm_rows, streaming_rows
 from .table import Data
 
-_FAMILIES = (norm_rows, join_rows, convolution_rows, block_rows)
+_FAMILIES = (norm_rows, convolution_rows, streaming_rows)
 _READERS = {op: read for family in _FAMILIES for op, read in family.READERS.items()}
 _ROW_KEYS = words(
     "key",

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cudnnfuse
-from cudnnfuse._ops.bias import passes
+from cudnnfuse._ops import bias as passes
 from cudnnfuse._planning import current_settings
 from tests.support.oracle import assert_rounded_once, laid_out
 

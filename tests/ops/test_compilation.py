@@ -9,10 +9,9 @@ from cudnnfuse._ops import RELU, parse_activation
 from cudnnfuse._ops.finalize import cuda as finalize
 from cudnnfuse._ops.norm.variant import variant_for
 from cudnnfuse._ops.norm.work import Work
-from cudnnfuse._ops.piece import cuda as piece
 from cudnnfuse._runtime.cuda import compiler
 from tests.ops.problems import DIRECTIONS, STEM_POOL, every_stage, problem
-from tests.support.problems import JOINED, PIECES
+from tests.support.problems import JOINED
 
 pytest.importorskip("cuda.bindings")
 
@@ -36,15 +35,12 @@ PROBLEMS = [
     *(problem(direction=d, pitched=True, **fusion) for d in DIRECTIONS for fusion in FUSIONS[:4]),
     *every_stage(),
     *JOINED,
-    *PIECES[:2],
 ]
 
 
 def variant_of(problem):
     if problem.op == "bn_finalize":
         return finalize.variant_for(problem)
-    if problem.op == "cat":
-        return piece.variant_for(problem)
     return variant_for(Work.of(problem.as_norm() if problem.op == "bn_stats" else problem))
 
 

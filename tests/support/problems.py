@@ -3,12 +3,8 @@
 import torch
 
 from cudnnfuse._ops import IDENTITY, RELU, Activation, Epilogue, Window
-from cudnnfuse._ops.bias.problem import BiasBackward, BiasForward
 from cudnnfuse._ops.epilogue import PRELU
-from cudnnfuse._ops.lateral.problem import LateralBackward
-from cudnnfuse._ops.levels.problem import LevelsForward, Term
-from cudnnfuse._ops.maximum.problem import MaximumBackward, MaximumForward
-from cudnnfuse._ops.piece.problem import PieceBackward, PieceForward
+from cudnnfuse._warmup.rows import problems_of
 from tests.support.fakes import CPU, problem
 
 POOL = Window((3, 3), (2, 2), (1, 1))
@@ -47,33 +43,49 @@ _JOINED = [
     _IMAGES.replace(parts=2),
 ]
 JOINED = [*_JOINED, *(each.backward() for each in _JOINED), _JOINED[2].backward().replace(pieces=2)]
-PIECES = [
-    kind((4, 16, 6, 4), torch.bfloat16, CPU, pitched=True, **own)
-    for own in ({"factors": (2, 2)}, {"adds_bias": True}, {})
-    for kind in (PieceForward, PieceBackward)
-]
-BIASES = [kind((4, 16, 6, 4), torch.bfloat16, CPU) for kind in (BiasForward, BiasBackward)]
-MAXIMA = [
-    kind((4, 16, 6, 4), torch.bfloat16, CPU, window=window, ceil_mode=window == POOL)
-    for window in (Window((5, 5), (1, 1), (2, 2)), POOL)
-    for kind in (MaximumForward, MaximumBackward)
-]
-_PYRAMID = LevelsForward(
-    (4, 16, 6, 4), torch.bfloat16, CPU, terms=(Term(), Term(2, 2, wide=True)), relu=True
-)
-LEVELS = [_PYRAMID, *_PYRAMID.backwards.values()]
-LATERALS = [
-    LateralBackward((4, 16, 6, 4), torch.bfloat16, CPU, gradients=("narrow", width), coarser=width)
-    for width in ("narrow", "wide")
+
+
+def streaming(op, **keys):
+    """The problems of a manifest's row."""
+    data = {"shape": [4, 16, 16, 8], "dtype": "bfloat16", "memory_format": "channels_last"}
+    return problems_of({"op": op, **data, **keys}, CPU)
+
+
+FLOAT32, BIAS = {"dtype": "float32"}, {"axes": "c"}
+DOUBLED = "upsample({}, down=2, across=2)".format
+STREAMING = [
+    *streaming("cat", computes="a"),
+    *streaming("cat", computes=DOUBLED("a")),
+    *streaming("cat", computes="a + b", operands={"b": BIAS | FLOAT32}),
+    *streaming("bias"),
+    *streaming("max_pool", max_pool={"size": 5, "stride": 1, "padding": 2}),
+    *streaming("avg_pool", window={"size": 2}),
+    *streaming("upsample_add", computes=f"relu(a + {DOUBLED('b')})", operands={"b": FLOAT32}),
+    *(
+        problem
+        for dtype in ("bfloat16", "float32")
+        for problem in streaming(
+            "lateral",
+            computes=f"a + b + {DOUBLED('c')}",
+            operands={"b": BIAS, "c": {"dtype": dtype}},
+            incoming_gradients=["bfloat16", dtype],
+        )
+    ),
+    *streaming("pointwise", computes="silu(a + b)", operands={"b": BIAS}),
+    *streaming(
+        "norm_pointwise",
+        computes="a * b + c",
+        operands={"b": BIAS | FLOAT32, "c": FLOAT32},
+        result=FLOAT32,
+    ),
+    *streaming("dense_layer", added=8),
+    *streaming("squeeze", activation="silu"),
+    *streaming("excite", activation="silu"),
 ]
 EVERY_KIND = [
     *TUNABLE,
     *JOINED,
-    *PIECES,
-    *BIASES,
-    *MAXIMA,
-    *LEVELS,
-    *LATERALS,
+    *STREAMING,
     *(
         problem(direction, (1, 8), op="bn_finalize", dtype=torch.float32)
         for direction in ("forward", "backward")

@@ -82,6 +82,8 @@ def loosely(value):
 def test_a_row_of_any_op_opens_in_any_spelling(row):
     problems = problems_of_old(row)
     directions = {"forward", "backward"} if row["direction"] == "both" else {row["direction"]}
+    if row["op"] == "upsample_add":  # Only the forward's row describes the whole of backward.
+        directions.add("backward")
     assert {each.direction for each in problems} == directions
     assert problems_of_old(loosely(row)) == problems
 

@@ -10,9 +10,8 @@ from ..._kernels.layout import MAX_REMEMBERED, as_dense, fitted, new_tensor, pla
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
 from .. import running
-from ..maps.operands import LinkedOp
 from ..memo import Memo
-from ..op import Tensors
+from ..op import LinkedOp, Tensors
 from ..operands import Norm
 from .passes import NormOp
 from .problem import Extras, NormBackward, NormForward

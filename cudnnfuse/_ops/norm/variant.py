@@ -3,10 +3,9 @@
 import math
 from struct import Struct
 
-from ..._kernels.structs import NORM
+from ..._kernels.structs import ELEMENTS, NORM
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.structs import CStruct
-from ..cuda import ELEMENTS
 from ..epilogue.description import BRANCHES
 from .geometry import COEFFICIENTS, GEOMETRY
 from .problem import MOST_PARTS, NormBackward

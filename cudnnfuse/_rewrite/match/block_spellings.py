@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._api.blocks import MeanLayout
-from ..._ops.average.problem import Averaging
+from ..._ops.pool import Pooling
 from ..dynamo import example
 from . import spellings
 
@@ -32,7 +32,7 @@ def has_shape(node: Node, shape: tuple[Any, ...]) -> bool:
     return len(own) == len(shape) and all(map(statically_known_true, map(operator.eq, own, shape)))
 
 
-def average_pool(node: Node) -> tuple[Node, Averaging] | None:
+def average_pool(node: Node) -> tuple[Node, Pooling] | None:
     given = _arguments(node, (F.avg_pool2d,), *_POOL_ARGUMENTS, "divisor_override")
     if not given or given.get("divisor_override") or len(node.all_input_nodes) > 1:
         return None
@@ -42,7 +42,7 @@ def average_pool(node: Node) -> tuple[Node, Averaging] | None:
         (each, each) if isinstance(each, int) else (each[0], each[-1]) for each in settings
     )
     flags = bool(given.get("ceil_mode")), bool(given.get("count_include_pad", True))
-    return given["input"], Averaging(size, stride, padding, *flags)
+    return given["input"], Pooling(size, stride, padding, *flags)
 
 
 def mean_of_maps(node: Node, maps: Node) -> list[Node]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from ..._ops import RELU
-from ..._ops.levels.problem import MOST_TERMS
+from ..._ops.upsample_add import MOST_TERMS
 from ..dynamo import example
 from . import delays, effects, spellings
 

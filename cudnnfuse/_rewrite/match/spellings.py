@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..._ir.activations import ROWS
 from ..._ops import Activation, Norm, Window
 from ..._ops.conv.widened import wide_convolution
-from ..._ops.piece.problem import FACTORS
+from ..._ops.pointwise import SCALE_FACTORS as FACTORS
 from ..dynamo import example, is_call_input, stands_for_plain_tensor
 from .calls import is_call
 

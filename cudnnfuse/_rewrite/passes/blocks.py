@@ -5,7 +5,7 @@ import math
 from torch.fx import Graph, Node
 
 from ..._api import blocks
-from ..._ops.average.problem import MAX_PLACES
+from ..._ops.pool import MOST_AVERAGED as MAX_PLACES
 from ..dynamo import checkpoint_context_fn, example, stands_for_plain_tensor
 from ..match import block_spellings, devices
 from . import dense, gates, spans

@@ -6,8 +6,8 @@ from typing import Any
 from torch.fx import Node
 
 from ..._api import blocks, joins
+from ..._ops.concat import Entry
 from ..._ops.norm.joined import Span
-from ..._ops.piece.passes import Entry
 from ..dynamo import example, stands_for_plain_tensor
 from ..match import readers, spellings
 

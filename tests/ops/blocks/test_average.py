@@ -8,12 +8,12 @@ import torch.nn.functional as F
 
 import cudnnfuse
 from cudnnfuse._api import blocks
-from cudnnfuse._ops.average.problem import Averaging
+from cudnnfuse._ops.pool import Pooling
 from tests.support.oracle import assert_rounded_once
 
 from .compare import assert_channels_last, maps, widened
 
-HALVING = Averaging((2, 2), (2, 2))
+HALVING = Pooling((2, 2), (2, 2))
 slow = pytest.mark.slow
 
 
@@ -24,14 +24,12 @@ slow = pytest.mark.slow
         (HALVING, (2, 288, 7, 5), torch.bfloat16, {"gap": 8}),
         (HALVING, (1, 8, 61, 60), torch.bfloat16, {"offset": 1}),
         (HALVING._replace(ceil_mode=True), (2, 8, 7, 5), torch.bfloat16, {}),
-        (Averaging((3, 3), (2, 1), (1, 1), True, False), (2, 8, 6, 5), torch.float32, {}),
+        (Pooling((3, 3), (2, 1), (1, 1), True, False), (2, 8, 6, 5), torch.float32, {}),
+        pytest.param(Pooling((3, 3), (1, 1), (1, 1)), (2, 6, 5, 4), torch.float16, {}, marks=slow),
         pytest.param(
-            Averaging((3, 3), (1, 1), (1, 1)), (2, 6, 5, 4), torch.float16, {}, marks=slow
+            Pooling((3, 4), (2, 3), (1, 2), True), (2, 3, 8, 9), torch.bfloat16, {}, marks=slow
         ),
-        pytest.param(
-            Averaging((3, 4), (2, 3), (1, 2), True), (2, 3, 8, 9), torch.bfloat16, {}, marks=slow
-        ),
-        pytest.param(Averaging((1, 2), (3, 3)), (2, 8, 8, 9), torch.bfloat16, {}, marks=slow),
+        pytest.param(Pooling((1, 2), (3, 3)), (2, 8, 8, 9), torch.bfloat16, {}, marks=slow),
     ],
     ids=str,
 )
@@ -56,6 +54,6 @@ def test_the_output_has_stocks_shape():
         range(4, 10), range(1, 5), range(1, 5), range(3), (False, True)
     ):
         if 2 * padding <= size:
-            window = Averaging((size, 1), (stride, 1), (padding, 0), ceil_mode)
+            window = Pooling((size, 1), (stride, 1), (padding, 0), ceil_mode)
             input = torch.zeros(1, 2, side, 3)
             assert window.output_shape(input.shape) == F.avg_pool2d(input, *window).shape

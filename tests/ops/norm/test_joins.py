@@ -12,12 +12,11 @@ import cudnnfuse
 from cudnnfuse._api import joins
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._ops import Window, parse_activation
+from cudnnfuse._ops.concat import Entry
 from cudnnfuse._ops.epilogue import PRELU, Steps
 from cudnnfuse._ops.norm import cuda as plans
 from cudnnfuse._ops.norm import variant
 from cudnnfuse._ops.norm.joined import Outlets
-from cudnnfuse._ops.piece import cuda as piece_plans
-from cudnnfuse._ops.piece.passes import Entry
 from cudnnfuse._planning import backends, clear_plans, tuning
 from cudnnfuse._runtime import BuildOptions
 from tests.support.oracle import (
@@ -27,7 +26,7 @@ from tests.support.oracle import (
     random_norm,
     stock_activation,
 )
-from tests.support.problems import JOINED, LEVELS, MAXIMA, PIECES
+from tests.support.problems import JOINED
 
 from .test_kernels import barriers_of, guards, random_schedules  # noqa: F401
 
@@ -199,7 +198,7 @@ def test_every_schedule_is_right_and_stays_in_bounds(kernels, join, monkeypatch)
 
 @pytest.mark.parametrize(
     ("kernels", "problem"),
-    on_the_kernels([], JOINED + PIECES + MAXIMA + LEVELS),
+    on_the_kernels([], JOINED),
     ids=str,
     indirect=["kernels"],
 )
@@ -220,10 +219,8 @@ def widened(variant_for):
 @pytest.mark.slow
 def test_64_bit_offsets(kernels, monkeypatch):
     monkeypatch.setattr(plans, "variant_for", widened(variant.variant_for))
-    monkeypatch.setattr(piece_plans, "variant_for", widened(piece_plans.variant_for))
     for join in QUICK[:3]:
         check(join, kernels)
-    check_concatenation(kernels, (2, 2), 16)
 
 
 def check_concatenation(target, factors, channels):

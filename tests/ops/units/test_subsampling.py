@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cudnnfuse._api.convolved import subsampled
-from cudnnfuse._ops.piece.passes import dense_copy
+from cudnnfuse._ops.concat import dense_copy
 from cudnnfuse._planning import current_settings
 from tests.support.oracle import laid_out
 

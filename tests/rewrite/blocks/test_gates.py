@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from timm.layers import drop_path
 from torchvision.ops import stochastic_depth
 
-from cudnnfuse._ops.excite.passes import ExciteOp
+from cudnnfuse._ops.squeeze_excite import ExciteOp
 
 from ..twins import Twins, patterns, sample
 from .networks import check, gate_of, gated_block, network, residual_gated_block

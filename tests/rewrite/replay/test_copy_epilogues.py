@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
-from cudnnfuse._ops.bias.copy_epilogue import BiasCopyEpilogue
+from cudnnfuse._ops.bias import BiasCopyEpilogue
 from cudnnfuse._ops.conv import rules
 
 from ..twins import CHANNELS, Net, sample

@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...._ops import Norm
 from ...._ops.conv import rules
-from ...._ops.lateral.problem import FACTOR
+from ...._ops.lateral import FACTOR
 from ...dynamo import example
 from ...match import calls, effects, spellings
 from ...match.calls import Call

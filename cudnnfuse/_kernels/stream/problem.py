@@ -1,0 +1,118 @@
+"""The base of every streaming op's problem. It has all three backends."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from ..._planning import Problem, Settings, prepare
+from ..._planning.problem import VECTOR_BYTES, Choice
+from ..._runtime.plan import BuildOptions, Refusal
+from ..layout import check_operand, gap_of
+from . import cuda, reference
+from .declaration import Outputs, Pass, Precision, operand_of
+
+MAX_PIXELS = 2**31 - 1  # the kernels count pixels, and the channels of all samples, in 32 bits
+
+Arguments = dict[str, Any]
+"""Tensors and numbers by name. A plan allocates each output that is missing, and adds it.
+
+An output that is given is written in place, and one that is None is not computed.
+"""
+
+
+class _Expected(NamedTuple):
+    """What a kernel assumes of an input."""
+
+    shape: tuple[int, ...]
+    stack: tuple[int, ...]  # the size of the axis in front, if there is one
+    dtype: torch.dtype
+    device: torch.device
+    alignment: int  # of an image's rows, and 0 for a vector
+
+    def check(self, name: str, tensor: Tensor) -> None:
+        check_operand(name, tensor, self.stack + self.shape, self.device)
+
+    def fitted(self, name: str, tensor: Tensor) -> Tensor:
+        self.check(name, tensor)
+        tensor = tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
+        if not self.alignment:
+            return tensor.contiguous()
+        gap = gap_of(tensor.shape, tensor.stride())
+        if gap is None or (tensor.data_ptr() | gap * tensor.itemsize) % self.alignment:
+            return torch.empty_like(tensor, memory_format=torch.channels_last).copy_(tensor)
+        return tensor
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StreamProblem(Problem[Callable[[Arguments], Arguments]]):
+    """Its images are channels-last, of rank 4 and not empty."""
+
+    direction: Literal["forward", "backward"] = "forward"  # type: ignore[misc]
+
+    @abstractmethod
+    def forward_passes(self) -> list[Pass]: ...
+
+    @abstractmethod
+    def backward_passes(self) -> list[Pass]: ...
+
+    @cached_property
+    def passes(self) -> list[Pass]:
+        """In order. A pass may read the outputs of those before it."""
+        return self.forward_passes() if self.direction == "forward" else self.backward_passes()
+
+    @cached_property
+    def backward(self) -> Self:
+        return self.replace(direction="backward")
+
+    def dtype_of(self, precision: Precision) -> torch.dtype:
+        named = {"data": self.dtype, "float32": self.compute_dtype}
+        return named.get(precision) or getattr(torch, precision)
+
+    def run(self, settings: Settings, arguments: Arguments) -> Arguments:
+        return prepare(self, settings).run(self.fitted(arguments))
+
+    def run_in_torch(self, arguments: Arguments, outputs: Outputs | None = None) -> Arguments:
+        """Differentiable, and for tensors of any kind. `outputs` replaces the problem's passes."""
+        passes = self.passes if outputs is None else [Pass(outputs, self.shape)]
+        for name, expected in self._inputs.items():
+            if (tensor := arguments.get(name)) is not None:
+                expected.check(name, tensor)
+        return reference.run(self, passes, arguments)
+
+    def fitted(self, arguments: Arguments) -> Arguments:
+        """Checks the inputs, and puts a copy in the place of each that a kernel cannot read."""
+        for name, expected in self._inputs.items():
+            if (tensor := arguments.get(name)) is not None:
+                arguments[name] = expected.fitted(name, tensor)
+        return arguments
+
+    @cached_property
+    def _inputs(self) -> dict[str, _Expected]:
+        found, written = {}, {name for each in self.passes for name in each.output_names}
+        for each in self.passes:
+            lanes = each.lanes(self.alignment // self.dtype.itemsize)
+            for node in each.inputs:
+                operand, dtype = operand_of(node), self.dtype_of(operand_of(node).precision)
+                if operand.axes and operand.name not in written:
+                    row_bytes = min(lanes * dtype.itemsize, VECTOR_BYTES) * (operand.axes == "nchw")
+                    shape, stack = each.shape_of(node), (operand.rows,) * bool(operand.rows)
+                    found[operand.name] = _Expected(shape, stack, dtype, self.device, row_bytes)
+        return found
+
+    def rule(self) -> Choice:
+        return Choice("cuda", "only the kernels fuse this pattern")
+
+    def backend(self, name: str) -> Any:
+        build = {"cuda": cuda.build, "torch": reference.build, "cudnn": _refuse}[name]
+        return SimpleNamespace(forward=build, backward=build)
+
+
+def _refuse(problem: StreamProblem, options: BuildOptions) -> NoReturn:
+    raise Refusal(f"it has no graph for {problem.pattern}")

@@ -1,1 +1,0 @@
-"""An average pool over small windows of channels-last maps."""

@@ -1,1 +1,0 @@
-"""A convolution's bias where no norm takes it, and the gradient's way into that convolution."""

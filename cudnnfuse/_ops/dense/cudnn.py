@@ -1,5 +1,0 @@
-"""cuDNN refuses, and the kernels take over."""
-
-from ..maps.problem import refuse
-
-forward = backward = refuse

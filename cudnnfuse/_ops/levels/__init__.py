@@ -1,1 +1,0 @@
-"""A sum of maps of several resolutions, as in HRNet and feature pyramids."""

@@ -1,1 +1,0 @@
-"""A piece of a concatenation, copied to its place and enlarged on the way."""

@@ -1,0 +1,255 @@
+"""Any expression of images and of vectors that broadcast over them, with its derived backward.
+
+The ops that have no backward of their own are expressions for this one.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, reduce
+
+from torch import Tensor
+from typing_extensions import Self
+
+from .._ir import Expr, Operator, constant, gradients, nodes, substitute, symbol, symbols
+from .._ir.activations import RELU, relu
+from .._ir.operators import add
+from .._kernels.layout import MAX_REMEMBERED
+from .._kernels.stream import (
+    SHAPE,
+    Arguments,
+    Load,
+    Operand,
+    Pass,
+    Precision,
+    StreamProblem,
+    channel_sum,
+    image,
+    operand_of,
+    spatial_sum,
+    sum_pool,
+    upsampling,
+)
+from .._planning import Settings
+from .._planning.encoding import Fields
+from .op import Op, Tensors
+
+NAMES = "abcdef"  # of the operands. With more, their loads would not fit in registers.
+
+# Torch finds the nearest pixel with a float's reciprocal, which is exact for these factors.
+SCALE_FACTORS = (1, 2, 4, 8)
+
+_SUM_OVER: dict[str, Operator] = {"c": channel_sum, "nc": spatial_sum}
+
+
+def typed(expression: Expr, types: Iterable[Operand]) -> Expr:
+    """Gives each symbol its type, and a name by its position, so that equal ops share a kernel."""
+    operands = (symbol(own._replace(name=name)) for own, name in zip(types, NAMES, strict=False))
+    return substitute(expression, dict(zip(symbols(expression), operands, strict=True)))
+
+
+def loads(expression: Expr) -> list[Expr]:
+    return [node for node in nodes(expression) if isinstance(node.op, Load)]
+
+
+def obstacle(expression: Expr, shape: Sequence[int], has_norm: bool) -> str | None:
+    """Why no plan computes a typed expression with a result of that shape."""
+    found = loads(expression)
+    direct = nodes(expression, leaves=found)
+    if has_norm and image("a") not in direct:
+        return "the norm's input must be an image of the result's shape, in the dtype of the data"
+    for node in found:
+        if node.op is not upsampling:
+            return f"{node.op.name} is an op of its own"
+        (source,), (down, across) = node.args, node.attribute
+        if source.args or source in direct or getattr(source.attribute, "axes", "") != "nchw":
+            return "upsample needs an image that is read in no other way"
+        if not all(type(each) is int and each in SCALE_FACTORS for each in (down, across)):
+            return f"each scale factor must be one of {SCALE_FACTORS}"
+        if shape[2] % down or shape[3] % across:
+            return "the scale factors must divide the height and the width"
+    if len({node.args for node in found}) < len(found):
+        return "an image can have only one pair of scale factors"
+    has_image = any(operand_of(each).axes == "nchw" for each in symbols(expression))
+    return None if has_image else "an operand must be an image"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pointwise(StreamProblem):
+    op: str = "pointwise"
+    expression: Expr
+    result: Precision = "data"
+    incoming: tuple[Precision, ...] = ()  # the gradients that backward adds, if not one as `result`
+    constants: tuple[str, ...] = ()  # the operands that get no gradient
+
+    @cached_property
+    def operands(self) -> list[Expr]:
+        return symbols(self.expression)
+
+    @cached_property
+    def key(self) -> str:
+        return repr((self, *map(operand_of, self.operands)))
+
+    @property
+    def pattern(self) -> str:
+        def word(node: Expr) -> str:
+            axes = [getattr(arg.attribute, "axes", "") for arg in node.args]
+            return "bias" if node.op is add and "c" in axes else node.op.name
+
+        applied = [node for node in nodes(self.expression) if node.args]
+        applied.sort(key=lambda node: not isinstance(node.op, Load))
+        return "+".join([*dict.fromkeys(map(word, applied)), *["cat"] * (self.op == "cat")])
+
+    def own_fields(self) -> Fields:
+        operands = {
+            each.name: own
+            for each in map(operand_of, self.operands)
+            if (own := _present(axes=each.axes != "nchw" and each.axes, **_dtype(each.precision)))
+        }
+        incoming = [str(self.dtype_of(each)).removeprefix("torch.") for each in self.incoming]
+        return _present(
+            computes=repr(self.expression),
+            operands=operands,
+            result=_dtype(self.result),
+            incoming_gradients=incoming,
+            constants=list(self.constants),
+        )
+
+    def remarks(self) -> list[str]:
+        wider = [str(x) for x in self.operands if operand_of(x).precision == "float32"]
+        wider += ["the result"] * (self.result == "float32")
+        types = [f"{' and '.join(wider)} in float32"] * bool(wider)
+        return [repr(self.expression), *types, *super().remarks()]
+
+    @cached_property
+    def output(self) -> Expr:
+        return image("output", self.result)
+
+    @cached_property
+    def kept(self) -> Mapping[Expr, Expr]:
+        """Further outputs of forward, each with the expression that backward reads it for."""
+        return {}
+
+    def forward_passes(self) -> list[Pass]:
+        images = [each for each in self.operands if operand_of(each).axes == "nchw"]
+        last_use = images if len(images) == 1 else ()
+        return [Pass({self.output: self.expression}, self.shape, last_use=last_use)]
+
+    @cached_property
+    def incoming_gradients(self) -> list[Expr]:
+        return [image(f"grad{at}", own) for at, own in enumerate(self.incoming or [self.result])]
+
+    @cached_property
+    def gradients(self) -> dict[Expr, Expr]:
+        """The expression of each operand's gradient, if it gets one."""
+        return self.derived_gradients()
+
+    def derived_gradients(self) -> dict[Expr, Expr]:
+        root, grad = self.expression, reduce(add, self.incoming_gradients)
+        if root.op is relu:
+            # As in torch, its mask is read from the output, so its input need not be kept.
+            root, grad = root.args[0], RELU.backward(grad, self.output)
+        found, kept = {}, {value: name for name, value in self.kept.items()}
+        for each, own in zip(self.operands, gradients(root, grad, self.operands), strict=True):
+            if own is not constant(0) and repr(each) not in self.constants:
+                total = _SUM_OVER.get(operand_of(each).axes)
+                found[each] = substitute(total(own) if total else own, kept)
+        return found
+
+    @cached_property
+    def gradient_outputs(self) -> dict[Expr, Expr]:
+        """The output for each operand's gradient. Operands whose gradients are equal share one."""
+        outputs: dict[tuple[Expr, Precision], Expr] = {}
+        found = {}
+        for each, own in self.gradients.items():
+            operand = operand_of(each)
+            output = symbol(operand._replace(name=f"{each}_grad"))
+            found[each] = outputs.setdefault((own, operand.precision), output)
+        return found
+
+    def backward_passes(self) -> list[Pass]:
+        return self.passes_for({self.gradient_outputs[x]: own for x, own in self.gradients.items()})
+
+    def passes_for(self, outputs: Mapping[Expr, Expr]) -> list[Pass]:
+        """One pass for each size of window. The first also writes all that sums over none."""
+        windows = list(dict.fromkeys(x.attribute for x in outputs.values() if x.op is sum_pool))
+        groups: list[dict[Expr, Expr]] = [{} for _ in windows or [None]]
+        for output, own in outputs.items():
+            groups[windows.index(own.attribute) if own.op is sum_pool else 0][output] = own
+        return [Pass(group, self.shape) for group in groups if group]
+
+    @cached_property
+    def saved(self) -> list[str]:
+        """The names of the operands and the outputs that backward reads."""
+        return self.read_by(*self.gradients.values())
+
+    def read_by(self, *roots: Expr) -> list[str]:
+        given = *self.incoming_gradients, SHAPE
+        return list(dict.fromkeys(repr(each) for each in symbols(*roots) if each not in given))
+
+    @lru_cache(MAX_REMEMBERED)  # noqa: B019  The problems are cached for as long anyway.
+    def backward_for(self, needs: tuple[bool, ...]) -> Self:
+        """The whole backward's kernels serve any `needs`, unless they would read more."""
+        names = (repr(x) for x, needed in zip(self.operands, needs, strict=True) if not needed)
+        own = self.backward.replace(constants=tuple(names))
+        return self.backward if set(own.saved) == set(self.saved) else own
+
+    @lru_cache(MAX_REMEMBERED)  # noqa: B019
+    def gradient_names(self, needs: tuple[bool, ...]) -> tuple[list[str | None], Arguments]:
+        """Where each needed gradient is found after backward, and the outputs to decline."""
+        names: list[str | None] = []
+        for each, is_needed in zip(self.operands, needs, strict=True):
+            own = self.gradients.get(each) if is_needed else None
+            is_unchanged = own is image("grad0", operand_of(each).precision)
+            names.append(
+                repr(own if is_unchanged else self.gradient_outputs[each]) if own else None
+            )
+        outputs = map(repr, self.gradient_outputs.values())
+        return names, {name: None for name in outputs if name not in names}
+
+
+def _present(**fields: object) -> Fields:
+    return {key: value for key, value in fields.items() if value}
+
+
+def _dtype(precision: Precision) -> Fields:
+    return {} if precision == "data" else {"dtype": precision}
+
+
+class PointwiseOp(Op):
+    """Its operands are those of the expression, in order."""
+
+    def __init__(self, problem: Pointwise, settings: Settings) -> None:
+        self.problem, self.settings = problem, settings
+
+    def forward(self, operands: Tensors) -> Sequence[Tensor]:
+        self._needs = self._needs_of(operands)
+        found = self._run_forward(dict(zip(NAMES[: len(self._needs)], operands, strict=False)))
+        return found["output"], *(found[repr(each)] for each in self.problem.kept)
+
+    def _needs_of(self, operands: Tensors) -> tuple[bool, ...]:
+        return tuple([each.requires_grad for each in operands])
+
+    def _run_forward(self, arguments: Arguments) -> Arguments:
+        return self.problem.run(self.settings, arguments)
+
+    def outputs(self, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return (results[0],)
+
+    def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
+        self._backward = self.problem.backward_for(self._needs)
+        known = dict(zip(NAMES, operands, strict=False))
+        known |= zip(("output", *map(repr, self.problem.kept)), results, strict=True)
+        return [known[name] for name in self._backward.saved]
+
+    def _arguments(self, grads: Sequence[Tensor], saved: Tensors) -> Arguments:
+        declined = self._backward.gradient_names(self._needs)[1]
+        return dict(zip(self._backward.saved, saved, strict=True), grad0=grads[0], **declined)
+
+    def _found(self, arguments: Arguments) -> Tensors:
+        return [name and arguments[name] for name in self._backward.gradient_names(self._needs)[0]]
+
+    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        return self._found(self._backward.run(self.settings, self._arguments(grads, saved)))
+
+    def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        return self._found(self._backward.run_in_torch(self._arguments(grads, saved)))

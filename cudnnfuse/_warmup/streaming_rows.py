@@ -1,0 +1,179 @@
+"""The rows of the streaming ops."""
+
+import math
+from functools import partial
+from typing import Any
+
+from .. import _ir
+from .._formats.spelling import (
+    InputError,
+    parse_boolean,
+    parse_dtype,
+    parse_integer,
+    parse_padding,
+    parse_pair,
+    require,
+    shown,
+    words,
+)
+from .._formats.table import Table
+from .._kernels.layout import fits_both_formats
+from .._kernels.stream import MAX_PIXELS, Operand, Precision, StreamProblem
+from .._ops import IDENTITY, Activation, pointwise, pool
+from .._ops.bias import Bias
+from .._ops.dense_layer import DenseLayer
+from .._ops.lateral import Lateral
+from .._ops.norm_pointwise import NormPointwise
+from .._ops.pool import Pool, Pooling
+from .._ops.squeeze_excite import Excite, Squeeze
+from .._planning import Problem
+from .norm_rows import parse_max_pool
+from .table import Data, take_activation
+
+KEYS = (
+    *("computes", "operands", "result", "incoming_gradients", "constants"),
+    *("added", "prepends", "after_gate", "window", "ceil_mode"),
+)
+
+_STATISTICS = words("statistics", "batch", "running")
+_RESIDUALS = words("residual", "none", "plain")
+_AXES = words("axes", "nchw", "nc", "c")
+_SYMBOLS = {name: _ir.symbol(name) for name in pointwise.NAMES}
+_NAMES = words("operand", *_SYMBOLS)
+_KINDS: dict[str, type[pointwise.Pointwise]] = {"lateral": Lateral, "norm_pointwise": NormPointwise}
+
+
+def _take_expression(table: Table, op: str, data: Data) -> StreamProblem:
+    def parse_precision(value: object) -> Precision:
+        dtype = parse_dtype(value)
+        is_wider = data.dtype.itemsize == 2 and dtype.itemsize == 4
+        require(dtype == data.dtype or is_wider, "expected the row's dtype, or a wider float32")
+        return "float32" if is_wider else "data"
+
+    def parse_type(value: object, keys: tuple[str, ...] = ("axes", "dtype")) -> Operand:
+        own = Table(value, words("key", *keys))
+        axes: Any = own.take("axes", _AXES, "nchw")
+        return Operand("", axes, own.take("dtype", parse_precision, "data"))
+
+    expression = table.take("computes", _parse_expression)
+    names = list(map(repr, _ir.symbols(expression)))
+    require(names == list(_SYMBOLS)[: len(names)], "name the operands a, b, c ... as they appear")
+    operands = table.take("operands", partial(Table, keys=_NAMES), Table({}))
+    types = [operands.take(name, parse_type, parse_type({})) for name in names]
+    operands.check_all_taken("the expression")
+    expression = pointwise.typed(expression, types)
+    obstacle = pointwise.obstacle(expression, data.shape, op == "norm_pointwise")
+    require(obstacle is None, str(obstacle))
+    result = table.take("result", partial(parse_type, keys=("dtype",)), parse_type({})).precision
+    incoming: Any = table.take("incoming_gradients", partial(_parse_list, parse_precision, 2), ())
+    fields: dict[str, Any] = {
+        "result": result,
+        "incoming": () if incoming == (result,) else incoming,
+        "constants": table.take("constants", partial(_parse_list, _NAMES, len(names)), ()),
+        **(_take_source(table) if op == "norm_pointwise" else {}),
+    }
+    return _KINDS.get(op, pointwise.Pointwise)(*data, op=op, expression=expression, **fields)
+
+
+def _parse_expression(value: object) -> _ir.Expr:
+    require(isinstance(value, str), f"expected an expression as text, got {shown(value)}")
+    try:
+        return _ir.parse(str(value), _SYMBOLS)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def _parse_list(parse: Any, most: int, value: object) -> tuple[Any, ...]:
+    if not (isinstance(value, list) and len(value) <= most):
+        raise InputError(f"expected a list of up to {most} values, got {shown(value)}")
+    return tuple(map(parse, value))
+
+
+def _take_source(table: Table) -> dict[str, Any]:
+    return {"source": table.take("statistics", _STATISTICS, "batch")}
+
+
+def _take_dense_layer(table: Table, op: str, data: Data) -> StreamProblem:
+    activation, added = take_activation(table), table.take("added", parse_integer)
+    require(added <= data.shape[1], f"added is {added}, of only {data.shape[1]} channels")
+    prepends = table.take("prepends", parse_boolean, False)
+    return DenseLayer(
+        *data, **_take_source(table), activation=activation, added=added, prepends=prepends
+    )
+
+
+def _take_squeeze(table: Table, op: str, data: Data) -> StreamProblem:
+    return Squeeze(*data, **_take_source(table), activation=take_activation(table))
+
+
+def _take_excite(table: Table, op: str, data: Data) -> StreamProblem:
+    adds, outer = table.take("after_gate", _parse_after_gate, (False, IDENTITY))
+    concat = table.take("concat", parse_boolean, False)
+    return Excite(*data, activation=take_activation(table), adds=adds, outer=outer, concat=concat)
+
+
+def _parse_after_gate(value: object) -> tuple[bool, Activation]:
+    table = Table(value, words("key", "residual", "activation", "slope"))
+    steps = table.take("residual", _RESIDUALS, "none") == "plain", take_activation(table)
+    table.check_all_taken("what follows a gate")
+    return steps
+
+
+def _take_pool(table: Table, op: str, data: Data) -> StreamProblem:
+    if op == "avg_pool":
+        problem = Pool.of(pool.avg_pool, table.take("window", _parse_pooling), *data)
+    else:
+        window = table.take("max_pool", parse_max_pool)
+        ceil_mode = table.take("ceil_mode", parse_boolean, False)
+        pooling = Pooling(window.size, window.stride, window.padding, ceil_mode)
+        problem = Pool.of(pool.max_pool, pooling, *data)
+    require(min(problem.output_shape) > 0, "the window is larger than the padded input")
+    require(problem.most_pixels <= MAX_PIXELS, f"{op} takes fewer than 2**31 pixels")
+    return problem
+
+
+def _parse_pooling(value: object) -> Pooling:
+    table = Table(value, words("key", *Pooling._fields))
+    size = table.take("size", parse_pair)
+    pooling = Pooling(
+        size,
+        table.take("stride", parse_pair, size),
+        table.take("padding", parse_padding, (0, 0)),
+        table.take("ceil_mode", parse_boolean, False),
+        table.take("count_include_pad", parse_boolean, True),
+    )
+    require(math.prod(size) <= pool.MOST_AVERAGED, f"size has over {pool.MOST_AVERAGED} places")
+    require(
+        all(2 * margin <= side for margin, side in zip(pooling.padding, size, strict=True)),
+        "padding is more than half the size",
+    )
+    return pooling
+
+
+def _read(take: Any, table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+    shape = data.shape
+    require(len(shape) == 4 and data.channels_last, f"{op} needs channels_last images")
+    require(
+        op == "cat" or not fits_both_formats(shape),
+        f"{op} needs channels_last images of several channels and pixels",
+    )
+    require(not data.pitched, f"pitched does not apply to {op}, whose plans all read slices")
+    require(math.prod(shape) // shape[1] <= MAX_PIXELS, f"{op} takes fewer than 2**31 pixels")
+    problem = take(table, op, data)
+    if op == "lateral":
+        require(direction != "forward", "a lateral's forward is a conv_norm_act")
+        return [problem.backward]
+    only_backward = {"incoming": (), "constants": ()} if take is _take_expression else {}
+    return [problem.replace(**only_backward), problem.backward]
+
+
+_TAKE = {
+    **dict.fromkeys(("pointwise", "cat", "upsample_add", *_KINDS), _take_expression),
+    "bias": lambda table, op, data: Bias(*data),
+    "avg_pool": _take_pool,
+    "max_pool": _take_pool,
+    "dense_layer": _take_dense_layer,
+    "squeeze": _take_squeeze,
+    "excite": _take_excite,
+}
+READERS = {op: partial(_read, take) for op, take in _TAKE.items()}
