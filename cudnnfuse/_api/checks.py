@@ -79,8 +79,8 @@ def check_norm(
     norm: Norm, channels: int, device: torch.device, prefix: str = "", owner: str = "input"
 ) -> None:
     """Check a "batch" or "running" norm. `prefix` names the module that its operands came from."""
-    source, _, _, mean, var, counter, momentum, eps, _, _ = norm
-    check_vectors(BATCH_NORM_NAMES, norm[1:5], channels, device, prefix, owner)
+    source, weight, bias, mean, var, counter, momentum, eps, _, _ = norm
+    check_vectors(BATCH_NORM_NAMES, (weight, bias, mean, var), channels, device, prefix, owner)
     if (mean is None) != (var is None):
         given = "running_mean" if var is None else "running_var"
         raise ValueError(

@@ -1,7 +1,6 @@
 """What a captured graph calls where paths part and meet. Users cannot ask for these."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,21 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import run
-from .._kernels.layout import MAX_REMEMBERED, fits_both_formats, gap_of
-from .._ops import IDENTITY, RELU, Activation, Epilogue, Norm, Window, is_channels_last, running
+from .._kernels.layout import fits_both_formats, gap_of
+from .._ops import IDENTITY, RELU, Activation, Norm, Window, is_channels_last
 from .._ops.concat import ConcatenateOp, Entry, joined_shape
 from .._ops.epilogue import Steps
-from .._ops.norm import reference
-from .._ops.norm.joined import NO_OUTLETS, JoinedOp, Outlets, joined_problem, step_vectors
-from .._ops.norm.parted import PartedOp
-from .._ops.norm.passes import describe
-from .._ops.norm.summed import SummedOp
+from .._ops.norm.call import Call, Position
+from .._ops.norm.joined import ONCE, TWICE, Outlets
 from .._ops.pool import Pooling
 from .._ops.upsample_add import upsample_add
 from .._planning import current_settings
-from . import registered, routing, streaming
-
-_joined_problem = lru_cache(MAX_REMEMBERED)(joined_problem)
+from . import routing, streaming
 
 
 def normalize(
@@ -37,98 +31,53 @@ def normalize(
     steps: Steps,
     outlets: Outlets | None = None,
     room: Tensor | None = None,
+    input_activation: Activation = IDENTITY,
 ) -> Any:
-    """`routing.normalize` with further steps. A pool's input is a result too.
+    """`routing.normalize` with further steps. Given `outlets`, it returns a tuple.
 
-    Given `outlets`, it returns a tuple. A result that cannot be written to its place in the room
-    lies elsewhere, and `concatenate` copies it.
+    A pool's input is then an output too. An output that cannot be written to its slice of `room`,
+    the concat buffer, lies elsewhere, and `concatenate` copies it.
     """
-    if outlets is None:
-        outlets = Outlets(((0, input.shape[1]),) * twin)
-        results = _results(input, residual, norms, activation, pool, undisturbed, steps, outlets)
-        return results if twin else results[0]
-    call = input, residual, norms, activation
-    if _can_branch(input, norms[0], pool, room):
-        return _results(*call, pool, undisturbed, steps, outlets, room)
-    return _branched(_results(*call, None, False, steps, NO_OUTLETS)[0], pool, outlets)
-
-
-def _can_branch(input: Tensor, norm: Norm, pool: Window | None, room: Tensor | None) -> bool:
-    """A captured graph has only predicted the format, and may not know the sizes."""
-    if fits_both_formats(input.shape) or not (input.numel() and is_channels_last(input)):
-        return False
-    if pool and not (routing.can_fuse_pool(input, None, norm, pool) and pool.tiles(input.shape)):
-        return False
-    return room is None or _fits(room, input, (len(input), room.shape[1], *input.shape[2:]))
+    own = TWICE if twin else ONCE
+    if outlets is not None:
+        own = outlets._replace(pool_input=True) if pool else outlets
+    position: Position = "before_activation"
+    if steps.post_add is not None:
+        residual, position = steps.post_add, "after_activation"
+    arguments = input, residual, norms, activation, pool, own, undisturbed, input_activation
+    outputs = routing.run_norm(Call(*arguments, position, steps.sample_scale, steps.slopes, room))
+    return outputs[0] if own is ONCE else outputs
 
 
 def _fits(room: Tensor, piece: Tensor, shape: Sequence[int]) -> bool:
     return (room.shape, room.dtype, room.device) == (shape, piece.dtype, piece.device)
 
 
-def _branched(output: Tensor, pool: Window | None, outlets: Outlets) -> tuple[Tensor, ...]:
-    if pool:
-        return F.max_pool2d(output, *pool[:3]), output
-    views = tuple(
-        output if count == output.shape[1] else output.narrow(1, first, count)
-        for first, count in outlets.readers
-    )
-    return views if outlets.is_parted else (output, *views)
-
-
-def _results(
-    input: Tensor,
-    residual: Tensor | None,
-    norms: tuple[Norm, ...],
-    activation: Activation,
-    pool: Window | None,
-    undisturbed: bool,
-    steps: Steps,
-    outlets: Outlets,
-    room: Tensor | None = None,
-) -> tuple[Tensor, ...]:
-    addend = residual if steps.post_add is None else steps.post_add
-    route = routing.route(input, residual, norms[0].weight, norms[-1].weight, *steps)
-    if route == "torch operations" or (addend is not None and addend.dtype != input.dtype):
-        scale, slopes = step_vectors(steps, input)
-        steps = Steps(scale, steps.post_add, slopes)
-        output = reference.composite(input, residual, norms, activation, None, steps)
-        return _branched(output, pool, outlets)
-    if route == "registered ops":
-        results = registered.joined_norm(input, residual, norms, activation, pool, steps)
-        return results if pool else _branched(results[0], None, outlets)
-    plain, is_plain, input, addend = describe(input, addend, norms, activation, pool)
-    if plain.sources == ("batch", "running") and running.share_memory(norms):
-        assert residual is not None  # its norm reads what the first has written
-        first = normalize(input, None, norms[:1], IDENTITY, None, False, False, steps)
-        return _branched(routing.normalize(residual, first, norms[1:], activation), None, outlets)
-    source = None if residual is None else plain.epilogue.residual
-    epilogue = Epilogue(source, activation, pool).with_steps(steps)
-    problem = _joined_problem(plain, epilogue, outlets, 0 if room is None else room.shape[1])
-    kind = PartedOp if outlets.is_parted else JoinedOp
-    op = kind(problem, current_settings(), norms, outlets, undisturbed, is_plain)
-    return run(op, (*op.operands(input, addend), *step_vectors(steps, input), room))
-
-
 def normalize_sum(
     left: Tensor, right: Tensor, norm: Norm, activation: Activation, twin: bool
 ) -> tuple[Tensor, Any]:
-    """`left + right`, and what `routing.normalize` makes of that. See `SummedOp`."""
-    if routing.route(left, right, norm.weight) != "plans" or not _lie_alike(left, right):
+    """`left + right`, and what `routing.normalize` makes of that.
+
+    The sum gets only its other consumers' gradient, so nobody may hook it.
+    """
+    runs_on_plans = routing.route(left, right, norm.weight) == "plans" and norm.group is None
+    if not (runs_on_plans and _have_one_format(left, right)):
         total = left + right
         return total, routing.normalize(total, None, (norm,), activation, None, twin)
-    problem, is_plain, *addends = describe(left, right, (norm,), activation)
-    op = SummedOp(problem, current_settings(), norm, twin, is_plain)
-    total, *outputs = run(op, (*addends, norm.weight, norm.bias))
+    outlets = TWICE if twin else ONCE
+    call = Call(left, right, (norm,), activation, None, outlets, position="before_norm")
+    total, *outputs = routing.run_norm_on_plans(call)
     return total, tuple(outputs) if twin else outputs[0]
 
 
-def _lie_alike(left: Tensor, right: Tensor) -> bool:
-    """So that there is no doubt about the format of their sum."""
-    if not _fits(left, right, right.shape) or fits_both_formats(left.shape) or not left.numel():
+def _have_one_format(left: Tensor, right: Tensor) -> bool:
+    """True if there is no doubt about the memory format that torch would give their sum."""
+    if (left.shape, left.dtype, left.device) != (right.shape, right.dtype, right.device):
         return False
-    last = is_channels_last(left)
-    return None not in (gap_of(x.shape, x.stride(), last) for x in (left, right))
+    last, is_ambiguous = is_channels_last(left), fits_both_formats(left.shape) or not left.numel()
+    return not is_ambiguous and None not in (
+        gap_of(x.shape, x.stride(), last) for x in (left, right)
+    )
 
 
 def new_room(like: Tensor, channels: int) -> Tensor:

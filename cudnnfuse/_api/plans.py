@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._ops import Norm, Source, is_channels_last
+from .._ops import Norm, Source, finalize, is_channels_last
 from .._ops.conv.problem import describe as describe_convolution
-from .._ops.finalize import passes as finalize_passes
 from .._ops.memo import problem_for
-from .._ops.norm import passes as norm_passes
-from .._ops.stats.problem import StatsBackward, StatsForward
+from .._ops.norm.call import describe
+from .._ops.stats import StatsBackward, StatsForward
 from .._planning import PlanInfo, Problem, current_settings, prepare
 from . import checks, routing
 from .activations import ActivationLike, split_activation
@@ -86,7 +85,7 @@ def _norm_problem(
         return problem_for(stats, input, is_channels_last(input))[0]  # type: ignore[no-any-return]
     if op == "bn_finalize":
         dtype = torch.promote_types(input.dtype, torch.float32)
-        return finalize_passes.problems(input.shape[1], dtype, input.device)[is_backward]
+        return finalize.problems(input.shape[1], dtype, input.device)[is_backward]
     checks.check_batch(norm, input.shape)
-    problem = norm_passes.describe(input, residual, (norm,), fused)[0]
+    problem = describe(input, residual, (norm,), fused)[0]
     return problem.backward() if is_backward else problem

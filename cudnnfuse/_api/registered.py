@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._autograd.library import REVISION, Registered
 from .._ops import Activation, Norm, Window, running
 from .._ops.epilogue import Steps
-from .._ops.norm.joined import NO_OUTLETS, JoinedOp, joined_problem, step_vectors
-from .._ops.norm.passes import NormOp, traced_problem
+from .._ops.norm.call import Call, traced_problem
+from .._ops.norm.joined import ONCE, TWICE, Outlets
+from .._ops.norm.passes import NormOp
 from .._ops.norm.traced import PureNorm
-from .._ops.stats.passes import PureStats, StatsOp
+from .._ops.stats import PureStats, StatsOp
 from .._planning import current_settings
 from .._torch_private import group_named, is_recomputing
 
@@ -25,47 +27,31 @@ _NORMALIZE = Registered("normalize", PureNorm, first_saved=1)
 _MOMENTS = Registered("moments", PureStats, first_saved=2)
 
 
-def fused_norm(
-    input: Tensor,
-    residual: Tensor | None,
-    norms: tuple[Norm, ...],
-    activation: Activation,
-    pool: Window | None = None,
-    twin: bool = False,
-) -> Any:
-    problem = traced_problem(input, residual is not None, norms, activation, pool)
-    op = NormOp(problem, current_settings(), norms, twin)
-    pure, tensors = PureNorm.of(op, input, residual)
-    outputs, results = _NORMALIZE.run(op, op.operands(input, residual), pure, tensors)
-    _count_batches(norms, results[2], input)
-    return outputs if twin else outputs[0]
+def run_norm(call: Call) -> tuple[Tensor, ...]:
+    """It saves what the plans' route does, since a checkpoint may recompute on either route.
 
-
-def joined_norm(
-    input: Tensor,
-    residual: Tensor | None,
-    norms: tuple[Norm, ...],
-    activation: Activation,
-    pool: Window | None,
-    steps: Steps,
-) -> tuple[Tensor, ...]:
-    """The output and, with a pool, its input. It saves what `joins.normalize` does."""
-    plain = traced_problem(input, residual is not None, norms, activation, pool)
-    problem = joined_problem(plain, plain.epilogue.with_steps(steps), NO_OUTLETS, 0)
-    op, vectors = JoinedOp(problem, current_settings(), norms), step_vectors(steps, input)
-    addend = residual if steps.post_add is None else steps.post_add
-    pure, tensors = PureNorm.of(op, input, addend)
-    operands = *op.operands(input, addend), *vectors, None
-    outputs, results = _NORMALIZE.run(op, operands, pure, (*tensors, *vectors))
-    _count_batches(norms, results[2], input)
-    return outputs
-
-
-def _count_batches(norms: tuple[Norm, ...], statistics: Tensor, input: Tensor) -> None:
-    for norm, own in zip(norms, statistics.unbind(), strict=True):
+    An operator's results cannot alias, so ranges of channels are views and no buffer is written.
+    """
+    input, norms, wanted = call.input, call.norms, call.outlets
+    if is_dynamo_compiling():
+        residual, post_add = call.residual, None
+        if call.position == "after_activation":
+            residual, post_add = None, residual
+        fused_pool, later_pool = (None, call.pool) if wanted.pool_input else (call.pool, None)
+        steps = call.sample_scale, post_add, call.slopes
+        output = FUSED_NORM(*pack(input, residual, norms, call.activation, fused_pool, *steps))
+        return wanted.from_output(output, later_pool)
+    outlets = Outlets(pool_input=wanted.pool_input, twice=wanted.twice)
+    call = call._replace(outlets=outlets, concat_buffer=None)
+    plain = traced_problem(input, call.residual is not None, norms, call.activation, call.pool)
+    op = NormOp(call.problem(plain, is_traced=True), current_settings(), norms, outlets)
+    operands = op.operands(input, call.residual, call.extra_operands())
+    outputs, results = _NORMALIZE.run(op, operands, *PureNorm.of(op, operands))
+    for norm, statistics in zip(norms, results[2].unbind(), strict=True):
         if norm.source == "batch":
-            mean, var = own.unbind()
+            mean, var = statistics.unbind()
             count_batch(norm, mean, var, norm.group is not None or bool(input.numel() == 0))
+    return wanted.from_output(outputs[0], None) if wanted.readers else outputs
 
 
 def moments(input: Tensor) -> tuple[Tensor, ...]:
@@ -152,12 +138,9 @@ def unpack_steps(arguments: Sequence[Any]) -> Steps:
     return Steps(*arguments[-len(Steps._fields) :])
 
 
-def _run_packed(*arguments: Any, twin: bool = False) -> Any:
-    steps = unpack_steps(arguments)
-    if all(operand is None for operand in steps):
-        return fused_norm(*unpack(arguments), twin=twin)
-    (output,) = joined_norm(*unpack(arguments), steps)
-    return (output, output) if twin else output
+def _run_packed(*arguments: Any, outlets: Outlets = ONCE) -> Any:
+    outputs = run_norm(Call(*unpack(arguments), outlets).with_steps(unpack_steps(arguments)))
+    return outputs if outlets.twice else outputs[0]
 
 
 _library = torch.library.Library("cudnnfuse", "FRAGMENT")
@@ -174,6 +157,6 @@ FUSED_NORM = _define("fused_norm", f"({_ARGUMENTS}) -> Tensor", _run_packed)
 FUSED_NORM_TWICE = _define(
     "fused_norm_twice",
     f"({_ARGUMENTS}) -> (Tensor, Tensor)",
-    lambda *arguments: _run_packed(*arguments, twin=True),
+    lambda *arguments: _run_packed(*arguments, outlets=TWICE),
 )
 BN_STATS = _define("bn_stats", "(Tensor input) -> (Tensor, Tensor)", moments)

@@ -3,16 +3,19 @@
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._autograd import run
+from .._kernels.layout import fits_both_formats
 from .._ops import IDENTITY, Activation, Norm, Window, is_channels_last, running
 from .._ops.epilogue.description import MAX_WINDOW_PLACES
 from .._ops.norm import reference
-from .._ops.norm.passes import NormOp, describe, recall
-from .._ops.norm.problem import NormForward
+from .._ops.norm.call import Call, describe, has_outside_moments, recall
+from .._ops.norm.joined import ONCE, TWICE
+from .._ops.norm.passes import NormOp
+from .._ops.norm.problem import Extras
+from .._ops.op import Tensors
 from .._planning import current_settings
 from .._torch_private import (
     has_dispatch_mode,
@@ -26,10 +29,12 @@ from . import registered
 
 Route = Literal["plans", "registered ops", "torch operations"]
 
+_BATCH_THEN_RUNNING = "batch", "running"
+
 
 def route(*tensors: Tensor | None) -> Route:
-    """Who can follow the call. The order matters: a compiled `jvp` needs torch operations."""
-    if is_exporting() or is_transforming():
+    """How the call must run for any tracer to follow it."""
+    if is_exporting() or is_transforming():  # first, since a compiled `jvp` needs torch operations
         return "torch operations"
     if is_dynamo_compiling():
         return "registered ops"
@@ -51,47 +56,113 @@ def normalize(
     pool: Window | None = None,
     twin: bool = False,
     undisturbed: bool = False,
+    input_activation: Activation = IDENTITY,
 ) -> Any:
-    """`pool(activation(norms[0](input) + norms[1](residual)))`; see `NormOp` for the options."""
-    # Only a call that came through all the tests below is known. Most calls are.
-    is_ordinary = not is_dynamo_compiling() and is_ordinary_call()
-    if is_ordinary and (known := recall(input, residual, norms, activation, pool)):
-        return _run_plans(*known, input, residual, norms, twin, undisturbed)
-    if residual is not None and residual.dtype != input.dtype:
-        output = normalize(*promoted(input, residual), norms, activation, pool).to(input.dtype)
-    elif pool is not None and not can_fuse_pool(input, residual, norms[0], pool):
-        output = normalize(input, residual, norms, activation)
-        output = F.max_pool2d(output, pool.size, pool.stride, pool.padding, pool.dilation)
-    elif (chosen := route(input, residual, norms[0].weight, norms[-1].weight)) == "plans":
-        described = describe(input, residual, norms, activation, pool)
-        return _run_plans(*described, norms, twin, undisturbed)
-    elif chosen == "torch operations":
-        output = reference.composite(input, residual, norms, activation, pool)
-    elif is_dynamo_compiling():
-        output = registered.FUSED_NORM(*registered.pack(input, residual, norms, activation, pool))
+    """`run_norm` for a call with one output, or with two aliases of it if `twin` is set."""
+    outlets = TWICE if twin else ONCE
+    # Most calls are like an earlier one that `run_norm` sent to the plans, and can skip its tests.
+    is_ordinary = not is_dynamo_compiling() and input_activation is IDENTITY and is_ordinary_call()
+    known = recall(input, residual, norms, activation, pool) if is_ordinary else None
+    if known and known[0].sources != _BATCH_THEN_RUNNING:
+        op = NormOp(known[0], current_settings(), norms, outlets, undisturbed, known[1])
+        outputs = _run_plans(op, input, residual)
     else:
-        return registered.fused_norm(input, residual, norms, activation, pool, twin)
-    return (output, output) if twin else output
+        call = Call(
+            input, residual, norms, activation, pool, outlets, undisturbed, input_activation
+        )
+        outputs = run_norm(call)
+    return outputs if twin else outputs[0]
+
+
+def run_norm(call: Call) -> tuple[Tensor, ...]:
+    """The call's outputs. Torch operations do whatever steps the plans cannot take."""
+    input, residual, norms, outlets = call.input, call.residual, call.norms, call.outlets
+    chosen = route(
+        input, residual, norms[0].weight, norms[-1].weight, call.sample_scale, call.slopes
+    )
+    if call.input_activation != IDENTITY and not _can_activate_input(call, chosen):
+        activated = call.input_activation.apply(input).to(input.dtype)
+        return run_norm(call._replace(input=activated, input_activation=IDENTITY))
+    if residual is not None and residual.dtype != input.dtype:
+        wide_input, wide_residual = promoted(input, residual)
+        output = _full_size(call._replace(input=wide_input, residual=wide_residual)).to(input.dtype)
+    elif not _can_write_outputs(call):
+        output = _full_size(call)
+    elif chosen == "torch operations":
+        scale, slopes, _ = call.extra_operands()
+        output = reference.composite(call.epilogue, input, residual, norms, Extras(scale, slopes))
+    elif chosen == "registered ops":
+        return registered.run_norm(call)
+    elif (norms[0].source, norms[-1].source) == _BATCH_THEN_RUNNING and running.share_memory(norms):
+        assert residual is not None  # the second norm must read the buffers that the first updates
+        first = _full_size(call._replace(residual=None, norms=norms[:1], activation=IDENTITY))
+        output = normalize(residual, first, norms[1:], call.activation)
+    else:
+        return run_norm_on_plans(call)
+    return outlets.from_output(output, call.pool)
+
+
+def run_norm_on_plans(call: Call) -> tuple[Tensor, ...]:
+    """For a call that the plans can take whole."""
+    plain, is_plain, input, residual = describe(
+        call.input, call.residual, call.norms, call.activation, call.pool
+    )
+    op = NormOp(
+        call.problem(plain),
+        current_settings(),
+        call.norms,
+        call.outlets,
+        call.undisturbed,
+        is_plain,
+    )
+    return _run_plans(op, input, residual, call.extra_operands())
 
 
 def _run_plans(
-    problem: NormForward,
-    is_plain: bool,
-    input: Tensor,
-    residual: Tensor | None,
-    norms: tuple[Norm, ...],
-    twin: bool,
-    undisturbed: bool,
-) -> Any:
-    if problem.sources == ("batch", "running") and running.share_memory(norms):
-        assert residual is not None  # its norm reads what the first has written
-        first = normalize(input, None, norms[:1], IDENTITY)
-        return normalize(residual, first, norms[1:], problem.epilogue.activation, None, twin)
-    op = NormOp(problem, current_settings(), norms, twin, undisturbed, is_plain)
-    outputs = run(op, op.operands(input, residual))
-    if problem.keeps_strides and input.stride(1) == 1 < input.stride(2):
-        outputs = tuple([output.as_strided(input.shape, input.stride()) for output in outputs])
-    return outputs if twin else outputs[0]
+    op: NormOp, input: Tensor, residual: Tensor | None, extras: Tensors = ()
+) -> tuple[Tensor, ...]:
+    outputs = run(op, op.operands(input, residual, extras))
+    if op.problem.keeps_strides and input.stride(1) == 1 < input.stride(2):
+        return tuple([output.as_strided(input.shape, input.stride()) for output in outputs])
+    return outputs
+
+
+def _full_size(call: Call) -> Tensor:
+    """The one result before any pool. Torch's code goes on to use it, and may overwrite it."""
+    return run_norm(call._replace(pool=None, outlets=ONCE, undisturbed=False, concat_buffer=None))[
+        0
+    ]
+
+
+def _can_activate_input(call: Call, chosen: Route) -> bool:
+    input, residual = call.input, call.residual
+    return not (
+        chosen == "torch operations"
+        or is_dynamo_compiling()
+        or has_outside_moments(call.norms)
+        or (residual is not None and residual.dtype != input.dtype)
+        or (input.dim() > 3 and fits_both_formats(input.shape))  # the activation picks the strides
+    )
+
+
+def _can_write_outputs(call: Call) -> bool:
+    """A captured graph has only predicted the memory format, and may not know the sizes."""
+    input, pool, outlets, buffer = call.input, call.pool, call.outlets, call.concat_buffer
+    if pool is not None and (
+        call.epilogue.has_steps
+        or not can_fuse_pool(input, call.residual, call.norms[0], pool)
+        or (outlets.pool_input and not pool.tiles(input.shape))
+    ):
+        return False
+    if not (outlets.readers or outlets.pool_input or outlets.place is not None):
+        return True
+    if fits_both_formats(input.shape) or not (input.numel() and is_channels_last(input)):
+        return False
+    return buffer is None or (buffer.shape, buffer.dtype, buffer.device) == (
+        (len(input), buffer.shape[1], *input.shape[2:]),
+        input.dtype,
+        input.device,
+    )
 
 
 def promoted(input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:

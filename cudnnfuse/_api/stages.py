@@ -7,9 +7,8 @@ from torch import Tensor
 
 from .._autograd import run
 from .._ops import Norm, formulas, is_channels_last, running
-from .._ops.finalize.passes import FinalizeOp
-from .._ops.finalize.reference import fold
-from .._ops.stats.passes import StatsOp
+from .._ops.finalize import FinalizeOp, fold
+from .._ops.stats import StatsOp
 from .._planning import current_settings
 from . import checks, registered, routing
 from .activations import ActivationLike, finish, split_activation
@@ -142,11 +141,11 @@ def scale_bias_add_relu(
     if residual is not None:
         checks.check_residual(residual, input.shape, input.device)
     second = Norm("given", residual_scale, residual_bias, residual_mean)
-    if any(vector is not None for vector in second[1:4]):
+    if any(vector is not None for vector in second.tensors):
         if residual is None:
             raise ValueError("residual_scale, residual_bias and residual_mean need a residual")
         norms += (second,)
     for norm, prefix in zip(norms, ("", "residual_")[: len(norms)], strict=True):
         names = ("scale", "bias", "mean")
-        checks.check_vectors(names, norm[1:4], input.shape[1], input.device, prefix)
+        checks.check_vectors(names, norm.tensors, input.shape[1], input.device, prefix)
     return finish(routing.normalize(input, residual, norms, fused), unfused)

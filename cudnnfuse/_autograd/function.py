@@ -48,10 +48,10 @@ class FusedOp(torch.autograd.Function):
         if op.can_skip_gradients and (unrequested := history.unrequested_inputs(ctx)):
             op = op.without_gradients({at - 1 for at in unrequested})
         if not all(map(is_plain_tensor, grads)):
-            grads = tuple(map(materialised, op.completed(grads, saved)))
+            grads = tuple(x if x is None else materialised(x) for x in op.completed(grads, saved))
             if not grads:
                 return (None,) * len(ctx.needs_input_grad)
-            if backward is None and not all(map(is_plain_tensor, grads)):
+            if backward is None and not all(x is None or is_plain_tensor(x) for x in grads):
                 backward = op.reference_backward
         if torch.is_grad_enabled():
             backward = op.reference_backward

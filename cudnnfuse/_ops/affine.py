@@ -29,7 +29,7 @@ from .._planning.encoding import Fields
 from . import formulas, running
 from .epilogue import Epilogue
 from .operands import Norm, Source
-from .stats.passes import run_moments
+from .stats import run_moments
 
 
 def vector(name: str, default: float | None = None) -> Expr:

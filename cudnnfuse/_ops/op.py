@@ -35,8 +35,11 @@ class Op(ABC):
         """The op for a backward that has no use for the gradients of these operands."""
         return self
 
-    def completed(self, grads: Tensors, saved: Tensors) -> Sequence[Tensor]:
-        """The gradients to run on, where some are None. Empty if there is nothing to do."""
+    def completed(self, grads: Tensors, saved: Tensors) -> Tensors:
+        """The gradients to run on, where some are None. Empty if there is nothing to do.
+
+        An op whose backward can take None may leave them as they are.
+        """
         known = next((grad for grad in grads if grad is not None), None)
         return [] if known is None else [torch.zeros_like(known) if g is None else g for g in grads]
 

@@ -33,3 +33,11 @@ class Norm(NamedTuple):
     eps: float = 0.0
     moments: Tensor | None = None  # (parts, 3, C) counts, means and variances, found beforehand
     group: "ProcessGroup | None" = None  # the ranks that share the batch
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.weight, self.bias, self.mean, self.var, self.counter
+
+    @property
+    def buffers(self) -> tuple[Tensor | None, ...]:
+        return self.mean, self.var, self.counter

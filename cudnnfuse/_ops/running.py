@@ -1,7 +1,8 @@
 """Makes sure that a step moves the running statistics exactly once.
 
-Plans update buffers in their own launch, but only plain ones and by a constant momentum. Any
-other buffer gets a stand-in, which receives the batch's statistics and is blended in afterwards.
+A plan updates the buffers in its own launch if they are dense, in the compute dtype, and have a
+constant momentum. Otherwise it writes the batch's statistics to a temporary, the stand-in, which
+torch operations then blend into the buffers.
 """
 
 from collections.abc import Iterator
@@ -45,7 +46,7 @@ def share_memory(norms: tuple[Norm, ...]) -> bool:
         return (
             not (mean is None or var is None) and abs(mean.data_ptr() - var.data_ptr()) < var.nbytes
         )
-    spans = [(x.data_ptr(), x.nbytes) for norm in norms for x in norm[3:6] if x is not None]
+    spans = [(x.data_ptr(), x.nbytes) for norm in norms for x in norm.buffers if x is not None]
     end = 0
     for start, size in sorted(spans):
         if start < end:
@@ -62,12 +63,12 @@ def are_plain(norms: tuple[Norm, ...], problem: Problem[Any]) -> bool:
         tensor is None
         or (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) == kind
         for norm in norms
-        for tensor, kind in zip(norm[1:6], wanted, strict=True)
+        for tensor, kind in zip(norm.tensors, wanted, strict=True)
     )
 
 
 def can_move_in_a_plan(norms: tuple[Norm, ...]) -> bool:
-    """One module on both branches updates twice, in order, which one launch does not promise."""
+    """A module that serves both branches must be updated twice in order, so not in one launch."""
     is_cumulative = norms[0].momentum is None or norms[-1].momentum is None
     return not (is_cumulative or is_inside_backward() or share_memory(norms))
 
@@ -148,7 +149,7 @@ def commit(norm: Norm, mean: Tensor, unbiased_var: Tensor, may_be_empty: bool) -
 
 
 def writable(buffer: Tensor) -> Tensor:
-    """With no new version, as in torch's own kernels: a pending stock backward would refuse it."""
+    """Writes to it leave the version alone, as torch's kernels do, or a pending backward raises."""
     return buffer if _is_traced() else buffer.data
 
 

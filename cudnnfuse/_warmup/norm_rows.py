@@ -13,18 +13,18 @@ from .._formats.spelling import (
     words,
 )
 from .._formats.table import Table
-from .._ops import Epilogue, Window
+from .._ops import IDENTITY, Epilogue, Window
 from .._ops.epilogue import PRELU
 from .._ops.epilogue.description import MAX_WINDOW_PLACES
-from .._ops.finalize.problem import FinalizeBackward, FinalizeForward
+from .._ops.finalize import FinalizeBackward, FinalizeForward
 from .._ops.norm.problem import MOST_PARTS, MOST_PIECES, NormForward
-from .._ops.stats.problem import StatsBackward, StatsForward
+from .._ops.stats import StatsBackward, StatsForward
 from .._planning import Problem
 from .table import WINDOW_KEYS, Data, check_window, take_activation
 
 KEYS = (
     *("statistics", "stage", "sample_scale", "residual", "residual_position"),
-    *("activation", "slope", "max_pool", "outputs", "concat"),
+    *("activation", "slope", "max_pool", "outputs", "concat", "input_activation", "input_slope"),
 )
 
 _POSITIONS = words("position", "before_activation", "before_norm", "after_activation")
@@ -65,14 +65,17 @@ def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Proble
         source=source,
         epilogue=epilogue,
         stage=stage,
-        adds_first=position == "before_norm",
-        pieces=len(outputs) - outputs.count("full") if "full" in outputs else 0,
-        parts=0 if "full" in outputs else len(outputs),
-        cat=table.take("concat", parse_boolean, False),
+        input_activation=take_activation(table, "input_", "none"),
+        pre_add=position == "before_norm",
+        extra_outputs=len(outputs) - outputs.count("full") if "full" in outputs else 0,
+        splits=0 if "full" in outputs else len(outputs),
+        concat=table.take("concat", parse_boolean, False),
     )
     backward = forward.backward(outputs == ["full", "full"]).replace(stage=stage)
     require(
-        backward.outputs == outputs and outputs != ["slice"] and forward.pieces <= MOST_PIECES,
+        backward.outputs == outputs
+        and outputs != ["slice"]
+        and forward.extra_outputs <= MOST_PIECES,
         f"outputs must be 'full' once or twice; 'full' and up to {MOST_PIECES} of 'slice', or of "
         f"'pool_input' with a max_pool; or 2 to {MOST_PARTS} of 'slice'",
     )
@@ -111,35 +114,44 @@ def _check_norm(problem: NormForward, direction: str) -> None:
             problem.channels_last and is_whole and not (epilogue.residual or epilogue.has_steps),
             "max_pool needs channels_last, the stage 'whole', and no residual, scale or prelu",
         )
+    if problem.input_activation != IDENTITY:
+        require(
+            is_whole and not problem.pre_add,
+            "input_activation needs the stage 'whole', and no add before the norm",
+        )
     if epilogue.learned_slope:
         require(len(problem.sources) == 1, "prelu does not go with a residual that has a norm")
-    if problem.adds_first:
-        is_alone = epilogue == Epilogue(activation=epilogue.activation) and not problem.pieces
+    if problem.pre_add:
+        is_alone = (
+            epilogue == Epilogue(activation=epilogue.activation) and not problem.extra_outputs
+        )
         require(
-            is_alone and is_whole and problem.source != "given" and not problem.cat,
+            is_alone and is_whole and problem.source != "given" and not problem.concat,
             "an add before the norm needs a whole batch norm, with at most an activation after it",
         )
 
 
 def _check_outputs(problem: NormForward, direction: str) -> None:
     pool = problem.epilogue.pool
-    if problem.cat:
+    if problem.concat:
         require(problem.pitched and direction != "backward", "concat needs a pitched forward pass")
-    if problem.pieces or problem.parts:
+    if problem.extra_outputs or problem.splits:
         require(problem.channels_last, "these outputs need channels_last")
-    if problem.pieces:
-        require(problem.pieces == 1 or direction == "backward", "forward writes up to 2 outputs")
+    if problem.extra_outputs:
+        require(
+            problem.extra_outputs == 1 or direction == "backward", "forward writes up to 2 outputs"
+        )
         require(
             not pool or pool.tiles(problem.shape), "for pool_input, windows must tile the image"
         )
-    if problem.parts:
+    if problem.splits:
         lanes = math.gcd(problem.channels, problem.alignment // problem.dtype.itemsize)
         require(
-            problem.parts * lanes <= problem.channels,
+            problem.splits * lanes <= problem.channels,
             "each slice must be at least as wide as the alignment",
         )
         require(
-            not (problem.epilogue.adds or problem.adds_first or pool or problem.cat),
+            not (problem.epilogue.adds or problem.pre_add or pool or problem.concat),
             "outputs that are all slices go with no residual, max_pool or concat",
         )
 

@@ -5,10 +5,8 @@ import re
 import pytest
 import torch
 
-from cudnnfuse._ops import RELU, parse_activation
-from cudnnfuse._ops.finalize import cuda as finalize
+from cudnnfuse._ops import RELU, finalize, parse_activation
 from cudnnfuse._ops.norm.variant import variant_for
-from cudnnfuse._ops.norm.work import Work
 from cudnnfuse._runtime.cuda import compiler
 from tests.ops.problems import DIRECTIONS, STEM_POOL, every_stage, problem
 from tests.support.problems import JOINED
@@ -41,7 +39,7 @@ PROBLEMS = [
 def variant_of(problem):
     if problem.op == "bn_finalize":
         return finalize.variant_for(problem)
-    return variant_for(Work.of(problem.as_norm() if problem.op == "bn_stats" else problem))
+    return variant_for(problem.as_norm() if problem.op == "bn_stats" else problem)
 
 
 OTHER_ARCHITECTURES = [
@@ -64,7 +62,7 @@ def test_compiles_without_warnings(problem, architecture):
         # measured 6% faster than a form that read a mask and spilled none.
         is_crowded = problem.direction == "backward" and problem.pattern.startswith("bn+bn")
         # Adding three gradients takes one register more than there is.
-        has_three = problem.op == "batch_norm_act" and problem.pieces == 2
+        has_three = problem.op == "batch_norm_act" and problem.extra_outputs == 2
         spilled = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", cubin.log))
         assert max(spilled) <= (48 if is_crowded else 8 if has_three else 0)
 

@@ -188,9 +188,10 @@ def test_keys_tell_every_field_apart_but_the_device():
         "residual": "plain",
         "pool": Window((3, 3), (2, 2), (1, 1)),
         "stage": "apply",
-        **dict.fromkeys(("sample_scale", "post_add", "learned_slope", "cat", "adds_first"), True),
-        "pieces": 1,
-        "parts": 2,
+        **dict.fromkeys(("sample_scale", "post_add", "learned_slope", "concat", "pre_add"), True),
+        "input_activation": Activation("silu"),
+        "extra_outputs": 1,
+        "splits": 2,
         "device": torch.device("cuda", 3),
     }
     assert {*changes, "epilogue"} == {"op", "direction", *problem().values(), *Epilogue._fields}

@@ -260,7 +260,7 @@ def test_max_pool(pool, pattern):
 
 def added_in_backward(plans):
     problems = [plan._problem for plan in plans if plan.direction == "backward"]
-    return sum(problem.two_gradients + problem.pieces for problem in problems)
+    return sum(problem.two_gradients + problem.extra_outputs for problem in problems)
 
 
 def changed_after_a_use(n, x):

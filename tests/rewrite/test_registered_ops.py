@@ -17,7 +17,7 @@ from cudnnfuse._api import registered
 from cudnnfuse._autograd.library import describe
 from cudnnfuse._ops import IDENTITY, RELU, Activation, Norm, Window
 from cudnnfuse._ops.norm.traced import PureNorm
-from cudnnfuse._ops.stats.passes import PureStats
+from cudnnfuse._ops.stats import PureStats
 from cudnnfuse._planning import planner
 from tests.support.oracle import assert_rounded_once
 

@@ -14,7 +14,7 @@ def cudnn_must_accept(problem: Problem) -> bool:
         problem.op == "batch_norm_act"
         and problem.sources == ("batch",)
         and problem.stage == "whole"
-        and not problem.pieces
+        and not problem.extra_outputs
         and problem.channels_last
         and problem.channels % 8 == 0
         and problem.alignment == 16

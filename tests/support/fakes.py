@@ -6,9 +6,9 @@ import torch
 
 from cudnnfuse._ops import RELU, Epilogue
 from cudnnfuse._ops.conv.problem import ConvForward
-from cudnnfuse._ops.finalize.problem import FinalizeBackward, FinalizeForward
+from cudnnfuse._ops.finalize import FinalizeBackward, FinalizeForward
 from cudnnfuse._ops.norm.problem import NormBackward, NormForward
-from cudnnfuse._ops.stats.problem import StatsBackward, StatsForward
+from cudnnfuse._ops.stats import StatsBackward, StatsForward
 from cudnnfuse._planning.backends import backend_of
 from cudnnfuse._runtime import BuildOptions, Plan, Refusal
 from cudnnfuse._runtime import store as _store
@@ -74,10 +74,10 @@ class FakeBackend:
             _store.save(self.kind, key, stamp, b"native code")
         compute = reference_plan(problem).run
 
-        def run(*operands):
+        def run(*operands, **options):
             if self.late_refusal:
                 raise self.late_refusal
-            results = compute(*operands)
+            results = compute(*operands, **options)
             if tile in self.wrong:
                 results[0].mul_(1.05)
             return results

@@ -36,13 +36,21 @@ _JOINED = [
     _IMAGES.replace(epilogue=Epilogue("plain", RELU, sample_scale=True)),
     _IMAGES.replace(epilogue=Epilogue(None, PRELU, learned_slope=True)),
     _IMAGES.replace(
-        epilogue=Epilogue(None, Activation("silu"), post_add=True), pieces=1, cat=True, pitched=True
+        epilogue=Epilogue(None, Activation("silu"), post_add=True),
+        extra_outputs=1,
+        concat=True,
+        pitched=True,
     ),
-    _IMAGES.replace(epilogue=Epilogue(None, RELU, Window((2, 2), (2, 2), (0, 0))), pieces=1),
-    _IMAGES.replace(adds_first=True),
-    _IMAGES.replace(parts=2),
+    _IMAGES.replace(epilogue=Epilogue(None, RELU, Window((2, 2), (2, 2), (0, 0))), extra_outputs=1),
+    _IMAGES.replace(pre_add=True),
+    _IMAGES.replace(splits=2),
+    _IMAGES.replace(input_activation=Activation("leaky_relu", 0.25)),
 ]
-JOINED = [*_JOINED, *(each.backward() for each in _JOINED), _JOINED[2].backward().replace(pieces=2)]
+JOINED = [
+    *_JOINED,
+    *(each.backward() for each in _JOINED),
+    _JOINED[2].backward().replace(extra_outputs=2),
+]
 
 
 def streaming(op, **keys):

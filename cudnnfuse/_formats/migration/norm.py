@@ -6,7 +6,7 @@ from typing import Any
 from ..spelling import parse_boolean, parse_integer, parse_number, require, words
 from ..table import Table
 
-RENAMED_KNOBS = {"team_size": "group_size"}
+RENAMED_KNOBS = {"team_size": "group_size", "guards_l2": "evict_first"}
 
 _NO_RESIDUAL = words("residual", "none")
 _LEAKY_RELU = words("activation", "leaky_relu")
@@ -28,8 +28,7 @@ def _residual(row: Table) -> dict[str, Any]:
     given = [flag for flag in flags if row.take(flag, parse_boolean, False)]
     if not given:
         return {}
-    residual: object = row.take("residual", lambda value: value, False)
-    is_absent = residual is False or _NO_RESIDUAL.get(residual)
+    is_absent = row.take("residual", lambda x: x is False or bool(_NO_RESIDUAL.get(x)), True)
     require(is_absent and len(given) == 1, f"{given[0]} goes with no residual and no other add")
     return {"residual": "plain", "residual_position": flags[given[0]]}
 

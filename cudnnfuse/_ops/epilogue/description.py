@@ -1,4 +1,4 @@
-"""The one description of an epilogue, and its forms in stored files and in C++."""
+"""The one description of an epilogue, and its forms in patterns and in stored files."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -17,14 +17,6 @@ Gate = Literal["open", "input", "mask", "output"]
 """What the activation's gradient is derived from."""
 
 MAX_WINDOW_PLACES = 256  # a place in a pool's window is kept in one byte
-
-BRANCHES = {
-    None: "Branch::kAbsent",
-    "plain": "Branch::kPlain",
-    "running": "Branch::kFrozen",
-    "given": "Branch::kFrozen",
-    "batch": "Branch::kBatch",
-}
 
 
 class Window(NamedTuple):
@@ -95,14 +87,15 @@ class Epilogue(NamedTuple):
         return self.residual is not None or self.post_add
 
     def gate(self, shape: Sequence[int], channels_last: bool) -> Gate:
-        """Depends on the problem alone, so that any backend can follow any other's forward."""
+        """It depends on the problem alone, so any backend's backward can follow any forward."""
         row = self.activation.row
         if self.activation == IDENTITY:
             return "open"
         if self.residual is None or self.learned_slope or not row.passes:
             return "input"
         fits_mask = channels_last and shape[1] % 8 == 0
-        # A residual with a norm is saved anyway, but beside a scale its coefficients would spill.
+        # A residual with a norm is saved anyway, so backward can recompute the preactivation. With
+        # a scale for each sample too, that would spill registers.
         if self.residual != "plain":
             return "mask" if fits_mask and self.sample_scale else "input"
         if fits_mask:
@@ -132,14 +125,3 @@ class Epilogue(NamedTuple):
         if self.post_add:
             fields |= {"residual": "plain", "residual_position": "after_activation"}
         return {key: value for key, value in fields.items() if value is not None}
-
-    def in_cpp(self, gate: Gate) -> tuple[str, str]:
-        """The type, and the source of the activation's functor."""
-        (struct, source), pool = self.activation.in_cpp(), "NoPool"
-        if window := self.pool:
-            pool = f"MaxPool<{', '.join(map(str, window.size + window.stride + window.padding))}>"
-        steps = "".join(f", {has:d}" for has in self[3:] if self.has_steps)
-        return (
-            f"Epilogue<{BRANCHES[self.residual]}, {struct}, Gate::k{gate.title()}, {pool}{steps}>",
-            source,
-        )

@@ -1,1 +1,1 @@
-"""`pool(activation(norm(input) + norm(residual)))`: batch norm, or a given scale and bias."""
+"""Batch norm, or a given scale and bias, with the pointwise steps around it; see formula.py."""

@@ -1,4 +1,4 @@
-"""Shares a norm's per-channel sums between ranks, in the very messages of torch's SyncBatchNorm.
+"""Shares a norm's per-channel sums between ranks, in the same messages as torch's SyncBatchNorm.
 
 Any rank may be running torch's own code, so the calls, layouts and dtypes here are not ours to
 choose. They follow torch/nn/modules/_functions.py.
@@ -16,8 +16,13 @@ from ..operands import Norm
 _ROUND_TRIP_ULPS = 4  # lost from var + eps on the way to invstd and back
 
 
-def gather_moments(norm: Norm) -> tuple[Norm, Tensor]:
-    """The norm with every rank's moments, (ranks, 3, C), for its own, and the joined count."""
+def gather_moments(norms: tuple[Norm, ...]) -> tuple[tuple[Norm, ...], list[Tensor]]:
+    """The norms with every rank's moments, and each synchronised one's count over all ranks."""
+    gathered = [(norm, None) if norm.group is None else _gathered(norm) for norm in norms]
+    return tuple(norm for norm, _ in gathered), [n for _, n in gathered if n is not None]
+
+
+def _gathered(norm: Norm) -> tuple[Norm, Tensor]:
     assert norm.moments is not None
     count, mean, var = norm.moments[0].unbind()
     channels, limits = len(mean), torch.finfo(mean.dtype)

@@ -2,24 +2,25 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import cache
 from itertools import starmap
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._kernels.layout import gap_of, strides_of
+from ..._kernels.norm.geometry import Geometry, Schedule
+from ..._kernels.norm.schedules import alternatives, default_schedule
+from ..._kernels.norm.structs import MAX_RANGES, operand_packer
 from ..._kernels.structs import NO_NORM, divider
 from ..._runtime.cuda import driver
 from ..._runtime.cuda.structs import addresses
 from ..._runtime.plan import BuildOptions, Knobs, Plan, Run
-from ..copies import Build, copying_slices_on_a_miss
 from ..cuda import pack_norm
 from ..operands import Norm
-from .geometry import Geometry, Schedule
+from .copies import copying_slices_on_a_miss
 from .problem import (
-    MOST_PARTS,
     NO_EXTRAS,
     Extras,
     Gradient,
@@ -27,13 +28,9 @@ from .problem import (
     NormBackward,
     NormForward,
     NormProblem,
+    Saved,
 )
-from .schedules import alternatives, default_schedule
-from .tiling import tiling_for
-from .variant import OPERANDS, WITHOUT_EXTRAS, variant_for
-from .work import Work
-
-Either = TypeVar("Either", NormForward, NormBackward)
+from .variant import tiling_of, variant_for, work_of
 
 
 class Launchable(NamedTuple):
@@ -57,15 +54,15 @@ def _limits(problem: NormProblem[Any], options: BuildOptions) -> driver.Limits:
 
 
 def candidates(problem: NormProblem[Any], options: BuildOptions) -> list[Knobs]:
-    return [each.knobs() for each in alternatives(Work.of(problem), _limits(problem, options))]
+    return [each.knobs() for each in alternatives(work_of(problem), _limits(problem, options))]
 
 
 def launchable(problem: NormProblem[Any], options: BuildOptions) -> Launchable:
-    gpu, work, limits = driver.gpu(problem.device), Work.of(problem), _limits(problem, options)
+    gpu, work, limits = driver.gpu(problem.device), work_of(problem), _limits(problem, options)
     schedule = Schedule.of(options.knobs) if options.knobs else default_schedule(work, limits)
     geometry = Geometry(work, schedule, limits)
-    kernel, direction = gpu.kernel(variant_for(work), str(problem)), problem.direction
-    packer = OPERANDS[direction].packer if problem.has_extras else WITHOUT_EXTRAS[direction]
+    kernel = gpu.kernel(variant_for(problem), str(problem))
+    packer = operand_packer(problem.direction, problem.has_extras)
 
     @cache
     def in_two_launches() -> driver.Launch:
@@ -83,20 +80,20 @@ def image_of(problem: NormProblem[Any]) -> tuple[int, ...]:
 
 
 def gaps_of(*tensors: Tensor | None) -> list[int]:
-    """In bytes."""
+    """For each tensor, the bytes between one pixel's last channel and the next pixel."""
     return [0 if x is None else (gap_of(x.shape, x.stride()) or 0) * x.itemsize for x in tensors]
 
 
 def _extras_packer(problem: NormProblem[Any]) -> Callable[[Extras], Sequence[int]]:
     if not problem.has_extras:
         return lambda extras: ()
-    divisors = tiling_for(problem).rows // problem.shape[0], problem.shape[-1]
-    rest = [0] * 4 * (MOST_PARTS - problem.pieces - problem.parts)
+    divisors = tiling_of(problem).rows // problem.shape[0], problem.shape[-1]
+    rest = [0] * 4 * (MAX_RANGES - problem.extra_outputs - problem.splits)
     rest += (number for divisor in divisors for number in (divisor, *divider(divisor)))
 
     def pack(extras: Extras) -> list[int]:
-        values = addresses(extras.sample_scale, extras.slopes, extras.total)
-        for tensor, first in extras.pieces:
+        values = addresses(extras.sample_scale, extras.slopes, extras.sum)
+        for tensor, first in extras.ranges:
             channels, (gap,) = tensor.shape[1], gaps_of(tensor)
             values += tensor.data_ptr(), channels * tensor.itemsize + gap, first, channels
         return values + rest
@@ -104,18 +101,7 @@ def _extras_packer(problem: NormProblem[Any]) -> Callable[[Extras], Sequence[int
     return pack
 
 
-def _dense_on_a_miss(build: Build[Either, Run]) -> Build[Either, Run]:
-    """Extras are never copied, so a problem that has them needs its own kernel."""
-    either = copying_slices_on_a_miss(build)
-
-    @wraps(build)
-    def choose(problem: Either, options: BuildOptions) -> Plan[Run]:
-        return (build if problem.has_extras else either)(problem, options)
-
-    return choose
-
-
-@_dense_on_a_miss
+@copying_slices_on_a_miss
 def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
     kernel, shape, dtype = launchable(problem, options), problem.output_shape, problem.dtype
     empty, launch, pitched = kernel.gpu.empty, kernel.launch, problem.pitched
@@ -130,8 +116,8 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
         *,
         out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if problem.parts:  # there is no whole result
-            out = extras.pieces[0].tensor
+        if problem.splits:  # there is no whole result
+            out = extras.ranges[0].tensor
         output = empty(shape, strides, dtype) if out is None else out
         reserve = empty(reserve_shape, (1,), torch.uint8)
         launch(
@@ -150,7 +136,7 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
     return kernel.plan(run)
 
 
-@_dense_on_a_miss
+@copying_slices_on_a_miss
 def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
     kernel, shape, dtype = launchable(problem, options), problem.shape, problem.dtype
     empty, launch, pitched = kernel.gpu.empty, kernel.launch, problem.pitched
@@ -158,39 +144,35 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
     allocations = [(shape, strides_of(problem, shape), dtype)] * tensors
     allocations += [((problem.channels,), (1,), torch.float32)] * vectors
     no_tensors, rest = (0,) * (2 - tensors), (0,) * (4 - vectors) + image_of(problem)
-    # Up to four windows read each pooled gradient, so two of them are added beforehand.
-    adds_first = problem.epilogue.pool is not None and problem.two_gradients
+    # The kernel reads each pooled gradient several times, so two gradients are added beforehand.
+    adds_gradients = problem.epilogue.pool is not None and problem.two_gradients
     pack_extras = _extras_packer(problem)
 
     def run(
         grads: tuple[Tensor, ...],
-        reserve: Tensor,
-        input: Tensor,
-        residual: Tensor | None,
-        output: Tensor | None,
-        weights: Sequence[Tensor | None],
+        saved: Saved,
         means: Tensor | None = None,
         extras: Extras = NO_EXTRAS,
         *,
         out: Tensor | None = None,
     ) -> list[Tensor]:
-        if adds_first:
+        if adds_gradients:
             grads = (grads[0] + grads[1],)
         results = [] if out is None else [out]
         results += starmap(empty, allocations[len(results) :])
-        first, last = weights[0], weights[-1]
+        input, residual, output = saved.input, saved.residual, saved.output
         launch(  # spelt out, because a loop would cost microseconds in every layer
             grads[0].data_ptr(),
             grads[-1].data_ptr(),
             input.data_ptr(),
             0 if residual is None else residual.data_ptr(),
             0 if output is None else output.data_ptr(),
-            reserve.data_ptr(),
+            saved.reserve.data_ptr(),
             *map(Tensor.data_ptr, results[:tensors]),
             *no_tensors,
             0 if means is None else means.data_ptr(),
-            0 if first is None else first.data_ptr(),
-            0 if last is None else last.data_ptr(),
+            0 if saved.weight is None else saved.weight.data_ptr(),
+            0 if saved.residual_weight is None else saved.residual_weight.data_ptr(),
             *map(Tensor.data_ptr, results[tensors:]),
             *rest,
             *(gaps_of(grads[0], grads[-1], input, residual, output, out) if pitched else (0,) * 6),
@@ -198,4 +180,4 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
         )
         return results
 
-    return kernel.plan(run, adds_first * math.prod(problem.output_shape) * dtype.itemsize)
+    return kernel.plan(run, adds_gradients * math.prod(problem.output_shape) * dtype.itemsize)

@@ -1,6 +1,6 @@
 """The norm's plans on cuDNN: allocations, and the execution of a graph from graphs.py."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,11 +11,11 @@ from ..._runtime import BuildOptions, Knobs, Plan
 from ..._runtime.cudnn import engines
 from ..._runtime.cudnn.engines import Engine, Operands
 from .. import formulas, running
-from ..copies import copying_slices, unpitched
 from ..cudnn import Buffers, aligned
 from ..operands import Norm
+from .copies import copying_slices, unpitched
 from .graphs import Either, graph, is_fused
-from .problem import NO_EXTRAS, Extras, Gradient, Normalize, NormBackward, NormForward
+from .problem import NO_EXTRAS, Extras, Gradient, Normalize, NormBackward, NormForward, Saved
 from .reference import stored_statistics
 
 
@@ -52,7 +52,7 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
         operands: Operands = {"input0": input, "input1": residual, "output": output}
         if problem.gate == "mask":
             operands["mask"] = layout.mask(reserve)
-        # Buffers move only after cuDNN has taken the call: the kernel may yet have to run it.
+        # The buffers are updated last: if cuDNN refuses the call, the kernel will update them.
         updates: list[Callable[[], None]] = []
         for index, (norm, saved) in enumerate(zip(norms, layout.statistics(reserve), strict=True)):
             if is_fused(problem, index):
@@ -82,28 +82,26 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
 
     def run(
         grads: tuple[Tensor, ...],
-        reserve: Tensor,
-        input: Tensor,
-        residual: Tensor | None,
-        output: Tensor | None,
-        weights: Sequence[Tensor | None],
+        saved: Saved,
         means: Tensor | None = None,
         extras: Extras = NO_EXTRAS,
         *,
         out: Tensor | None = None,
     ) -> list[Tensor]:
+        reserve, weights = saved.reserve, (saved.weight, saved.residual_weight)
         grad = grads[0] + grads[1] if problem.two_gradients else grads[0]
         is_unchanged = problem.epilogue.residual == "plain" and problem.gate == "open"
-        places = (out, grad if is_unchanged else None)[: problem.tensor_gradients]
-        results = [new_tensor(problem, problem.shape) if x is None else x for x in places]
-        operands: Operands = {"grad": grad, "input0": input, "input1": residual, "output": output}
+        given = (out, grad if is_unchanged else None)[: problem.tensor_gradients]
+        results = [new_tensor(problem, problem.shape) if x is None else x for x in given]
+        operands: Operands = {"input0": saved.input, "input1": saved.residual}
+        operands |= {"grad": grad, "output": saved.output}
         operands |= {f"input_grad{index}": result for index, result in enumerate(results)}
         if problem.gate == "mask":
             operands["mask"] = layout.mask(reserve)
-        for index, saved in enumerate(layout.statistics(reserve)):
+        for index, statistics in enumerate(layout.statistics(reserve)):
             bias = layout.biases(reserve)[index] if problem.gate == "input" else None
             norm = Norm(problem.sources[index], weights[index], bias)
-            operands |= _norm_operands(problem, index, norm, saved)
+            operands |= _norm_operands(problem, index, norm, statistics)
             for row, name in enumerate(("weight_grad", "bias_grad"), 2 * index):
                 if means is None:  # cuDNN's reductions add to what is there
                     sums = new_vector(problem)

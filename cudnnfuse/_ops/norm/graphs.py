@@ -7,23 +7,28 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ..._ir.activations import IDENTITY
+from ..._ir.cudnn import add_nodes
 from ..._runtime import Refusal
 from ..._runtime.cudnn.builder import Builder, Node
 from ..._runtime.cudnn.engines import Graph
 from ..epilogue.cudnn import EpilogueNodes
+from .formula import NORMALIZED, RESIDUAL, formula_of
 from .problem import NormProblem
 
 Either = NormProblem[Any]
 
 
 def graph(problem: Either) -> Graph:
-    if problem.pieces or problem.parts or problem.adds_first:
+    if problem.extra_outputs or problem.splits or problem.pre_add:
         raise Refusal("its batch-norm graphs have one output, and take one gradient")
+    if problem.input_activation != IDENTITY:
+        raise Refusal("its batch-norm graphs take no activation before the norm")
     epilogue = EpilogueNodes(problem.epilogue, problem.gate)
     is_backward = problem.direction == "backward"
     reduces = is_backward and problem.stage != "apply" and not _is_all_fused(problem)
-    add_nodes = partial(_backward if is_backward else _forward, problem, epilogue)
-    return Graph(problem, add_nodes, epilogue.constants, reduces)
+    build = partial(_backward if is_backward else _forward, problem, epilogue)
+    return Graph(problem, build, epilogue.constants, reduces)
 
 
 def is_fused(problem: Either, index: int) -> bool:
@@ -67,7 +72,10 @@ def _preactivation(problem: Either, b: Builder, fused: Callable[[Builder, int], 
             return b.tensor("input1")
         return (fused if is_fused(problem, index) else _scale_bias)(b, index)
 
-    return b.graph.add(branch(0), branch(1)) if problem.epilogue.residual else branch(0)
+    branches = {NORMALIZED: branch(0)} | (
+        {RESIDUAL: branch(1)} if problem.epilogue.residual else {}
+    )
+    return add_nodes(b, formula_of(problem.epilogue).preactivation, branches)
 
 
 def _forward(problem: Either, epilogue: EpilogueNodes, b: Builder) -> None:

@@ -1,9 +1,5 @@
-"""The norm's two passes over plans, with no autograd in them.
+"""The norm's two passes over plans, with no autograd in them."""
 
-Each call checks its operands, but works out its problem only for a kind of call that is new.
-"""
-
-import math
 import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -13,121 +9,37 @@ import torch
 from torch import Tensor
 
 from ..._kernels.layout import (
+    as_dense,
     check_operand,
     fitted,
     fitted_vector,
-    is_channels_last,
+    gap_of,
+    new_tensor,
     placed,
-    readable,
 )
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
 from ..._torch_private import is_plain_tensor
 from .. import running
-from ..epilogue import Activation, Epilogue, Window
 from ..memo import Memo
 from ..op import Op, Tensors, snapshot
 from ..operands import Norm
-from ..stats.passes import run_moments
+from ..stats import run_moments
 from . import collectives, reference
-from .problem import NormBackward, NormForward
+from .call import traced_problem as traced_problem
+from .joined import ONCE, TWICE, Outlets
+from .problem import NO_EXTRAS, ChannelRange, Extras, NormBackward, NormForward, Saved, aligned_to
 
-
-def traced_problem(
-    input: Tensor,
-    has_residual: bool,
-    norms: tuple[Norm, ...],
-    activation: Activation,
-    pool: Window | None,
-    channels_last: bool | None = None,
-) -> NormForward:
-    """The problem for dense, aligned tensors. The input may be fake, with symbolic sizes."""
-    residual = norms[1].source if len(norms) == 2 else "plain" if has_residual else None
-    return NormForward(
-        tuple(input.shape),
-        input.dtype,
-        input.device,
-        is_channels_last(input) if channels_last is None else channels_last,
-        source=norms[0].source,
-        epilogue=Epilogue(residual, activation, pool),
-        stage="apply" if _is_split(norms) else "whole",
-    )
-
-
-def _is_split(norms: tuple[Norm, ...]) -> bool:
-    first, last = norms[0], norms[-1]
-    return not (first.moments is last.moments is None and first.group is last.group is None)
-
-
-_forward_problems: Memo[tuple[NormForward, bool]] = Memo()
 _backward_problems: Memo[NormBackward] = Memo()
 
 
-def recall(
-    input: Tensor,
-    residual: Tensor | None,
-    norms: tuple[Norm, ...],
-    activation: Activation,
-    pool: Window | None,
-    channels_last: bool | None = None,
-    found: tuple[NormForward, bool] | None = None,
-) -> tuple[NormForward, bool] | None:
-    """What `describe` has `found` for a call just like this one."""
-    first, last, data = norms[0], norms[-1], (input, residual)
-    fusion = residual is None, len(norms), first.source, last.source, activation, pool
-    key = input.shape, channels_last, _is_split(norms), fusion
-    vectors = first[1:6] if len(norms) == 1 else first[1:6] + last[1:6]
-    if found:
-        _forward_problems.put(key, data, vectors, found)
-    return _forward_problems.get(key, data, vectors)
-
-
-def describe(
-    input: Tensor,
-    residual: Tensor | None,
-    norms: tuple[Norm, ...],
-    activation: Activation,
-    pool: Window | None = None,
-    channels_last: bool | None = None,
-) -> tuple[NormForward, bool, Tensor, Tensor | None]:
-    """The problem, whether a plan can take the norms as they are, and tensors that it can read."""
-    call = input, residual, norms, activation, pool, channels_last
-    if found := recall(*call):
-        return *found, input, residual
-    _check_input(input, norms)
-    channels_last = is_channels_last(input) if channels_last is None else channels_last
-    if residual is not None:
-        check_operand("residual", residual, input.shape, input.device)
-        residual = readable(residual.to(input.dtype), channels_last)
-    input = readable(input, channels_last)
-    if input is not call[0] or residual is not call[1]:
-        return describe(input, residual, norms, activation, pool, channels_last)
-    dense = traced_problem(input, residual is not None, norms, activation, pool, channels_last)
-    problem = placed(dense, input, residual)
-    found = problem, running.are_plain(norms, problem)
-    recall(*call, found)
-    return *found, input, residual
-
-
-def _check_input(input: Tensor, norms: tuple[Norm, ...]) -> None:
-    """The API has checked it, but a captured graph has only predicted it."""
-    needs_two = any(norm.source == "batch" and norm.group is None for norm in norms)
-    if (
-        input.dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-        or input.dim() < 2
-        or (needs_two and input.shape[0] * math.prod(input.shape[2:]) == 1)
-    ):
-        raise RuntimeError(f"input has changed: it is {input.dtype}, of shape {tuple(input.shape)}")
-
-
 class NormOp(Op):
-    """Operands: the input, the residual, then each norm's weight, bias and any given mean.
+    """Operands: the input, the residual, each norm's weight, bias and any given mean, and then
+    `Call.extra_operands` if the problem takes them.
 
-    `twin` returns the output twice, as two aliases whose gradients backward adds as it reads them;
-    hooks on one would see half, so only a captured graph may ask for it. `undisturbed` promises
-    that nobody will overwrite the residual or the output. `is_plain` is `describe`'s finding.
-
-    Each synchronised norm adds its joined batch's count to the results, and to what is saved.
+    Results: the output, the reserve, then each synchronised norm's count over all ranks, or the
+    ranges of channels that were written, or the sum before the norm. `is_plain` says that a plan
+    can take the norms' tensors as they are. `Call` describes the other arguments.
     """
 
     needs_gradient: Sequence[bool] = ()  # of each norm's input, if any norm is synchronised
@@ -137,136 +49,213 @@ class NormOp(Op):
         problem: NormForward,
         settings: Settings,
         norms: tuple[Norm, ...],
-        twin: bool = False,
+        outlets: Outlets = ONCE,
         undisturbed: bool = False,
         is_plain: bool = False,
     ) -> None:
         self.problem, self.settings, self.norms = problem, settings, norms
-        self.twin, self.undisturbed, self.is_plain = twin, undisturbed, is_plain
+        self.outlets, self.undisturbed, self.is_plain = outlets, undisturbed, is_plain
         self.is_synchronised = not (norms[0].group is norms[-1].group is None)
 
-    def operands(self, input: Tensor, residual: Tensor | None) -> Tensors:
-        norms, end = self.norms, 4 if self.problem.source == "given" else 3
-        return input, residual, *norms[0][1:end], *(norms[1][1:end] if len(norms) == 2 else ())
+    def operands(self, input: Tensor, residual: Tensor | None, extras: Tensors = ()) -> Tensors:
+        operands: tuple[Any, ...] = input, residual
+        for norm in self.norms:
+            vectors = norm.weight, norm.bias
+            operands += (*vectors, norm.mean) if norm.source == "given" else vectors
+        return (*operands, *extras) if extras and self.problem.takes_extra_operands else operands
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
         problem, norms, input, residual = self.problem, self.norms, operands[0], operands[1]
         run = prepare(problem, self.settings).run
         is_ready = self.is_plain and running.can_move_in_a_plan(norms)
-        if is_ready and problem.stage == "whole":
+        if is_ready and problem.stage == "whole" and not problem.takes_extra_operands:
             return run(input, residual, norms)
+        out, extras = None, NO_EXTRAS
+        if problem.takes_extra_operands:
+            sample_scale, slopes, buffer = operands[-3:]
+            has_ranges = problem.concat or problem.extra_outputs or problem.splits
+            out, ranges = self.outlets.destinations(problem, buffer) if has_ranges else (None, ())
+            total = new_tensor(problem, problem.shape) if problem.pre_add else None
+            extras = Extras(sample_scale, slopes, ranges, total)
+        more = [each.tensor for each in extras.ranges] if extras.sum is None else [extras.sum]
         may_be_empty = self.is_synchronised or not problem.numel
         ready = nullcontext(norms) if is_ready else running.prepared(norms, problem, may_be_empty)
         with ready as norms:
             if problem.stage == "apply":
-                norms = tuple(map(self._measured, norms, operands))
-            if not self.is_synchronised:
-                return run(input, residual, norms)
-            self.needs_gradient = [tensor.requires_grad for tensor in operands[: len(norms)]]
-            joined, counts = list(norms), []
-            for at, norm in enumerate(norms):
-                if norm.group is not None:
-                    joined[at], count = collectives.gather_moments(norm)
-                    counts.append(count)
-            return *run(input, residual, tuple(joined)), *counts
+                norms = tuple(map(self._with_moments, norms, operands))
+            if self.is_synchronised:
+                assert not problem.has_extras, "backward in stages takes no extra operands"
+                self.needs_gradient = [tensor.requires_grad for tensor in operands[: len(norms)]]
+                norms, more = collectives.gather_moments(norms)
+            return *run(input, residual, norms, extras, out=out), *more
 
-    @property
-    def _shared_norms(self) -> int:
-        return sum(norm.group is not None for norm in self.norms)
-
-    def _measured(self, norm: Norm, tensor: Tensor) -> Norm:
+    def _with_moments(self, norm: Norm, tensor: Tensor) -> Norm:
         if norm.source != "batch" or norm.moments is not None:
             return norm
-        return norm._replace(
-            moments=run_moments(tensor, self.problem.channels_last, self.settings)[None]
-        )
+        moments = run_moments(tensor, self.problem.channels_last, self.settings)
+        return norm._replace(moments=moments[None])
 
     def outputs(self, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return (results[0], results[0].detach()) if self.twin else (results[0],)
+        output, outlets = results[0], self.outlets
+        if outlets is ONCE or outlets is TWICE:  # the usual cases, spelled out for speed
+            outputs: tuple[Tensor, ...] = (output, output.detach()) if outlets.twice else (output,)
+        else:
+            outputs = outlets.from_results(output, results[2:])
+        return (results[-1], *outputs) if self.problem.pre_add else outputs
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
-        """The reserve, the input, the residual, the output, each norm's weight, and any counts."""
-        problem = self.problem
+        """The fields of `Saved`. Absent ones at the end are left out, to save host time."""
+        problem, input, weight = self.problem, operands[0], self.norms[0].weight
+        if problem.pre_add:
+            input = results[-1]
+        elif not input.requires_grad:
+            input, weight = _kept(input, self.norms[0])
         residual = operands[1] if problem.keeps_residual else None
-        saved: list[Any] = [
-            results[1],
-            operands[0],
-            residual,
-            results[0] if problem.gate == "output" else None,
-        ]
+        output: Any = results[0] if problem.gate == "output" else None
         if problem.keeps_more_than_torch and not self.undisturbed:
-            at = 2 if problem.keeps_more_than_torch == "residual" else 3
             with torch.enable_grad():  # a second derivative reaches the residual through its copy
-                saved[at] = saved[at].clone()
-        for at, norm in enumerate(self.norms, 1):
-            weight = norm.weight
-            if not (
-                saved[at].requires_grad or any(x is not None and x.requires_grad for x in norm[1:4])
-            ):
-                # Torch saves nothing of a norm that needs no gradient.
-                saved[at], weight = saved[at].clone(), None if weight is None else weight.clone()
-            saved.append(weight if len(self.norms) == 1 else snapshot(weight))
+                if problem.keeps_more_than_torch == "residual":
+                    residual = operands[1].clone()
+                else:
+                    output = output.clone()
+        residual_weight = None
+        if len(self.norms) == 2:
+            residual, residual_weight = _kept(operands[1], self.norms[1])
+            weight, residual_weight = snapshot(weight), snapshot(residual_weight)
+        saved = results[1], input, residual, output, weight, residual_weight
+        if problem.takes_extra_operands:
+            return *saved, *operands[-3:-1]
         if self.is_synchronised:
-            saved += results[-self._shared_norms :]
+            counts = iter(results[-sum(norm.group is not None for norm in self.norms) :])
+            return (
+                *saved,
+                None,
+                None,
+                *(None if n.group is None else next(counts) for n in self.norms),
+            )
         return saved
 
-    def completed(self, grads: Tensors, saved: Tensors) -> Sequence[Tensor]:
-        """No gradient must not become zeros, on which an optimiser would act."""
-        present = [grad for grad in grads if grad is not None]
-        if not present and self.is_synchronised:
-            return [torch.zeros_like(saved[1])]  # the other ranks wait for this one's sums
-        return present
+    def _output_shapes(self, count: int) -> list[tuple[int, ...]]:
+        problem = self.problem
+        spans = self.outlets.gradient_ranges(problem.channels)
+        ranges = [problem.shape_with(channels) for _, channels in spans]
+        return [problem.output_shape] * (count - len(ranges)) + ranges
+
+    def completed(self, grads: Tensors, saved: Tensors) -> Tensors:
+        """With no gradient at all, the parameters get none: an optimiser would act on zeros."""
+        problem = self.problem
+        if all(grad is None for grad in grads):  # other ranks still wait for this one's sums
+            return [torch.zeros_like(Saved(*saved).input)] if self.is_synchronised else []
+        if not self.outlets.gradient_ranges(problem.channels):
+            of_sum, others = grads[: problem.pre_add], grads[problem.pre_add :]
+            return [*of_sum, *(grad for grad in others if grad is not None)]
+        return [
+            new_tensor(problem, shape).zero_() if grad is None else grad
+            for grad, shape in zip(grads, self._output_shapes(len(grads)), strict=True)
+        ]
+
+    def _sorted(self, grads: Tensors, saved: Saved) -> tuple[tuple[Tensor, ...], Extras]:
+        """The full gradients, and the extras that hold the others."""
+        problem = self.problem
+        full, ranges = grads[problem.pre_add :], []
+        for first, _ in reversed(self.outlets.gradient_ranges(problem.channels)):
+            *full, grad = full
+            ranges.insert(0, ChannelRange(grad, first))
+        of_sum = grads[0] if problem.pre_add else None
+        return tuple(full or grads[:1]), Extras(
+            saved.sample_scale, saved.slopes, tuple(ranges), of_sum
+        )
+
+    def _dense_backward(self, full: Tensors, extras: Extras) -> NormBackward:
+        return self.problem.backward(len(full) == 2).replace(
+            extra_outputs=0 if self.problem.splits else len(extras.ranges),
+            pre_add=extras.sum is not None,
+        )
+
+    def _placed_backward(self, grads: Tensors, saved: Saved) -> NormBackward:
+        """The problem, with the alignment and the pitch of these tensors."""
+        full, extras = self._sorted(grads, saved)
+        tensors = extras.sum, saved.input, saved.residual, saved.output
+        problem = self._dense_backward(full, extras)
+        problem = placed(problem, *(() if problem.splits else full), *tensors)
+        for tensor, first in extras.ranges:
+            edges = first, tensor.shape[1], gap_of(tensor.shape, tensor.stride()) or 0
+            problem = aligned_to(
+                problem, [tensor.data_ptr(), *(n * tensor.itemsize for n in edges)]
+            )
+        return problem
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> list[Tensor]:
-        counts: Tensors = ()
+        if self.problem.pre_add and len(grads) == 1:  # only the sum has a gradient
+            return list(grads)
+        own, key = Saved(*saved), (self.problem.key, self.outlets, len(grads))
+        data = *grads, own.input, own.residual, own.output
+        others = own.reserve, own.weight, own.residual_weight, own.sample_scale, own.slopes
+        problem = _backward_problems.get(key, data, others)
+        if problem is None or own.reserve.data_ptr() % VECTOR_BYTES:
+            new_grads, new_saved = self._fitted_grads(grads), self._fitted_saved(own)
+            if any(map(operator.is_not, (*grads, *own), (*new_grads, *new_saved))):
+                return self.backward(new_grads, new_saved)
+            _backward_problems.put(key, data, others, problem := self._placed_backward(grads, own))
         if self.is_synchronised:
-            saved, counts = saved[: 4 + len(self.norms)], saved[4 + len(self.norms) :]
-        key, data, others = (self.problem.key, len(grads)), (*grads, *saved[1:4]), saved[4:]
-        problem = _backward_problems.get(key, data, (saved[0], *others))
-        if problem is None or saved[0].data_ptr() % VECTOR_BYTES:
-            given, (grads, saved) = (*grads, *saved), self._fitted(grads, saved)
-            if any(map(operator.is_not, given, (*grads, *saved))):
-                return self.backward(grads, (*saved, *counts))
-            problem = placed(self.problem.backward(len(grads) == 2), *data)
-            _backward_problems.put(key, data, (saved[0], *others), problem)
-        operands = tuple(grads), saved[0], saved[1], saved[2], saved[3], saved[4:]
-        if not self.is_synchronised:
-            return prepare(problem, self.settings).run(*operands)
-        sums = prepare(problem.halves[0], self.settings).run(*operands)
-        means = self._batch_means(sums, saved[0], list(counts))
-        return prepare(problem.halves[1], self.settings).run(*operands, means) + sums
+            return self._synchronised_backward(problem, tuple(grads), own)
+        has_extras = problem.has_extras or self.problem.pre_add
+        full, extras = self._sorted(grads, own) if has_extras else (tuple(grads), NO_EXTRAS)
+        return prepare(problem, self.settings).run(full, own, None, extras)
 
-    def _batch_means(self, sums: list[Tensor], reserve: Tensor, counts: list[Tensor]) -> Tensor:
-        """(2 * norms, C): the sums over the whole batch, divided by its count.
-
-        As in torch, the later norm goes first, and one whose input needs no gradient makes no
-        collective. A count is 0 only where no element is left to use the result.
+    def _synchronised_backward(
+        self, problem: NormBackward, grads: tuple[Tensor, ...], saved: Saved
+    ) -> list[Tensor]:
+        """As in torch, the later norm's collective goes first, and a norm whose input needs no
+        gradient makes none. A count is 0 only where no element is left to use the quotient.
         """
-        statistics, means = self.problem.reserve.statistics(reserve), []
+        summing, applying = problem.stages
+        sums = prepare(summing, self.settings).run(grads, saved)
+        statistics, means = problem.reserve.statistics(saved.reserve), []
         for at in reversed(range(len(self.norms))):
             pair: Sequence[Tensor] = sums[2 * at : 2 * at + 2]
             group = self.norms[at].group
+            count = saved.residual_joint_count if at else saved.joint_count
             if group is not None and self.needs_gradient[at]:
                 pair = collectives.reduce_sums(pair, statistics[at][1], group)
-            count = self.problem.per_channel if group is None else counts.pop()
-            means.append(torch.stack(tuple(pair)).div_(count))
-        return means[0] if len(means) == 1 else torch.cat(means[::-1])
+            means.append(
+                torch.stack(tuple(pair)).div_(problem.per_channel if count is None else count)
+            )
+        joined = means[0] if len(means) == 1 else torch.cat(means[::-1])
+        return prepare(applying, self.settings).run(grads, saved, joined) + sums
 
-    def _fitted(self, grads: Sequence[Tensor], saved: Tensors) -> tuple[list[Tensor], Tensors]:
-        problem, (reserve, input, residual, output, *weights) = self.problem, saved
+    def _fitted_grads(self, grads: Tensors) -> list[Tensor]:
+        problem, shapes = self.problem, self._output_shapes(len(grads))
+        new = [
+            fitted("the gradient", x, problem, shape)
+            for x, shape in zip(grads, shapes, strict=True)
+        ]
+        if problem.pre_add and new[0] is not None:
+            new[0] = as_dense(new[0], problem.channels_last)
+        return new
+
+    def _fitted_saved(self, saved: Saved) -> Saved:
+        """Hooks, and assigning to `.data`, may have changed the saved tensors."""
+        problem, reserve, scale = self.problem, saved.reserve, saved.sample_scale
         expected = (problem.reserve_bytes,), torch.uint8, problem.device
         if (reserve.shape, reserve.dtype, reserve.device) != expected:
             raise RuntimeError(
                 f"the reserve space has {reserve.nbytes} bytes of {reserve.dtype} on "
                 f"{reserve.device}, but {problem} needs {problem.reserve_bytes} on {problem.device}"
             )
+        if scale is not None:
+            check_operand("the scale for each sample", scale, problem.shape[:1], problem.device)
+            scale = scale.to(problem.compute_dtype).contiguous()
         is_misaligned = is_plain_tensor(reserve) and reserve.data_ptr() % VECTOR_BYTES
-        return [fitted("the gradient", grad, problem, problem.output_shape) for grad in grads], (
-            reserve.clone() if is_misaligned else reserve.contiguous(),
-            fitted("input", input, problem),
-            fitted("residual", residual, problem),
-            fitted("output", output, problem),
-            *(fitted_vector("weight", weight, problem) for weight in weights),
+        return saved._replace(
+            reserve=reserve.clone() if is_misaligned else reserve.contiguous(),
+            input=fitted("input", saved.input, problem),
+            residual=fitted("residual", saved.residual, problem),
+            output=fitted("output", saved.output, problem),
+            weight=fitted_vector("weight", saved.weight, problem),
+            residual_weight=fitted_vector("weight", saved.residual_weight, problem),
+            sample_scale=scale,
+            slopes=fitted_vector("slopes", saved.slopes, problem),
         )
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> list[Tensor]:
@@ -274,15 +263,23 @@ class NormOp(Op):
             raise RuntimeError(
                 "a synchronised batch norm has no second derivative or batched gradient"
             )
-        _, (reserve, input, residual, output, *weights) = self._fitted((), saved)
-        problem = self.problem.backward(len(grads) == 2)
-        operands = tuple(grads), reserve, input, residual, output, weights
-        return reference.gradient(problem, *operands, norms=self.norms)
+        if self.problem.pre_add and len(grads) == 1:
+            return list(grads)
+        own = self._fitted_saved(Saved(*saved))
+        full, extras = self._sorted(grads, own)
+        problem = self._dense_backward(full, extras)
+        return reference.gradient(problem, full, own, None, extras, norms=self.norms)
 
     def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
-        at = len(results) - 2 * len(self.norms)
-        residual = results[1] if at == 2 else grads[0] if self.problem.epilogue.adds else None
-        gradients = [results[0], residual]
+        problem = self.problem
+        if problem.pre_add and len(grads) == 1:
+            return *grads, *grads, *[None] * 5
+        learns_slope = problem.epilogue.learned_slope
+        at = len(results) - 2 * len(self.norms) - learns_slope  # of the first vector
+        if at == 2 or problem.pre_add:
+            gradients = [results[0], results[at - 1]]
+        else:  # a residual's gradient is not written if it is the incoming one
+            gradients = [results[0], grads[0] if problem.epilogue.adds else None]
         for norm in self.norms:
             weight, bias_grad = norm.weight, results[at + 1]
             gradients.append(None if weight is None else results[at])
@@ -291,4 +288,16 @@ class NormOp(Op):
                 scale = 1.0 if weight is None else weight
                 gradients.append(None if norm.mean is None else -bias_grad * scale)
             at += 2
+        if problem.takes_extra_operands:
+            gradients += None, results[-1] if learns_slope else None, None
         return gradients
+
+
+def _kept(input: Tensor, norm: Norm) -> tuple[Tensor, Tensor | None]:
+    """A norm's input and weight. Torch saves neither if the norm needs no gradient, so the program
+    may then overwrite them, and backward gets copies.
+    """
+    weight = norm.weight
+    if input.requires_grad or any(x is not None and x.requires_grad for x in norm.tensors):
+        return input, weight
+    return input.clone(), None if weight is None else weight.clone()

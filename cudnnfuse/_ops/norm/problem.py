@@ -1,17 +1,19 @@
 """The norm's two problems, and the signatures of their plans."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..._kernels.layout import fits_both_formats
+from ..._kernels.layout import P, fits_both_formats
+from ..._kernels.norm.structs import MAX_RANGES
 from ..._planning import Problem
 from ..._planning.encoding import Fields
 from ..._runtime.plan import Run
-from ..epilogue import RELU, Activation, Epilogue, Gate
+from ..epilogue import IDENTITY, RELU, Activation, Epilogue, Gate
 from ..operands import Norm, Source
 from .reserve import ReserveLayout
 
@@ -19,11 +21,11 @@ Stage = Literal["whole", "sums", "apply"]
 """A pass is split into "sums" and "apply" when its per-channel sums come from elsewhere."""
 
 
-MOST_PIECES = 2
-MOST_PARTS = 4
+MOST_PIECES = 2  # extra outputs
+MOST_PARTS = MAX_RANGES  # split outputs
 
 
-class Piece(NamedTuple):
+class ChannelRange(NamedTuple):
     """Some of the channels of a result or a gradient, as a channels-last tensor of their own."""
 
     tensor: Tensor
@@ -35,11 +37,31 @@ class Extras(NamedTuple):
 
     sample_scale: Tensor | None = None
     slopes: Tensor | None = None
-    pieces: tuple[Piece, ...] = ()
-    total: Tensor | None = None  # dense: the sum that forward writes, or its own gradient
+    ranges: tuple[ChannelRange, ...] = ()  # the extra or the split outputs, or their gradients
+    sum: Tensor | None = None  # dense: the result of the add before the norm, or its gradient
 
 
 NO_EXTRAS = Extras()
+
+
+class Saved(NamedTuple):
+    """What forward keeps for backward."""
+
+    reserve: Tensor
+    input: Tensor  # before any activation, and after any add
+    residual: Tensor | None = None
+    output: Tensor | None = None
+    weight: Tensor | None = None
+    residual_weight: Tensor | None = None
+    sample_scale: Tensor | None = None
+    slopes: Tensor | None = None
+    joint_count: Tensor | None = None  # of a synchronised norm's values on all ranks
+    residual_joint_count: Tensor | None = None
+
+
+def aligned_to(problem: P, byte_offsets: Sequence[int]) -> P:
+    bits = reduce(operator.or_, byte_offsets, problem.alignment)
+    return problem.replace(alignment=bits & -bits)
 
 
 class Normalize(Protocol):
@@ -59,11 +81,7 @@ class Gradient(Protocol):
     def __call__(
         self,
         grads: tuple[Tensor, ...],
-        reserve: Tensor,
-        input: Tensor,
-        residual: Tensor | None,
-        output: Tensor | None,
-        weights: Sequence[Tensor | None],
+        saved: Saved,
         means: Tensor | None = None,
         extras: Extras = NO_EXTRAS,
         *,
@@ -83,15 +101,16 @@ class NormProblem(Problem[Run]):
     source: Source = "batch"
     epilogue: Epilogue = Epilogue()  # noqa: RUF009
     stage: Stage = "whole"
-    # Forward writes one piece besides its output, and backward adds pieces to its gradient.
-    # Around a pool they are of its input.
-    pieces: int = 0
-    # Forward normalises the sum of its input and a tensor in the residual's place, and writes that
-    # sum too. Backward takes the sum as its input, and adds a gradient to the one that it finds.
-    adds_first: bool = False
-    # The result, or its gradient, exists only as so many pieces, which cut its channels up in
-    # order. A plan takes the first in the place of the whole too, and ignores it there.
-    parts: int = 0
+    input_activation: Activation = IDENTITY
+    # Forward normalises the sum of its input and its residual, and writes that sum too. Backward
+    # takes the sum as its input, and adds the sum's own gradient to the one that it computes.
+    pre_add: bool = False
+    # Forward writes one range of channels besides its output, and backward adds the gradients of
+    # up to two. With a max-pool, they are ranges of the pool's input.
+    extra_outputs: int = 0
+    # The result, or its gradient, exists only as so many consecutive ranges of channels. A plan
+    # gets the first range in place of the whole tensor too, and ignores it there.
+    splits: int = 0
 
     @property
     def op(self) -> str:
@@ -101,18 +120,22 @@ class NormProblem(Problem[Run]):
     def pattern(self) -> str:
         norms = ["scale" if source == "given" else "bn" for source in self.sources]
         norms[1:1] = ["mul"] * self.epilogue.sample_scale
-        words = ["add"] * self.adds_first + norms + self.epilogue.words()
-        words[-1:-1] = ["skip"] * self.skips_pool
-        return "+".join(words + ["split"] * (self.parts > 0))
+        before = ["add"] * self.pre_add + Epilogue(activation=self.input_activation).words()
+        words = before + norms + self.epilogue.words()
+        words[-1:-1] = ["skip"] * self.keeps_pool_input
+        return "+".join(words + ["split"] * (self.splits > 0))
 
     @property
-    def skips_pool(self) -> bool:
+    def keeps_pool_input(self) -> bool:
         """Whether the pool's input is a result too, as for a U-Net's skip connection."""
-        return self.epilogue.pool is not None and self.pieces > 0
+        return self.epilogue.pool is not None and self.extra_outputs > 0
 
-    @property
+    @cached_property
     def has_extras(self) -> bool:
-        return self.epilogue.has_steps or self.pieces + self.parts > 0 or self.adds_first
+        return self.epilogue.has_steps or self.extra_outputs + self.splits > 0 or self.pre_add
+
+    def shape_with(self, channels: int) -> tuple[int, ...]:
+        return self.shape[0], channels, *self.shape[2:]
 
     @cached_property
     def output_shape(self) -> tuple[int, ...]:
@@ -144,7 +167,7 @@ class NormProblem(Problem[Run]):
     @cached_property
     def reserve(self) -> ReserveLayout:
         pools = self.epilogue.pool is not None
-        return ReserveLayout(self, len(self.sources), self.gate, pools, not self.skips_pool)
+        return ReserveLayout(self, len(self.sources), self.gate, pools, not self.keeps_pool_input)
 
     @property
     def reserve_bytes(self) -> int:
@@ -153,44 +176,50 @@ class NormProblem(Problem[Run]):
     def own_fields(self) -> Fields:
         frozen = {"statistics": "running"} if self.source == "running" else {}
         stage = {} if self.stage == "whole" else {"stage": self.stage}
-        add = {"residual": "plain", "residual_position": "before_norm"} if self.adds_first else {}
+        add = {"residual": "plain", "residual_position": "before_norm"} if self.pre_add else {}
         outputs = {} if self.outputs == ["full"] else {"outputs": self.outputs}
+        activation = Epilogue(activation=self.input_activation).fields()
+        if self.input_activation != IDENTITY:
+            add |= {f"input_{key}": value for key, value in activation.items()}
         return self.epilogue.fields() | add | frozen | stage | outputs
 
     @property
     def outputs(self) -> list[str]:
         """The results that forward writes, or that backward gets a gradient for."""
         extra = "pool_input" if self.epilogue.pool else "slice"
-        return ["slice"] * self.parts or ["full", *[extra] * self.pieces]
+        return ["slice"] * self.splits or ["full", *[extra] * self.extra_outputs]
 
     def remarks(self) -> list[str]:
         stage = [f"{self.stage} alone"] * (self.stage != "whole")
-        pieces = [f"{self.pieces} more in pieces"] * (self.pieces > 0)
-        pieces += [f"in {self.parts} parts"] * (self.parts > 0)
-        return ["frozen"] * ("running" in self.sources) + stage + pieces + super().remarks()
+        outputs = [f"outputs {' + '.join(self.outputs)}"] * (len(self.outputs) > 1)
+        return ["frozen"] * ("running" in self.sources) + stage + outputs + super().remarks()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NormForward(NormProblem[Normalize]):
-    cat: bool = False  # its full-size result goes straight into a concatenation
+    concat: bool = False  # its full-size result goes straight into a concatenation
 
     @property
     def pattern(self) -> str:
-        return super().pattern + "+cat" * self.cat
+        return super().pattern + "+cat" * self.concat
 
     def own_fields(self) -> Fields:
-        return super().own_fields() | ({"concat": True} if self.cat else {})
+        return super().own_fields() | ({"concat": True} if self.concat else {})
+
+    @cached_property
+    def takes_extra_operands(self) -> bool:
+        return self.has_extras or self.concat
 
     @cached_property
     def keeps_strides(self) -> bool:
-        """On a GPU, torch's norm and ReLU6 hand on the strides of images that fit both formats."""
+        """On a GPU, torch's norm and ReLU6 keep the strides of images that fit both formats."""
         steps = (Epilogue(), Epilogue(activation=Activation("relu6")))
         is_image = self.device.type == "cuda" and len(self.shape) > 3 and not self.pitched
         return is_image and fits_both_formats(self.shape) and self.epilogue in steps
 
     def backward(self, two_gradients: bool = False) -> "NormBackward":
         values = self.replace(stage="whole").values()
-        del values["cat"]
+        del values["concat"]
         return NormBackward(**values, two_gradients=two_gradients)
 
 
@@ -204,8 +233,8 @@ class NormBackward(NormProblem[Gradient]):
     def tensor_gradients(self) -> int:
         """The input's, and the residual's unless that is the incoming one unchanged."""
         epilogue = self.epilogue
-        is_ungated = epilogue.post_add or (epilogue.residual == "plain" and self.gate == "open")
-        is_unchanged = is_ungated and not (self.two_gradients or self.pieces)
+        is_linear = epilogue.post_add or (epilogue.residual == "plain" and self.gate == "open")
+        is_unchanged = is_linear and not (self.two_gradients or self.extra_outputs)
         return 0 if self.stage == "sums" else 2 if epilogue.adds and not is_unchanged else 1
 
     @property
@@ -214,12 +243,9 @@ class NormBackward(NormProblem[Gradient]):
         return 0 if self.stage == "apply" else 2 * len(self.sources) + self.epilogue.learned_slope
 
     @cached_property
-    def halves(self) -> tuple["NormBackward", "NormBackward"]:
+    def stages(self) -> tuple["NormBackward", "NormBackward"]:
         return self.replace(stage="sums"), self.replace(stage="apply")
 
     @property
     def outputs(self) -> list[str]:
         return ["full"] * self.two_gradients + super().outputs
-
-    def remarks(self) -> list[str]:
-        return super().remarks() + ["two gradients"] * self.two_gradients

@@ -9,16 +9,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._ir import Expr, evaluate
+from ..._ir.activations import IDENTITY, SLOPE, X
 from ..._kernels.layout import new_tensor
 from ..._runtime import BuildOptions, Plan
 from ..._torch_private import is_plain_tensor
 from .. import formulas, running
-from ..epilogue import NO_STEPS, Activation, Steps, Window
+from ..epilogue import Epilogue
 from ..epilogue import reference as encodings
 from ..formulas import channel_sum, per_channel, widened
 from ..operands import Norm
 from ..samples import Sampler
-from .problem import NO_EXTRAS, Extras, Gradient, Normalize, NormBackward, NormForward, Piece
+from .formula import GRAD, MASK, NORMALIZED, OUTPUT, RESIDUAL, SAMPLE_SCALE, formula_of
+from .problem import (
+    NO_EXTRAS,
+    ChannelRange,
+    Extras,
+    Gradient,
+    Normalize,
+    NormBackward,
+    NormForward,
+    NormProblem,
+    Saved,
+)
 
 Statistics = tuple[Tensor, Tensor]
 """Mean and inverse standard deviation."""
@@ -33,7 +46,7 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
 
 
 def stored_statistics(norm: Norm, input: Tensor) -> Statistics:
-    """Of a norm that takes neither from the batch."""
+    """For a norm that does not take its statistics from the batch."""
     dtype = torch.promote_types(input.dtype, torch.float32)
     zeros = input.new_zeros(input.shape[1], dtype=dtype)
     mean = zeros if norm.mean is None else norm.mean.to(dtype, copy=True)
@@ -41,7 +54,7 @@ def stored_statistics(norm: Norm, input: Tensor) -> Statistics:
 
 
 def _statistics(norm: Norm, input: Tensor, updates: list[Any]) -> Statistics:
-    """Buffers move last, so that running out of memory on the way leaves them alone."""
+    """The buffers are updated last, from `updates`, so running out of memory leaves them alone."""
     if norm.source != "batch":
         return stored_statistics(norm, input)
     count: Tensor | int = input.numel() // max(input.shape[1], 1)
@@ -53,60 +66,66 @@ def _statistics(norm: Norm, input: Tensor, updates: list[Any]) -> Statistics:
     return mean, (var + norm.eps).rsqrt()
 
 
-def _scaled(value: Tensor, sample_scale: Tensor | None) -> Tensor:
-    return (
-        value
-        if sample_scale is None
-        else value * sample_scale.view(len(value), *[1] * (value.dim() - 1))
+def _activated_input(problem: NormProblem[Any], input: Tensor) -> Tensor:
+    if problem.input_activation == IDENTITY:
+        return input
+    return problem.input_activation.apply(widened(input)).to(input.dtype)
+
+
+def _vector_values(epilogue: Epilogue, extras: Extras, like: Tensor) -> dict[Expr, Any]:
+    scale, slopes = extras.sample_scale, extras.slopes
+    return {
+        SLOPE: epilogue.activation.slope if slopes is None else per_channel(slopes, like),
+        SAMPLE_SCALE: None if scale is None else scale.view(len(like), *[1] * (like.dim() - 1)),
+    }
+
+
+def _branches(
+    input: Tensor, residual: Any, norms: Sequence[Norm], statistics: list[Statistics]
+) -> tuple[Tensor, Any]:
+    """The input and the residual, each after any norm of its own."""
+    if len(norms) == 2:
+        residual = formulas.normalized(residual, norms[1], *statistics[1])
+    return formulas.normalized(input, norms[0], *statistics[0]), residual
+
+
+def _forward_values(
+    epilogue: Epilogue, normalized: Tensor, residual: Any, extras: Extras
+) -> dict[Expr, Any]:
+    """The values of the formula's symbols, up to the preactivation."""
+    values = {NORMALIZED: normalized, RESIDUAL: residual} | _vector_values(
+        epilogue, extras, normalized
     )
+    return values | {X: evaluate(formula_of(epilogue).preactivation, values)}
 
 
-def _sloped(value: Tensor, other: Tensor, slopes: Tensor) -> Tensor:
-    """`other`, times the slope where the value is not positive."""
-    return torch.where(value > 0, other, other * per_channel(slopes, value))
-
-
-def _activated(value: Tensor, activation: Activation, slopes: Tensor | None) -> Tensor:
-    return activation.apply(value) if slopes is None else _sloped(value, value, slopes)
-
-
-def _preactivation(
-    input: Tensor,
-    residual: Tensor | None,
-    norms: Sequence[Norm],
-    statistics: list[Statistics],
-    sample_scale: Tensor | None = None,
-) -> Tensor:
-    total = _scaled(formulas.normalized(input, norms[0], *statistics[0]), sample_scale)
-    if residual is None:
-        return total
-    return total + (
-        formulas.normalized(residual, norms[1], *statistics[1]) if norms[1:] else residual
-    )
+def _output(epilogue: Epilogue, values: dict[Expr, Any]) -> Tensor:
+    """Torch's own activation is quicker than its formula in torch operations."""
+    activation = epilogue.activation
+    known = {} if epilogue.learned_slope else {activation(X, SLOPE): activation.apply(values[X])}
+    return evaluate(formula_of(epilogue).output, values | known)
 
 
 def composite(
-    input: Tensor,
-    residual: Any,
-    norms: tuple[Norm, ...],
-    activation: Activation,
-    pool: Window | None,
-    steps: Steps = NO_STEPS,
+    epilogue: Epilogue, input: Tensor, residual: Any, norms: tuple[Norm, ...], extras: Extras
 ) -> Tensor:
-    """The whole op, for exporters and function transforms to differentiate."""
+    """The op without its pool, for exporters and function transforms to differentiate."""
     if any(norm.group is not None for norm in norms):
         raise RuntimeError("a synchronised batch norm cannot be exported or transformed")
     updates: list[Any] = []
     statistics = [
-        _statistics(n, x, updates)
-        for n, x in zip(norms, (input, residual)[: len(norms)], strict=True)
+        _statistics(norm, (input, residual)[at], updates) for at, norm in enumerate(norms)
     ]
-    value = _preactivation(input, residual, norms, statistics, steps.sample_scale)
-    value = _activated(value, activation, steps.slopes)
-    output = (value if steps.post_add is None else value + steps.post_add).to(input.dtype)
+    normalized, residual = _branches(input, residual, norms, statistics)
+    if epilogue.has_steps:
+        output = _output(epilogue, _forward_values(epilogue, normalized, residual, extras))
+    else:  # TorchDynamo traces the public functions' calls, and cannot follow the interpreter
+        output = epilogue.activation.apply(
+            normalized if residual is None else normalized + residual
+        )
     for norm, mean, var, count in updates:
         running.update(running.counted_once(norm), mean, var, count)
-    return output if pool is None else F.max_pool2d(output, pool.size, pool.stride, pool.padding)
+    return output.to(input.dtype)
 
 
 def _normalize(
@@ -118,34 +137,28 @@ def _normalize(
     *,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    layout, (_, activation, pool, *_) = problem.reserve, problem.epilogue
-    residual, post_add = (None, residual) if problem.epilogue.post_add else (residual, None)
-    if extras.total is not None:
-        input, residual = extras.total.copy_(input + residual), None
-    reserve = layout.allocate().zero_()
+    layout, epilogue = problem.reserve, problem.epilogue
+    if extras.sum is not None:
+        input, residual = extras.sum.copy_(input + residual), None
+    reserve, tensors = layout.allocate().zero_(), (_activated_input(problem, input), residual)
     updates: list[Any] = []
-    statistics = [
-        _statistics(n, x, updates)
-        for n, x in zip(norms, (input, residual)[: len(norms)], strict=True)
-    ]
-    value = _preactivation(input, residual, norms, statistics, extras.sample_scale)
-    result = _activated(value, activation, extras.slopes)
-    if post_add is not None:
-        result = result + post_add
-    for tensor, first in extras.pieces:
+    statistics = [_statistics(norm, tensors[at], updates) for at, norm in enumerate(norms)]
+    values = _forward_values(epilogue, *_branches(*tensors, norms, statistics), extras)
+    result = _output(epilogue, values)
+    for tensor, first in extras.ranges:
         tensor.copy_(result.narrow(1, first, tensor.shape[1]))
     for saved, pair in zip(layout.statistics(reserve), statistics, strict=True):
         saved.copy_(torch.stack(pair))
     layout.keep_biases(reserve, norms)
-    if problem.gate == "mask" and activation.row.passes:
-        layout.mask(reserve).copy_(encodings.pack_mask(activation.row.passes(value)))
-    if pool:
-        result, winners, places = encodings.max_pool(result, input, pool)
-        if not problem.skips_pool:
+    if problem.gate == "mask" and (passes := epilogue.activation.row.passes):
+        layout.mask(reserve).copy_(encodings.pack_mask(passes(values[X])))
+    if epilogue.pool:
+        result, winners, places = encodings.max_pool(result, input, epilogue.pool)
+        if not problem.keeps_pool_input:
             layout.winners(reserve).copy_(winners)
         layout.places(reserve).copy_(places)
-    if problem.parts:
-        output = extras.pieces[0].tensor
+    if problem.splits:
+        output = extras.ranges[0].tensor
     else:
         output = (new_tensor(problem, problem.output_shape) if out is None else out).copy_(result)
     for update in updates:
@@ -153,14 +166,25 @@ def _normalize(
     return output, reserve
 
 
+def _output_grad(
+    problem: NormBackward, grads: tuple[Tensor, ...], saved: Saved, extras: Extras
+) -> Tensor:
+    """The full-size result's. A sum of gradients is rounded, as autograd's would be."""
+    if problem.splits:
+        return widened(torch.cat([each.tensor for each in extras.ranges], 1))
+    grad = widened(grads[0] + grads[1] if problem.two_gradients else grads[0])
+    if pool := problem.epilogue.pool:
+        grad = encodings.unpool(grad, problem.reserve.places(saved.reserve), saved.input, pool)
+    for tensor, before in extras.ranges:
+        after = problem.channels - before - tensor.shape[1]
+        grad = grad + F.pad(tensor, [0, 0] * (tensor.dim() - 2) + [before, after])
+    return widened(grad.to(problem.dtype)) if extras.ranges else grad
+
+
 def gradient(
     problem: NormBackward,
     grads: tuple[Tensor, ...],
-    reserve: Tensor,
-    input: Tensor,
-    residual: Tensor | None,
-    output: Any,
-    weights: Sequence[Tensor | None],
+    saved: Saved,
     means: Tensor | None = None,
     extras: Extras = NO_EXTRAS,
     *,
@@ -168,63 +192,48 @@ def gradient(
     norms: tuple[Norm, ...] = (),
 ) -> list[Tensor]:
     """Given forward's `norms`, its results can be differentiated again."""
-    layout, (_, activation, pool, *_) = problem.reserve, problem.epilogue
-    tensors = [
-        widened(tensor) for tensor in (input, residual)[: len(weights)] if tensor is not None
-    ]
+    layout, epilogue, reserve = problem.reserve, problem.epilogue, saved.reserve
+    formula, input = formula_of(epilogue), _activated_input(problem, saved.input)
+    tensors = [widened(x) for x in (input, saved.residual)[: len(problem.sources)] if x is not None]
     statistics = [(mean, invstd) for mean, invstd in layout.statistics(reserve)]
     biases: list[Any] = list(layout.biases(reserve)) if problem.gate == "input" else [None] * 2
     if norms and torch.is_grad_enabled():
         statistics = list(map(_attached, norms, tensors, statistics))
         biases = [_standing_for(n.bias, bias) for n, bias in zip(norms, biases, strict=False)]
-    norms = tuple(map(Norm, problem.sources, weights, biases))
+    norms = tuple(map(Norm, problem.sources, (saved.weight, saved.residual_weight), biases))
 
-    grad = widened(grads[0] + grads[1] if problem.two_gradients else grads[0])
-    if pool:
-        grad = encodings.unpool(grad, layout.places(reserve), input, pool)
-    if problem.parts:
-        grad = widened(torch.cat([part.tensor for part in extras.pieces], 1))
-    elif extras.pieces:
-        grad = widened(sum(map(partial(_padded, problem), extras.pieces), grad).to(problem.dtype))
-    arrived, slope_grads = grad, []
+    output_grad = _output_grad(problem, grads, saved, extras)
+    values = {GRAD: output_grad, OUTPUT: saved.output, **_vector_values(epilogue, extras, input)}
     if problem.gate == "mask":
-        grad = activation.gated(grad, encodings.unpack_mask(layout.mask(reserve), input))
-    elif problem.gate == "output":
-        grad = activation.gradient(grad, output)
+        values[MASK] = encodings.unpack_mask(layout.mask(reserve), input)
     elif problem.gate == "input":
-        value = _preactivation(input, residual, norms, statistics, extras.sample_scale)
-        if extras.slopes is None:
-            grad = activation.gradient(grad, value)
-        else:
-            slope_grads.append(channel_sum(torch.where(value > 0, 0.0, grad * value)))
-            grad = _sloped(value, grad, extras.slopes)
+        values |= _forward_values(
+            epilogue, *_branches(input, saved.residual, norms, statistics), extras
+        )
+    grad = evaluate(formula.preactivation_grad(problem.gate), values).expand_as(input)
 
     vectors: list[Tensor] = []
     results: list[Tensor] = []
-    for index, (norm, tensor, (mean, invstd)) in enumerate(
-        zip(norms, tensors, statistics, strict=True)
-    ):
+    for index, (norm, tensor) in enumerate(zip(norms, tensors, strict=True)):
+        mean, invstd = statistics[index]
         unit = (tensor - per_channel(mean, tensor)) * per_channel(invstd, tensor)
-        own = grad if index else _scaled(grad, extras.sample_scale)
+        own = grad if index else evaluate(formula.normalized_grad, values | {GRAD: grad})
         if means is None:
             vectors += channel_sum(own * unit), channel_sum(own)
-            slope, level = (total / max(problem.per_channel, 1) for total in vectors[-2:])
+            slope, offset = (total / max(problem.per_channel, 1) for total in vectors[-2:])
         else:
-            slope, level = means[2 * index : 2 * index + 2]
-        centred = own
+            slope, offset = means[2 * index : 2 * index + 2]
         if norm.source == "batch":
-            centred = own - per_channel(level, tensor) - unit * per_channel(slope, tensor)
-        results.append(centred * per_channel(formulas.scale_of(norm, invstd), tensor))
-    if extras.total is not None:
-        results[0] = results[0] + extras.total
-    results = [*results, arrived if problem.epilogue.post_add else grad][: problem.tensor_gradients]
-    return [*map(partial(_rounded, problem), results, (out, None)), *vectors, *slope_grads]
-
-
-def _padded(problem: NormBackward, piece: Piece) -> Tensor:
-    tensor, before = piece
-    after = problem.channels - before - tensor.shape[1]
-    return F.pad(tensor, [0, 0] * (tensor.dim() - 2) + [before, after])
+            own = own - per_channel(offset, tensor) - unit * per_channel(slope, tensor)
+        results.append(own * per_channel(formulas.scale_of(norm, invstd), tensor))
+    if epilogue.learned_slope:
+        vectors.append(channel_sum(evaluate(formula.slope_grad, values)))
+    if problem.input_activation != IDENTITY:
+        results[0] = problem.input_activation.gradient(results[0], widened(saved.input))
+    if extras.sum is not None:
+        results[0] = results[0] + extras.sum
+    results = [*results, output_grad if epilogue.post_add else grad][: problem.tensor_gradients]
+    return [*map(partial(_rounded, problem), results, (out, None)), *vectors]
 
 
 def _rounded(problem: NormBackward, result: Tensor, out: Tensor | None) -> Tensor:
@@ -250,7 +259,7 @@ def _standing_for(operand: Tensor | None, copy: Any) -> Any:
 def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
     sampler, epilogue = Sampler(problem), problem.epilogue
     input = sampler.data(problem.shape)
-    residual: Any = sampler.data(problem.shape) if epilogue.adds or problem.adds_first else None
+    residual: Any = sampler.data(problem.shape) if epilogue.adds or problem.pre_add else None
     norms = [sampler.norm(source) for source in problem.sources]
     # Small multiples of a half keep the activation's argument exact.
     halves = (
@@ -259,8 +268,8 @@ def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
     extras = Extras(
         halves + 0.5 if epilogue.sample_scale else None,
         sampler.vector() if epilogue.learned_slope else None,
-        _sample_pieces(problem, sampler),
-        new_tensor(problem, problem.shape).copy_(residual) if problem.adds_first else None,
+        _sample_ranges(problem, sampler),
+        new_tensor(problem, problem.shape).copy_(residual) if problem.pre_add else None,
     )
     rest = [extras] * problem.has_extras
     if isinstance(problem, NormForward):
@@ -272,26 +281,27 @@ def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
     weights = [sampler.positive_vector() for _ in norms]
     given = tuple(Norm("given", weight, torch.full_like(weight, 1 / 256)) for weight in weights)
     values = {key: value for key, value in problem.values().items() if key != "two_gradients"}
-    values["parts"] = 0
-    out = sampler.data(problem.output_shape)
-    operands = input, None if problem.adds_first else residual, given, Extras(*extras[:2])
-    output, reserve = _normalize(NormForward(**values), *operands, out=out)
+    forward = NormForward(**values).replace(splits=0)
+    operands = input, None if problem.pre_add else residual, given
+    vectors, out = Extras(extras.sample_scale, extras.slopes), sampler.data(problem.output_shape)
+    output, reserve = _normalize(forward, *operands, vectors, out=out)
+    residual = residual if problem.keeps_residual else None
     return (
         tuple(sampler.data(problem.output_shape, 0.5) for _ in range(1 + problem.two_gradients)),
-        reserve,
-        input,
-        residual if problem.keeps_residual else None,
-        output if problem.gate == "output" else None,
-        weights,
+        Saved(reserve, input, residual, output if problem.gate == "output" else None, *weights),
         sampler.vector(2 * len(norms)) if problem.stage == "apply" else None,
         *rest,
     )
 
 
-def _sample_pieces(problem: NormForward | NormBackward, sampler: Sampler) -> tuple[Piece, ...]:
-    if not problem.parts:
-        return tuple(Piece(sampler.data(problem.shape)) for _ in range(problem.pieces))
+def _sample_ranges(
+    problem: NormForward | NormBackward, sampler: Sampler
+) -> tuple[ChannelRange, ...]:
+    if not problem.splits:
+        return tuple(
+            ChannelRange(sampler.data(problem.shape)) for _ in range(problem.extra_outputs)
+        )
     step = math.gcd(problem.channels, problem.alignment // problem.dtype.itemsize)
-    starts = [at * step for at in range(problem.parts)]
+    starts = [at * step for at in range(problem.splits)]
     parts = sampler.data(problem.shape).tensor_split(starts[1:], 1)
-    return tuple(map(Piece, parts, starts))
+    return tuple(map(ChannelRange, parts, starts))

@@ -19,9 +19,9 @@ class ReserveLayout:
     """Where things lie in a problem's reserve, in this order:
 
     - the mean and the inverse standard deviation of each norm, each padded to 16 bytes;
-    - with an "input" gate, each norm's bias, which may be updated before backward runs;
-    - with a "mask" gate, one bit per element in memory order, least significant bit first;
-    - with a max-pool, the input value that won each window, then a byte for its place there.
+    - if backward recomputes the preactivation, each norm's bias, which may be updated before then;
+    - with a mask, one bit per element in memory order, least significant bit first;
+    - with a max-pool, the input value behind each maximum, then a byte for its place in the window.
       Where backward reads the whole input anyway, only the places.
     """
 
@@ -47,7 +47,7 @@ class ReserveLayout:
         return vectors.view(self._norms, 2, -1)[..., : self._problem.channels]
 
     def biases(self, reserve: Tensor) -> Tensor:
-        """(norms, C), with an "input" gate."""
+        """(norms, C), if backward recomputes the preactivation."""
         biases = reserve[self.statistics_bytes : self.vectors_bytes]
         rows = biases.view(self._problem.compute_dtype).view(self._norms, -1)
         return rows[:, : self._problem.channels]

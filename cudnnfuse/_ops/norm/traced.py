@@ -11,18 +11,18 @@ from ..._kernels.layout import MAX_REMEMBERED, new_tensor, new_vector
 from ..._planning import Settings
 from ..._torch_private import group_named
 from .. import running
-from ..epilogue import Activation, Epilogue, Window
+from ..epilogue import IDENTITY, Activation, Window
 from ..op import Tensors
 from ..operands import Norm
-from .joined import NO_OUTLETS, JoinedOp, joined_problem
-from .passes import NormOp, describe, traced_problem
-from .problem import NormBackward, NormForward
+from .call import describe, traced_problem
+from .joined import Outlets
+from .passes import NormOp
+from .problem import NormForward, Saved
 
 
 class PureNorm(NamedTuple):
-    """Tensors: the input, the residual, then each norm's weight, bias, mean and variance.
-
-    With `steps` it stands for a `JoinedOp` that has no outlets, and that op's vectors come last.
+    """Tensors: the input, the residual, each norm's weight, bias, mean and variance, and then
+    `Call.extra_operands` if the problem takes them.
     """
 
     dtype: str
@@ -32,22 +32,33 @@ class PureNorm(NamedTuple):
     pool: Sequence[Any] | None
     norms: Sequence[Any]  # the source, eps and group's name of each
     needs_gradient: Sequence[bool] = ()  # as in `NormOp`
-    steps: Sequence[bool] = ()  # the last three fields of the `Epilogue`
+    sample_scale: bool = False
+    post_add: bool = False
+    learned_slope: bool = False
+    input_activation: Sequence[Any] = IDENTITY
+    pool_input: bool = False
 
     @classmethod
-    def of(cls, op: NormOp, input: Tensor, residual: Tensor | None) -> tuple["PureNorm", Tensors]:
-        tensors, problem = [input, residual], op.problem
+    def of(cls, op: NormOp, operands: Tensors) -> tuple["PureNorm", Tensors]:
+        tensors, problem, epilogue = list(operands[:2]), op.problem, op.problem.epilogue
+        needs_gradient = [tensor is not None and tensor.requires_grad for tensor in tensors]
         for norm in op.norms:
-            tensors += (running.without_buffers(norm) if norm.source == "batch" else norm)[1:5]
-        norms = [(n.source, float(n.eps), n.group and n.group.group_name) for n in op.norms]
-        dtype, (activation, pool) = str(problem.dtype).removeprefix("torch."), problem.epilogue[1:3]
-        pure = cls(dtype, problem.channels_last, residual is not None, activation, pool, norms)
-        if op.is_synchronised:
-            needs = [tensor is not None and tensor.requires_grad for tensor in tensors[:2]]
-            pure = pure._replace(needs_gradient=needs)
-        if isinstance(op, JoinedOp):
-            pure = pure._replace(steps=problem.epilogue[3:])
-        return pure, tensors
+            buffers = (None, None) if norm.source == "batch" else (norm.mean, norm.var)
+            tensors += norm.weight, norm.bias, *buffers
+        return cls(
+            str(problem.dtype).removeprefix("torch."),
+            problem.channels_last,
+            epilogue.adds,
+            epilogue.activation,
+            epilogue.pool,
+            [(n.source, float(n.eps), n.group and n.group.group_name) for n in op.norms],
+            needs_gradient if op.is_synchronised else (),
+            epilogue.sample_scale,
+            epilogue.post_add,
+            epilogue.learned_slope,
+            problem.input_activation,
+            problem.keeps_pool_input,
+        ), [*tensors, *(operands[-3:] if problem.takes_extra_operands else ())]
 
     def _norms(self, vectors: Tensors = (None,) * 8) -> tuple[Norm, ...]:
         norms: Any = zip(self.norms, (vectors[:4], vectors[4:8]), strict=False)
@@ -63,20 +74,20 @@ class PureNorm(NamedTuple):
         return Activation(*self.activation), pool, self.channels_last
 
     def _problem(self, input: Tensor) -> NormForward:
-        return self._joined(
-            traced_problem(input, self.has_residual, self._norms(), *self._fusion())
+        plain = traced_problem(input, self.has_residual, self._norms(), *self._fusion())
+        return self._extended(plain)
+
+    def _extended(self, plain: NormForward) -> NormForward:
+        epilogue = plain.epilogue._replace(
+            residual=None if self.post_add else plain.epilogue.residual,
+            sample_scale=self.sample_scale,
+            post_add=self.post_add,
+            learned_slope=self.learned_slope,
         )
-
-    def _joined(self, plain: NormForward) -> NormForward:
-        if not self.steps:
-            return plain
-        residual, activation, pool = plain.epilogue[:3]
-        epilogue = Epilogue(None if self.steps[1] else residual, activation, pool, *self.steps)
-        return joined_problem(plain, epilogue, NO_OUTLETS, 0)
-
-    def _backward_problem(self, input: Tensor, grads: Tensors) -> NormBackward:
-        problem = self._problem(input)
-        return problem.backward(len(grads) == 2 and not problem.skips_pool)
+        activation, extra_outputs = Activation(*self.input_activation), int(self.pool_input)
+        return plain.replace(
+            epilogue=epilogue, input_activation=activation, extra_outputs=extra_outputs
+        )
 
     def forward(self, tensors: Tensors, settings: Settings) -> list[Tensor]:
         """`NormOp`'s results. Third among them is (norms, 2, C): means and unbiased variances."""
@@ -88,9 +99,9 @@ class PureNorm(NamedTuple):
             for index, norm in enumerate(norms)
         )
         problem, is_plain, *operands = describe(input, tensors[1], norms, *self._fusion())
-        kind, rest = (JoinedOp, (*tensors[-2:], None)) if self.steps else (NormOp, ())
-        op = kind(self._joined(problem), settings, norms, is_plain=is_plain)
-        results = op.forward((*operands, *rest))
+        problem, outlets = _extended(self, problem), Outlets(pool_input=self.pool_input)
+        op = NormOp(problem, settings, norms, outlets, is_plain=is_plain)
+        results = op.forward((*operands, *tensors[-3:]))
         return [*results[:2], statistics, *results[2:]]
 
     def empty_forward(self, tensors: Tensors) -> list[Tensor]:
@@ -98,19 +109,24 @@ class PureNorm(NamedTuple):
         output = new_tensor(problem, problem.output_shape)
         statistics = new_vector(problem, len(self.norms), 2)
         counts = [statistics.new_empty(()) for _, _, group in self.norms if group]
-        skips = [new_tensor(problem, problem.shape) for _ in range(problem.pieces)]
+        skips = [new_tensor(problem, problem.shape) for _ in range(problem.extra_outputs)]
         return [output, problem.reserve.allocate(), statistics, *counts, *skips]
 
     def backward(self, grads: Tensors, saved: Tensors, settings: Settings) -> list[Tensor]:
-        problem = _forward_problem(self, saved[1].shape, saved[1].device)
-        op = (JoinedOp if self.steps else NormOp)(problem, settings, self._norms())
+        input = Saved(*saved).input
+        problem = _forward_problem(self, input.shape, input.device)
+        op = NormOp(problem, settings, self._norms(), Outlets(pool_input=self.pool_input))
         op.needs_gradient = self.needs_gradient
         return op.backward(grads, saved)
 
     def empty_backward(self, grads: Tensors, saved: Tensors) -> list[Tensor]:
-        problem = self._backward_problem(saved[1], grads)
+        two_gradients = len(grads) == 2 and not self.pool_input
+        problem = self._problem(Saved(*saved).input).backward(two_gradients)
         tensors = [new_tensor(problem, problem.shape) for _ in range(problem.tensor_gradients)]
         return tensors + [new_vector(problem) for _ in range(problem.vector_gradients)]
+
+
+_extended = lru_cache(MAX_REMEMBERED)(PureNorm._extended)
 
 
 @lru_cache(MAX_REMEMBERED)

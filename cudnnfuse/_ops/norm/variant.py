@@ -1,90 +1,104 @@
-"""Which instance of the kernel templates serves a problem, and the structs that it takes."""
+"""A problem in the terms of the kernel skeleton: its work, and the kernel's source."""
 
 import math
-from struct import Struct
+from typing import Any
 
-from ..._kernels.structs import ELEMENTS, NORM
+from ..._ir import cpp
+from ..._ir.activations import IDENTITY
+from ..._kernels.norm.structs import static_checks
+from ..._kernels.norm.tiling import Tiling, tiling_for
+from ..._kernels.norm.work import Work
+from ..._kernels.structs import ELEMENTS
 from ..._runtime.cuda.compiler import Variant
-from ..._runtime.cuda.structs import CStruct
-from ..epilogue.description import BRANCHES
-from .geometry import COEFFICIENTS, GEOMETRY
-from .problem import MOST_PARTS, NormBackward
-from .tiling import MOST_THREADS
-from .work import Work
+from .formula import cpp_methods
+from .problem import NormBackward, NormProblem
 
-IMAGE = CStruct(
-    "Image", places_offset="Q", height="I", width="I", pooled_height="I", pooled_width="I"
-)
-PIECE = CStruct("Piece", data="Q", pitch="Q", first_channel="I", channels="I")
-DIVISOR = CStruct("Divisor", value="Q", of_32_bits="2I")
-EXTRAS = CStruct(
-    "Extras",
-    sample_scale="Q",
-    slopes="Q",
-    total="Q",
-    pieces=MOST_PARTS * PIECE.format,
-    sample_rows=DIVISOR.format,
-    line_rows=DIVISOR.format,
-)
-OPERANDS = {
-    "forward": CStruct(
-        "ForwardOperands",
-        workspace="Q",
-        tensors="2Q",
-        output="Q",
-        reserve="Q",
-        norms=2 * NORM.format,
-        image=IMAGE.format,
-        gaps="3I",
-        extras=EXTRAS.format,
-    ),
-    "backward": CStruct(
-        "BackwardOperands",
-        workspace="Q",
-        grads="2Q",
-        tensors="2Q",
-        output="Q",
-        reserve="Q",
-        tensor_grads="2Q",
-        means="Q",
-        weights="2Q",
-        norm_grads="4Q",
-        image=IMAGE.format,
-        grad_gaps="2I",
-        tensor_gaps="2I",
-        output_gap="I",
-        input_grad_gap="I",
-        extras=EXTRAS.format,
-    ),
+_BRANCHES = {
+    None: "Absent",
+    "plain": "Plain",
+    "running": "Frozen",
+    "given": "Frozen",
+    "batch": "Batch",
 }
-WITHOUT_EXTRAS = {  # zeros in their place, which cost a launch no time to pack
-    direction: Struct(f"{operands.format.removesuffix(EXTRAS.format)}0Q{EXTRAS.packer.size}x")
-    for direction, operands in OPERANDS.items()
-}
-_CONSTANTS = f"static_assert(kMostThreads == {MOST_THREADS} && kCoefficients == {COEFFICIENTS});\n"
 
 
-def variant_for(work: Work) -> Variant:
+def tiling_of(problem: NormProblem[Any]) -> Tiling:
+    return tiling_for(
+        problem,
+        has_mask=problem.gate == "mask",
+        indexes_pixels=bool(problem.epilogue.pool or problem.extra_outputs or problem.splits),
+        indexes_samples=problem.epilogue.sample_scale,
+    )
+
+
+def work_of(problem: NormProblem[Any]) -> Work:
+    epilogue, tiling = problem.epilogue, tiling_of(problem)
+    batch_norms, is_backward = problem.sources.count("batch"), problem.direction == "backward"
+    # Around a max-pool, one phase runs over the windows and not over the input.
+    by_windows = epilogue.pool is not None and not (is_backward and problem.keeps_pool_input)
+    rows = math.prod(problem.output_shape) // problem.channels if by_windows else tiling.rows
+    if isinstance(problem, NormBackward):
+        held, written = 2 + problem.keeps_residual, problem.tensor_gradients
+        read = held + problem.two_gradients + problem.extra_outputs + (problem.gate == "output")
+    else:
+        held, read = batch_norms, 1 + epilogue.adds
+        written = (problem.stage != "sums") + problem.extra_outputs + problem.pre_add
+    reads_twice = problem.stage == "whole" and batch_norms > 0 and not by_windows
+    return Work(
+        problem,
+        tiling,
+        norms=len(problem.sources),
+        learns_slope=epilogue.learned_slope,
+        slope=epilogue.activation.slope,
+        has_mask=problem.gate == "mask",
+        has_late_read=epilogue.adds and not is_backward,
+        sums=problem.stage != "apply" and (is_backward or batch_norms > 0),
+        summed_rows=rows if is_backward else tiling.rows,
+        applied_rows=tiling.rows if is_backward else rows,
+        tensors_read=read + problem.pre_add,
+        tensors_written=written,
+        held_tensors=held if reads_twice else 0,
+    )
+
+
+def _fusion_members(problem: NormProblem[Any]) -> list[str]:
+    epilogue, pool = problem.epilogue, problem.epilogue.pool
+    two_gradients = isinstance(problem, NormBackward) and problem.two_gradients and not pool
+    enums = {
+        "Input": f"Branch::k{_BRANCHES[problem.source]}",
+        "Residual": f"Branch::k{_BRANCHES[epilogue.residual]}",
+        "GradientFrom": f"GradientFrom::k{problem.gate.replace('open', 'nothing').title()}",
+        "Stage": f"Stage::k{problem.stage.title()}",
+    }
+    numbers = {
+        "PreAdd": problem.pre_add,
+        "ActivatesInput": problem.input_activation != IDENTITY,
+        "ScalesSamples": epilogue.sample_scale,
+        "Selects": epilogue.activation.row.selects,
+        "LearnsSlope": epilogue.learned_slope,
+        "PostAdd": epilogue.post_add,
+        "TwoGradients": two_gradients,
+        "ExtraOutputs": problem.extra_outputs,
+        "Splits": problem.splits,
+    }
+    window = pool and ", ".join(map(str, pool.size + pool.stride + pool.padding))
+    return [
+        f"using Pool = MaxPool<{window}>;" if pool else "using Pool = NoPool;",
+        *(f"static constexpr auto k{name} = {value};" for name, value in enums.items()),
+        *(f"static constexpr int k{name} = {value:d};" for name, value in numbers.items()),
+        *cpp_methods(epilogue, problem.gate, problem.input_activation),
+    ]
+
+
+def variant_for(problem: NormProblem[Any]) -> Variant:
     """Sizes take no part, beyond the index type, so that new shapes reuse compiled code."""
-    problem, tiling, direction = work.problem, work.tiling, work.problem.direction
-    epilogue, activation_check = problem.epilogue.in_cpp(problem.gate)
+    tiling, direction = tiling_of(problem), problem.direction
     largest = max(problem.numel, math.prod(problem.output_shape))
     indexed_together = 1 if tiling.kind == "OddPlanes" else tiling.lanes
-    two_gradients = isinstance(problem, NormBackward) and problem.two_gradients
-    joins = problem.pieces, problem.adds_first, problem.parts
-    arguments = (
-        ELEMENTS[problem.dtype],
-        str(tiling.lanes),
-        tiling.kind,
-        "u32" if largest // indexed_together < 2**31 else "u64",
-        BRANCHES[problem.source],
-        epilogue,
-        f"Stage::k{problem.stage.title()}",
-        str(two_gradients and not problem.epilogue.pool).lower(),
-        str(problem.pitched).lower(),
-        *(f"{number:d}" for number in joins if any(joins)),
-    )
-    structs = GEOMETRY, NORM, IMAGE, PIECE, DIVISOR, EXTRAS, OPERANDS[direction]
-    checks = "".join(each.checks for each in structs)
-    kernel = f"{direction}<Op<{', '.join(arguments)}>>"
-    return Variant(f"{direction}.cuh", kernel, checks + _CONSTANTS + activation_check)
+    index = "u32" if largest // indexed_together < 2**31 else "u64"
+    # Profilers show this name. It leaves out what does not change the code, so kernels are shared.
+    fusion = "_".join(["bn", *problem.epilogue.words()]).replace("+", "_")
+    layout = f"{ELEMENTS[problem.dtype]}, {tiling.lanes}, {tiling.kind}, {index}"
+    kernel = f"{direction}<Op<{layout}, {str(problem.pitched).lower()}, {fusion}>>"
+    source = "\n".join(cpp.block(f"struct {fusion}", _fusion_members(problem), ";\n"))
+    return Variant(f"{direction}.cuh", kernel, source + static_checks(direction))

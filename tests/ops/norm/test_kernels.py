@@ -13,10 +13,10 @@ import cudnnfuse
 from cudnnfuse._api import routing
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._ir.activations import BY_NAME
+from cudnnfuse._kernels.norm.geometry import Geometry, Schedule
 from cudnnfuse._ops import RELU, Window, parse_activation
 from cudnnfuse._ops.norm import cuda as plans
 from cudnnfuse._ops.norm import variant
-from cudnnfuse._ops.norm.geometry import Geometry, Schedule
 from cudnnfuse._planning import backends, clear_plans, planner, tuning
 from cudnnfuse._runtime import BuildOptions, Refusal
 from cudnnfuse._runtime.cuda import driver
@@ -94,7 +94,7 @@ def random_schedules(barrier, rng):
                 threads=rng.choice([32, 64, 128, 512]),
                 shared_kb=rng.choice([0, 8, 16, 48]),
                 prefetch_steps=rng.randint(0, 2),
-                guards_l2=rng.random() < 0.5,
+                evict_first=rng.random() < 0.5,
             )
             try:
                 Geometry(work, schedule, limits)

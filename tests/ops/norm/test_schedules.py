@@ -7,12 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cudnnfuse._kernels.norm.geometry import Geometry, Schedule
+from cudnnfuse._kernels.norm.schedules import alternatives, default_schedule
 from cudnnfuse._kernels.structs import divider
 from cudnnfuse._ops import RELU
-from cudnnfuse._ops.norm.geometry import Geometry, Schedule
-from cudnnfuse._ops.norm.schedules import alternatives, default_schedule
-from cudnnfuse._ops.norm.tiling import tiling_for
-from cudnnfuse._ops.norm.work import Work
+from cudnnfuse._ops.norm.variant import tiling_of, work_of
 from cudnnfuse._runtime import Refusal
 from cudnnfuse._runtime.cuda.driver import Limits
 from tests.ops.problems import DIRECTIONS, problem
@@ -46,7 +45,7 @@ problems = st.builds(
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(problem=problems)
 def test_every_offered_schedule_fits_the_gpu(gpu, problem):
-    work, limits = Work.of(problem), GPUS[gpu]
+    work, limits = work_of(problem), GPUS[gpu]
     schedules = alternatives(work, limits)
     assert schedules[0] == default_schedule(work, limits)
     for schedule in schedules:
@@ -72,7 +71,7 @@ def test_every_offered_schedule_fits_the_gpu(gpu, problem):
     ],
 )
 def test_accesses_are_as_wide_as_the_layout_allows(shape, channels_last, kind, lanes):
-    tiling = tiling_for(problem(shape=shape, channels_last=channels_last))
+    tiling = tiling_of(problem(shape=shape, channels_last=channels_last))
     assert (tiling.kind, tiling.lanes) == (kind, lanes)
 
 
@@ -81,18 +80,18 @@ def test_the_estimate_follows_the_bandwidth_and_is_as_fitted_on_an_h100():
 
     def schedules(sm_bandwidth):
         limits = H100._replace(sm_bandwidth=sm_bandwidth)
-        return [alternatives(Work.of(problem(shape=shape)), limits) for shape in shapes]
+        return [alternatives(work_of(problem(shape=shape)), limits) for shape in shapes]
 
     assert schedules(3_352_320 / 132) == schedules(0) != schedules(8_000)
 
 
 def test_too_little_shared_memory_is_a_refusal():
     with pytest.raises(Refusal, match="1024 bytes of shared memory"):
-        default_schedule(Work.of(problem()), H100._replace(shared_bytes=1024))
+        default_schedule(work_of(problem()), H100._replace(shared_bytes=1024))
 
 
 def test_a_layer_that_fits_on_chip_is_read_once():
-    work = Work.of(problem(shape=(256, 256, 14, 14)))
+    work = work_of(problem(shape=(256, 256, 14, 14)))
     geometry = Geometry(work, default_schedule(work, H100), H100)
     assert geometry.held_steps == geometry.steps
 
@@ -110,12 +109,12 @@ def test_a_layer_that_fits_on_chip_is_read_once():
         {"barrier": "spin"},
         {"threads": 1024},
         {"threads": 32},
-        {"guards_l2": "yes"},
+        {"evict_first": "yes"},
     ],
     ids=str,
 )
 def test_a_stored_schedule_that_does_not_fit_is_refused(fields):
-    work, good = Work.of(problem()), Schedule(64, 132, "grid")
+    work, good = work_of(problem()), Schedule(64, 132, "grid")
     assert Geometry(work, good, H100).grid.blocks == 132
     with pytest.raises(Refusal):
         Geometry(work, good._replace(**fields), H100)

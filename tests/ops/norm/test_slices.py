@@ -10,7 +10,8 @@ from cudnnfuse._api.modules import read_norm
 from cudnnfuse._kernels import layout
 from cudnnfuse._ops import RELU, Window
 from cudnnfuse._ops.norm import cuda
-from cudnnfuse._ops.norm.passes import describe
+from cudnnfuse._ops.norm.call import describe
+from cudnnfuse._ops.norm.problem import Saved
 from cudnnfuse._planning import clear_plans, current_settings, prepare
 from cudnnfuse._runtime.store import CacheMiss
 from tests.support.oracle import (
@@ -87,7 +88,7 @@ def check_out(target, pool):
         forward = prepare(layout.placed(dense, input, output), current_settings())
         written, reserve = forward.run(input, None, norms, out=output)
         backward = prepare(layout.placed(dense.backward(), input, input_grad), current_settings())
-        results = backward.run((grad,), reserve, input, None, None, [bn.weight], out=input_grad)
+        results = backward.run((grad,), Saved(reserve, input, weight=bn.weight), out=input_grad)
     target.assert_ran(plans)
     assert written is output and results[0] is input_grad
     assert_rounded_once(output, expected)

@@ -1,8 +1,8 @@
 """Chooses a schedule: lists the sensible ones for a GPU, and ranks them by estimated time.
 
 The estimate's constants are fitted to timings of some 3,000 schedules of 170 layers on an H100,
-where its choice averages 2% slower than the best. They are in bytes for one multiprocessor to
-move. On another GPU, those that stand for a wait scale with its bandwidth for each multiprocessor.
+where its choice averages 2% slower than the best. The unit of cost is the time that one SM takes to
+move one byte. On another GPU, the costs that stand for a wait are scaled by its bandwidth per SM.
 """
 
 from collections.abc import Iterable, Iterator
@@ -55,7 +55,7 @@ def alternatives(work: Work, limits: Limits) -> list[Schedule]:
             schedule._replace(threads=256 if schedule.threads > 256 else MOST_THREADS),
             schedule._replace(shared_kb=max(schedule.shared_kb - _L1_KB, 0)),
             schedule._replace(prefetch_steps=0 if schedule.prefetch_steps else _PREFETCH_STEPS),
-            schedule._replace(guards_l2=not schedule.guards_l2),
+            schedule._replace(evict_first=not schedule.evict_first),
         )
     return [geometry.schedule for geometry in _valid(work, limits, dict.fromkeys(found))]
 
@@ -99,7 +99,7 @@ def _shapes(work: Work, limits: Limits) -> Iterator[Schedule]:
             continue
         yield Schedule(size, 1, "none", threads, shared_kb)
         yield Schedule(size, 2, "cluster", threads, shared_kb)  # larger ones leave SMs unused
-        # Rounds pay only by keeping rows on chip, and only a resident grid can do that.
+        # Several rounds help only by keeping rows on chip, which needs a cooperative grid.
         most_rounds = min(slices, _MOST_ROUNDS) if work.held_tensors and limits.cooperative else 1
         groups = {ceil_div(slices, rounds) for rounds in range(1, most_rounds + 1)}
         for blocks in sorted({min(limits.sms // count, most_blocks) for count in groups} - {0, 1}):
@@ -122,7 +122,8 @@ class _Estimate:
         self._resident = min(geometry.grid.blocks, limits.sms)
         self._rounds = ceil_div(geometry.slices * schedule.group_size, self._resident)
         self._channels_at_once = self._resident * schedule.slice_channels / schedule.group_size
-        # Of the rows that are read twice: the share not held, and how much of that L2 has lost.
+        # Of the rows that are read twice, `_streamed` is the share that is not in shared memory,
+        # and `_missed` the share of those that L2 has evicted by then.
         self._streamed = 1 - geometry.held_steps / geometry.steps
         in_play = min(self._channels_at_once / work.problem.channels, 1)
         streamed_bytes = work.tensor_bytes * work.held_tensors * in_play * self._streamed
@@ -133,14 +134,14 @@ class _Estimate:
         tensors = work.tensors_read + work.tensors_written
         reread_cost = self._missed + (1 - self._missed) * _L2_HIT_COST
         traffic = tensors + work.held_tensors * self._streamed * reread_cost
-        if work.problem.gate == "mask" and self._rounds > 1 and self._channels_at_once < 256:
+        if work.has_mask and self._rounds > 1 and self._channels_at_once < 256:
             traffic += _SPLIT_MASK_COST / schedule.slice_channels
         bandwidth = _relative_bandwidth(self._limits)
         busy_sms = min(self._resident / min(_SATURATING_SHARE * bandwidth, 1), self._limits.sms)
         moving = work.tensor_bytes * traffic * self._waste() / busy_sms
         waiting = self._rounds * geometry.steps * (tensors + work.held_tensors) * _ACCESS_COST
 
-        totals = len(work.problem.sources) * schedule.group_size * schedule.slice_channels
+        totals = work.norms * schedule.group_size * schedule.slice_channels
         adding = _ROUND_COST + (schedule.group_size > 1) * totals * _COLLECT_COST
         adding += _BARRIER_MICROSECONDS[schedule.barrier] * _MICROSECOND
         return max(moving, waiting * bandwidth) + work.sums * self._rounds * adding * bandwidth
@@ -160,10 +161,9 @@ class _Estimate:
         """The schedule, with the settings that follow from what fits on chip."""
         work, schedule = self._work, self._geometry.schedule
         has_next_slice = self._geometry.slices > self._geometry.groups
-        has_unread_residual = work.problem.direction == "forward" and work.problem.epilogue.adds
-        prefetches = work.sums and (has_next_slice or has_unread_residual)
+        prefetches = work.sums and (has_next_slice or work.has_late_read)
         return schedule._replace(
             prefetch_steps=_PREFETCH_STEPS if prefetches else 0,
-            # Up to 3% faster either way: with it where L2 keeps most rows, without where it cannot.
-            guards_l2=work.held_tensors > 0 and self._missed < 0.6,
+            # This gains up to 3% where L2 can keep most rows, and loses as much where it cannot.
+            evict_first=work.held_tensors > 0 and self._missed < 0.6,
         )

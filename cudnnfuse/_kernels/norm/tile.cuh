@@ -30,24 +30,24 @@ struct Geometry {
   int group_size, groups;
   Rows summed, applied;  // differ only around a max-pool
   int held_steps;        // the first steps stay in shared memory between the phases
-  int prefetch_steps;    // asked for at the barrier
-  int guards_l2;         // the second phase's reads go first out, to spare what is yet unread
+  int prefetch_steps;    // prefetched at the barrier
+  int evict_first;         // L2 evicts the second phase's reads first, which spares unread rows
   Barrier barrier;
   int sums, applies;  // the phases of this launch: both, unless a launch is the barrier
   int table_pitch, totals_offset, scratch_offset, stash_offset;  // of shared memory
   int row_sharers, spread_sharers, block_sharers;  // log2 of the threads that share a sum
   float blocks_in_last_step;
   float count;  // values per channel
-  float slope;  // leaky_relu's
+  float slope;  // the activation's parameter
 };
 
 // The part of a tile that all tilings share.
-struct Place {
+struct TileBase {
   int rank, column, row;  // the block in its group; the thread in its block
   int first_channel, channels;
   int steps, own_steps;  // the block's loop count, and how many of those the thread takes
 
-  DEVICE Place(const Geometry& g, int slice, Rows rows, int lanes_per_column) {
+  DEVICE TileBase(const Geometry& g, int slice, Rows rows, int lanes_per_column) {
     rank = blockIdx.x - g.by_group_size(blockIdx.x) * g.group_size;
     row = g.by_width(threadIdx.x);
     column = threadIdx.x - row * g.width;
@@ -65,7 +65,7 @@ struct Place {
 };
 
 template <class Index, int kLanes>
-struct Columns : Place {
+struct Columns : TileBase {
   template <class Element>
   using VectorOf = Vector<Element, kLanes>;
   using Position = Index;
@@ -73,7 +73,7 @@ struct Columns : Place {
   static constexpr bool kInterleaved = false;
   Index first_column, origin, stride;
 
-  DEVICE Columns(const Geometry& g, int slice, Rows rows) : Place(g, slice, rows, kLanes) {
+  DEVICE Columns(const Geometry& g, int slice, Rows rows) : TileBase(g, slice, rows, kLanes) {
     first_column = Index(slice) * g.width + column;
     origin = row_at<Index>(g, 0) * Index(g.row_vectors) + first_column;
     stride = Index(g.group_size) * g.height * Index(g.row_vectors);
@@ -96,14 +96,14 @@ struct Interleaved : Columns<Index, kLanes> {
 };
 
 template <class Index, int kLanes>
-struct Planes : Place {
+struct Planes : TileBase {
   template <class Element>
   using VectorOf = Vector<Element, kLanes>;
   using Position = Index;
   static constexpr int kChannels = 1;
   static constexpr bool kInterleaved = false;
 
-  DEVICE Planes(const Geometry& g, int slice, Rows rows) : Place(g, slice, rows, 1) {}
+  DEVICE Planes(const Geometry& g, int slice, Rows rows) : TileBase(g, slice, rows, 1) {}
 
   DEVICE Index at(const Geometry& g, int step) const {
     Index vector = row_at<Index>(g, step), image;
@@ -131,7 +131,7 @@ struct OddPlanes : Planes<Index, kLanes> {
 };
 
 // One thread in four prefetches: more of them measured no faster.
-DEVICE bool asks_ahead(const Geometry& g) { return g.prefetch_steps && threadIdx.x % 4 == 0; }
+DEVICE bool prefetches(const Geometry& g) { return g.prefetch_steps && threadIdx.x % 4 == 0; }
 
 struct Nothing {
   DEVICE void operator()(int) const {}

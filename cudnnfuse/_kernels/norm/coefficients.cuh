@@ -5,11 +5,11 @@
 #include "sums.cuh"
 #include "tile.cuh"
 
-// Mirrors `ReserveLayout` in reserve.py.
+// Mirrors `ReserveLayout` in _ops/norm/reserve.py.
 template <class Op>
 struct Reserve {
   static constexpr int kNorms = Op::kNorms;
-  static constexpr bool kHasBiases = Op::kGate == Gate::kInput;
+  static constexpr bool kHasBiases = Op::kGradientFrom == GradientFrom::kInput;
   float* statistics;
   int pitch;
 
@@ -22,7 +22,8 @@ struct Reserve {
   DEVICE u8* after_vectors() const { return reinterpret_cast<u8*>(&bias(kHasBiases * kNorms, 0)); }
 };
 
-enum Coefficient { kMean, kScale, kBias, kInvstd, kSlope, kLevel, kCoefficients };
+// Backward adds centred * kGradSlope + kGradOffset to the input's gradient.
+enum Coefficient { kMean, kScale, kBias, kInvstd, kGradSlope, kGradOffset, kCoefficients };
 
 // A slice's coefficients in shared memory, skewed against bank conflicts. A block has a thread
 // for each channel of its slice.
@@ -72,6 +73,8 @@ struct Coefficients {
         }
       }
     }
+    // One bias for both norms saves a register in each lane. The sum is taken here because the
+    // compiler does not hoist it out of the generated epilogue, and backward then spills more.
     if constexpr (Op::kNorms == 2 && !Op::kScalesSamples) {
       UNROLL for (int own = 0; own < kOwn; ++own)
         values[0][kBias].of[own] += values[1][kBias].of[own];
@@ -87,21 +90,20 @@ struct Coefficients {
     return value - (*this)(norm, kMean, lane);
   }
 
-  DEVICE float activation_slope(const Geometry& g, int lane) const {
-    return Op::kLearnsSlope ? slopes[lane % kOwn] : g.slope;
-  }
-
-  // What the activation sees. Backward calls this too, so both agree on which side of 0 it lies.
-  DEVICE float preactivation(float input, float residual, int lane, float sample_scale = 1.f) const {
-    float sum = fmaf(centred(0, input, lane), (*this)(0, kScale, lane), (*this)(0, kBias, lane));
-    if constexpr (Op::kScalesSamples) {
-      if constexpr (Op::kNorms == 2) {
-        residual = fmaf(centred(1, residual, lane), (*this)(1, kScale, lane), (*this)(1, kBias, lane));
-      }
-      return Op::kHasResidual ? fmaf(sample_scale, sum, residual) : sample_scale * sum;
-    } else if constexpr (Op::kNorms == 2) {
-      return fmaf(centred(1, residual, lane), (*this)(1, kScale, lane), sum);
+  // Forward and backward both call this, so they agree on which side of a kink a value lies.
+  DEVICE EpilogueInputs inputs(const Geometry& g, int lane, float input, float residual,
+                               float sample_scale) const {
+    EpilogueInputs in{};
+    UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
+      in.mean[norm] = (*this)(norm, kMean, lane);
+      in.scale[norm] = (*this)(norm, kScale, lane);
+      in.bias[norm] = (*this)(norm, kBias, lane);
     }
-    return Op::kHasResidual ? sum + residual : sum;
+    in.input = input;
+    in.residual = residual;
+    in.sample_scale = sample_scale;
+    in.slope = Op::kLearnsSlope ? slopes[lane % kOwn] : g.slope;
+    in.preactivation = Op::preactivation(in);
+    return in;
   }
 };

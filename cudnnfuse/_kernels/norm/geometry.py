@@ -2,10 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from ..._kernels.structs import divider
 from ..._runtime import Knobs, Refusal
 from ..._runtime.cuda.driver import Grid, Limits
 from ..._runtime.cuda.structs import CStruct
+from ..structs import divider
 from .tiling import MOST_THREADS, WARP
 from .work import Work, ceil_div, round_up
 
@@ -24,7 +24,7 @@ GEOMETRY = CStruct(
     summed="2i",
     applied="2i",
     **dict.fromkeys(
-        ("held_steps", "prefetch_steps", "guards_l2", "barrier", "sums", "applies"), "i"
+        ("held_steps", "prefetch_steps", "evict_first", "barrier", "sums", "applies"), "i"
     ),
     **dict.fromkeys(("table_pitch", "totals_offset", "scratch_offset", "stash_offset"), "i"),
     **dict.fromkeys(("row_sharers", "spread_sharers", "block_sharers"), "i"),
@@ -38,12 +38,12 @@ class Schedule(NamedTuple):
 
     slice_channels: int
     group_size: int  # the blocks that share a slice
-    # A group needs none, or waits as a cluster, in a cooperative grid, or between two launches.
+    # How a group's blocks wait for each other. With "launch", each phase is a launch of its own.
     barrier: Literal["none", "cluster", "grid", "launch"]
     threads: int = MOST_THREADS
-    shared_kb: int = 0  # a block's share; what its sums leave of it holds rows
+    shared_kb: int = 0  # for each block; whatever the sums do not need holds rows
     prefetch_steps: int = 0
-    guards_l2: bool = False  # the second phase's reads leave L2 first
+    evict_first: bool = False  # L2 evicts the second phase's reads first
 
     def knobs(self) -> Knobs:
         return self._asdict()
@@ -62,8 +62,7 @@ class Geometry:
     def __init__(self, work: Work, schedule: Schedule, limits: Limits) -> None:
         _check(work, schedule, limits)
         self._work, self.schedule = work, schedule
-        # The sum for learned slopes takes a norm's room.
-        tiling, norms = work.tiling, len(work.problem.sources) + work.problem.epilogue.learned_slope
+        tiling, norms = work.tiling, work.norms + work.learns_slope
         slice_channels, group_size = schedule.slice_channels, schedule.group_size
 
         self.width = tiling.width(slice_channels)
@@ -84,9 +83,9 @@ class Geometry:
         if self._stash_offset > limits.shared_bytes:
             raise Refusal(f"{schedule} needs {self._stash_offset} bytes of shared memory")
         step_bytes = threads * work.stashed_vector_bytes * work.held_tensors
-        room = min(schedule.shared_kb * 1024, limits.shared_bytes) - self._stash_offset
+        free_bytes = min(schedule.shared_kb * 1024, limits.shared_bytes) - self._stash_offset
         holds = step_bytes > 0 and schedule.barrier != "launch"
-        self.held_steps = min(self.steps, max(room, 0) // step_bytes) if holds else 0
+        self.held_steps = min(self.steps, max(free_bytes, 0) // step_bytes) if holds else 0
 
         self.grid = Grid(
             self.groups * group_size,
@@ -105,7 +104,7 @@ class Geometry:
 
     def _pack(self, *, sums: bool, applies: bool) -> bytes:
         problem, tiling, schedule = self._work.problem, self._work.tiling, self.schedule
-        summed, applied = self._work.phase_rows()
+        summed, applied = self._work.summed_rows, self._work.applied_rows
         step_rows = schedule.group_size * self.height
         channels, spread = schedule.slice_channels, tiling.plane * tiling.fold
         divisors = tiling.row_vectors, self.width, schedule.group_size, tiling.plane, channels
@@ -117,7 +116,7 @@ class Geometry:
             *(self.width, self.height),
             *(schedule.group_size, self.groups),
             *(*divmod(summed, step_rows), *divmod(applied, step_rows)),
-            *(self.held_steps, schedule.prefetch_steps, schedule.guards_l2),
+            *(self.held_steps, schedule.prefetch_steps, schedule.evict_first),
             _BARRIER_CODES[schedule.barrier],
             *(sums, applies),
             *(self._table_pitch, self._totals_offset, self._scratch_offset, self._stash_offset),
@@ -125,7 +124,7 @@ class Geometry:
             self._sharers(channels, spread),
             self._sharers(channels, schedule.group_size),
             summed % step_rows / self.height,
-            *(problem.per_channel, problem.epilogue.activation.slope),
+            *(problem.per_channel, self._work.slope),
         )
 
     def _sharers(self, outputs: int, entries: int) -> int:
@@ -136,12 +135,12 @@ class Geometry:
 
 def _check(work: Work, schedule: Schedule, limits: Limits) -> None:
     """Schedules come back from files, and a wrong one must never reach a kernel."""
-    slice_channels, group_size, barrier, threads, *amounts, guards_l2 = schedule
+    slice_channels, group_size, barrier, threads, *amounts, evict_first = schedule
     tiling = work.tiling
     numbers = (slice_channels, group_size, threads, *amounts)
     fits = (
         all(type(number) is int and 0 <= number < 2**16 for number in numbers)
-        and type(guards_l2) is bool
+        and type(evict_first) is bool
         and 0 < slice_channels <= (1 if tiling.is_planar else work.problem.channels)
         and slice_channels % tiling.slice_unit == 0
         and max(tiling.width(slice_channels), slice_channels) <= threads <= MOST_THREADS

@@ -13,8 +13,8 @@ struct Divisor {
   }
 };
 
-// Some of an op's channels, as a channels-last tensor of their own.
-struct Piece {
+// A range of an op's channels, as a channels-last tensor of their own.
+struct ChannelRange {
   u8* data;
   u64 pitch;  // in bytes
   u32 first_channel, channels;
@@ -24,7 +24,7 @@ struct Piece {
     return column * Op::kLanes - first_channel < channels;
   }
 
-  // Zeros outside the piece.
+  // Columns outside the range read as zeros.
   template <class Op>
   DEVICE typename Op::Vec load(typename Op::Index row, u32 column, CachePolicy policy) const {
     if (!has_column<Op>(column)) return {};
@@ -33,24 +33,25 @@ struct Piece {
 
   template <class Op>
   DEVICE void store(typename Op::Index row, u32 column, const typename Op::Vec& values) const {
-    if (has_column<Op>(column)) values.store(data + row * pitch, column - first_channel / Op::kLanes);
+    if (has_column<Op>(column))
+      values.store(data + row * pitch, column - first_channel / Op::kLanes);
   }
 };
 
 struct Extras {
   const float* sample_scale;
   const float* slopes;
-  void* total;      // forward: the sum that is normalised; backward: its other readers' gradient
-  // Forward: a second place for the output; backward: more gradients. Or the parts of either.
-  Piece pieces[4];
+  void* sum;  // forward: the result of the add before the norm; backward: its other gradient
+  // The extra outputs or the split outputs. In backward, their gradients.
+  ChannelRange ranges[4];
   Divisor sample_rows, line_rows;
 
   template <class Op>
-  DEVICE const Piece& part_with(u32 column) const {
-    int part = 0;
-    UNROLL for (int i = 1; i < Op::kParts; ++i)
-      part += column * Op::kLanes >= pieces[i].first_channel;
-    return pieces[part];
+  DEVICE const ChannelRange& split_with(u32 column) const {
+    int split = 0;
+    UNROLL for (int i = 1; i < Op::kSplits; ++i)
+      split += column * Op::kLanes >= ranges[i].first_channel;
+    return ranges[split];
   }
 
   template <class Op>

@@ -6,10 +6,11 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from .._kernels.layout import P, as_dense
-from .._planning.problem import VECTOR_BYTES
-from .._runtime.plan import BuildOptions, Plan, Run
-from .._runtime.store import CacheMiss
+from ..._kernels.layout import P, as_dense
+from ..._planning.problem import VECTOR_BYTES
+from ..._runtime.plan import BuildOptions, Plan, Run
+from ..._runtime.store import CacheMiss
+from .problem import NormProblem, Saved
 
 Build = Callable[[P, BuildOptions], Plan[Run]]
 
@@ -19,6 +20,8 @@ def unpitched(problem: P) -> P:
 
 
 def _packed(operand: Any) -> Any:
+    if isinstance(operand, Saved):
+        return Saved._make(map(_packed, operand))
     if type(operand) is tuple:
         return tuple(map(_packed, operand))
     if not isinstance(operand, Tensor) or operand.dim() < 2:
@@ -44,13 +47,15 @@ def copying_slices(build: Build[P, Run]) -> Build[P, Run]:
 
 
 def copying_slices_on_a_miss(build: Build[P, Run]) -> Build[P, Run]:
-    """A manifest that lists only the dense problem still warms up a job that may build nothing."""
+    """A job that may build nothing can then run on a manifest that lists only the dense problem."""
 
     @wraps(build)
     def build_either(problem: P, options: BuildOptions) -> Plan[Run]:
         try:
             return build(problem, options)
         except CacheMiss:
+            if isinstance(problem, NormProblem) and problem.has_extras:  # those are never copied
+                raise
             return copying_slices(build)(problem, options)
 
     return build_either

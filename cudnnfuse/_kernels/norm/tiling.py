@@ -1,9 +1,9 @@
-"""Cuts a tensor into tiles, with the widest vectors that it allows. See kernels/tile.cuh."""
+"""Cuts a tensor into tiles, with the widest vectors that it allows. See tile.cuh."""
 
 import math
 from typing import Any, Literal, NamedTuple
 
-from .problem import NormProblem
+from ..._planning import Problem
 
 MOST_THREADS = 512
 WARP = 32
@@ -33,33 +33,44 @@ class Tiling(NamedTuple):
         return slice_channels * self.plane * self.fold // self.lanes
 
 
-def tiling_for(problem: NormProblem[Any]) -> Tiling:
+def tiling_for(
+    problem: Problem[Any], *, has_mask: bool, indexes_pixels: bool, indexes_samples: bool
+) -> Tiling:
+    """If the kernel needs a vector's pixel or its sample, no vector may span two of those."""
     plane = math.prod(problem.shape[2:])
-    tiling_with = _channels_last if problem.channels_last or plane == 1 else _channels_first
+    may_fold = not (problem.pitched or indexes_pixels or indexes_samples)
     lanes = max(problem.alignment // problem.dtype.itemsize, 1)
-    while (tiling := tiling_with(problem, lanes, plane)) is None:
+    while True:
+        if problem.channels_last or plane == 1:
+            tiling = _channels_last(problem, lanes, has_mask, may_fold)
+        else:
+            tiling = _channels_first(problem, lanes, plane, may_gather=not indexes_samples)
+        if tiling:
+            return tiling
         lanes //= 2
-    return tiling
 
 
-def _channels_last(problem: NormProblem[Any], lanes: int, plane: int) -> Tiling | None:
+def _channels_last(
+    problem: Problem[Any], lanes: int, has_mask: bool, may_fold: bool
+) -> Tiling | None:
     channels, rows = problem.channels, problem.per_channel
     if channels % lanes == 0:
-        unit = 8 if problem.gate == "mask" else lanes
-        return Tiling("Columns", lanes, channels // lanes, rows, slice_unit=unit)
+        return Tiling(
+            "Columns", lanes, channels // lanes, rows, slice_unit=8 if has_mask else lanes
+        )
     fold = lanes // math.gcd(channels, lanes)
-    needs_own_rows = problem.epilogue.pool or problem.pitched or problem.epilogue.sample_scale
-    has_pieces = problem.pieces or problem.parts
-    if needs_own_rows or has_pieces or rows % fold or channels > _MOST_FOLDED_CHANNELS:
+    if not may_fold or rows % fold or channels > _MOST_FOLDED_CHANNELS:
         return None
     return Tiling("Interleaved", lanes, fold * channels // lanes, rows // fold, 1, fold, channels)
 
 
-def _channels_first(problem: NormProblem[Any], lanes: int, plane: int) -> Tiling | None:
+def _channels_first(
+    problem: Problem[Any], lanes: int, plane: int, may_gather: bool
+) -> Tiling | None:
     batch, channels = problem.shape[:2]
     if plane % lanes == 0 and plane // lanes >= _FEWEST_PLANE_VECTORS:
         images = math.gcd(batch, _MOST_GATHERED_LANES)
-        if lanes == 1 and images > 1 and not problem.epilogue.sample_scale:
+        if lanes == 1 and images > 1 and may_gather:
             return Tiling("OddPlanes", images, plane, batch // images * plane)
         return Tiling("Planes", lanes, plane // lanes, batch * plane // lanes)
     unit = lanes // math.gcd(plane, lanes)

@@ -1,9 +1,9 @@
 // The apply phases of a batch norm and activation that feed a max-pool, on channels-last images.
 // The full-size activation and its gradient never exist: forward saves, for each window, the input
-// value that won and its place in the window.
+// value that gave the maximum, and its position in the window.
 //
 // Where a skip connection reads the pool's input too, the windows tile the image. Forward then
-// writes each value as it passes, and backward reads the pooled gradient as one more of full size.
+// also writes each full-size value, and backward adds the pooled gradient to the full-size ones.
 #pragma once
 #include "coefficients.cuh"
 #include "extras.cuh"
@@ -68,7 +68,7 @@ class Pooling {
                                          size.places_offset)) {}
 
   DEVICE void forward(const void* input, u32 input_gap, void* output, u32 output_gap,
-                      const Piece& skip, const Coefficients<Op>& coefficients) const {
+                      const ChannelRange& skip, const Coefficients<Op>& coefficients) const {
     ROLLED for (int step = tile.own_steps - 1; step >= 0; --step) {
       const Pixel pooled = pixel_at(step, size.pooled_height, size.pooled_width);
       const int top = pooled.y * Pool::kStrideY - Pool::kPadY;
@@ -95,28 +95,29 @@ class Pooling {
           },
           [&](int place, Vec values, bool) {
             if (!is_inside(place)) return;
+            const Vec input = Op::activated(values);
             float activated[kLanes];
             UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-              float value = coefficients.preactivation(values[lane], 0.f, lane);
-              activated[lane] = Op::Activation::apply(value, g.slope);
-              if (!kRises) value = activated[lane];
+              const EpilogueInputs in = coefficients.inputs(g, lane, input[lane], 0.f, 1.f);
+              activated[lane] = Op::output(in);
+              const float value = kMonotonic ? in.preactivation : activated[lane];
               if (place == first_place || value > best[lane] || value != value) {
                 best[lane] = value;
                 winner[lane] = values[lane];
                 best_place[lane] = place;
               }
             }
-            if constexpr (Op::kSkipsPool)
+            if constexpr (Op::kKeepsPoolInput)
               skip.store<Op>(row_of_place(place), tile.first_column, Vec::rounded(activated));
           });
       Places chosen;
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-        if (kRises) best[lane] = Op::Activation::apply(best[lane], g.slope);
+        if (kMonotonic) best[lane] = Op::output({.preactivation = best[lane]});
         chosen.of_lane[lane] = u8(best_place[lane]);
       }
       const Index at = tile.at(g, step);
       Vec::rounded(best).store(Op::past_gaps(output, output_gap, row_at(step)), at);
-      if constexpr (!Op::kSkipsPool) Vec::rounded(winner).store(winners, at);
+      if constexpr (!Op::kKeepsPoolInput) Vec::rounded(winner).store(winners, at);
       places[at] = chosen;
     }
   }
@@ -174,8 +175,8 @@ class Pooling {
   }
 
  private:
-  // An activation that only selects never falls, so it can wait until the maximum is known.
-  static constexpr bool kRises = Op::Activation::kSelects;
+  // An activation such as ReLU is monotonic, so it can be applied after the maximum is known.
+  static constexpr bool kMonotonic = Op::kSelects;
 
   DEVICE Index row_at(int step) const { return tile.template row_at<Index>(g, step); }
 

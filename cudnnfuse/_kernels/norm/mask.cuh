@@ -1,4 +1,5 @@
-// The activation's gate as one bit per element, in memory order, least significant bit first.
+// One bit per element that says whether the activation passes its gradient unchanged. The bits are
+// in memory order, least significant first.
 #pragma once
 #include "vector.cuh"
 

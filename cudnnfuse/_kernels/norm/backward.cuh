@@ -1,6 +1,6 @@
-// The gradients of activation(norm(input) + norm(residual)).
+// The gradients of the norm and its epilogue.
 //
-// With g the gradient behind the activation, a batch norm's input gets
+// With g the preactivation's gradient, a batch norm's input gets
 //   scale * (g - mean(g) - (x - mean) * invstd^2 * mean(g * (x - mean))),
 // which takes the same two phases as forward. A frozen norm's gets scale * g, in one.
 // A scale for each sample multiplies the first norm's g, and not the residual's.
@@ -33,30 +33,31 @@ class Backward {
   using Index = typename Op::Index;
   using Position = typename Op::Tile::Position;
   using Tile = typename Op::Tile;
-  using Activation = typename Op::Activation;
   static constexpr int kLanes = Op::kLanes, kOwn = Tile::kChannels, kNorms = Op::kNorms;
-  static constexpr Gate kGate = Op::kGate;
+  static constexpr GradientFrom kGradientFrom = Op::kGradientFrom;
 
   static constexpr bool kWhole = Op::kStage == Stage::kWhole;
-  static constexpr bool kOnlyPools = Op::kPools && !Op::kSkipsPool;
+  static constexpr bool kOnlyPools = Op::kPools && !Op::kKeepsPoolInput;
   static constexpr bool kOnePass = kWhole && Op::kBatchNorms == 0 && !kOnlyPools;
   static constexpr bool kTwoPasses = kWhole && !kOnePass;
   static constexpr int kTensors =
-      kNorms == 2 || (Op::kHasResidual && kGate == Gate::kInput) ? 2 : 1;
-  static constexpr int kGradients = 1 + Op::kTwoGradients + Op::kPieces;
-  static constexpr int kReads = kTensors + kGradients + (kGate == Gate::kOutput);
-  static constexpr bool kPassesGradOn =
-      Op::kPlainResidual && (kGate != Gate::kOpen || kGradients > 1);
-  // Where gating only selects, the first pass's g is exact in the element type. It is then kept in
-  // place of what it came from: in the stash, and in the residual's gradient, which is g itself.
-  static constexpr bool kKeepsGated = kTwoPasses && Activation::kSelects;
-  static constexpr bool kRereadsGated = kKeepsGated && kPassesGradOn;
-  // What was added after the activation gets the gradients' sum, which is then one read, not many.
-  static constexpr bool kPassesSumOn = Op::kAddsAfter && kGradients > 1;
-  static constexpr bool kRereadsOwn = kRereadsGated || kPassesSumOn;
+      kNorms == 2 || (Op::kHasResidual && kGradientFrom == GradientFrom::kInput) ? 2 : 1;
+  static constexpr int kGradients = 1 + Op::kTwoGradients + Op::kExtraOutputs;
+  static constexpr int kReads = kTensors + kGradients + (kGradientFrom == GradientFrom::kOutput);
+  // A plain residual's gradient is g. It is written unless it equals the one incoming gradient.
+  static constexpr bool kWritesResidualGrad =
+      Op::kPlainResidual && (kGradientFrom != GradientFrom::kNothing || kGradients > 1);
+  // Where the activation's gradient is the incoming one or 0, g is exact in the element type. The
+  // first pass then keeps g in the stash, and the second can read it from the residual's gradient.
+  static constexpr bool kKeepsPreactivationGrad = kTwoPasses && Op::kSelects;
+  static constexpr bool kRereadsResidualGrad = kKeepsPreactivationGrad && kWritesResidualGrad;
+  // An addend after the activation gets the sum of the incoming gradients. The second pass reads
+  // that sum, which is one tensor and not several.
+  static constexpr bool kWritesGradSum = Op::kPostAdd && kGradients > 1;
+  static constexpr bool kRereadsOwn = kRereadsResidualGrad || kWritesGradSum;
 
   struct Item {
-    Vec tensors[2], grads[kGradients], output, carried;
+    Vec tensors[2], raw_input, grads[kGradients], output, sum_grad;
     u32 mask_byte;
     float sample_scale;
     WindowShare<Op> window;
@@ -104,8 +105,9 @@ class Backward {
       Pooling<Op>(g, io.image, slice, reserve)
           .backward(io.tensors[0], io.tensor_gaps[0], io.grads[0], io.grad_gaps[0],
                     [&](Position at, Index row, Vec input, float (&grad)[kLanes]) {
-                      const Item item{{input, input}};
-                      apply_gate(item, coefficients, grad);
+                      const Item loaded{{input, input}};
+                      const Item& item = with_activated_input(loaded);
+                      activation_backward(item, coefficients, grad);
                       write_gradients(at, row, item, grad, coefficients);
                     });
     } else if constexpr (kTwoPasses || Op::kStage == Stage::kApply) {
@@ -131,14 +133,14 @@ class Backward {
     return kOnlyPools ? reserve.after_vectors() : tensor_at(i, row);
   }
 
-  // Memory would idle at the barrier.
+  // This keeps memory busy while the block waits at the barrier.
   DEVICE void prefetch_next_slice() const {
-    if (!asks_ahead(g)) return;
+    if (!prefetches(g)) return;
     const Tile next(g, slice + g.groups, g.summed);
     ROLLED for (int step = 0; step < lesser(g.prefetch_steps, next.own_steps); ++step) {
       const Index row = next.template row_at<Index>(g, step);
       prefetch_to_l2(Vec::address(summed_tensor(0, row), next.at(g, step)));
-      if (!Op::kSkipsPool && !Op::kParts)
+      if (!Op::kKeepsPoolInput && !Op::kSplits)
         prefetch_to_l2(Vec::address(grad_at(0, row), next.at(g, step)));
     }
   }
@@ -172,85 +174,100 @@ class Backward {
   // The terms that come from the statistics depending on the input.
   DEVICE void set_correction(int norm, int channel, float weight_grad_mean, float grad_mean) const {
     const float scale = table(g, norm, kScale, channel);
-    table(g, norm, kSlope, channel) =
+    table(g, norm, kGradSlope, channel) =
         -scale * (weight_grad_mean * table(g, norm, kInvstd, channel));
-    table(g, norm, kLevel, channel) = -scale * grad_mean;
+    table(g, norm, kGradOffset, channel) = -scale * grad_mean;
   }
 
-  DEVICE void load_gate(Item& item, Position at, Index row, CachePolicy policy) const {
-    if constexpr (kGate == Gate::kMask) item.mask_byte = *mask.address(at);
-    if constexpr (kGate == Gate::kOutput) {
+  DEVICE void load_mask_or_output(Item& item, Position at, Index row, CachePolicy policy) const {
+    if constexpr (kGradientFrom == GradientFrom::kMask) item.mask_byte = *mask.address(at);
+    if constexpr (kGradientFrom == GradientFrom::kOutput) {
       item.output = Vec::load(Op::past_gaps(io.output, io.output_gap, row), at, policy);
     }
   }
 
   DEVICE void load_grads(Item& item, Position at, Index row, CachePolicy policy) const {
-    if constexpr (Op::kSkipsPool) {
+    if constexpr (Op::kKeepsPoolInput) {
       const Index pooled = item.window.find(row, io.extras.line_rows, io.image.pooled_width);
       const Index window = pooled * Index(g.row_vectors) + tile.first_column;
       item.grads[0] = Vec::load_shared_by_neighbours(grad_at(0, pooled), window);
-      item.window.winners = reinterpret_cast<WindowPlaces<kLanes>*>(reserve.after_vectors())[window];
-    } else if constexpr (Op::kParts) {
-      const Piece& part = io.extras.part_with<Op>(tile.first_column);
-      item.grads[0] = part.load<Op>(row, tile.first_column, policy);
+      item.window.winners =
+          reinterpret_cast<WindowPlaces<kLanes>*>(reserve.after_vectors())[window];
+    } else if constexpr (Op::kSplits) {
+      const ChannelRange& split = io.extras.split_with<Op>(tile.first_column);
+      item.grads[0] = split.load<Op>(row, tile.first_column, policy);
     } else {
       item.grads[0] = Vec::load(grad_at(0, row), at, policy);
     }
     if constexpr (Op::kTwoGradients) item.grads[1] = Vec::load(grad_at(1, row), at, policy);
-    if constexpr (Op::kPieces) {
-      UNROLL for (int i = 0; i < Op::kPieces; ++i) {
-        item.grads[kGradients - 1 - i] = io.extras.pieces[i].load<Op>(row, tile.first_column, policy);
+    if constexpr (Op::kExtraOutputs) {
+      UNROLL for (int i = 0; i < Op::kExtraOutputs; ++i) {
+        item.grads[kGradients - 1 - i] =
+            io.extras.ranges[i].load<Op>(row, tile.first_column, policy);
       }
     }
-    load_gate(item, at, row, policy);
+    load_mask_or_output(item, at, row, policy);
   }
 
-  // What the input's other readers sent, which joins the gradient that the norm gives it.
-  DEVICE void load_carried(Item& item, Position at) const {
-    if constexpr (Op::kAddsFirst)
-      item.carried = Vec::load(io.extras.total, at, CachePolicy::keep_if(false));
+  // With an add before the norm, the sum's other consumers send a gradient too.
+  DEVICE void load_sum_grad(Item& item, Position at) const {
+    if constexpr (Op::kPreAdd)
+      item.sum_grad = Vec::load(io.extras.sum, at, CachePolicy::keep_if(false));
   }
 
   // Several gradients are rounded after adding, as autograd's own add would round them.
   static DEVICE Vec incoming(const Item& item) {
     float sums[kLanes];
     UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-      sums[lane] = Op::kSkipsPool ? item.window.of(item.grads[0][lane], lane) : item.grads[0][lane];
+      sums[lane] =
+          Op::kKeepsPoolInput ? item.window.of(item.grads[0][lane], lane) : item.grads[0][lane];
       UNROLL for (int i = 1; i < kGradients; ++i)
         sums[lane] += item.grads[i][lane];
     }
     return kGradients > 1 ? Vec::rounded(sums) : item.grads[0];
   }
 
-  static DEVICE float preactivation(const Item& item, const Coefficients<Op>& c, int lane) {
-    return c.preactivation(item.tensors[0][lane], item.tensors[kTensors - 1][lane], lane,
-                           item.sample_scale);
-  }
-
-  static DEVICE float behind_scale(int norm, const Item& item, float grad) {
-    return Op::kScalesSamples && norm == 0 ? grad * item.sample_scale : grad;
-  }
-
-  DEVICE void apply_gate(const Item& item, const Coefficients<Op>& coefficients,
-                         float (&grad)[kLanes]) const {
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-      if constexpr (kGate == Gate::kMask) {
-        grad[lane] = Activation::gate(grad[lane], mask.passes(item.mask_byte, lane), g.slope);
-      } else if constexpr (kGate == Gate::kOutput) {
-        grad[lane] = Activation::gradient(grad[lane], item.output[lane], g.slope);
-      } else if constexpr (kGate == Gate::kInput) {
-        grad[lane] = Activation::gradient(grad[lane], preactivation(item, coefficients, lane),
-                                          coefficients.activation_slope(g, lane));
-      }
+  // The activation before the norm is recomputed from the raw input wherever that has been read.
+  // Other variants use the item in place, because a copy costs them registers.
+  static DEVICE decltype(auto) with_activated_input(const Item& loaded) {
+    if constexpr (Op::kActivatesInput) {
+      Item item = loaded;
+      item.raw_input = loaded.tensors[0];
+      item.tensors[0] = Op::activated(item.raw_input);
+      return item;
+    } else {
+      return loaded;
     }
+  }
+
+  DEVICE EpilogueInputs inputs(const Item& item, const Coefficients<Op>& coefficients, int lane,
+                               float grad) const {
+    EpilogueInputs in = coefficients.inputs(g, lane, item.tensors[0][lane],
+                                            item.tensors[kTensors - 1][lane], item.sample_scale);
+    in.grad = grad;
+    in.output = item.output[lane];
+    in.mask = mask.passes(item.mask_byte, lane);
+    return in;
+  }
+
+  // The gradient of a norm's result, from the preactivation's.
+  static DEVICE float normalized_grad(int norm, const Item& item, float grad) {
+    return norm ? grad : Op::normalized_grad({.sample_scale = item.sample_scale, .grad = grad});
+  }
+
+  // Turns the output's gradient into the preactivation's.
+  DEVICE void activation_backward(const Item& item, const Coefficients<Op>& coefficients,
+                         float (&grad)[kLanes]) const {
+    UNROLL for (int lane = 0; lane < kLanes; ++lane)
+      grad[lane] = Op::preactivation_grad(inputs(item, coefficients, lane, grad[lane]));
   }
 
   DEVICE void sum(const Saved& saved) const {
     Coefficients<Op> coefficients;
     Pair sums[kNorms][kOwn] = {}, slope_sums[kOwn] = {};
-    constexpr int kPlainSums = Op::kScalesSamples ? kNorms : 1;  // else the norms share one
+    constexpr int kPlainSums = Op::kScalesSamples ? kNorms : 1;  // norms with equal g share it
     auto is_reread = [&](int step) { return kTwoPasses && !kOnlyPools && step >= g.held_steps; };
-    sweep<batch_for<Vec>(kReads + (kOnePass && Op::kAddsFirst) + Op::kLearnsSlope)>(
+    sweep<batch_for<Vec>(kReads + (kOnePass && Op::kPreAdd) + Op::kLearnsSlope)>(
         tile.steps, tile.own_steps,
         [&](int step) {
           const Position at = tile.at(g, step);
@@ -261,42 +278,44 @@ class Backward {
                 Vec::load(summed_tensor(i, row), at, CachePolicy::keep_if(is_reread(step)));
           }
           load_grads(item, at, row, CachePolicy::keep_if(is_reread(step) && !kRereadsOwn));
-          if constexpr (kOnePass) load_carried(item, at);
+          if constexpr (kOnePass) load_sum_grad(item, at);
           item.sample_scale = io.extras.scale_at<Op>(row);
           return item;
         },
-        [&](int step, const Item& item, bool owned) {
+        [&](int step, const Item& loaded, bool owned) {
           if (!owned) return;
+          const Item& item = with_activated_input(loaded);
           const Vec arrived = incoming(item);
           float grad[kLanes];
           unpack(arrived, grad);
-          apply_gate(item, coefficients, grad);
+          activation_backward(item, coefficients, grad);
           UNROLL for (int lane = 0; lane < kLanes; ++lane) {
             UNROLL for (int norm = 0; norm < kNorms; ++norm) {
               auto& [total, dot] = sums[norm][lane % kOwn];
-              const float own = behind_scale(norm, item, grad[lane]);
+              const float own = normalized_grad(norm, item, grad[lane]);
               if (norm < kPlainSums) total += own;
               dot = fmaf(own, coefficients.centred(norm, item.tensors[norm][lane], lane), dot);
             }
             if constexpr (Op::kLearnsSlope) {
-              const float value = preactivation(item, coefficients, lane);
-              if (!Activation::passes(value)) slope_sums[lane % kOwn].first += arrived[lane] * value;
+              slope_sums[lane % kOwn].first +=
+                  Op::slope_grad(inputs(item, coefficients, lane, arrived[lane]));
             }
           }
           const Position at = tile.at(g, step);
           if constexpr (kOnePass) write_gradients(at, row_at(step), item, grad, coefficients);
-          const Vec kept = kKeepsGated ? Vec::rounded(grad) : arrived;
+          const Vec kept = kKeepsPreactivationGrad ? Vec::rounded(grad) : arrived;
           if constexpr (kRereadsOwn) {
-            (kPassesSumOn ? arrived : kept)
+            (kWritesGradSum ? arrived : kept)
                 .store(io.tensor_grads[1], at, CachePolicy::keep_if(is_reread(step)));
           }
           if (kTwoPasses && step < g.held_steps) {
             UNROLL for (int i = 0; i < kTensors; ++i)
-              stash(step, i) = item.tensors[i];
+              stash(step, i) = loaded.tensors[i];
             stash(step, kTensors) = kept;
           }
         },
-        [&](int steps_done) {  // only now, so that the first rows load along with the statistics
+        [&](int steps_done) {
+          // The table is filled only now, so that the first rows load along with the statistics.
           if (steps_done > 0) return;
           fill_table(saved);
           coefficients = Coefficients<Op>(g, tile, io.extras.slopes);
@@ -328,21 +347,21 @@ class Backward {
   }
 
   DEVICE void apply(const Coefficients<Op>& coefficients) const {
-    const CachePolicy last_use = CachePolicy::keep_if(!g.guards_l2);
+    const CachePolicy last_use = CachePolicy::keep_if(!g.evict_first);
     auto is_held = [&](int step) { return kTwoPasses && step < g.held_steps; };
-    sweep<batch_for<Vec>(kRereadsOwn ? kTensors + 1 : kReads + Op::kAddsFirst), true>(
+    sweep<batch_for<Vec>(kRereadsOwn ? kTensors + 1 : kReads + Op::kPreAdd), true>(
         tile.steps, tile.own_steps,
         [&](int step) {
           const Position at = tile.at(g, step);
           const Index row = row_at(step);
           Item item{};
-          load_carried(item, at);
+          load_sum_grad(item, at);
           item.sample_scale = io.extras.scale_at<Op>(row);
           if (is_held(step)) {
             UNROLL for (int i = 0; i < kTensors; ++i)
               item.tensors[i] = stash(step, i);
             item.grads[0] = stash(step, kTensors);
-            if constexpr (!kKeepsGated) load_gate(item, at, row, last_use);
+            if constexpr (!kKeepsPreactivationGrad) load_mask_or_output(item, at, row, last_use);
             return item;
           }
           UNROLL for (int i = 0; i < kTensors; ++i) {
@@ -355,13 +374,15 @@ class Backward {
           }
           return item;
         },
-        [&](int step, const Item& item, bool owned) {
+        [&](int step, const Item& loaded, bool owned) {
           if (!owned) return;
+          const Item& item = with_activated_input(loaded);
           const bool is_fresh = !kRereadsOwn && !is_held(step);
-          const bool is_gated = kRereadsGated || (kKeepsGated && is_held(step));
+          const bool is_preactivation_grad =
+              kRereadsResidualGrad || (kKeepsPreactivationGrad && is_held(step));
           float grad[kLanes];
           unpack(is_fresh ? incoming(item) : item.grads[0], grad);
-          if (!is_gated) apply_gate(item, coefficients, grad);
+          if (!is_preactivation_grad) activation_backward(item, coefficients, grad);
           write_gradients(tile.at(g, step), row_at(step), item, grad, coefficients);
         });
   }
@@ -372,15 +393,18 @@ class Backward {
       float results[kLanes];
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {
         const float centred = c.centred(norm, item.tensors[norm][lane], lane);
-        const float correction =
-            Op::is_batch(norm) ? fmaf(centred, c(norm, kSlope, lane), c(norm, kLevel, lane)) : 0.f;
-        results[lane] = fmaf(behind_scale(norm, item, grad[lane]), c(norm, kScale, lane), correction);
-        if constexpr (Op::kAddsFirst) results[lane] += item.carried[lane];
+        const float slope = c(norm, kGradSlope, lane), offset = c(norm, kGradOffset, lane);
+        const float correction = Op::is_batch(norm) ? fmaf(centred, slope, offset) : 0.f;
+        const float own = normalized_grad(norm, item, grad[lane]);
+        results[lane] = fmaf(own, c(norm, kScale, lane), correction);
+        if constexpr (Op::kPreAdd) results[lane] += item.sum_grad[lane];
+        if (norm == 0) results[lane] = Op::input_grad(results[lane], item.raw_input[lane]);
       }
       const u32 gap = norm == 0 ? io.input_grad_gap : 0;
       Vec::rounded(results).store(Op::past_gaps(io.tensor_grads[norm], gap, row), at);
     }
-    if (kPassesGradOn && !kRereadsGated) Vec::rounded(grad).store(io.tensor_grads[1], at);
+    if (kWritesResidualGrad && !kRereadsResidualGrad)
+      Vec::rounded(grad).store(io.tensor_grads[1], at);
   }
 };
 

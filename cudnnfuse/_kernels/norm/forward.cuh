@@ -1,4 +1,4 @@
-// output = activation(norm(input) + norm(residual)), or the input's moments alone.
+// The norm and its epilogue, or the input's moments alone.
 //
 // For each slice: sum, keeping what fits in shared memory; wait at the barrier; finalize; then
 // apply, going backwards so that the rows that L2 still holds come first.
@@ -25,18 +25,18 @@ class Forward {
   using Tile = typename Op::Tile;
   using Index = typename Op::Index;
   static constexpr int kLanes = Op::kLanes, kOwn = Tile::kChannels;
-  static constexpr int kMeasured = Op::kStage == Stage::kApply ? 0 : Op::kBatchNorms;
-  // The apply phase finds the sum in memory if it has been measured, and else makes it.
-  static constexpr bool kReadsTotal = Op::kAddsFirst && kMeasured;
-  static constexpr bool kWritesTotal = Op::kAddsFirst && !kMeasured;
-  static constexpr int kTensors = 1 + (Op::kHasResidual || Op::kAddsAfter || kWritesTotal);
+  static constexpr int kSummedNorms = Op::kStage == Stage::kApply ? 0 : Op::kBatchNorms;
+  // With an add before the norm, the first phase that runs writes the sum, and any second reads it.
+  static constexpr bool kReadsSum = Op::kPreAdd && kSummedNorms;
+  static constexpr bool kWritesSum = Op::kPreAdd && !kSummedNorms;
+  static constexpr int kTensors = 1 + (Op::kHasResidual || Op::kPostAdd || kWritesSum);
 
   const Geometry& g;
   const ForwardOperands& io;
   const int slice;
   const Tile tile;
   const BlockGroup<Tile, kLanes, Op::kNorms> group;
-  const Stash<Vec, kMeasured> stash;
+  const Stash<Vec, kSummedNorms> stash;
   const Reserve<Op> reserve;
 
  public:
@@ -50,7 +50,7 @@ class Forward {
         reserve(g, io.reserve) {}
 
   DEVICE void run() const {
-    // Asked for now and used after the sums, so that nothing waits for them.
+    // These loads are issued now and used after the sums, so that nothing waits for them.
     Parameters parameters[Op::kNorms] = {};
     if (Op::kStage != Stage::kSums && threadIdx.x < tile.channels) {
       UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
@@ -58,9 +58,9 @@ class Forward {
         parameters[norm] = io.norms[norm].load(tile.first_channel + threadIdx.x, reads_buffers);
       }
     }
-    if (kMeasured && g.sums) {
+    if (kSummedNorms && g.sums) {
       UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
-        if (is_measured(norm)) measure(norm);
+        if (is_summed(norm)) sum_moments(norm);
       }
       group.barrier([&] { prefetch(); });
     }
@@ -73,7 +73,7 @@ class Forward {
       const Coefficients<Op> coefficients(g, tile, io.extras.slopes);
       if constexpr (Op::kPools) {
         Pooling<Op>(g, io.image, slice, reserve)
-            .forward(io.tensors[0], io.gaps[0], io.output, io.gaps[2], io.extras.pieces[0],
+            .forward(io.tensors[0], io.gaps[0], io.output, io.gaps[2], io.extras.ranges[0],
                      coefficients);
       } else {
         apply(coefficients);
@@ -82,8 +82,8 @@ class Forward {
   }
 
  private:
-  static DEVICE constexpr bool is_measured(int norm) { return kMeasured && Op::is_batch(norm); }
-  static DEVICE constexpr int stash_slot(int norm) { return kMeasured == 2 ? norm : 0; }
+  static DEVICE constexpr bool is_summed(int norm) { return kSummedNorms && Op::is_batch(norm); }
+  static DEVICE constexpr int stash_slot(int norm) { return kSummedNorms == 2 ? norm : 0; }
 
   DEVICE Index row_at(int step) const { return tile.template row_at<Index>(g, step); }
 
@@ -91,18 +91,18 @@ class Forward {
     return Op::past_gaps(io.tensors[i], io.gaps[i], of.template row_at<Index>(g, step));
   }
 
-  // Rounded, as the sum's other readers see it.
-  DEVICE Vec store_total(const Vec& left, const Vec& right, int step, bool is_reread) const {
+  // The norm sees the rounded sum, as the sum's other consumers do.
+  DEVICE Vec store_sum(const Vec& left, const Vec& right, int step, bool is_reread) const {
     float sums[kLanes];
     UNROLL for (int lane = 0; lane < kLanes; ++lane)
       sums[lane] = left[lane] + right[lane];
     const Vec total = Vec::rounded(sums);
-    total.store(io.extras.total, tile.at(g, step), CachePolicy::keep_if(is_reread));
+    total.store(io.extras.sum, tile.at(g, step), CachePolicy::keep_if(is_reread));
     return total;
   }
 
-  DEVICE void measure(int norm) const {
-    constexpr int kAddends = 1 + Op::kAddsFirst;
+  DEVICE void sum_moments(int norm) const {
+    constexpr int kAddends = 1 + Op::kPreAdd;
     struct Addends {
       Vec of[kAddends];
     };
@@ -111,7 +111,7 @@ class Forward {
     sweep<batch_for<Vec>(kAddends)>(
         tile.steps, tile.own_steps,
         [&](int step) {
-          const CachePolicy policy = CachePolicy::keep_if(is_reread(step) && !Op::kAddsFirst);
+          const CachePolicy policy = CachePolicy::keep_if(is_reread(step) && !Op::kPreAdd);
           Addends addends;
           UNROLL for (int i = 0; i < kAddends; ++i)
             addends.of[i] = Vec::load(tensor_at(norm + i, tile, step), tile.at(g, step), policy);
@@ -120,13 +120,15 @@ class Forward {
         [&](int step, const Addends& addends, bool owned) {
           if (!owned) return;
           Vec values = addends.of[0];
-          if constexpr (Op::kAddsFirst)
-            values = store_total(values, addends.of[1], step, is_reread(step));
+          if constexpr (Op::kPreAdd)
+            values = store_sum(values, addends.of[1], step, is_reread(step));
           if (step < g.held_steps) stash(step, stash_slot(norm)) = values;
+          if (norm == 0) values = Op::activated(values);
           if (step == 0) {
             UNROLL for (int own = 0; own < kOwn; ++own)
               moments[own].centre = values[own];
-            // With one channel to a vector, a batch is too many values to trust to any one of them.
+            // If all lanes feed one channel, many values are summed before the centre moves. A
+            // median keeps one outlier from being the centre for all of them.
             if constexpr (kLanes / kOwn > 2)
               moments[0].centre = median(values[0], values[1], values[2]);
           }
@@ -146,12 +148,12 @@ class Forward {
     group.template publish<Kind::kMoments>(norm, results);
   }
 
-  // Memory would idle at the barrier. Ask for what will be read next: a residual that has
-  // not been touched yet, or else the next slice.
+  // Memory would idle at the barrier, so this prefetches what will be read next: a residual that
+  // has not been touched yet, or else the next slice.
   DEVICE void prefetch() const {
-    if (!asks_ahead(g)) return;
-    if constexpr (kTensors == 2 && kMeasured == 1) {
-      constexpr int kUntouched = is_measured(0);
+    if (!prefetches(g)) return;
+    if constexpr (kTensors == 2 && kSummedNorms == 1) {
+      constexpr int kUntouched = is_summed(0);
       ROLLED for (int step = greater(tile.own_steps - g.prefetch_steps, 0); step < tile.own_steps;
                   ++step) {
         prefetch_to_l2(Vec::address(tensor_at(kUntouched, tile, step), tile.at(g, step)));
@@ -174,7 +176,7 @@ class Forward {
   }
 
   DEVICE void finalize(int index, Parameters own) const {
-    if (is_measured(index)) {  // hand each total to the thread that holds its parameters
+    if (is_summed(index)) {  // hand each total to the thread that holds its parameters
       group.template collect<Kind::kMoments>(index, [&](int channel, Pair total) {
         table(g, index, kMean, channel) = total.first;
         table(g, index, kInvstd, channel) = total.second;
@@ -186,7 +188,7 @@ class Forward {
     const Norm& norm = io.norms[index];
     float mean = own.mean, invstd = norm.var ? rsqrtf(own.var + norm.eps) : 1.f;
     if (Op::is_batch(index)) {
-      const Moments batch = is_measured(index) ? Moments{table(g, index, kMean, channel),
+      const Moments batch = is_summed(index) ? Moments{table(g, index, kMean, channel),
                                                          table(g, index, kInvstd, channel), g.count}
                                                : norm.merged_parts(at, g.channels);
       mean = batch.mean;
@@ -206,7 +208,7 @@ class Forward {
       Vec tensors[2];
       float sample_scale;
     };
-    const CachePolicy last_use = CachePolicy::keep_if(!g.guards_l2);
+    const CachePolicy last_use = CachePolicy::keep_if(!g.evict_first);
     const Mask<kLanes> mask{reserve.after_vectors()};
 
     sweep<batch_for<Vec>(kTensors), true>(
@@ -214,8 +216,8 @@ class Forward {
         [&](int step) {
           Item item;
           UNROLL for (int i = 0; i < kTensors; ++i) {
-            const void* tensor = kReadsTotal ? io.extras.total : tensor_at(i, tile, step);
-            item.tensors[i] = is_measured(i) && step < g.held_steps
+            const void* tensor = kReadsSum ? io.extras.sum : tensor_at(i, tile, step);
+            item.tensors[i] = is_summed(i) && step < g.held_steps
                                   ? stash(step, stash_slot(i))
                                   : Vec::load(tensor, tile.at(g, step), last_use);
           }
@@ -224,33 +226,34 @@ class Forward {
         },
         [&](int step, const Item& item, bool owned) {
           Vec input = item.tensors[0];
-          if (kWritesTotal && owned) input = store_total(input, item.tensors[1], step, false);
-          float results[kLanes];
+          if (kWritesSum && owned) input = store_sum(input, item.tensors[1], step, false);
+          input = Op::activated(input);
+          EpilogueInputs in[kLanes];
           UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-            results[lane] = coefficients.preactivation(
-                input[lane], item.tensors[kTensors - 1][lane], lane, item.sample_scale);
+            in[lane] = coefficients.inputs(g, lane, input[lane], item.tensors[kTensors - 1][lane],
+                                           item.sample_scale);
           }
-          const u32 bits = Op::kLearnsSlope ? 0 : Op::activate(results, g.slope);
+          float results[kLanes];
+          u32 bits = 0;
           UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-            if constexpr (Op::kLearnsSlope) {
-              const float slope = coefficients.activation_slope(g, lane);
-              results[lane] = Op::Activation::apply(results[lane], slope);
-            }
-            if constexpr (Op::kAddsAfter) results[lane] += item.tensors[1][lane];
+            if constexpr (Op::kGradientFrom == GradientFrom::kMask)
+              bits |= u32(Op::passes(in[lane])) << lane;
+            results[lane] = Op::output(in[lane]);
           }
           void* output = Op::past_gaps(io.output, io.gaps[2], row_at(step));
           if (owned) {
             const Vec rounded = Vec::rounded(results);
-            if constexpr (Op::kParts) {
-              const Piece& part = io.extras.part_with<Op>(tile.first_column);
-              part.store<Op>(row_at(step), tile.first_column, rounded);
+            if constexpr (Op::kSplits) {
+              const ChannelRange& split = io.extras.split_with<Op>(tile.first_column);
+              split.store<Op>(row_at(step), tile.first_column, rounded);
             } else {
               rounded.store(output, tile.at(g, step));
             }
-            if constexpr (Op::kPieces)
-              io.extras.pieces[0].store<Op>(row_at(step), tile.first_column, rounded);
+            if constexpr (Op::kExtraOutputs)
+              io.extras.ranges[0].store<Op>(row_at(step), tile.first_column, rounded);
           }
-          if constexpr (Op::kGate == Gate::kMask) mask.store(tile.at(g, step), bits, owned);
+          if constexpr (Op::kGradientFrom == GradientFrom::kMask)
+            mask.store(tile.at(g, step), bits, owned);
         });
   }
 };

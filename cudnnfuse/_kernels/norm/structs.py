@@ -1,0 +1,68 @@
+"""The host side of the structs that the kernels take."""
+
+from struct import Struct
+
+from ..._runtime.cuda.structs import CStruct
+from ..structs import NORM
+from .geometry import COEFFICIENTS, GEOMETRY
+from .tiling import MOST_THREADS
+
+MAX_RANGES = 4
+
+_IMAGE = CStruct(
+    "Image", places_offset="Q", height="I", width="I", pooled_height="I", pooled_width="I"
+)
+_RANGE = CStruct("ChannelRange", data="Q", pitch="Q", first_channel="I", channels="I")
+DIVISOR = CStruct("Divisor", value="Q", of_32_bits="2I")
+_EXTRAS = CStruct(
+    "Extras",
+    **dict.fromkeys(("sample_scale", "slopes", "sum"), "Q"),
+    ranges=MAX_RANGES * _RANGE.format,
+    sample_rows=DIVISOR.format,
+    line_rows=DIVISOR.format,
+)
+_OPERANDS = {
+    "forward": CStruct(
+        "ForwardOperands",
+        workspace="Q",
+        tensors="2Q",
+        output="Q",
+        reserve="Q",
+        norms=2 * NORM.format,
+        image=_IMAGE.format,
+        gaps="3I",
+        extras=_EXTRAS.format,
+    ),
+    "backward": CStruct(
+        "BackwardOperands",
+        workspace="Q",
+        grads="2Q",
+        tensors="2Q",
+        output="Q",
+        reserve="Q",
+        tensor_grads="2Q",
+        means="Q",
+        weights="2Q",
+        norm_grads="4Q",
+        image=_IMAGE.format,
+        grad_gaps="2I",
+        tensor_gaps="2I",
+        output_gap="I",
+        input_grad_gap="I",
+        extras=_EXTRAS.format,
+    ),
+}
+
+
+def operand_packer(direction: str, has_extras: bool) -> Struct:
+    """Without extras, padding takes their place, which costs a launch no time to pack."""
+    operands = _OPERANDS[direction]
+    if has_extras:
+        return operands.packer
+    return Struct(f"{operands.format.removesuffix(_EXTRAS.format)}0Q{_EXTRAS.packer.size}x")
+
+
+def static_checks(direction: str) -> str:
+    structs = GEOMETRY, NORM, _IMAGE, _RANGE, DIVISOR, _EXTRAS, _OPERANDS[direction]
+    constants = f"kMostThreads == {MOST_THREADS} && kCoefficients == {COEFFICIENTS}"
+    return "".join(each.checks for each in structs) + f"static_assert({constants});\n"

@@ -1,0 +1,43 @@
+"""A problem as the schedules see it: its tiling, its phases, and the tensors that they move."""
+
+from typing import Any, NamedTuple
+
+from ..._planning import Problem
+from .tiling import Tiling
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+class Work(NamedTuple):
+    problem: Problem[Any]
+    tiling: Tiling
+    norms: int
+    learns_slope: bool  # that gradient's sum takes as much shared memory as one more norm's
+    slope: float
+    has_mask: bool
+    has_late_read: bool  # the apply phase reads a tensor that the sum phase does not
+    sums: bool  # whether blocks have totals to share
+    summed_rows: int
+    applied_rows: int  # differs from `summed_rows` only around a max-pool
+    tensors_read: int
+    tensors_written: int
+    held_tensors: int  # read in both phases, and so worth holding on chip
+
+    @property
+    def tensor_bytes(self) -> int:
+        return self.problem.numel * self.problem.dtype.itemsize
+
+    @property
+    def stashed_vector_bytes(self) -> int:
+        """A vector takes whole registers, and those are copied to shared memory as they are."""
+        lane_bytes = 4 if self.tiling.kind == "OddPlanes" else self.problem.dtype.itemsize
+        return max(self.tiling.lanes * lane_bytes, 4)
+
+    def slices(self, slice_channels: int) -> int:
+        return ceil_div(self.problem.channels, slice_channels)

@@ -1,1 +1,0 @@
-"""Each channel's mean and variance. Its plans are the two halves of the norm's forward."""
