@@ -1,7 +1,7 @@
 """The ops as tracers and dispatch modes see them. Eager calls avoid these, which cost more.
 
-An operator that is differentiated may not mutate, so each call is a pure one followed by a small
-one that moves the running statistics. To TorchDynamo a whole call is one composite node, where the
+An operator that is differentiated may not mutate, so each call is a pure operator followed by one
+that updates the running statistics. To TorchDynamo a whole call is one composite node, where the
 rewrite can recognise and extend it.
 """
 
@@ -77,7 +77,7 @@ def update_running(
     may_be_empty: bool,
     momentum: float | None,
 ) -> None:
-    if not is_recomputing():  # tested here, since a tracer would test only once
+    if not is_recomputing():  # tested at run time, since a tracer would test only once
         norm = Norm("batch", None, None, running_mean, running_var, counter, momentum)
         running.check_buffers(norm, len(mean), mean.device)
         running.commit(norm, mean, unbiased_var, may_be_empty)

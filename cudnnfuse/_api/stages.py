@@ -111,7 +111,7 @@ def bn_finalize(
     elif route == "torch operations":
         running.update(running.counted_once(norm), mean, var, count)
     if route == "torch operations" or torch.compiler.is_compiling():
-        scale, folded_bias, invstd = fold(mean, var, norm)  # a compiler fuses best what it can see
+        scale, folded_bias, invstd = fold(mean, var, norm)  # a compiler can fuse these operations
     else:  # a checkpoint may recompute on the other route, so both save the same tensors
         op = FinalizeOp(mean, count, norm, current_settings() if route == "plans" else None)
         scale, folded_bias, invstd = run(op, (mean, var, weight, bias))

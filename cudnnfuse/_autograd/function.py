@@ -12,7 +12,7 @@ from . import history
 
 
 class Passes(NamedTuple):
-    """Stand in for an op's own `forward` and `backward`, and take tensors of any kind."""
+    """Replacements for an op's `forward` and `backward` that also take fake or wrapped tensors."""
 
     forward: Callable[[Tensors], Sequence[Tensor]]
     backward: Callable[[Sequence[Tensor], Tensors], Tensors]

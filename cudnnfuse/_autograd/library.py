@@ -16,10 +16,10 @@ from . import function
 
 REVISION = source.digest("**/*.py", "**/*.cuh")[:8]
 """torch.compile's disk caches key on a graph's text, not on the code behind its operators, and
-would replay an earlier release's idea of them. So every graph that gets cached carries this."""
+would reuse what an earlier release compiled. So every graph that gets cached contains this hash."""
 
-# The setting that a forward saw, kept beside the graph: as a constant it would go stale, and a CPU
-# tensor among the results would keep the operator out of Inductor's CUDA graphs.
+# Backward must run under the settings that its forward saw. They are kept outside the graph, since
+# a constant would go stale and a CPU tensor would keep the operator out of Inductor's CUDA graphs.
 _settings: WeakKeyDictionary[UntypedStorage, Settings] = WeakKeyDictionary()
 
 
@@ -27,7 +27,7 @@ class Registered:
     """Defines `cudnnfuse::{name}` and `cudnnfuse::{name}_backward`."""
 
     def __init__(self, name: str, kind: Callable[..., PureOp], first_saved: int) -> None:
-        """`first_saved` is the place, among forward's results, of the first saved tensor."""
+        """`first_saved` is the index, among forward's results, of the first saved tensor."""
 
         @lru_cache(maxsize=1024)
         def parse(text: str) -> PureOp:
@@ -42,7 +42,8 @@ class Registered:
         def backward(
             grads: Sequence[Tensor], saved: Sequence[Tensor | None], op: str
         ) -> list[Tensor]:
-            assert saved[0] is not None  # if a hook has moved it, the current setting must do
+            assert saved[0] is not None
+            # If a saved-tensor hook has moved the tensor, the current settings are used.
             settings = _settings.get(saved[0].untyped_storage()) or current_settings()
             return parse(op).backward(grads, saved, settings)
 

@@ -14,7 +14,7 @@ from .output import Exit, NoGpu, Report, complain, stdout_console
 def main(argv: list[str] | None = None) -> int:
     try:
         options = arguments.parse(argv)
-        # Whatever a model prints is not data.
+        # A model's own prints go to stderr, so that stdout holds only the result.
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain("warning", message)
             report: Report = options.run(options)

@@ -12,7 +12,7 @@ from .running import writable
 
 
 def aligned(problem: Problem[Any], vector: Tensor | None, default: float = 0.0) -> Tensor:
-    """Present, and on a 16-byte boundary."""
+    """The vector on a 16-byte boundary, or one filled with the default if it is absent."""
     if vector is None:
         return new_vector(problem).fill_(default)
     return vector.clone() if vector.data_ptr() % 16 else vector

@@ -46,7 +46,7 @@ class Memo(Generic[Value]):
 
 
 def _distinct(*groups: Tensors) -> list[list[Any]]:
-    """A guard refuses to see one tensor twice, so repeats give way to aliases."""
+    """Torch's guard fails if it sees one tensor twice, so each repeat is replaced by an alias."""
     seen: set[int] = set()
 
     def once(tensor: Any) -> Any:

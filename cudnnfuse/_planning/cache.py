@@ -27,7 +27,7 @@ class LruCache(Generic[Key, Value]):
         self.hits = 0
         self._values: OrderedDict[Key, Value] = OrderedDict()
         self._lock = threading.Lock()
-        self._making = threading.RLock()  # apart, so that hits never wait for a build
+        self._making = threading.RLock()  # a second lock, so that hits never wait for a build
 
     def __len__(self) -> int:
         return len(self._values)
@@ -52,7 +52,7 @@ class LruCache(Generic[Key, Value]):
         self.discard(lambda key: True)
 
     def find(self, key: Key) -> Value | None:
-        """With no lock, because every call comes here."""
+        """It takes no lock, because every call of an op comes here."""
         try:
             self._values.move_to_end(key)
             value = self._values[key]

@@ -1,7 +1,7 @@
 """A problem as plain values: the form that keys, manifests and tuned choices share.
 
-These names outlive `Problem`'s own. A field at its default is left out, so that adding one later
-changes no stored key. The device is left out too.
+The stored names do not change when `Problem`'s attributes do. A field at its default is left out,
+so that adding one later changes no stored key. The device is left out too.
 """
 
 import json

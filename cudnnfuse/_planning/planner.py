@@ -37,7 +37,7 @@ class CachedPlan(Generic[Run]):
         self._problem, self._settings = problem, settings
         self._options = build_options(self._settings, deterministic)
         self._tuned = self._tuned_choices()
-        self._settle(self._tuned[0] if self._tuned else self._untuned_choice())
+        self._build(self._tuned[0] if self._tuned else self._untuned_choice())
         self.seconds = time.perf_counter() - started
         _misses["disk_hits" if self.from_disk else "builds"] += 1
 
@@ -47,7 +47,7 @@ class CachedPlan(Generic[Run]):
             result = plan.run(*operands, **options)
         except Refusal as refusal:
             remember(refusal, self._problem, choice.backend, self._options_for(choice))
-            self._settle(self._choice_after(choice, refusal))
+            self._build(self._choice_after(choice, refusal))
             return self._run(*operands, **options)
         if recordings.open:
             note([info])
@@ -55,13 +55,13 @@ class CachedPlan(Generic[Run]):
 
     run: Run = _run  # type: ignore[assignment]
 
-    def _settle(self, choice: Choice) -> None:
-        """Adopt the choice, or the first after it that is not refused."""
+    def _build(self, choice: Choice) -> None:
+        """Build the plan of this choice, or of the first fallback that is not refused."""
         problem = self._problem
         try:
             plan = build(problem, choice.backend, self._options_for(choice))
         except Refusal as refusal:
-            return self._settle(self._choice_after(choice, refusal))
+            return self._build(self._choice_after(choice, refusal))
         self.from_disk = plan.from_disk
         self.info = info = PlanInfo(
             problem.op,
@@ -73,7 +73,7 @@ class CachedPlan(Generic[Run]):
             problem.reserve_bytes,
             problem,
         )
-        self._current = plan, info, choice  # one assignment, for the threads that are running it
+        self._current = plan, info, choice  # at once, since other threads may be running it
 
     def _options_for(self, choice: Choice) -> BuildOptions:
         return self._options._replace(knobs=choice.knobs)
@@ -119,7 +119,7 @@ def prepare(problem: Problem[Run], settings: Settings) -> CachedPlan[Run]:
 
 
 def prepare_if_allowed(problem: Problem[Run], settings: Settings) -> CachedPlan[Run] | None:
-    """For a step that torch can do too. None if the plan is not stored, and may not be built."""
+    """None if the plan is not stored and may not be built. The caller then uses torch's own op."""
     try:
         return prepare(problem, settings)
     except CacheMiss:

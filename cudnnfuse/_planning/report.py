@@ -34,7 +34,7 @@ def record() -> AbstractContextManager[list[PlanInfo]]:
 
 
 def note(plans: Sequence[PlanInfo]) -> None:
-    """These plans have run. Callers skip this while no recording is open."""
+    """Record that these plans have run. Callers skip this while no recording is open."""
     captures = [own for own, is_captured in _captures.open if is_captured()]
     for recording in captures or recordings.open:
         recording += plans
@@ -42,7 +42,7 @@ def note(plans: Sequence[PlanInfo]) -> None:
 
 @contextmanager
 def diverted(is_captured: Callable[[], bool]) -> Iterator[list[PlanInfo]]:
-    """Collect the plans that are captured, which do not run, in place of every open `record`."""
+    """Collect the plans that a CUDA graph captures. They do not run, so `record` omits them."""
     plans: list[PlanInfo] = []
-    with _captures.holding((plans, is_captured)), record():  # the latter makes callers `note`
+    with _captures.holding((plans, is_captured)), record():  # `record` makes callers `note`
         yield plans

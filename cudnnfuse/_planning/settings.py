@@ -35,7 +35,7 @@ def current_settings() -> Settings:
 
 @lru_cache(maxsize=64)
 def _among_ranks(settings: Settings) -> Settings:
-    """A grid that needs the whole GPU can deadlock with NCCL's kernels, which wait for peers."""
+    """A cooperative launch can deadlock with NCCL's kernels, which wait for other ranks."""
     return settings._replace(cooperative=False)
 
 

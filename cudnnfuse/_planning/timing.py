@@ -49,7 +49,7 @@ class Timer:
                 plan.run(*calls[0])
             capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
             with without_garbage_collection(), capture:
-                # Held until the end, so that every call writes to cold memory too.
+                # The results are kept until the end, so that every call writes to cold memory too.
                 results = [plan.run(*operands) for operands in calls]
             marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
             for mark in marks:  # the replay before the first mark is not timed

@@ -1,7 +1,7 @@
 """Tuned choices: the user's own in the disk store, and those that ship in plans/tuned.
 
-They are settings, not binaries. They hold for a GPU model whatever the compiler or the kernels'
-source, and cuDNN's hold for one version of it.
+They are settings and not binaries, so they hold for a GPU model whatever the compiler or the
+kernels' source. A choice of cuDNN holds for one version of cuDNN.
 """
 
 import json

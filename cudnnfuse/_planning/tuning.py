@@ -20,7 +20,7 @@ MARGIN = 1.02  # a smaller lead over the rule's choice may be noise
 # Each cuDNN plan takes 0.2 s to build, and on ResNet-50 its first is within 10% of its best.
 CUDNN_REACH = 1.15
 CUDNN_PLANS = 4
-NOISE = 1e-4  # what two orders of fp32 arithmetic may differ by, as a share of a row's largest
+NOISE = 1e-4  # fp32 sums in another order may differ by this share of a row's largest value
 
 
 class Outcome(NamedTuple):
@@ -46,13 +46,14 @@ def results_of(plan: Plan[Any], problem: Problem[Any]) -> list[Tensor]:
 
 
 def is_right(results: list[Tensor], expected: list[Tensor]) -> bool:
-    """Whether every element is within a rounding of the reference's. Spoils the results."""
+    """Whether every element is within a rounding of the reference's. Overwrites the results."""
     matches = []
     for actual, wanted in zip(results, expected, strict=True):
         size = wanted.float().abs()
         allowed = torch.finfo(wanted.dtype).eps * size + NOISE * (size.amax(-1, keepdim=True) + 1)
         matches.append(bool(((actual.float() - wanted).abs() <= allowed).all()))
-        actual.fill_(torch.nan)  # the next plan gets this memory, and must not pass by leaving it
+        # The next candidate reuses this memory, and must not pass by leaving it unwritten.
+        actual.fill_(torch.nan)
     return all(matches)
 
 

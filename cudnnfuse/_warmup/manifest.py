@@ -38,7 +38,7 @@ _KEYS = words("key", "version", "problem", problems="problem")
 _ROW_HEADER = re.compile(r"""\s*\[\[\s*["']?problems?["']?\s*\]\]""", re.IGNORECASE)
 _ERROR_LINE = re.compile(r"\(at line (\d+), column \d+\)$")
 _BOUNDED = f"{{0,{MAX_WORD_CHARACTERS}}}"
-# Closing quotes are optional, so that no match fails after reading far.
+# Closing quotes are optional, so that no match scans far and then backtracks.
 _TOKEN = re.compile(
     "|".join(
         [
@@ -100,8 +100,9 @@ def _read_text(path: Path) -> str:
     text: str = webencodings.decode(content, "utf-8", errors="replace")[0]
     if "\0" in text:
         raise InputError(_WRONG_ENCODING)
+    # Any line ending counts once, also the CR CR LF of a file that was converted twice.
     text = re.sub(r"\r+(\n?)", lambda ending: ending[1] or "\n" * len(ending[0]), text)
-    return re.sub(r"[^\S\n]|\ufeff", " ", text)  # pasted no-break spaces, and joined files' marks
+    return re.sub(r"[^\S\n]|\ufeff", " ", text)  # pasted no-break spaces, and stray BOMs
 
 
 def _first_excess(text: str) -> tuple[int, str] | None:

@@ -26,7 +26,7 @@ def warm(problem: Problem[Any], *, tune: bool = False) -> Warmed:
     outcome = _tuned(problem) if tune and problem.is_tunable and not problem.torch_only() else None
     plan = prepare(problem, settings)
     if plan.info.backend == "cudnn":
-        # cuDNN may yet refuse to execute, and then it is the kernel that the job will need.
+        # cuDNN may still refuse at execution. The job would then need the kernel, so run it once.
         with suppress(torch.OutOfMemoryError), torch.no_grad():
             plan.run(*sample_operands(problem))
     return Warmed(plan.info, plan.from_disk, plan.seconds, outcome)

@@ -6,6 +6,7 @@ import torch
 
 import cudnnfuse
 from cudnnfuse._formats.spelling import InputError
+from cudnnfuse._ops import Activation
 from cudnnfuse._planning.tuned import shipped_folder
 from cudnnfuse._warmup import manifest
 from tests.support.fakes import CPU, problem
@@ -78,6 +79,19 @@ def test_a_manifest_as_people_type_it_reads_like_a_clean_one(read, content):
     assert read(content) == [problem("forward"), problem("backward")]
 
 
+def test_an_activation_may_be_any_expression(read, path):
+    written_out = Activation("x * sigmoid(1.702 * x)")
+    problems = read(ROW + 'activation = "x*sigmoid(x)"\ninput_activation = "x*sigmoid(1.702*x)"')
+    assert problems[0] == problem(activation=Activation("silu"), input_activation=written_out)
+    manifest.write_manifest(problems, path, "")
+    assert manifest.read_manifest(path, CPU) == problems
+
+
+def test_the_flags_of_version_1_are_no_keys_of_version_2(read):
+    with pytest.raises(InputError, match="unknown key 'two_gradients'"):
+        read(f"version = 2\n{ROW}two_gradients = true")
+
+
 def test_a_shape_that_is_dense_in_both_formats_gives_the_problem_of_a_call(read):
     row = ROW.replace("5, 3", "1, 1").replace("channels_last", "NCHW")
     call = cudnnfuse.plan_for(torch.randn(4, 8, 1, 1, dtype=torch.bfloat16))
@@ -100,6 +114,16 @@ def test_a_shape_that_is_dense_in_both_formats_gives_the_problem_of_a_call(read)
         (ROW.replace("[4, 8, 5, 3]", "[1, 8]"), "more than 1 value per channel"),
         (ROW.replace("[4, 8,", "[4000000, 8000000,"), "more than 2**40 elements"),
         (ROW + 'activation = "rellu"', "did you mean 'relu'?"),
+        (ROW + 'activation = "x +"', "activation: 'x +' is not an expression"),
+        (ROW + 'activation = "open(x)"', "is no operand, number or known function"),
+        (ROW + 'activation = "x > 0"', "is a condition"),
+        (ROW + 'activation = "' + "x+" * 100 + 'x"', "more than 250 characters"),
+        (ROW + 'outputs = ["slice", "full"]', "outputs must be 'full' once or twice"),
+        (ROW + 'outputs = ["full", "pool_input"]', "outputs must be"),
+        (ROW + 'outputs = "full"', "outputs: expected a list"),
+        (ROW + 'residual_position = "before_norm"', "needs a plain residual"),
+        (ROW + 'input_activation = "relu"\nstage = "apply"', "input_activation needs"),
+        (ROW + "input_slope = 0.2", "input_slope does not apply"),
         (ROW + "slope = 0.2", "slope does not apply"),
         (ROW + 'activation = "LeakyReLU"\nslope = nan', "slope: expected a finite number"),
         (ROW + 'op = "bn_stats"\nresidual = "plain"', "residual does not apply"),

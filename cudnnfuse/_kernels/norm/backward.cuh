@@ -23,7 +23,7 @@ struct BackwardOperands {
     float *weight, *bias;
   } norm_grads[2];  // learned slopes take the place of a second norm's weight
   Image image;
-  u32 grad_gaps[2], tensor_gaps[2], output_gap, input_grad_gap;
+  u32 grad_gaps[2], tensor_gaps[2], output_gap;
   Extras extras;
 };
 
@@ -104,11 +104,11 @@ class Backward {
       const Coefficients<Op> coefficients(g, tile);
       Pooling<Op>(g, io.image, slice, reserve)
           .backward(io.tensors[0], io.tensor_gaps[0], io.grads[0], io.grad_gaps[0],
-                    [&](Position at, Index row, Vec input, float (&grad)[kLanes]) {
+                    [&](Position at, Vec input, float (&grad)[kLanes]) {
                       const Item loaded{{input, input}};
                       const Item& item = with_activated_input(loaded);
                       activation_backward(item, coefficients, grad);
-                      write_gradients(at, row, item, grad, coefficients);
+                      write_gradients(at, item, grad, coefficients);
                     });
     } else if constexpr (kTwoPasses || Op::kStage == Stage::kApply) {
       apply(Coefficients<Op>(g, tile, io.extras.slopes));
@@ -302,7 +302,7 @@ class Backward {
             }
           }
           const Position at = tile.at(g, step);
-          if constexpr (kOnePass) write_gradients(at, row_at(step), item, grad, coefficients);
+          if constexpr (kOnePass) write_gradients(at, item, grad, coefficients);
           const Vec kept = kKeepsPreactivationGrad ? Vec::rounded(grad) : arrived;
           if constexpr (kRereadsOwn) {
             (kWritesGradSum ? arrived : kept)
@@ -383,12 +383,12 @@ class Backward {
           float grad[kLanes];
           unpack(is_fresh ? incoming(item) : item.grads[0], grad);
           if (!is_preactivation_grad) activation_backward(item, coefficients, grad);
-          write_gradients(tile.at(g, step), row_at(step), item, grad, coefficients);
+          write_gradients(tile.at(g, step), item, grad, coefficients);
         });
   }
 
-  DEVICE void write_gradients(Position at, Index row, const Item& item,
-                              const float (&grad)[kLanes], const Coefficients<Op>& c) const {
+  DEVICE void write_gradients(Position at, const Item& item, const float (&grad)[kLanes],
+                              const Coefficients<Op>& c) const {
     UNROLL for (int norm = 0; norm < kNorms; ++norm) {
       float results[kLanes];
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {
@@ -400,8 +400,7 @@ class Backward {
         if constexpr (Op::kPreAdd) results[lane] += item.sum_grad[lane];
         if (norm == 0) results[lane] = Op::input_grad(results[lane], item.raw_input[lane]);
       }
-      const u32 gap = norm == 0 ? io.input_grad_gap : 0;
-      Vec::rounded(results).store(Op::past_gaps(io.tensor_grads[norm], gap, row), at);
+      Vec::rounded(results).store(io.tensor_grads[norm], at);
     }
     if (kWritesResidualGrad && !kRereadsResidualGrad)
       Vec::rounded(grad).store(io.tensor_grads[1], at);

@@ -122,7 +122,7 @@ class Pooling {
     }
   }
 
-  // Calls finish(index, row, input, gradient) for each vector of the input, with the gradients of
+  // Calls finish(index, input, gradient) for each vector of the input, with the gradients of
   // the windows that its elements won.
   template <class Finish>
   DEVICE void backward(const void* input, u32 input_gap, const void* grad, u32 grad_gap,
@@ -170,7 +170,7 @@ class Pooling {
               if (window.places.of_lane[lane] == window.own_place) total[lane] += window.grad[lane];
             }
           });
-      finish(tile.at(g, step), row_at(step), values, total);
+      finish(tile.at(g, step), values, total);
     }
   }
 

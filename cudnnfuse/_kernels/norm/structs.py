@@ -48,7 +48,6 @@ _OPERANDS = {
         grad_gaps="2I",
         tensor_gaps="2I",
         output_gap="I",
-        input_grad_gap="I",
         extras=_EXTRAS.format,
     ),
 }

@@ -1,4 +1,4 @@
-"""What an epilogue keeps for backward, in torch operations: gate bits and pooling places."""
+"""What an epilogue keeps for backward, in torch operations: bit masks and argmax positions."""
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +11,14 @@ def _bit_values(device: torch.device) -> Tensor:
     return 1 << torch.arange(8, dtype=torch.uint8, device=device)
 
 
-def pack_mask(is_open: Tensor) -> Tensor:
-    octets = is_open.movedim(1, -1).reshape(-1, 8)
-    return (octets * _bit_values(is_open.device)).sum(1, dtype=torch.uint8)
+def pack_mask(passes: Tensor) -> Tensor:
+    octets = passes.movedim(1, -1).reshape(-1, 8)
+    return (octets * _bit_values(passes.device)).sum(1, dtype=torch.uint8)
 
 
 def unpack_mask(mask: Tensor, like: Tensor) -> Tensor:
-    is_open = (mask[:, None] & _bit_values(mask.device)) != 0
-    return is_open.view(like.movedim(1, -1).shape).movedim(-1, 1)
+    passes = (mask[:, None] & _bit_values(mask.device)) != 0
+    return passes.view(like.movedim(1, -1).shape).movedim(-1, 1)
 
 
 def _corners(window: Window, pooled: Tensor) -> tuple[Tensor, Tensor]:

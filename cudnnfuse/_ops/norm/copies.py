@@ -31,7 +31,7 @@ def _packed(operand: Any) -> Any:
 
 
 def copying_slices(build: Build[P, Run]) -> Build[P, Run]:
-    """For a backend that knows no pitch. `out` receives a plan's first result."""
+    """For a backend that takes only dense tensors. `out` receives a plan's first result."""
 
     @wraps(build)
     def build_dense(problem: P, options: BuildOptions) -> Plan[Run]:

@@ -153,13 +153,10 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
         saved: Saved,
         means: Tensor | None = None,
         extras: Extras = NO_EXTRAS,
-        *,
-        out: Tensor | None = None,
     ) -> list[Tensor]:
         if adds_gradients:
             grads = (grads[0] + grads[1],)
-        results = [] if out is None else [out]
-        results += starmap(empty, allocations[len(results) :])
+        results = list(starmap(empty, allocations))
         input, residual, output = saved.input, saved.residual, saved.output
         launch(  # spelt out, because a loop would cost microseconds in every layer
             grads[0].data_ptr(),
@@ -175,7 +172,7 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
             0 if saved.residual_weight is None else saved.residual_weight.data_ptr(),
             *map(Tensor.data_ptr, results[tensors:]),
             *rest,
-            *(gaps_of(grads[0], grads[-1], input, residual, output, out) if pitched else (0,) * 6),
+            *(gaps_of(grads[0], grads[-1], input, residual, output) if pitched else (0,) * 5),
             *pack_extras(extras),
         )
         return results

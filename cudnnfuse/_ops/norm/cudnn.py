@@ -85,14 +85,14 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
         saved: Saved,
         means: Tensor | None = None,
         extras: Extras = NO_EXTRAS,
-        *,
-        out: Tensor | None = None,
     ) -> list[Tensor]:
         reserve, weights = saved.reserve, (saved.weight, saved.residual_weight)
         grad = grads[0] + grads[1] if problem.two_gradients else grads[0]
         is_unchanged = problem.epilogue.residual == "plain" and problem.gate == "open"
-        given = (out, grad if is_unchanged else None)[: problem.tensor_gradients]
-        results = [new_tensor(problem, problem.shape) if x is None else x for x in given]
+        results = [
+            grad if index and is_unchanged else new_tensor(problem, problem.shape)
+            for index in range(problem.tensor_gradients)
+        ]
         operands: Operands = {"input0": saved.input, "input1": saved.residual}
         operands |= {"grad": grad, "output": saved.output}
         operands |= {f"input_grad{index}": result for index, result in enumerate(results)}

@@ -157,7 +157,8 @@ class NormOp(Op):
     def _sorted(self, grads: Tensors, saved: Saved) -> tuple[tuple[Tensor, ...], Extras]:
         """The full gradients, and the extras that hold the others."""
         problem = self.problem
-        full, ranges = grads[problem.pre_add :], []
+        full = grads[problem.pre_add :]
+        ranges: list[ChannelRange] = []
         for first, _ in reversed(self.outlets.gradient_ranges(problem.channels)):
             *full, grad = full
             ranges.insert(0, ChannelRange(grad, first))

@@ -84,10 +84,8 @@ class Gradient(Protocol):
         saved: Saved,
         means: Tensor | None = None,
         extras: Extras = NO_EXTRAS,
-        *,
-        out: Tensor | None = None,
     ) -> list[Tensor]:
-        """Gradients: `tensor_gradients` of them, the input's in `out`, then `vector_gradients`.
+        """Gradients: `tensor_gradients` of them, then `vector_gradients`.
 
         `means` serves the "apply" stage: (2 * norms, C), the vectors' gradients over the whole
         batch divided by its count.
@@ -233,8 +231,10 @@ class NormBackward(NormProblem[Gradient]):
     def tensor_gradients(self) -> int:
         """The input's, and the residual's unless that is the incoming one unchanged."""
         epilogue = self.epilogue
-        is_linear = epilogue.post_add or (epilogue.residual == "plain" and self.gate == "open")
-        is_unchanged = is_linear and not (self.two_gradients or self.extra_outputs)
+        skips_activation = epilogue.post_add or (
+            epilogue.residual == "plain" and self.gate == "open"
+        )
+        is_unchanged = skips_activation and not (self.two_gradients or self.extra_outputs)
         return 0 if self.stage == "sums" else 2 if epilogue.adds and not is_unchanged else 1
 
     @property

@@ -187,8 +187,6 @@ def gradient(
     saved: Saved,
     means: Tensor | None = None,
     extras: Extras = NO_EXTRAS,
-    *,
-    out: Tensor | None = None,
     norms: tuple[Norm, ...] = (),
 ) -> list[Tensor]:
     """Given forward's `norms`, its results can be differentiated again."""
@@ -233,17 +231,17 @@ def gradient(
     if extras.sum is not None:
         results[0] = results[0] + extras.sum
     results = [*results, output_grad if epilogue.post_add else grad][: problem.tensor_gradients]
-    return [*map(partial(_rounded, problem), results, (out, None)), *vectors]
+    return [*(_rounded(problem, result) for result in results), *vectors]
 
 
-def _rounded(problem: NormBackward, result: Tensor, out: Tensor | None) -> Tensor:
+def _rounded(problem: NormBackward, result: Tensor) -> Tensor:
     if not is_plain_tensor(result):  # a batch of gradients
         return result.to(problem.dtype)
-    return (new_tensor(problem, problem.shape) if out is None else out).copy_(result)
+    return new_tensor(problem, problem.shape).copy_(result)
 
 
 def _attached(norm: Norm, tensor: Tensor, saved: Statistics) -> Statistics:
-    """The saved statistics again, as functions of what they came from."""
+    """The saved statistics, connected to their sources again for a second derivative."""
     if norm.source != "batch":
         return _standing_for(norm.mean, saved[0]), saved[1]
     return _statistics(Norm("batch", eps=norm.eps), tensor, [])
@@ -277,7 +275,7 @@ def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
             if problem.stage == "apply" and norms[at].source == "batch":
                 norms[at] = norms[at]._replace(moments=formulas.moments(tensor)[None])
         return input, residual, tuple(norms), *rest
-    # Mean 0 and deviation 1 keep the activation's argument exact, and these biases off any kink.
+    # Mean 0 and deviation 1 keep the preactivation exact, and these biases keep it off any kink.
     weights = [sampler.positive_vector() for _ in norms]
     given = tuple(Norm("given", weight, torch.full_like(weight, 1 / 256)) for weight in weights)
     values = {key: value for key, value in problem.values().items() if key != "two_gradients"}

@@ -79,21 +79,21 @@ def check_out(target, pool):
     expected = torch.nn.functional.max_pool2d(expected, *pool[:3]) if pool else expected
     grad = laid_out((torch.randn_like(expected) * (expected > 1e-3)).to(input.dtype), True)
     expected.backward(grad.double())
-    wide = [laid_out(x.new_full((4, 40, *x.shape[2:]), 7.0), True) for x in (grad, input)]
-    output, input_grad = (tensor[:, 8:24] for tensor in wide)
+    wide = laid_out(grad.new_full((4, 40, *grad.shape[2:]), 7.0), True)
+    output = wide[:, 8:24]
 
     norms = (read_norm(bn),)
     dense = describe(input, None, norms, RELU, pool)[0]
     with torch.no_grad(), cudnnfuse.record() as plans:
         forward = prepare(layout.placed(dense, input, output), current_settings())
         written, reserve = forward.run(input, None, norms, out=output)
-        backward = prepare(layout.placed(dense.backward(), input, input_grad), current_settings())
-        results = backward.run((grad,), Saved(reserve, input, weight=bn.weight), out=input_grad)
+        backward = prepare(layout.placed(dense.backward(), input), current_settings())
+        results = backward.run((grad,), Saved(reserve, input, weight=bn.weight))
     target.assert_ran(plans)
-    assert written is output and results[0] is input_grad
+    assert written is output
     assert_rounded_once(output, expected)
-    assert_rounded_once(input_grad, exact.grad)
-    assert all((tensor[:, :8] == 7).all() and (tensor[:, 24:] == 7).all() for tensor in wide)
+    assert_rounded_once(results[0], exact.grad)
+    assert (wide[:, :8] == 7).all() and (wide[:, 24:] == 7).all()
 
 
 pools = pytest.mark.parametrize("pool", [None, Window((3, 3), (2, 2), (1, 1))], ids=["", "pool"])
