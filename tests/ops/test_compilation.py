@@ -23,6 +23,7 @@ FUSIONS = [
     {"activation": parse_activation("leaky_relu"), "residual": "plain", "alignment": 2},
     *({"activation": parse_activation(name)} for name in ("gelu", "gelu_tanh", "mish")),
     {"activation": parse_activation("relu6"), "stage": "apply", "shape": (2**20, 64, 28, 28)},
+    {"input_activation": parse_activation("gelu"), "residual": "plain"},
 ]
 PROBLEMS = [
     *(problem(direction=direction, **fusion) for fusion in FUSIONS for direction in DIRECTIONS),
