@@ -9,19 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import run
-from .._kernels.gemm.matrices import ELEMENTS, MAX_ROWS, every
+from .._kernels.gemm.matrices import CHUNK, ELEMENTS, MAX_ROWS, aligned_dense, every
 from .._kernels.layout import fits_both_formats
 from .._ops import Window, is_channels_last, running
 from .._ops.bias import BiasCopyEpilogue
-from .._ops.conv.passes import ConvolutionOp
+from .._ops.conv import rules
+from .._ops.conv.passes import ConvolutionOp, needs_gradient
 from .._ops.conv.subsampling import SubsamplingOp
-from .._ops.conv_norm.halves import Carried, Halves
-from .._ops.conv_norm.passes import Operands, Unit, UnitOp
+from .._ops.conv_norm.passes import ConvNormOp, Operands, Unit
 from .._ops.conv_norm.problem import POINTWISE, Branch
+from .._ops.conv_norm.split import SplitResidual
 from .._ops.epilogue import Steps
 from .._ops.lateral import LateralOp
-from .._ops.stem.passes import StemOp
-from .._ops.stem.problem import StemForward, is_stem
+from .._ops.operands import VECTOR_NAMES
+from .._ops.stem import StemForward, StemOp, is_stem
 from .._planning import current_settings
 from .._runtime.copy_epilogues import set_copy_epilogue
 from .._runtime.side_stream import SideStream
@@ -52,7 +53,7 @@ def as_autocast(*tensors: Tensor | None) -> list[Any]:
 
 
 def can_convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> bool:
-    """If not, torch says best what is wrong."""
+    """False if the operands do not fit together. Torch's convolution then raises the error."""
     parameters = (weight,) if bias is None else (weight, bias)
     return (
         input.dim() == 4
@@ -64,54 +65,86 @@ def can_convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Win
 
 
 def convolve_and_normalize(unit: Unit, operands: Operands) -> tuple[Any, ...]:
-    """The unit's outputs. With a follower, then that one's input, and the tap or None.
+    """The unit's outputs. With a consumer convolution, then its input, and its proxy or None.
 
-    A unit that `carries` may give a `Carried` as its second, which only a unit's residual can be.
+    If the unit `carries`, its second output may be a `SplitResidual`, for a later call's residual.
     """
-    carried = operands.residual if isinstance(operands.residual, Carried) else None
-    own = operands._replace(residual=carried.stand_in) if carried else operands
-    if not (planned := _planned(unit, own, carried and carried.halves)):
-        return _step_by_step(unit, own._replace(residual=carried.whole()) if carried else own)
-    op, tensors = planned
-    outputs: tuple[Any, ...] = run(op, tensors)
+    if (checked := _checked(unit, operands)) is None:
+        return _step_by_step(unit, operands)
+    op = (LateralOp if unit.enlarges > 1 else ConvNormOp)(unit, checked, current_settings())
+    if not _is_warm(op):
+        return _step_by_step(unit, operands)
+    outputs: tuple[Any, ...] = run(op, checked.differentiable())
     if unit.carries:
-        narrow, stand_in, *tap, remainder = outputs
-        outputs = narrow, Carried(stand_in, Halves(narrow, remainder)), *tap
-    if op.follower_shape:
+        high, proxy, *others, low = outputs
+        outputs = high, SplitResidual(proxy, high, low), *others
+    if op.consumer_filters:
         return *outputs[:-1], outputs[0], outputs[-1]
     return outputs if operands.follower is None else (*outputs, outputs[0], None)
 
 
-def _planned(unit: Unit, operands: Operands, halves: Halves | None) -> tuple[UnitOp, Any] | None:
-    vectors = [vector for branch in operands.branches for vector in branch.norm[1:5]]
-    if routing.route(*operands.flat(), *vectors) != "plans":
+def _checked(unit: Unit, operands: Operands) -> Operands | None:
+    """The operands as the op takes them, or None. An unusable consumer or buffer is dropped."""
+    scale, slopes, buffer = operands.sample_scale, operands.slopes, operands.concat_buffer
+    norms = tuple(branch.norm for branch in operands.branches)
+    vectors = [getattr(norm, field) for norm in norms for field in VECTOR_NAMES]
+    tensors = operands.differentiable()
+    if routing.route(*tensors, *vectors, scale, operands.follower, buffer) != "plans":
         return None
     branches = tuple(
-        Branch._make((*as_autocast(*each[:3]), each.norm)) for each in operands.branches
+        Branch._make((*as_autocast(input, weight, bias), norm))
+        for input, weight, bias, norm in operands.branches
     )
     if not all(_takes(unit, branch) for branch in branches):
         return None
-    input = branches[0].input
-    shape = unit.window.output_shape(tuple(input.shape))
-    if not _fit_together(unit, operands._replace(branches=branches), shape):
+    if len(norms) == 2 and running.share_memory(norms):
         return None
-    scale, follower = operands.sample_scale, operands.follower
-    if follower is not None:
-        follower = as_autocast(follower)[0]
-        is_usable = (follower.shape[1:], follower.dtype) == ((shape[1], 1, 1), unit.dtype)
-        follower = follower if is_usable and follower.device == input.device else None
-    scale = None if scale is None else scale.float().flatten().contiguous()
-    operands = Operands(branches, operands.residual, scale, operands.tap, follower)
-    op = (LateralOp if unit.enlarges > 1 else UnitOp)(unit, operands, current_settings(), halves)
-    # The unit only reads the follower's weight. As an operand, that weight would make autograd run
-    # the unit's backward whenever its own gradient is asked for.
-    return (op, operands._replace(follower=None).flat()) if _is_warm(op) else None
+    device, shape = branches[0].input.device, unit.window.output_shape(branches[0].input.shape)
+    recomputes = slopes is not None or (
+        not rules.can_run_gram(unit.activation, True) and any(map(needs_gradient, tensors))
+    )
+    if not _fit_together(unit, operands, shape, recomputes):
+        return None
+    consumer = (
+        None if operands.follower is None or recomputes else as_autocast(operands.follower)[0]
+    )
+    if consumer is not None and _kind(consumer) != ((shape[1], 1, 1), unit.dtype, device):
+        consumer = None
+    # A consumer saves its input, which must therefore not lie in a buffer that may be overwritten.
+    if buffer is not None and (
+        operands.follower is not None or not _holds(buffer, unit, shape, device)
+    ):
+        buffer = None
+    return operands._replace(
+        branches=branches,
+        sample_scale=None if scale is None else scale.float().flatten().contiguous(),
+        follower=consumer,
+        slopes=None if slopes is None else slopes.flatten().expand(shape[1]).float().contiguous(),
+        concat_buffer=buffer,
+    )
 
 
-def _is_warm(op: UnitOp | StemOp) -> bool:
+def _kind(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape[1:], tensor.dtype, tensor.device
+
+
+def _holds(buffer: Tensor, unit: Unit, shape: tuple[int, ...], device: torch.device) -> bool:
+    """True if the kernel can write the first output to its slice of the buffer."""
+    channels = buffer.shape[1]
+    return (
+        (len(buffer), *_kind(buffer)) == (shape[0], (channels, *shape[2:]), unit.dtype, device)
+        and aligned_dense(buffer) is buffer
+        and channels % CHUNK == unit.concat_offset % CHUNK == 0
+        and 0 <= unit.concat_offset <= channels - shape[1]
+        and unit.narrow
+        and not unit.carries
+    )
+
+
+def _is_warm(op: ConvNormOp | StemOp) -> bool:
     try:
         op.prepare()
-    except CacheMiss as miss:  # a manifest from another GPU has only the plans of the single steps
+    except CacheMiss as miss:  # a manifest from another GPU may list only the separate ops
         warnings.warn(f"A convolution and its norm run apart: {miss}", stacklevel=1)
         return False
     return True
@@ -128,46 +161,51 @@ def _takes(unit: Unit, branch: Branch) -> bool:
     )
 
 
-def _fit_together(unit: Unit, operands: Operands, shape: tuple[int, ...]) -> bool:
-    (first, *others), residual, scale = operands[:3]
-    device, norms = first.input.device, tuple(branch.norm for branch in operands.branches)
-    dtypes = unit.dtype, torch.float32 if unit.is_widened else unit.dtype
+def _fit_together(unit: Unit, operands: Operands, shape: tuple[int, ...], recomputes: bool) -> bool:
+    """`recomputes` says that backward computes the activation's input again, from one branch."""
+    (first, *others), addend, scale = operands.branches, operands.addend, operands.sample_scale
+    device, slopes = first.input.device, operands.slopes
+    adds_first = operands.residual is not None or bool(others)
+    if (recomputes and (adds_first or scale is not None)) or (
+        adds_first and operands.post_add is not None
+    ):
+        return False
     return (
         all(
             (other.device, len(other), other.shape[2:]) == (device, shape[0], shape[2:])
             for other, *_ in others
         )
         and (
-            residual is None
+            addend is None
             or (
-                (*residual.shape[:2], *(side * unit.enlarges for side in residual.shape[2:]))
-                == shape
-                and residual.dtype in dtypes
-                and residual.device == device
+                (*addend.shape[:2], *(side * unit.enlarges for side in addend.shape[2:])) == shape
+                and addend.dtype in (unit.dtype, torch.float32 if unit.is_widened else unit.dtype)
+                and addend.device == device
             )
         )
         and (scale is None or (scale.numel(), scale.device) == (shape[0], device))
-        and not (others and running.share_memory(norms))
+        and (slopes is None or (slopes.numel() in (1, shape[1]) and slopes.device == device))
     )
 
 
 def _step_by_step(unit: Unit, operands: Operands) -> tuple[Any, ...]:
-    branches, residual, scale, _, follower = operands
-    convolved = [unit.window.convolve(*branch[:3]) for branch in branches]
+    residual, has_consumer = operands.residual, operands.follower is not None
+    residual = residual.joined() if isinstance(residual, SplitResidual) else residual
+    convolved = [unit.window.convolve(x, weight, bias) for x, weight, bias, _ in operands.branches]
     input, residual, *_ = *(x.float() if unit.is_widened else x for x in convolved), residual
-    norms = tuple(branch.norm for branch in branches)
-    twin = unit.narrow + bool(unit.second) + (follower is not None and not unit.is_widened) > 1
+    norms = tuple(branch.norm for branch in operands.branches)
+    twin = unit.narrow + bool(unit.second) + (has_consumer and not unit.is_widened) > 1
     call = input, residual, norms, unit.activation, None, twin, False
+    steps = Steps(operands.sample_scale, operands.post_add, operands.slopes)
     if unit.enlarges > 1:
         first = second = input + F.interpolate(residual, scale_factor=unit.enlarges)
     else:
-        results = (
-            routing.normalize(*call) if scale is None else joins.normalize(*call, Steps(scale))
-        )
+        has_steps = any(each is not None for each in steps)
+        results = joins.normalize(*call, steps) if has_steps else routing.normalize(*call)
         first, second = results if twin else (results, results)
     first = first.to(unit.dtype) if unit.is_widened and unit.narrow else first
     outputs = [first] * unit.narrow + [every((unit.spread,) * 2, second)] * bool(unit.second)
-    if follower is None:
+    if not has_consumer:
         return tuple(outputs)
     return *outputs, first if unit.second or unit.is_widened else second, None
 
@@ -179,11 +217,11 @@ def subsampled(stride: tuple[int, int], images: Tensor) -> Tensor:
     return run(SubsamplingOp(stride, images.shape), (images,))[0]
 
 
-def follow(tap: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A 1x1 convolution of a unit's result, which leaves its input's gradient to that unit."""
-    if tap is None:
+def follow(proxy: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A 1x1 consumer convolution, which leaves its input's gradient to the op before it."""
+    if proxy is None:
         return torch.conv2d(input, weight, bias)
-    return _convolve(input, weight, bias, POINTWISE._replace(filters=tap.shape[1]), tap=tap)
+    return _convolve(input, weight, bias, POINTWISE._replace(filters=proxy.shape[1]), proxy=proxy)
 
 
 def convolve(
@@ -207,9 +245,9 @@ def convolve_last(
     """`convolve`, for a large result that nothing else in the region reads."""
     if not SideStream.of(input):
         return _convolve(input, weight, bias, window, True, source)
-    maps, (bias,) = _convolve(input, weight, None, window, False, source), as_autocast(bias)
+    output, (bias,) = _convolve(input, weight, None, window, False, source), as_autocast(bias)
     epilogue = BiasCopyEpilogue(bias, current_settings())
-    (result,) = run(epilogue, (maps, bias))
+    (result,) = run(epilogue, (output, bias))
     set_copy_epilogue(epilogue, result)
     return result
 
@@ -221,7 +259,7 @@ def _convolve(
     window: Window,
     plans_bias: bool = False,
     source: Source = NO_SOURCE,
-    tap: Tensor | None = None,
+    proxy: Tensor | None = None,
 ) -> Tensor:
     if routing.route(input, weight, bias, source.tensor) == "plans":
         input, weight, bias = as_autocast(input, weight, bias)
@@ -229,7 +267,7 @@ def _convolve(
             (whole, first), kept = source, None
             if whole is not None and whole.dtype == input.dtype:
                 kept = whole.narrow(1, first, input.shape[1])
-            operands = input, weight, bias, tap, kept
+            operands = input, weight, bias, proxy, kept
             return run(ConvolutionOp(window, operands, plans_bias, current_settings()), operands)[0]
     return window.convolve(input, weight, bias)
 
@@ -238,16 +276,18 @@ def stem(images: Tensor, weight: Tensor, window: Window) -> Tensor:
     """`torch.conv2d` with a channels-last result. The kernels cast the images as they read."""
     if routing.route(images, weight) == "plans" and images.dim() == 4:
         seen, weight = as_autocast(images[:0], weight)
-        shape, is_wide = tuple(images.shape), images.dtype == torch.float32
-        problem = StemForward(shape, weight.dtype, images.device, window=window, wide=is_wide)
+        shape, is_float32 = tuple(images.shape), images.dtype == torch.float32
+        problem = StemForward(
+            shape, weight.dtype, images.device, window=window, is_float32=is_float32
+        )
         op = StemOp(problem, current_settings())
         if (
             can_convolve(seen, weight, None, window)
             and is_stem(problem.channels, window)
             and weight.dtype in ELEMENTS
-            and (is_wide or images.dtype == weight.dtype)
+            and (is_float32 or images.dtype == weight.dtype)
             and not images.requires_grad
-            and 0 < math.prod(problem.packed_shape[:3]) <= MAX_ROWS
+            and 0 < math.prod(problem.padded_shape[:3]) <= MAX_ROWS
             and _is_warm(op)
         ):
             return run(op, (images, weight))[0]

@@ -14,8 +14,8 @@ from torch import Tensor
 from .._kernels.layout import MAX_REMEMBERED
 from .._kernels.stream import Precision, image, per_channel, upsample
 from .._planning import prepare_if_allowed
-from .conv_norm.passes import UnitOp
-from .op import Tensors
+from .conv_norm.passes import ConvNormOp
+from .conv_norm.problem import Gradients
 from .pointwise import Pointwise
 
 FACTOR = 2  # the coarser level's scale factor, down and across
@@ -43,19 +43,15 @@ def _problem(
     return Lateral(shape, dtype, device, expression=total, incoming=incoming).backward
 
 
-class LateralOp(UnitOp):
+class LateralOp(ConvNormOp):
     """It has no scale, no activation and no consumer convolution."""
 
-    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        return self._split(grads, saved, is_planned=True)
-
-    def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        return self._split(grads, saved, is_planned=False)
-
-    def _split(self, grads: Sequence[Tensor], saved: Tensors, is_planned: bool) -> Tensors:
-        forward, present = self.problem, [grad for grad in grads if grad.dim() == 4]
+    def _through_epilogue(
+        self, grads: Sequence[Tensor], own: object, branches: object, is_planned: bool
+    ) -> Gradients:
+        forward, present = self.problem, [grad for grad in grads if grad is not None]
         incoming = tuple("data" if grad.dtype == forward.dtype else "float32" for grad in present)
-        coarser = "float32" if forward.residual == "wide" else "data"
+        coarser = "float32" if forward.residual == torch.float32 else "data"
         problem = _problem(forward.output_shape, forward.dtype, forward.device, incoming, coarser)
         names, declined = problem.gradient_names((True, True, True))
         arguments = {f"grad{at}": grad for at, grad in enumerate(present)} | declined
@@ -64,8 +60,4 @@ class LateralOp(UnitOp):
         else:
             found = problem.run_in_torch(arguments)
         total, bias, coarser_grad = (found[str(name)] for name in names)
-        branch = self._checked(saved)[3:]
-        own = self._through_convolutions(
-            coarser_grad, total, [branch], is_planned, finds_bias=False
-        )
-        return *own[:-1], bias
+        return Gradients(preactivation_grad=coarser_grad, scaled_grad=total, bias_grad=bias)

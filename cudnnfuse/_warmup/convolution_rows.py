@@ -1,47 +1,51 @@
 """The rows of the ops that hold a convolution."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
 from .._formats.spelling import (
+    InputError,
     parse_boolean,
+    parse_dtype,
     parse_integer,
     parse_padding,
     parse_pair,
     require,
+    shown,
     words,
 )
 from .._formats.table import Table
+from .._kernels.gemm.epilogue import LOW_PART
 from .._kernels.gemm.matrices import CHUNK, ELEMENTS, MAX_ROWS
-from .._ops import IDENTITY, Window
+from .._ops import Window
 from .._ops.conv.problem import ConvForward
 from .._ops.conv.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
-from .._ops.conv_norm.problem import UnitBackward, UnitForward, is_pointwise
-from .._ops.gram.problem import GramForward
-from .._ops.stem.problem import CHANNELS, MAX_SIZES, StemForward, is_stem
+from .._ops.conv_norm.problem import ConvNormBackward, ConvNormForward, is_pointwise
+from .._ops.epilogue import PRELU
+from .._ops.gram import GramForward
+from .._ops.stem import MAX_CHANNELS, MAX_SIZES, StemForward, is_stem
 from .._planning import Problem
 from .._planning.problem import VECTOR_BYTES
 from .table import WINDOW_KEYS, Data, check_window, take_activation
 
 KEYS = (
-    *("convolution", "filters", "projection", "outputs", "mask", "first", "second", "spread"),
-    *("follower", "recomputes", "gated", "channel_scale", "second_scale", "wide"),
+    *("convolution", "filters", "input_dtype", "shortcut_channels", "upsample", "saves"),
+    *("gradients", "gradient_stride", "consumer_filters", "input_channels", "frozen_norms"),
+    *("preactivation_gradient", "summed_gradient"),
 )
 
-_WIDTHS = words("width", "none", "narrow", "wide", plain="narrow")
-_OUTPUTS = words("outputs", "narrow", "wide", "both", "halves")
-_RESIDUALS = words("width", "none", "narrow", "wide", "halves", plain="narrow")
+_SPLIT = words("dtype", "split_float32")
+_PRELU = words("activation", "prelu")
+_POSITIONS = words("position", "before_activation", "after_activation")
+_SAVED = words("tensor", "mask", "convolution")
 
 
 def _take_convolution(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
     require(direction == "forward", "resnet_unit has a forward plan only")
-    window = table.take("convolution", _parse_convolution)
-    check_window(window, data.shape)
-    return [ConvForward(*data, window=window)]
+    return [ConvForward(*data, window=_take_window(table, data))]
 
 
 def _check_matrix(op: str, data: Data) -> None:
@@ -63,8 +67,19 @@ def _parse_columns(value: object) -> int:
     return count
 
 
-def _parse_width(value: object, parse: Callable[[object], str] = _WIDTHS) -> Any:
-    return None if (width := parse(value)) == "none" else width
+def _parse_storage(data: Data, value: object, may_split: bool = False) -> torch.dtype:
+    if may_split and _SPLIT.get(value):
+        require(data.dtype == torch.bfloat16, "split_float32 needs the dtype bfloat16")
+        return LOW_PART
+    dtype = parse_dtype(value)
+    require(dtype in (data.dtype, torch.float32), "expected the row's own dtype, or float32")
+    return dtype
+
+
+def _parse_storages(data: Data, value: object, may_split: bool = False) -> tuple[torch.dtype, ...]:
+    if not (isinstance(value, list) and len(value) <= 2):
+        raise InputError(f"expected a list of up to two dtypes, got {shown(value)}")
+    return tuple(_parse_storage(data, each, may_split) for each in value)
 
 
 def _take_gram(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
@@ -81,95 +96,114 @@ def _take_gram(table: Table, op: str, direction: str, data: Data) -> list[Proble
 
 def _take_stem(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
     _check_matrix(op, data)
-    window = table.take("convolution", _parse_convolution)
-    check_window(window, data.shape)
+    window = _take_window(table, data)
     require(
         is_stem(data.shape[1], window),
         f"a stem has stride 2 and a size up to {MAX_SIZES[2, 2]}, or stride 1 and a size up to "
-        f"{MAX_SIZES[1, 1]}; up to {CHANNELS} channels, a multiple of {CHUNK} filters, and no "
+        f"{MAX_SIZES[1, 1]}; up to {MAX_CHANNELS} channels, a multiple of {CHUNK} filters, and no "
         "dilation or groups",
     )
-    forward = StemForward(*data, window=window, wide=table.take("wide", parse_boolean, False))
-    require(math.prod(forward.packed_shape[:3]) <= MAX_ROWS, "a stem takes fewer than 2**31 pixels")
+    dtype = table.take("input_dtype", partial(_parse_storage, data), data.dtype)
+    forward = StemForward(*data, window=window, is_float32=dtype == torch.float32)
+    require(math.prod(forward.padded_shape[:3]) <= MAX_ROWS, "a stem takes fewer than 2**31 pixels")
     return [forward, forward.backward()]
 
 
-def _take_unit(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+def _take_conv_norm(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
     """A row is for one direction, since backward's plan depends on who reads the result."""
     require(direction != "both", f"{op} needs a direction, forward or backward")
     _check_matrix(op, data)
-    steps: dict[str, Any] = {"activation": take_activation(table)}
-    steps["sample_scale"] = table.take("sample_scale", parse_boolean, False)
-    return [(_take_forward if direction == "forward" else _take_backward)(table, data, steps)]
+    is_prelu = table.peek("activation", _PRELU.get, None) and table.take("activation", _PRELU)
+    common = {
+        "activation": PRELU if is_prelu else take_activation(table),
+        "learned_slope": bool(is_prelu),
+        **{key: table.take(key, parse_boolean, False) for key in ("sample_scale", "concat")},
+    }
+    return [(_take_forward if direction == "forward" else _take_backward)(table, data, common)]
 
 
-def _take_forward(table: Table, data: Data, steps: dict[str, Any]) -> Problem[Any]:
+def _take_forward(table: Table, data: Data, common: dict[str, Any]) -> Problem[Any]:
+    window = _take_window(table, data)
+    require(window.filters % CHUNK == 0, f"the filters must be a multiple of {CHUNK}")
+    saves: Any = table.take("saves", _SAVED, None)
+    problem = ConvNormForward(
+        *data,
+        **common,
+        window=window,
+        shortcut_channels=table.take("shortcut_channels", _parse_columns, 0),
+        residual=table.take("residual", partial(_parse_storage, data, may_split=True), None),
+        post_add=table.take("residual_position", _POSITIONS, None) == "after_activation",
+        factor=table.take("upsample", parse_integer, 1),
+        outputs=table.take(
+            "outputs", partial(_parse_storages, data, may_split=True), (data.dtype,)
+        ),
+        saves=saves,
+    )
+    require(
+        problem.outputs[:1] == (data.dtype,)
+        or (problem.outputs == (torch.float32,) and not problem.concat),
+        "the first of the outputs must have the row's dtype, unless it is a lone dense float32",
+    )
+    require(saves != "mask" or problem.has_mask, "that activation has no mask")
+    require(problem.residual or not problem.post_add, "residual_position needs a residual")
+    is_divisible = not any(side % problem.factor for side in problem.output_shape[2:])
+    require(
+        problem.factor == 1 or (problem.residual and is_divisible),
+        "upsample needs a residual, and must divide the output's height and width",
+    )
+    is_gemm = is_pointwise(window) and window.stride == (1, 1) and not data.shape[1] % CHUNK
+    has_more = problem.residual or problem.learned_slope or saves == "convolution"
+    require(
+        not problem.shortcut_channels or (is_gemm and not has_more),
+        f"a shortcut needs a 1x1 convolution of stride 1 on a multiple of {CHUNK} channels, "
+        "and no residual, prelu or saved convolution",
+    )
+    return problem
+
+
+def _take_backward(table: Table, data: Data, common: dict[str, Any]) -> Problem[Any]:
+    require(data.shape[1] % CHUNK == 0, f"the channels must be a multiple of {CHUNK}")
+    parse_storage = partial(_parse_storage, data)
+    problem = ConvNormBackward(
+        *data,
+        **common,
+        gradients=table.take("gradients", partial(_parse_storages, data), ()),
+        factor=table.take("gradient_stride", parse_integer, 1),
+        consumer_filters=table.take("consumer_filters", _parse_columns, 0),
+        input_channels=table.take("input_channels", _parse_columns, 0),
+        frozen_norms=table.take("frozen_norms", partial(parse_integer, least=0), 0),
+        preactivation_gradient=table.take("preactivation_gradient", parse_storage, None),
+        summed_gradient=table.take("summed_gradient", parse_storage, None),
+    )
+    require(
+        problem.gradients or (problem.consumer_filters and problem.factor == 1),
+        "no gradient comes in: give gradients, or consumer_filters and no gradient_stride",
+    )
+    require(
+        problem.preactivation_gradient or problem.is_scaled,
+        "no gradient goes out: give preactivation_gradient, frozen_norms or sample_scale",
+    )
+    require(
+        not problem.concat
+        or (problem.gradients[:1] == (data.dtype,) and problem.incoming[0].layout == "pitched"),
+        "concat needs a first gradient of the row's dtype, with no stride",
+    )
+    has_two = (problem.frozen_norms, problem.preactivation_gradient) == (2, data.dtype)
+    require(
+        problem.frozen_norms < 2 or (has_two and not problem.needs_preactivation),
+        "frozen_norms may be 2 only with a mask, and a preactivation_gradient of the row's dtype",
+    )
+    require(
+        not (problem.consumer_filters if problem.needs_preactivation else problem.input_channels),
+        "input_channels is for an activation with no mask, and consumer_filters for any other",
+    )
+    return problem
+
+
+def _take_window(table: Table, data: Data) -> Window:
     window = table.take("convolution", _parse_convolution)
     check_window(window, data.shape)
-    require(window.filters % CHUNK == 0, f"the filters must be a multiple of {CHUNK}")
-    outputs: Any = table.take("outputs", _OUTPUTS, "narrow")
-    problem = UnitForward(
-        *data,
-        **steps,
-        window=window,
-        projection=table.take("projection", _parse_columns, 0),
-        residual=table.take("residual", partial(_parse_width, parse=_RESIDUALS), None),
-        spread=table.take("spread", parse_integer, 1),
-        outputs=outputs,
-        mask=table.take("mask", parse_boolean, False),
-    )
-    has_halves = "halves" in (problem.residual, problem.outputs)
-    require(not has_halves or data.dtype == torch.bfloat16, "halves need the dtype bfloat16")
-    require(not problem.mask or problem.activation.row.passes, "that activation has no mask")
-    require(
-        problem.spread == 1
-        or (
-            problem.residual and not any(side % problem.spread for side in problem.output_shape[2:])
-        ),
-        "spread needs a residual, and must divide the output's height and width",
-    )
-    is_product = is_pointwise(window) and window.stride == (1, 1) and not data.shape[1] % CHUNK
-    require(
-        not problem.projection or (is_product and not problem.residual),
-        f"a projection needs a 1x1 convolution of stride 1 on a multiple of {CHUNK} channels, "
-        "and no residual",
-    )
-    return problem
-
-
-def _take_backward(table: Table, data: Data, steps: dict[str, Any]) -> Problem[Any]:
-    require(data.shape[1] % CHUNK == 0, f"the channels must be a multiple of {CHUNK}")
-    problem = UnitBackward(
-        *data,
-        **steps,
-        first=table.take("first", parse_boolean, False),
-        second=table.take("second", _parse_width, None),
-        spread=table.take("spread", parse_integer, 1),
-        follower=table.take("follower", _parse_columns, 0),
-        recomputes=table.take("recomputes", _parse_columns, 0),
-        gated=table.take("gated", _parse_width, None),
-        channel_scale=table.take("channel_scale", parse_boolean, False),
-        second_scale=table.take("second_scale", parse_boolean, False),
-    )
-    require(
-        not problem.second_scale or (problem.channel_scale and problem.gated == "narrow"),
-        "second_scale needs channel_scale, and gated must be narrow",
-    )
-    require(
-        problem.first or problem.second or problem.follower,
-        "no gradient comes in: give first, second or follower",
-    )
-    require(problem.gated or problem.is_scaled, "no gradient goes out: give gated, or a scale")
-    require(problem.second or problem.spread == 1, "spread needs a second gradient")
-    require(
-        bool(problem.recomputes) == (problem.activation != IDENTITY and not problem.has_mask),
-        "recomputes goes with an activation that has no mask, and with no other",
-    )
-    require(
-        not problem.recomputes or not (problem.follower or problem.is_scaled),
-        "recomputes goes with no follower and no scale",
-    )
-    return problem
+    return window
 
 
 def _parse_convolution(value: object) -> Window:
@@ -188,5 +222,5 @@ READERS = {
     "resnet_unit": _take_convolution,
     "gram": _take_gram,
     "stem": _take_stem,
-    "conv_norm_act": _take_unit,
+    "conv_norm_act": _take_conv_norm,
 }

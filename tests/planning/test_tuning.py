@@ -19,7 +19,11 @@ def right_results(problem):
     return results_of(reference_plan(problem), problem)
 
 
-@pytest.mark.parametrize("problem", [x for x in EVERY_KIND if x not in STREAMING], ids=str)
+# Only a problem that can be tuned, or run on cuDNN, needs sample operands.
+SAMPLED = [x for x in EVERY_KIND if x not in STREAMING and x.op != "resnet_unit"]
+
+
+@pytest.mark.parametrize("problem", SAMPLED, ids=str)
 def test_sampled_operands_fit_the_problem(problem):
     state = torch.get_rng_state()
     leaves = [leaf for leaf in tree_leaves(sample_operands(problem)) if torch.is_tensor(leaf)]

@@ -17,6 +17,7 @@ from . import convolution, norm, streaming
 VERSION = 2
 
 _MIGRATIONS = norm.MIGRATIONS | convolution.MIGRATIONS | streaming.MIGRATIONS
+_KNOBS = norm.RENAMED_KNOBS | convolution.RENAMED_KNOBS
 _OPS = words("op", *_MIGRATIONS)
 
 
@@ -34,4 +35,4 @@ def migrate_row(row: object) -> list[dict[str, Any]]:
 
 
 def migrate_knobs(knobs: dict[str, Any]) -> dict[str, Any]:
-    return {norm.RENAMED_KNOBS.get(name, name): value for name, value in knobs.items()}
+    return {_KNOBS.get(name, name): value for name, value in knobs.items()}

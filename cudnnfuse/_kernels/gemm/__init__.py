@@ -1,1 +1,1 @@
-"""Matrix products on the tensor cores, which the ops that hold a convolution share."""
+"""GEMMs on the tensor cores, which the ops that hold a convolution share."""

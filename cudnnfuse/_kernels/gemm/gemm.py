@@ -1,199 +1,171 @@
-"""The launch of kernels/product.cuh."""
+"""The launch of gemm.cuh."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._ir.activations import IDENTITY, Activation
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid
 from ..._runtime.cuda.structs import CStruct, addresses
 from ..structs import NO_NORM, NORM, divider
-from .launch import (
-    MIN_STAGES,
-    PANEL_BYTES,
-    SIDE,
-    THREADS,
-    TILE_ROWS,
-    Kernels,
-    resident_blocks,
-    room_of_block,
-    stage_bytes,
+from .epilogue import GemmEpilogue
+from .launch import MIN_STAGES, PANEL_BYTES, SIDE, THREADS, TILE_ROWS, Kernels, TileWidth
+from .matrices import CHUNK, ELEMENTS, MATRIX, NO_MATRIX
+
+_SLOTS = 8
+_CHANNELS = CStruct(
+    "ChannelOperands", norms=NORM.format * 2, bias="Q", coefficients="Q", vector="Q"
 )
-from .matrices import ELEMENTS, MATRIX, NO_MATRIX
-
-Packed = Sequence[float]
-
-_TENSORS = ("addend", "residual", "remainder", "sample_scale", "mask", "narrow", "wide", "scaled")
-_ENDS = CStruct(
-    "Ends",
-    **dict.fromkeys(_TENSORS, "Q"),
-    **dict.fromkeys(("by_height", "by_width", "by_spread"), "II"),
-    **dict.fromkeys(("height", "width", "spread", "down", "across"), "I"),
+_EPILOGUE = CStruct(
+    "EpilogueOperands",
+    tensors="Q" * _SLOTS,
+    **dict.fromkeys(("by_height", "by_width", "by_factor"), "II"),
+    **dict.fromkeys(("height", "width", "factor", "small_height", "small_width"), "I"),
     slope="f",
+    pitch="I",
+    padding="I",
 )
-_SCALING = CStruct("Scaling", norms=NORM.format * 2, bias="Q", scale="Q")
 _OPERANDS = CStruct(
-    "ProductOperands",
+    "GemmOperands",
     workspace="Q",
-    lefts=MATRIX.format * 3,
-    rights=MATRIX.format * 3,
-    scaling=_SCALING.format,
-    ends=_ENDS.format,
+    a=MATRIX.format * 3,
+    b=MATRIX.format * 3,
+    channels=_CHANNELS.format,
+    epilogue=_EPILOGUE.format,
     flags="Q",
     column_sums="Q",
 )
-_EXCHANGE_BYTES, _COEFFICIENT_BYTES = 16 << 10, 1 << 10  # for each square of a tile's width
-_MAX_STAGES = {1: 4, 2: 6}  # by that width
-# Up to these depths the epilogue is most of the work, and two narrow blocks beat a wide one.
-_SHALLOW, _SHALLOW_IF_SPREAD = 64, 256
+_CHECKS = "".join(struct.checks for struct in (MATRIX, NORM, _CHANNELS, _EPILOGUE, _OPERANDS))
 
-
-class Ends(NamedTuple):
-    """The tensors of kernels/finish.cuh, then the two other vectors of its `Scaling`."""
-
-    addend: Tensor | None = None
-    residual: Tensor | None = None
-    remainder: Tensor | None = None
-    sample_scale: Tensor | None = None
-    mask: Tensor | None = None
-    narrow: Tensor | None = None
-    wide: Tensor | None = None
-    scaled: Tensor | None = None
-    bias: Tensor | None = None
-    scale: Tensor | None = None
+_STAGING_BYTES, _COEFFICIENT_BYTES = 16 << 10, 1 << 10  # for each panel of a tile's width
+_SUM_BYTES = THREADS * CHUNK * 4  # for each column sum
+_MAX_STAGES = {1: 4, 2: 6}  # by the tile's width
+# Up to this K the epilogue is most of the work, and two blocks of one panel beat one block of two.
+_SMALL_K, _SMALL_K_IF_RESAMPLED = 64, 256
 
 
 class Tiling(NamedTuple):
-    squares: int  # a tile's width
+    width: TileWidth
     stages: int = 0
-    kept_panels: int = 0  # of the right operands; none if they come with each stage
+    kept_panels: int = 0  # of B; none if B is copied with each stage
 
     @property
     def shared_bytes(self) -> int:
-        stages = self.stages * stage_bytes(0 if self.kept_panels else self.squares)
-        ends = self.squares * (_COEFFICIENT_BYTES + _EXCHANGE_BYTES * bool(self.stages))
-        return stages + ends + self.kept_panels * PANEL_BYTES
-
-    def fits(self, shared_bytes: int) -> bool:
-        return self.shared_bytes <= room_of_block(shared_bytes, self.squares)
+        panels = self.width.panels
+        stages = self.stages * (2 if self.kept_panels else 2 + panels) * PANEL_BYTES
+        epilogue = panels * (_COEFFICIENT_BYTES + _STAGING_BYTES * bool(self.stages))
+        return stages + epilogue + self.kept_panels * PANEL_BYTES
 
 
-class Product(NamedTuple):
-    """What the kernel computes, in a result of the given shape."""
+class Gemm(NamedTuple):
+    """A sum of GEMMs and its epilogue, whose results are images of the given shape."""
 
+    name: str  # for profilers
     shape: tuple[int, ...]
     dtype: torch.dtype
-    depths: tuple[int, ...]  # of each product in the sum
-    step: Literal["Activate", "Gate", "Derivative"] = "Activate"
-    activation: Activation = IDENTITY
-    addend: bool = False
-    residual: Literal["narrow", "wide", "halves"] | None = None
-    spread: int = 1
-    sample_scale: bool = False
-    wide: bool = False  # one of the results is fp32
-    second_scale: bool = False
-    halves: bool = False  # the results are those of one in fp32
-    windows: bool = False  # the left operand's rows are a convolution's
+    k_sizes: tuple[int, ...]  # of each GEMM; with none, only the epilogue runs
+    epilogue: GemmEpilogue
+    slope: float = 0.0
+    factor: int = 1  # of an upsampled or strided operand
+    is_b_k_major: bool = True  # as a convolution's weight is in forward
+    im2col: bool = False  # A is such a view
     conditional: bool = False  # only the tiles with a flagged column are computed
-    column_sums: bool = False  # it also sums the result and its squares, for each part of the rows
-
-    def tilings(self, squares: int) -> list[Tiling]:
-        """The best first."""
-        panels = squares * sum(-(-depth // SIDE) for depth in self.depths)
-        counts = range(_MAX_STAGES[squares], MIN_STAGES - 1, -1)
-        return [Tiling(squares, stages, kept) for kept in (panels, 0) for stages in counts]
 
     def tiling(self, shared_bytes: int) -> Tiling:
-        squares = 1 if self.shape[1] <= SIDE else 2
-        if not self.depths:
-            return Tiling(squares)
-        is_spread = self.spread > 1 and not self.wide  # both would spill a narrow tile's registers
-        is_shallow = max(self.depths) <= (_SHALLOW_IF_SPREAD if is_spread else _SHALLOW)
-        wanted = self.tilings(1 if is_shallow else squares)
-        fitting = (each for each in wanted if each.fits(shared_bytes))
-        return next(fitting, Tiling(1, MIN_STAGES))
+        width = TileWidth.covering(self.shape[1])
+        if not self.k_sizes:
+            return Tiling(width)
+        # With fp32 stores as well, a resampled operand would spill the registers of one panel.
+        is_resampled = self.factor > 1 and not self.epilogue.stores_float32
+        if max(self.k_sizes) <= (_SMALL_K_IF_RESAMPLED if is_resampled else _SMALL_K):
+            width = TileWidth(1)
+        all_of_b = width.panels * sum(-(-k // SIDE) for k in self.k_sizes)
+        counts = range(_MAX_STAGES[width.panels], MIN_STAGES - 1, -1)
+        best_first = (Tiling(width, stages, kept) for kept in (all_of_b, 0) for stages in counts)
+        fitting = (x for x in best_first if x.shared_bytes <= width.shared_limit(shared_bytes))
+        return next(fitting, Tiling(TileWidth(1), MIN_STAGES))
 
     def variant(self, tiling: Tiling) -> Variant:
-        products = len(self.depths)
-        extras = {
-            "kAddend": self.addend,
-            "kResidual": self.residual in ("narrow", "halves"),
-            "kRemainder": self.residual == "halves",
-            "kWideResidual": self.residual == "wide",
-            "kSpreadOut": self.spread > 1,
-            "kSampleScale": self.sample_scale,
-            "kWideResult": self.wide,
-            "kHalvedResult": self.halves,
-            "kSecondScale": self.second_scale,
-            "kConditional": self.conditional,
-            "kColumnSums": self.column_sums,
-        }
-        activation, functor = self.activation.in_cpp()
-        steps = ELEMENTS[self.dtype], f"Step::k{self.step}", activation
-        flags = " | ".join(name for name in extras if extras[name]) or 0
-        finisher = f"Finisher<{', '.join(steps)}, {flags}, {products > 1:d}>"
-        # A follower's weight is the one right operand that is summed over its rows.
-        depth = "Depth::kDown" if self.step == "Gate" else "Depth::kAcross"
-        sizes = f"{tiling.squares}, {tiling.stages}, {tiling.kept_panels > 0:d}"
-        kernel = f"product<{finisher}, {products}, {depth}, {sizes}, {self.windows:d}>"
-        if not products:
-            kernel = f"no_product<{finisher}, {tiling.squares}>"
-        checks = "".join(struct.checks for struct in (MATRIX, NORM, _ENDS, _SCALING, _OPERANDS))
-        return Variant("product.cuh", kernel, checks + functor)
-
-    def blocks(self, squares: int, sms: int) -> int:
-        batch, columns, height, width = self.shape
-        down, across = -(-batch * height * width // TILE_ROWS), -(-columns // (squares * SIDE))
-        if not self.depths:
-            return down * across
-        rounds = -(-down // max(resident_blocks(squares) * sms // across, 1))
-        return -(-down // rounds) * across
+        name = re.sub(r"\W+", "_", self.name) + "_epilogue"
+        types, panels = f"{ELEMENTS[self.dtype]}, {name}", tiling.width.panels
+        kernel = f"epilogue_only<{types}, {panels}>"
+        if self.k_sizes:
+            major = "Major::kK" if self.is_b_k_major else "Major::kMN"
+            sizes = f"{len(self.k_sizes)}, {major}, {panels}, {tiling.stages}"
+            flags = f"{tiling.kept_panels > 0:d}, {self.im2col:d}, {self.conditional:d}"
+            kernel = f"gemm<{types}, {sizes}, {flags}>"
+        return Variant("gemm.cuh", kernel, self.epilogue.in_cpp(name) + _CHECKS)
 
 
-class ProductLauncher:
-    def __init__(self, kernels: Kernels, product: Product) -> None:
-        batch, columns, height, width = product.shape
-        tiling = product.tiling(kernels.gpu.limits.shared_bytes)
-        blocks = product.blocks(tiling.squares, kernels.sms)
-        grid = Grid(blocks, THREADS, tiling.shared_bytes, starts_early=True)
-        self.parts = blocks // -(-columns // (tiling.squares * SIDE))
-        size = batch * height * width, columns
-        self._launch = kernels.launcher(product.variant(tiling), _OPERANDS, grid, size)
-        divisors = height, width, product.spread
-        spread_out = -(-height // product.spread), -(-width // product.spread)
-        dividers = (number for divisor in divisors for number in divider(divisor))
-        self._settings = *dividers, *divisors, *spread_out, product.activation.slope
-        self._layout = product.shape, (height * width * columns, 1, width * columns, columns)
-        self._gpu = kernels.gpu
+class GemmLauncher:
+    def __init__(self, kernels: Kernels, gemm: Gemm) -> None:
+        (batch, columns, height, width), epilogue = gemm.shape, gemm.epilogue
+        rows, tiling = batch * height * width, gemm.tiling(kernels.gpu.limits.shared_bytes)
+        down, across = -(-rows // TILE_ROWS), -(-columns // tiling.width.columns)
+        self.row_groups = down
+        if gemm.k_sizes:  # the kernel is persistent, and its blocks get equal numbers of tiles
+            rounds = -(-down // max(tiling.width.blocks_per_sm * kernels.sms // across, 1))
+            self.row_groups = -(-down // rounds)
+        shared_bytes = max(tiling.shared_bytes, len(epilogue.sums) * _SUM_BYTES)
+        grid = Grid(self.row_groups * across, THREADS, shared_bytes, starts_early=True)
+        self._launch = kernels.launcher(gemm.variant(tiling), _OPERANDS, grid, (rows, columns))
+        sizes = height, width, gemm.factor
+        dividers = (number for size in sizes for number in divider(size))
+        small_sizes = -(-height // gemm.factor), -(-width // gemm.factor)
+        self._settings = *dividers, *sizes, *small_sizes, gemm.slope
+        slots = [each.name for each in epilogue.slots]
+        self._names = ["bias", "coefficients", str(epilogue.vector), *slots]
+        self._names += [""] * (_SLOTS - len(slots))
+        self._shape = gemm.shape
+        self._strides = height * width * columns, 1, width * columns, columns
+        self._stores, self._kernels = list(epilogue.stores), kernels
+        self.sum_floats = self.row_groups * len(epilogue.sums) * columns
 
     def new_result(self, dtype: torch.dtype) -> Tensor:
-        return self._gpu.empty(*self._layout, dtype)
+        if dtype == torch.bool:
+            return self._kernels.gpu.empty((math.prod(self._shape) // 8,), (1,), torch.uint8)
+        return self._kernels.gpu.empty(self._shape, self._strides, dtype)
 
     def __call__(
         self,
-        lefts: Packed,
-        rights: Packed,
-        norms: Packed,
-        ends: Ends,
+        a: Sequence[int],
+        b: Sequence[int],
+        norms: Sequence[float],
+        tensors: Mapping[str, Any],
+        pitch: int = 0,
         flags: int = 0,
-        column_sums: int = 0,
-    ) -> None:
-        """`flags` and `column_sums` are addresses, for a product that has them."""
-        *tensors, bias, scale = addresses(*ends)
+    ) -> dict[str, Any]:
+        """Returns `tensors`, with a new one for each store that it lacks, and any "column_sums".
+
+        Args:
+            a, b, norms: the packed structs of each GEMM. A norm's trailing zeros may be left out.
+            tensors: the epilogue's operands by name, and optionally "bias" and "coefficients".
+            pitch: of the pitched operand, in elements.
+            flags: an address, for a conditional launch.
+        """
+        known = dict(tensors)
+        for each in self._stores:
+            if each.name not in known:
+                known[each.name] = self.new_result(each.dtype)
+        if self.sum_floats:
+            known["column_sums"] = self._kernels.floats(self.sum_floats)
+        *pointers, column_sums = addresses(*map(known.get, self._names), known.get("column_sums"))
         self._launch(
-            *lefts,
-            *(NO_MATRIX * 3)[len(lefts) :],
-            *rights,
-            *(NO_MATRIX * 3)[len(rights) :],
+            *a,
+            *(NO_MATRIX * 3)[len(a) :],
+            *b,
+            *(NO_MATRIX * 3)[len(b) :],
             *norms,
             *(NO_NORM * 2)[len(norms) :],
-            bias,
-            scale,
-            *tensors,
+            *pointers,
             *self._settings,
+            pitch // CHUNK,
+            0,
             flags,
             column_sums,
         )
+        return known

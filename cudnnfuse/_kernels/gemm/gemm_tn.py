@@ -1,4 +1,4 @@
-"""The launches of kernels/cross.cuh."""
+"""The launches of gemm_tn.cuh."""
 
 from collections.abc import Sequence
 
@@ -8,80 +8,61 @@ from torch import Tensor
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid
 from ..._runtime.cuda.structs import CStruct
-from .launch import (
-    MIN_STAGES,
-    SIDE,
-    THREADS,
-    TILE_ROWS,
-    Kernels,
-    resident_blocks,
-    room_of_block,
-    stage_bytes,
-)
+from .launch import MIN_STAGES, PANEL_BYTES, SIDE, THREADS, TILE_ROWS, Kernels, TileWidth
 from .matrices import ELEMENTS, MATRIX
 
-_CROSS = CStruct(
-    "CrossOperands",
+_OPERANDS = CStruct(
+    "GemmTnOperands",
     workspace="Q",
-    left=MATRIX.format,
-    right=MATRIX.format,
-    parts="Q",
-    flags="Q",
-    centres="Q",
+    **dict.fromkeys(("a", "b"), MATRIX.format),
+    **dict.fromkeys(("splits", "flags", "centres"), "Q"),
 )
-_PARTS = CStruct("PartsOperands", workspace="Q", parts="Q", totals="Q")
+_REDUCE = CStruct("ReduceSplitsOperands", workspace="Q", splits="Q", totals="Q")
 
 _MAX_STAGES = 8
-_MIN_STEPS = 4  # in a part; fewer would write more sums than they read rows
+_MIN_STEPS = 4  # in a split; with fewer, it would write more bytes than it reads
 
 
-class CrossLauncher:
-    """`left' * right` in fp32, of that height and width. After it, `left`'s column sums."""
+class GemmTnLauncher:
+    """The split-K GEMM `A' * B` in fp32, then A's column sums. `sizes` is (M, N, K)."""
 
     def __init__(
         self,
         kernels: Kernels,
         dtype: torch.dtype,
-        rows: int,
-        height: int,
-        width: int,
-        windows: bool = False,
+        sizes: tuple[int, int, int],
+        im2col: bool = False,
         conditional: bool = False,
     ) -> None:
-        squares = 1 if width <= SIDE else 2
-        tiles, all_steps = -(-height // TILE_ROWS) * -(-width // (squares * SIDE)), -(-rows // SIDE)
-        most_parts = max(resident_blocks(squares) * kernels.sms // tiles, 1)
-        steps = max(-(-all_steps // most_parts), _MIN_STEPS)
-        parts = -(-all_steps // steps)
-        fitting = room_of_block(kernels.gpu.limits.shared_bytes, squares) // stage_bytes(squares)
+        m, n, k = sizes
+        width = TileWidth.covering(n)
+        tiles, all_steps = -(-m // TILE_ROWS) * -(-n // width.columns), -(-k // SIDE)
+        most_splits = max(width.blocks_per_sm * kernels.sms // tiles, 1)
+        steps = max(-(-all_steps // most_splits), _MIN_STEPS)
+        self.splits, stage_bytes = -(-all_steps // steps), (2 + width.panels) * PANEL_BYTES
+        fitting = width.shared_limit(kernels.gpu.limits.shared_bytes) // stage_bytes
         stages = min(max(fitting, MIN_STAGES), _MAX_STAGES)
 
-        name = f"cross<{ELEMENTS[dtype]}, {squares}, {stages}, {windows:d}>"
-        grid = Grid(parts * tiles, THREADS, stages * stage_bytes(squares), starts_early=conditional)
-        self._multiply = kernels.launcher(
-            Variant("cross.cuh", name, _CROSS.checks), _CROSS, grid, [steps]
-        )
-        self._kernels, self.parts, self._floats = kernels, parts, height * (width + 1)
+        name = f"gemm_tn<{ELEMENTS[dtype]}, {width.panels}, {stages}, {im2col:d}>"
+        variant = Variant("gemm_tn.cuh", name, MATRIX.checks + _OPERANDS.checks)
+        grid = Grid(self.splits * tiles, THREADS, stages * stage_bytes, starts_early=conditional)
+        self._multiply = kernels.launcher(variant, _OPERANDS, grid, [steps])
+        self._kernels, self._floats = kernels, m * (n + 1)
         quads = self._floats // 4
-        variant, grid = (
-            Variant("cross.cuh", "add_parts", _PARTS.checks),
-            Grid(-(-8 * quads // THREADS), THREADS, starts_early=True),
-        )
-        self._add = kernels.launcher(variant, _PARTS, grid, [parts, quads])
-        self.workspace_bytes = 4 * (parts + 1) * self._floats
+        variant = Variant("gemm_tn.cuh", "reduce_splits", _REDUCE.checks)
+        grid = Grid(-(-8 * quads // THREADS), THREADS, starts_early=True)
+        self._reduce = kernels.launcher(variant, _REDUCE, grid, [self.splits, quads])
+        self.workspace_bytes = 4 * (self.splits + 1) * self._floats
 
-    def in_parts(
-        self, left: Sequence[int], right: Sequence[int], flags: int = 0, centres: int = 0
+    def __call__(
+        self, a: Sequence[int], b: Sequence[int], flags: int = 0, centres: int = 0
     ) -> Tensor:
-        """The result for each part of the rows. `flags` and `centres` are addresses, or 0."""
-        parts = self._kernels.floats(self.parts * self._floats)
-        self._multiply(*left, *right, parts.data_ptr(), flags, centres)
-        return parts
+        """The result of each split. `flags` and `centres` are addresses, or 0."""
+        splits = self._kernels.floats(self.splits * self._floats)
+        self._multiply(*a, *b, splits.data_ptr(), flags, centres)
+        return splits
 
-    def added(self, parts: Tensor) -> Tensor:
+    def reduce(self, splits: Tensor) -> Tensor:
         totals = self._kernels.floats(self._floats)
-        self._add(parts.data_ptr(), totals.data_ptr())
+        self._reduce(splits.data_ptr(), totals.data_ptr())
         return totals
-
-    def __call__(self, left: Sequence[int], right: Sequence[int], centres: int = 0) -> Tensor:
-        return self.added(self.in_parts(left, right, centres=centres))

@@ -1,8 +1,8 @@
-"""The tiles of kernels/matrix.cuh, and the kernels of one plan."""
+"""The tile sizes of matrix.cuh, and the kernels of one plan."""
 
 from collections.abc import Sequence
 from struct import pack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,21 +17,27 @@ from ..._runtime.plan import Run
 
 SIDE, PANEL_BYTES, TILE_ROWS, THREADS = 64, 8192, 128, 256
 MIN_STAGES = 3
-_SYSTEM_BYTES = 1024  # of shared memory, in each block
+_SYSTEM_BYTES = 1024  # the driver reserves this much of each block's shared memory
 
 
-def resident_blocks(squares: int) -> int:
-    """On a multiprocessor, for tiles so many squares wide."""
-    return 2 // squares
+class TileWidth(NamedTuple):
+    panels: int
 
+    @classmethod
+    def covering(cls, columns: int) -> "TileWidth":
+        return cls(1 if columns <= SIDE else 2)
 
-def room_of_block(shared_bytes: int, squares: int) -> int:
-    """`shared_bytes` is what a block could have alone."""
-    return (shared_bytes + _SYSTEM_BYTES) // resident_blocks(squares) - _SYSTEM_BYTES
+    @property
+    def columns(self) -> int:
+        return self.panels * SIDE
 
+    @property
+    def blocks_per_sm(self) -> int:
+        return 2 // self.panels
 
-def stage_bytes(right_panels: int) -> int:
-    return (2 + right_panels) * PANEL_BYTES
+    def shared_limit(self, shared_bytes: int) -> int:
+        """The shared memory of each resident block, given what one block alone could have."""
+        return (shared_bytes + _SYSTEM_BYTES) // self.blocks_per_sm - _SYSTEM_BYTES
 
 
 class Kernels:

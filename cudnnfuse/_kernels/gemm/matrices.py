@@ -1,4 +1,4 @@
-"""Channels-last images as matrices with a row for each pixel. The C++ is kernels/matrix.cuh."""
+"""Channels-last images as matrices with a row for each pixel. The C++ is matrix.cuh."""
 
 from collections.abc import Sequence
 
@@ -36,9 +36,9 @@ def pack_images(images: Tensor) -> tuple[int, ...]:
     return images.data_ptr(), *grid, 0, 0, 0, 0, 0
 
 
-def pack_grid(sizes: Sequence[int], steps: Sequence[int], columns: int) -> tuple[int, ...]:
-    """Of a matrix whose rows lie so many bytes apart: all but its address and its runs."""
-    (batch, height, width), (image, line, pixel) = sizes, steps
+def pack_grid(sizes: Sequence[int], strides: Sequence[int], columns: int) -> tuple[int, ...]:
+    """The fields of `Matrix` from `pixel_bytes` to `by_height`. The strides are in bytes."""
+    (batch, height, width), (image, line, pixel) = sizes, strides
     gaps = line - width * pixel, image - height * line
     return pixel, *gaps, batch * height * width, columns, *divider(width), *divider(height)
 
@@ -56,7 +56,7 @@ def aligned_dense(images: Tensor) -> Tensor:
 
 
 def in_chunks(images: Tensor) -> Tensor:
-    """The same, but pixels may lie apart: as in a slice of channels, or every second pixel."""
+    """The tensor if the GEMMs can read it in place, such as a slice of channels, or else a copy."""
     image, channel, line, pixel = images.stride()
     is_readable = channel == 1 and (image | line | pixel) % CHUNK == 0
     return (
@@ -65,7 +65,7 @@ def in_chunks(images: Tensor) -> Tensor:
 
 
 def rounded_images(images: Tensor, dtype: torch.dtype) -> Tensor:
-    """A channels-last copy, but a batch of gradients knows no formats."""
+    """A channels-last copy in that dtype. A tensor that is batched by vmap keeps its format."""
     layout = torch.channels_last if is_plain_tensor(images) else torch.preserve_format
     return images.to(dtype, copy=True, memory_format=layout)
 

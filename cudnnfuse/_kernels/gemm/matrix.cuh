@@ -1,9 +1,10 @@
-// Images as matrices with a row for each pixel, and their way to the tensor cores.
+// Channels-last images as matrices with a row for each pixel, and the pipeline that copies them to
+// shared memory for the tensor cores.
 #pragma once
 #include "divider.cuh"
 #include "tensor_cores.cuh"
 
-constexpr int kThreads = 256;  // two warpgroups, each with a panel of the left operand
+constexpr int kThreads = 256;  // two warpgroups, each of which multiplies one panel of A
 constexpr int kTileRows = 2 * kSide;
 
 DEVICE u32 ceil_div(u32 total, u32 each) { return (total + each - 1) / each; }
@@ -13,14 +14,14 @@ constexpr int kRowsAtOnce = kThreads / 8;
 DEVICE int own_row() { return threadIdx.x / 8; }
 DEVICE int own_chunk() { return threadIdx.x % 8; }
 
-// Of 16-bit elements, with a multiple of eight columns. What lies outside it is read as zeros.
+// A matrix of 16-bit elements, with a multiple of eight columns. Reads outside it give zeros.
 struct Matrix {
   const u8* data;
   u64 pixel_bytes, line_gap, image_gap;  // a gap is in bytes, and wraps round if it is negative
   u32 rows, columns;
   Divider by_width, by_height;
-  // If a row is a convolution's window, it has a run of columns for each line of the image, and
-  // only the first few of a run are used.
+  // In an im2col view, a row is a convolution's window. Each line of the window is a contiguous run
+  // of columns, of which only the first `used` count.
   Divider by_run;
   u16 run, used;
   u32 run_gap;
@@ -35,7 +36,7 @@ struct Matrix {
     return data + at * pixel_bytes + line * line_gap + by_height(line) * image_gap;
   }
 
-  // Those that the thread copies of a band. Rows past the end repeat the last.
+  // The addresses of the rows that this thread copies, from `top` on. Rows past the end repeat the last.
   template <int kCount>
   DEVICE void find_rows(const u8* (&starts)[kCount], u32 top) const {
     auto own = [&](int i) { return lesser(top + i * kRowsAtOnce + own_row(), rows - 1); };
@@ -46,12 +47,12 @@ struct Matrix {
     }
   }
 
-  // The thread's own in any row of the panel that starts at that column.
-  template <bool kIsWindows>
+  // This thread's chunk within any row of the panel that starts at column `left`.
+  template <bool kIm2col>
   DEVICE Chunk chunk(u32 left) const {
     const u32 column = left + 8 * own_chunk(), runs = by_run(column);
     if (column >= columns) return {0, 0};
-    if (!kIsWindows) return {2 * column, 16};
+    if (!kIm2col) return {2 * column, 16};
     return {2 * column + runs * run_gap, lesser(int(used + runs * run - column) * 2, 16)};
   }
 };
@@ -69,26 +70,26 @@ DEVICE bool any_flagged(const u8* flags, u32 left, u32 columns) {
   return any;
 }
 
-// Windows overlap, so they are read through L1.
-template <bool kIsWindows>
+// The rows of an im2col view overlap, so they are read through L1.
+template <bool kIm2col>
 DEVICE void copy_chunk(Panel::Chunk& to, const u8* from, int bytes) {
-  kIsWindows ? copy_async_again(&to, from, bytes) : copy_async(&to, from, bytes);
+  kIm2col ? copy_async_again(&to, from, bytes) : copy_async(&to, from, bytes);
 }
 
-// Blocks on a multiprocessor, for tiles so many squares wide. The registers allow no more.
-template <int kSquares>
-constexpr int kResident = 2 / kSquares;
+// The registers allow so many blocks on a multiprocessor, if a tile is kPanels wide.
+template <int kPanels>
+constexpr int kBlocksPerSm = 2 / kPanels;
 
-template <int kRights>
+template <int kPanelsOfB>
 struct Stage {
-  Panel panels[2 + kRights];
+  Panel panels[2 + kPanelsOfB];
 
-  DEVICE Panel* left() { return panels; }
-  DEVICE Panel* right() { return panels + 2; }
+  DEVICE Panel* a() { return panels; }
+  DEVICE Panel* b() { return panels + 2; }
 };
 
-// `fill` runs some steps ahead, while the tensor cores are busy: after `begin` has set them to work,
-// and before `end` waits for them. Each takes a stage. `set_up` runs while the first copies travel.
+// The main loop. In each step, `begin` starts the tensor cores on a stage, `fill` starts the copies
+// for a later step, and `end` waits for the tensor cores. `set_up` overlaps the first copies.
 template <int kStages, class Stage, class Fill, class SetUp, class Begin, class End>
 DEVICE void pipeline(Stage* stages, int steps, Fill fill, SetUp set_up, Begin begin, End end) {
   auto start = [&](int step, Stage& stage) {

@@ -1,1 +1,1 @@
-"""The convolution that `resnet_unit` runs ahead of its norm. It is always torch's."""
+"""Torch's convolution with our backward, and what the ops that hold a convolution share."""

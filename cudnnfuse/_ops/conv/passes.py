@@ -1,4 +1,4 @@
-"""Torch's convolution with a backward of our own, which the units share."""
+"""Torch's convolution with a backward of our own, which `conv_norm` shares."""
 
 import copy
 from collections.abc import Sequence, Set
@@ -22,7 +22,10 @@ MAX_LATE_BYTES, MAX_LATE_BYTES_IF_FROZEN = 48 << 20, 256 << 20
 
 
 def late_bytes(window: Window, weight: Tensor, bias: Tensor | None, is_frozen: bool = False) -> int:
-    """A convolution in groups is limited by memory, as its neighbours are, and gains nothing."""
+    """The most operand bytes for which the weight's gradient runs on the side stream.
+
+    A grouped convolution is memory-bound, as its neighbours are, and so gains nothing there.
+    """
     if not torch.backends.cudnn.enabled:  # torch then uses cuBLAS, with a workspace for each stream
         return 0
     most = MAX_LATE_BYTES_IF_FROZEN if is_frozen else MAX_LATE_BYTES
@@ -33,15 +36,15 @@ def needs_gradient(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
-class Gradients(NamedTuple):
-    """Finds those of a convolution's input, weight and bias that are needed."""
+class ConvGradients(NamedTuple):
+    """Computes the gradients of a convolution's input, weight and bias, where `needs` says so."""
 
     window: Window
     needs: Sequence[bool]
     settings: Settings
-    plans_bias: bool = False
-    late_bytes: int = 0  # the most operand bytes for which the side stream is used
-    has_gaps: bool = False  # the input
+    plans_bias: bool = False  # our kernel sums the bias's gradient
+    late_bytes: int = 0  # see the function of that name
+    has_gaps: bool = False  # the input is not dense
 
     def in_torch(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
         """Differentiable."""
@@ -71,7 +74,7 @@ class Gradients(NamedTuple):
     def _side_by_side(
         self, side: SideStream, grad: Tensor, input: Tensor, weight: Tensor
     ) -> Tensors:
-        """Only the input's gradient is on the way to the layers before."""
+        """The earlier layers wait only for the input's gradient, so the others may overlap."""
         dense = as_dense(grad, channels_last=True) if is_channels_last(input) else grad
         for_input, for_weight, for_bias = self.needs
 
@@ -81,16 +84,19 @@ class Gradients(NamedTuple):
             return weight_grad, grad.sum((0, 2, 3)) if for_bias else None
 
         ready = side.now()
-        outline = torch.empty_like(input) if self.has_gaps else input  # its values do not count
-        input_grad = self._replace(needs=(for_input, False, False)).in_torch(dense, outline, weight)
+        placeholder = torch.empty_like(input) if self.has_gaps else input  # only its format is read
+        input_grad = self._replace(needs=(for_input, False, False)).in_torch(
+            dense, placeholder, weight
+        )
         operands = (grad, input, weight) + (dense,) * (dense is not grad)
         return input_grad[0], *side.late(of_parameters, operands, ready)
 
 
 class ConvolutionOp(Op):
-    """Operands: the input, the weight, the bias, a unit's tap, and a slice with the input's values.
+    """Operands: the input, the weight, the bias, a proxy, and a slice with the input's values.
 
-    Given a tap, it leaves its input's gradient to that unit. Given a slice, it saves that.
+    Given the proxy output of a `ConvNormOp`, it leaves its input's gradient to that op. Given a
+    slice, it saves that and not the input.
     """
 
     can_skip_gradients = True
@@ -98,33 +104,39 @@ class ConvolutionOp(Op):
     def __init__(
         self, window: Window, operands: Tensors, plans_bias: bool, settings: Settings
     ) -> None:
-        input, weight, bias, tap, kept = operands
-        needs = needs_gradient(input) and tap is None, needs_gradient(weight), needs_gradient(bias)
-        self.has_tap = tap is not None
+        input, weight, bias, proxy, saved_slice = operands
+        needs = (
+            needs_gradient(input) and proxy is None,
+            needs_gradient(weight),
+            needs_gradient(bias),
+        )
+        self.is_consumer = proxy is not None
         most = late_bytes(window, weight, bias)
-        self.find = Gradients(window, needs, settings, plans_bias, most, kept is not None)
+        self.conv_gradients = ConvGradients(
+            window, needs, settings, plans_bias, most, saved_slice is not None
+        )
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
-        (input, weight, bias, *_), own = operands, self.find
+        (input, weight, bias, *_), own = operands, self.conv_gradients
         if not own.plans_bias:
             return [own.window.convolve(input, weight, bias)]
-        maps = own.window.convolve(input, weight)
-        return [biases.add(maps, bias, own.settings, out=maps)]
+        output = own.window.convolve(input, weight)
+        return [biases.add(output, bias, own.settings, out=output)]
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
-        return operands[4 if self.find.has_gaps else 0], operands[1]
+        return operands[4 if self.conv_gradients.has_gaps else 0], operands[1]
 
     def without_gradients(self, operands: Set[int]) -> Op:
         op = copy.copy(self)
-        needs = [each and at not in operands for at, each in enumerate(self.find.needs)]
-        op.find = self.find._replace(needs=needs)
+        needs = [each and at not in operands for at, each in enumerate(self.conv_gradients.needs)]
+        op.conv_gradients = self.conv_gradients._replace(needs=needs)
         return op
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        return self.find.planned(grads[0], *saved)
+        return self.conv_gradients.planned(grads[0], *saved)
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        return self.find.in_torch(grads[0], *saved)
+        return self.conv_gradients.in_torch(grads[0], *saved)
 
     def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
-        return *results, grads[0] if self.has_tap else None, None
+        return *results, grads[0] if self.is_consumer else None, None

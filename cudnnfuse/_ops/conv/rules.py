@@ -82,9 +82,10 @@ def pass_pays(like: Tensor, shape: Sequence[int]) -> bool:
     return is_served and 2 * _grown(math.prod(shape)) >= MIN_PASS_BYTES
 
 
-def can_run_gram(activation: Activation, has_other_terms: bool) -> bool:
+def can_run_gram(activation: Activation, has_other_terms: bool, has_slopes: bool = False) -> bool:
     """Without a mask, backward computes the product again, and would need those terms too."""
-    return activation == IDENTITY or activation.row.passes is not None or not has_other_terms
+    has_mask = activation.row.passes is not None and not has_slopes
+    return activation == IDENTITY or has_mask or not has_other_terms
 
 
 def gram_pays(device: torch.device, rows: int, channels: Sequence[int], filters: int) -> bool:

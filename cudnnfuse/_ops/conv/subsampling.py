@@ -1,4 +1,4 @@
-"""The pixels that a strided shortcut reads, where no earlier unit hands them over."""
+"""The pixels that a strided shortcut reads, where the op before it does not output them."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from ..op import Op, Tensors
 
 
 class SubsamplingOp(Op):
-    """Torch's slices would spread the gradient out in two passes, and leave it channels-first."""
+    """Torch's slices would scatter the gradient in two passes, and leave it channels-first."""
 
     def __init__(self, stride: tuple[int, int], shape: torch.Size) -> None:
         self._stride, self._shape = stride, shape

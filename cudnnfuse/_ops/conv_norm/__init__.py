@@ -1,4 +1,4 @@
-"""A convolution with its norm, add and activation. Its output is never stored if it is 1x1."""
+"""A convolution with its norm, adds and activation. A 1x1 convolution's output is never stored."""
 
 from .passes import Operands, Unit
 from .problem import POINTWISE, Branch, is_pointwise

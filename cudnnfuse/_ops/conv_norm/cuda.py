@@ -1,131 +1,110 @@
-"""The unit on the project's kernel: a tensor-core product, or a pass after torch's convolution."""
+"""The op on our kernels: a GEMM with the epilogue, or the epilogue after torch's convolution."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._kernels.gemm.gemm import Ends, Product, ProductLauncher
+from ..._kernels.gemm.gemm import Gemm, GemmLauncher
 from ..._kernels.gemm.launch import Kernels
 from ..._kernels.gemm.matrices import CHUNK, aligned_dense, every, pack_dense, pack_images
+from ..._kernels.layout import gap_of
 from ..._runtime import BuildOptions, Knobs, Plan
 from ..conv import rules
 from ..cuda import pack_norm
-from ..operands import Norm
-from .halves import Halves
 from .problem import (
     Branch,
-    Convolve,
-    Gate,
-    Gradient,
-    Incoming,
+    ConvNormBackward,
+    ConvNormForward,
+    Gradients,
+    Named,
     Results,
-    UnitBackward,
-    UnitForward,
     is_pointwise,
 )
 
 
-def candidates(problem: UnitForward | UnitBackward, options: BuildOptions) -> list[Knobs]:
-    has_choice = isinstance(problem, UnitForward) and _has_choice(problem)
-    return [{"product": True}, {"product": False}] if has_choice else []
+def candidates(problem: ConvNormForward | ConvNormBackward, options: BuildOptions) -> list[Knobs]:
+    has_choice = isinstance(problem, ConvNormForward) and _has_choice(problem)
+    return [{"gemm": True}, {"gemm": False}] if has_choice else []
 
 
-def _has_choice(problem: UnitForward) -> bool:
-    return is_pointwise(problem.window) and not (problem.projection or problem.channels % CHUNK)
+def _has_choice(problem: ConvNormForward) -> bool:
+    is_gemm = is_pointwise(problem.window) and problem.channels % CHUNK == 0
+    return is_gemm and not problem.shortcut_channels and problem.saves != "convolution"
 
 
-def _multiplies(problem: UnitForward, knobs: Knobs | None) -> bool:
+def _uses_gemm(problem: ConvNormForward, knobs: Knobs | None) -> bool:
     if not _has_choice(problem):
-        return bool(problem.projection)
-    by_rule = rules.product_pays(problem.device, problem.channels)
-    return bool((knobs or {}).get("product", by_rule))
+        return bool(problem.shortcut_channels)
+    return bool((knobs or {}).get("gemm", rules.product_pays(problem.device, problem.channels)))
 
 
 def _pack_weight(weight: Tensor) -> tuple[int, ...]:
     return pack_dense(weight.data_ptr(), *weight.shape[:2])
 
 
-def forward_product(problem: UnitForward, multiplies: bool) -> Product:
-    depths = tuple(filter(None, (problem.channels * multiplies, problem.projection)))
-    steps = (
-        problem.activation,
-        not multiplies,
-        problem.residual,
-        problem.spread,
-        problem.sample_scale,
-        problem.outputs in ("wide", "both"),
-    )
-    halves = problem.outputs == "halves"
-    return Product(problem.output_shape, problem.dtype, depths, "Activate", *steps, halves=halves)
+def _pitch(images: Tensor | None) -> int:
+    return 0 if images is None else images.shape[1] + (gap_of(images.shape, images.stride()) or 0)
 
 
-def backward_product(problem: UnitBackward) -> Product:
-    depths = tuple(filter(None, [problem.recomputes or problem.follower]))
-    steps = problem.activation, problem.first, problem.second, problem.spread, problem.sample_scale
-    return Product(
-        problem.shape,
-        problem.dtype,
-        depths,
-        "Derivative" if problem.recomputes else "Gate",
-        *steps,
-        problem.gated == "wide",
-        problem.second_scale,
-    )
+def forward_gemm(problem: ConvNormForward, uses_gemm: bool) -> Gemm:
+    # The kernel skips a null mask, so a call that saves none can share it.
+    declared = problem.replace(saves="mask") if problem.has_mask else problem
+    epilogue = declared.epilogue() if uses_gemm else declared.epilogue(problem.stored_conv)
+    k_sizes = tuple(filter(None, (problem.channels * uses_gemm, problem.shortcut_channels)))
+    settings = problem.activation.slope, problem.factor
+    return Gemm(problem.pattern, problem.output_shape, problem.dtype, k_sizes, epilogue, *settings)
 
 
-def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
-    kernels, multiplies = Kernels(problem, options), _multiplies(problem, options.knobs)
-    launch = ProductLauncher(kernels, forward_product(problem, multiplies))
-    window = problem.window
+def backward_gemm(problem: ConvNormBackward) -> Gemm:
+    name, k_sizes = f"backward_{problem.pattern}", (problem.k_size,) * bool(problem.k_size)
+    settings = problem.activation.slope, problem.factor, not problem.consumer_filters
+    return Gemm(name, problem.shape, problem.dtype, k_sizes, problem.epilogue(), *settings)
 
-    def run(
-        branches: tuple[Branch, ...], residual: Tensor | Halves | None, sample_scale: Tensor | None
-    ) -> Results:
+
+def forward(problem: ConvNormForward, options: BuildOptions) -> Plan[Any]:
+    kernels, uses_gemm = Kernels(problem, options), _uses_gemm(problem, options.knobs)
+    launch, window = GemmLauncher(kernels, forward_gemm(problem, uses_gemm)), problem.window
+    absent = {} if problem.saves == "mask" else {"mask": None}
+    saves_conv = problem.saves == "convolution"
+
+    def run(branches: tuple[Branch, ...], tensors: Named) -> Results:
         input, weight, bias, _ = branches[0]
-        lefts, rights, stored = list[int](), list[int](), None
-        if multiplies:
+        coefficients = kernels.floats(2 * window.filters * len(branches))
+        tensors = {**tensors, **absent, "bias": bias, "coefficients": coefficients}
+        a, b = list[int](), list[int]()
+        if uses_gemm:
             for branch in branches:
-                lefts += pack_images(every(window.stride, branch.input))
-                rights += _pack_weight(branch.weight)
+                a += pack_images(every(window.stride, branch.input))
+                b += _pack_weight(branch.weight)
         else:
             with torch.autocast(input.device.type, enabled=False):
-                stored = window.convolve(input, weight)
-            stored = aligned_dense(stored)
-        narrow = wide = mask = None
-        if problem.outputs != "wide":
-            narrow = launch.new_result(problem.dtype) if stored is None else stored
-        if problem.outputs != "narrow":
-            wide = launch.new_result(torch.int16 if problem.outputs == "halves" else torch.float32)
-        if problem.mask:
-            mask = kernels.gpu.empty((problem.reserve_bytes,), (1,), torch.uint8)
-        scale = kernels.floats(window.filters * len(branches))
-        added, remainder = residual if isinstance(residual, Halves) else (residual, None)
-        ends = Ends(stored, added, remainder, sample_scale, mask, narrow, wide, None, bias, scale)
-        launch(lefts, rights, [x for branch in branches for x in pack_norm(branch.norm)], ends)
-        return Results(narrow, wide, mask, scale)
+                tensors["conv"] = conv = aligned_dense(window.convolve(input, weight))
+            if saves_conv:
+                tensors["saved_conv"] = conv
+            elif problem.outputs[0] == problem.dtype:
+                tensors.setdefault("output", conv)  # the epilogue then works in place
+        if problem.concat and "output" not in tensors:
+            tensors["output"] = launch.new_result(problem.dtype)
+        norms = [field for branch in branches for field in pack_norm(branch.norm)]
+        known = launch(a, b, norms, tensors, _pitch(tensors["output"]) if problem.concat else 0)
+        return Results._make(map(known.get, Results._fields))
 
     return kernels.plan(run)
 
 
-def backward(problem: UnitBackward, options: BuildOptions) -> Plan[Gradient]:
-    kernels = Kernels(problem, options)
-    launch = ProductLauncher(kernels, backward_product(problem))
-    is_wide = problem.gated == "wide"
+def backward(problem: ConvNormBackward, options: BuildOptions) -> Plan[Any]:
+    kernels, channels = Kernels(problem, options), problem.channels
+    launch = GemmLauncher(kernels, backward_gemm(problem))
 
-    def run(incoming: Incoming, gate: Gate) -> tuple[Tensor | None, Tensor | None]:
-        factors, norm = incoming.follower, Norm("given", gate.scale)
-        if problem.second_scale and gate.scale is not None:
-            norm = Norm("given", gate.scale, gate.scale[problem.channels :])
-        if gate.branch:
-            factors, norm = gate.branch[:2], gate.branch.norm
-        gated = scaled = None
-        if problem.gated:
-            gated = launch.new_result(torch.float32 if is_wide else problem.dtype)
-        if problem.is_scaled:
-            scaled = launch.new_result(problem.dtype)
-        results = (None, gated, scaled) if is_wide else (gated, None, scaled)
-        ends = Ends(incoming.first, incoming.second, None, gate.sample_scale, gate.mask, *results)
-        matrices = (pack_images(factors[0]), _pack_weight(factors[1])) if factors else ((), ())
-        launch(*matrices, pack_norm(norm), ends)
-        return gated, scaled
+    def run(tensors: Named) -> Gradients:
+        a = pack_images(tensors["input"]) if problem.k_size else ()
+        b = _pack_weight(tensors["weight"]) if problem.k_size else ()
+        scale = tensors["scale_and_shift"].data_ptr() if problem.reads_coefficients else 0
+        norm = (scale, scale + 4 * channels) if scale else ()
+        known = launch(a, b, norm, tensors, _pitch(tensors["grad"]) if problem.concat else 0)
+        if problem.learned_slope:
+            known["slopes_grad"] = known["column_sums"].view(-1, channels).sum(0)
+        return Gradients._make(map(known.get, Gradients._fields))
 
-    return kernels.plan(run)
+    return kernels.plan(run, 4 * launch.sum_floats)

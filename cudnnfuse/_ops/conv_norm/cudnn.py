@@ -1,106 +1,99 @@
-"""The unit as cuDNN's convolution with an epilogue."""
+"""The op as a cuDNN graph: a convolution, and the epilogue's expressions as pointwise nodes."""
 
 from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from ... import _ir
+from ..._ir import cudnn as pointwise
+from ..._ir.activations import SLOPE
+from ..._kernels.gemm.epilogue import ACCUMULATOR, SCALE, SHIFT, GemmEpilogue
 from ..._kernels.gemm.matrices import aligned_dense
 from ..._runtime import BuildOptions, Knobs, Plan, Refusal
 from ..._runtime.cudnn import engines
 from ..._runtime.cudnn.builder import Builder, Node
 from ..._runtime.cudnn.engines import Engine, Graph
-from ..epilogue import Epilogue, Window
-from ..epilogue.cudnn import EpilogueNodes
 from .problem import (
+    MASK,
     POINTWISE,
     Branch,
-    Convolve,
-    Gate,
-    Gradient,
-    Incoming,
-    Residual,
+    ConvNormBackward,
+    ConvNormForward,
+    Gradients,
+    Named,
     Results,
-    UnitBackward,
-    UnitForward,
-    Width,
 )
 from .reference import affine
 
-Either = UnitForward | UnitBackward
+Either = ConvNormForward | ConvNormBackward
 
 MAX_SHAPES = 8  # for one convolution, as each takes over a second to compile
 _shapes: defaultdict[Either, set[tuple[int, ...]]] = defaultdict(set)
 
 
-def _dtype(problem: Either, width: Residual | None) -> torch.dtype:
-    return torch.float32 if width == "wide" else problem.dtype
+def _check_served(problem: Either) -> None:
+    if isinstance(problem, ConvNormForward):
+        if problem.shortcut_channels or problem.saves == "convolution":
+            raise Refusal("its graphs hold one convolution, and do not store its output")
+    elif problem.needs_preactivation or problem.frozen_norms == 2:
+        raise Refusal("its graphs cannot compute the activation's input again, or scale a shortcut")
+    elif torch.float32 in (problem.preactivation_gradient, problem.summed_gradient):
+        raise Refusal("such a graph has given a wrong fp32 gradient")  # cuDNN 9.19 on an H100
+    epilogue = problem.epilogue()
+    for each in (*epilogue.loads, *epilogue.stores):
+        if each.layout != "dense" or each.dtype == torch.int16:
+            raise Refusal(f"its graphs take only dense tensors of floats, and {each} is not one")
 
 
-def _convolution(b: Builder, input: Node, weight: Node, window: Window) -> Node:
+def _epilogue(problem: Either) -> GemmEpilogue:
+    """With a constant slope, and the form of a ReLU's mask that cuDNN's fused pattern expects."""
+    stores, activation = problem.epilogue().stores, problem.activation
+    if MASK in stores and activation.row.selects and activation.row.output_passes:
+        stores[MASK] = activation(problem.preactivation(ACCUMULATOR)) > 0
+    slope = {SLOPE: _ir.constant(activation.slope)}
+    return GemmEpilogue({each: _ir.substitute(root, slope) for each, root in stores.items()})
+
+
+def _convolution(b: Builder, problem: Either) -> Node:
+    """A consumer's input gradient is a forward convolution too, which cuDNN runs repeatably."""
+    if isinstance(problem, ConvNormForward):
+        window, input_shape, weight_shape = problem.window, problem.shape, problem.weight_shape
+    else:
+        (batch, channels, *sides), k_size = problem.shape, problem.k_size
+        window, input_shape = POINTWISE, (batch, k_size, *sides)
+        weight_shape = channels, k_size, 1, 1
     settings = {name: list(getattr(window, name)) for name in ("padding", "stride", "dilation")}
-    return b.graph.conv_fprop(input, weight, **settings)
-
-
-def _forward_graph(problem: UnitForward) -> Graph:
-    if problem.projection or problem.spread > 1:
-        raise Refusal("its graphs hold one convolution, and cannot enlarge a residual")
-    if "halves" in (problem.residual, problem.outputs):
-        raise Refusal("its graphs cannot cut an fp32 value in halves, or join them")
-    nodes = EpilogueNodes(Epilogue(None, problem.activation), "mask" if problem.mask else "open")
-
-    def add_nodes(b: Builder) -> None:
-        g, weight = b.graph, b.tensor("weight", shape=problem.weight_shape)
-        value = _convolution(b, b.tensor("input"), weight, problem.window)
-        value = g.add(g.mul(value, b.vector("scale")), b.vector("shift"))
-        if problem.residual:
-            dtype = _dtype(problem, problem.residual)
-            value = g.add(value, b.tensor("residual", dtype, problem.output_shape))
-        output = nodes.forward(
-            b, value, problem.dtype if problem.outputs == "narrow" else torch.float32
-        )
-        if problem.outputs == "both":
-            b.tensor_result("copy", g.identity(output))
-
-    return Graph(problem, add_nodes, nodes.constants)
-
-
-def _backward_graph(problem: UnitBackward) -> Graph:
-    if problem.recomputes or problem.spread > 1:
-        raise Refusal("its graphs cannot compute a gate again, or spread a gradient")
-    if problem.second_scale:
-        raise Refusal("its graphs have one scale for each channel")
-    if problem.gated == "wide":  # seen with cuDNN 9.19 on an H100
-        raise Refusal("such a graph has given a wrong fp32 gradient")
-
-    def add_nodes(b: Builder) -> None:
-        g, terms = b.graph, []
-        if depth := problem.follower:
-            grad = b.tensor("follower", shape=problem.with_channels(depth))
-            weight = b.tensor("weight", shape=(problem.channels, depth, 1, 1))
-            terms.append(_convolution(b, grad, weight, POINTWISE))
-        terms += [b.tensor("first")] if problem.first else []
-        terms += [b.tensor("second", _dtype(problem, problem.second))] if problem.second else []
-        total = terms[0] if problem.follower else g.identity(terms[0])
-        for term in terms[1:]:
-            total = g.add(total, term)
-        if problem.has_mask:
-            closed = b.scalar("zero") if problem.activation.row.selects else None
-            mask = b.tensor("mask", b.cudnn.data_type.BOOLEAN)
-            total = g.binary_select(total, closed or g.mul(total, b.scalar("slope")), mask)
-        if problem.gated:
-            b.tensor_result("gated", g.identity(total))
-        if problem.channel_scale:
-            b.tensor_result("scaled", g.mul(total, b.vector("scale")))
-
-    return Graph(problem, add_nodes, {"zero": 0.0, "slope": problem.activation.slope})
+    operands = b.tensor("input", shape=input_shape), b.tensor("weight", shape=weight_shape)
+    return b.graph.conv_fprop(*operands, **settings)
 
 
 def graph(problem: Either) -> Graph:
-    if problem.sample_scale:
-        raise Refusal("its graphs have no scale for each sample")
-    return _forward_graph(problem) if isinstance(problem, UnitForward) else _backward_graph(problem)
+    _check_served(problem)
+    epilogue = _epilogue(problem)
+    symbols, (*_, last) = _ir.symbols(*epilogue.roots), epilogue.stores
+
+    def add_nodes(b: Builder) -> None:
+        def dtype_of(dtype: torch.dtype) -> Any:
+            return b.cudnn.data_type.BOOLEAN if dtype == torch.bool else dtype
+
+        known = {each: b.vector(repr(each)) for each in (SCALE, SHIFT) if each in symbols}
+        for each in epilogue.loads:
+            known[each.load()] = b.tensor(each.name, dtype_of(each.dtype), problem.output_shape)
+        if ACCUMULATOR in symbols:
+            known[ACCUMULATOR] = _convolution(b, problem)
+        else:  # this widens the first gradient to fp32
+            first = next(each for each in epilogue.loads if each != MASK).load()
+            known[first] = b.graph.identity(known[first])
+        for node in epilogue.shared:
+            known[node] = pointwise.add_nodes(b, node, known)
+        for each, root in epilogue.stores.items():
+            # A node that is stored gets that dtype, so only a copy of it may be rounded early.
+            node = pointwise.add_nodes(b, root, known)
+            node = node if each in (MASK, last) else b.graph.identity(node)
+            b.tensor_result(each.name, node, dtype_of(each.dtype))
+
+    return Graph(problem, add_nodes, pointwise.constants(*epilogue.roots))
 
 
 def candidates(problem: Either, options: BuildOptions) -> list[Knobs]:
@@ -123,41 +116,37 @@ def _engine(problem: Either, options: BuildOptions) -> Engine:
     return engine
 
 
-def _new(problem: Either, width: Width) -> Tensor:
-    options = {"device": problem.device, "memory_format": torch.channels_last}
-    return torch.empty(problem.output_shape, dtype=_dtype(problem, width), **options)  # type: ignore[call-overload,no-any-return]
+def forward(problem: Either, options: BuildOptions) -> Plan[Any]:
+    engine, stores = _engine(problem, options), problem.epilogue().stores
+    images: Any = {"device": problem.device, "memory_format": torch.channels_last}
 
-
-def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
-    engine = _engine(problem, options)
-
-    def run(branches: tuple[Branch, ...], residual: Any, _: Tensor | None) -> Results:
+    def execute(tensors: Named) -> Named:
         _check_enabled()
-        input, weight = map(aligned_dense, branches[0][:2])
-        scale, shift = affine(branches[0])
-        narrow = None if problem.outputs == "wide" else _new(problem, "narrow")
-        wide = None if problem.outputs == "narrow" else _new(problem, "wide")
-        mask = input.new_empty(problem.reserve_bytes, dtype=torch.uint8) if problem.mask else None
-        given = {"input": input, "weight": weight, "scale": scale, "shift": shift}
-        made = {"output": narrow if wide is None else wide, "copy": narrow, "mask": mask}
-        engine({**given, "residual": residual, **made})
-        return Results(narrow, wide, mask, scale)
+        for each in stores:
+            tensors[each.name] = (
+                torch.empty(problem.reserve_bytes, dtype=torch.uint8, device=problem.device)
+                if each == MASK
+                else torch.empty(problem.output_shape, dtype=each.dtype, **images)
+            )
+        engine(tensors)
+        return tensors
 
+    def run_forward(branches: tuple[Branch, ...], tensors: Named) -> Results:
+        ((input, weight, *_),), (scale, shift) = branches, affine(branches[0])
+        own = {"input": aligned_dense(input), "weight": aligned_dense(weight)}
+        known = execute({**tensors, **own, "scale": scale, "shift": shift})
+        known["coefficients"] = torch.cat((scale, shift))
+        return Results._make(map(known.get, Results._fields))
+
+    def run_backward(tensors: Named) -> Gradients:
+        tensors = {**tensors, "scale": tensors.get("scale_and_shift")}
+        if "weight" in tensors:
+            tensors["input"] = aligned_dense(tensors["input"])
+            tensors["weight"] = aligned_dense(tensors["weight"].transpose(0, 1))
+        return Gradients._make(map(execute(tensors).get, Gradients._fields))
+
+    run = run_forward if problem.direction == "forward" else run_backward
     return Plan(run, engine.workspace_bytes, engine.from_disk)
 
 
-def backward(problem: UnitBackward, options: BuildOptions) -> Plan[Gradient]:
-    engine = _engine(problem, options)
-
-    def run(incoming: Incoming, gate: Gate) -> tuple[Tensor | None, Tensor | None]:
-        _check_enabled()
-        gated = _new(problem, "narrow") if problem.gated else None
-        scaled = _new(problem, "narrow") if problem.is_scaled else None
-        given = {"first": incoming.first, "second": incoming.second, "mask": gate.mask}
-        if incoming.follower:  # as a forward convolution, which cuDNN always runs repeatably
-            given["follower"] = aligned_dense(incoming.follower[0])
-            given["weight"] = aligned_dense(incoming.follower[1].transpose(0, 1))
-        engine({**given, "scale": gate.scale, "gated": gated, "scaled": scaled})
-        return gated, scaled
-
-    return Plan(run, engine.workspace_bytes, engine.from_disk)
+backward = forward

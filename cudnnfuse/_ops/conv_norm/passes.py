@@ -1,33 +1,35 @@
-"""The unit's passes over plans, with no autograd in them.
+"""The op's forward and backward over plans, with no autograd in them.
 
-A unit's 1x1 *follower* does not compute its input's gradient. It hands the gradient of its own
-output back through the unit's *tap*, an output with no data, and the unit's backward multiplies,
-adds and gates in one kernel.
+A 1x1 *consumer* convolution of the result does not compute its input's gradient. The op has a
+*proxy* output, with the consumer's output shape and no data, through which autograd hands back the
+gradient of the consumer's output. One kernel then multiplies that with the weight, adds the other
+gradients and applies the activation's.
 """
 
 import copy
 from collections.abc import Sequence, Set
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._kernels.gemm.epilogue import LOW_PART
 from ..._kernels.gemm.matrices import aligned_dense, as_images, every, in_chunks
-from ..._kernels.layout import check_operand, fitted_vector
+from ..._kernels.layout import check_operand, fitted_vector, gap_of
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
-from .. import running
-from ..conv.passes import late_bytes, needs_gradient
+from .. import gram, running
+from ..conv import rules
+from ..conv.passes import ConvGradients, late_bytes, needs_gradient
 from ..epilogue import IDENTITY, Activation, Window
 from ..formulas import scale_of
-from ..gram import reference as gram_reference
-from ..gram.problem import GramForward
 from ..op import Op, Tensors, snapshot
 from ..operands import VECTOR_NAMES, Norm
 from . import reference
-from .frozen import FrozenBackward
-from .halves import Halves
-from .problem import Branch, Gate, Incoming, Outputs, UnitBackward, UnitForward, Width
+from .problem import POINTWISE, Branch, ConvNormBackward, ConvNormForward, Gradients, Named
+from .split import SplitResidual
+
+_LAST = torch.channels_last
 
 
 class Unit(NamedTuple):
@@ -37,299 +39,382 @@ class Unit(NamedTuple):
     dtype: torch.dtype
     activation: Activation = IDENTITY
     is_widened: bool = False  # the norm's result is fp32
-    narrow: bool = True  # there is a first output, in 16 bits
-    second: Width | None = None
-    spread: int = 1  # the second output has only every so many pixels
-    enlarges: int = 1  # each of the residual's pixels is repeated so often, down and across
-    carries: bool = False  # the wide output is only a later unit's residual, and goes in halves
+    narrow: bool = True  # there is a first output, in `dtype`
+    second: Literal["narrow", "wide"] | None = None  # a second output, in `dtype` or in fp32
+    spread: int = 1  # the stride of the pixels that the second output has
+    enlarges: int = 1  # the factor by which the residual is upsampled
+    carries: bool = False  # the fp32 output is a SplitResidual, as only a later call adds it
+    concat_offset: int = 0  # the result's first channel in the concatenation buffer
 
-    @property
-    def outputs(self) -> Outputs:
+    def stored_dtypes(self, concat: bool) -> tuple[torch.dtype, ...]:
+        """Two 16-bit outputs share their memory, unless the first lies in a concatenation."""
         if self.second != "wide":
-            return "narrow"
-        return "halves" if self.carries else "both" if self.narrow else "wide"
+            return (self.dtype,) * (2 if concat and self.second else 1)
+        return *[self.dtype] * self.narrow, LOW_PART if self.carries else torch.float32
 
 
 class Operands(NamedTuple):
     branches: tuple[Branch, ...]
-    residual: Any = None  # a tensor or, until a plan is chosen, a `Carried`
+    residual: Any = None  # a tensor or a SplitResidual
     sample_scale: Tensor | None = None
-    tap: Tensor | None = None  # of the unit that this one follows
-    follower: Tensor | None = None  # its weight
+    tap: Tensor | None = None  # the proxy output of the call whose consumer this one is
+    follower: Tensor | None = None  # the weight of this call's consumer convolution
+    slopes: Tensor | None = None  # a PReLU's
+    post_add: Tensor | None = None  # is added after the activation, and goes with no residual
+    concat_buffer: Tensor | None = None  # the first output is written to a slice of it
 
-    def flat(self) -> Tensors:
-        """What may get a gradient. For a frozen norm's bias stands the convolution's."""
-        own = [
-            (x, weight, norm.weight, norm.bias)
-            if norm.source == "batch"
-            else (x, weight, None, bias)
-            for x, weight, bias, norm in self.branches
-        ]
-        return *self[1:], *(tensor for branch in own for tensor in branch)
+    @property
+    def addend(self) -> Any:
+        """The tensor that autograd knows as the residual, wherever that is added."""
+        residual = self.residual if self.post_add is None else self.post_add
+        return residual.proxy if isinstance(residual, SplitResidual) else residual
+
+    def differentiable(self) -> Tensors:
+        """An `_Own`, then a `_PerBranch` for each branch, as one sequence.
+
+        The consumer's weight is left out. Otherwise autograd would run this op's backward whenever
+        that weight's gradient is asked for.
+        """
+        flat = [self.addend, self.tap, self.slopes]
+        for input, weight, bias, norm in self.branches:
+            flat += (
+                input,
+                weight,
+                *((norm.weight, norm.bias) if norm.source == "batch" else (None, bias)),
+            )
+        return flat
 
 
-def width_of(tensor: Tensor | None) -> Any:
-    return None if tensor is None else "wide" if tensor.dtype == torch.float32 else "narrow"
+class _Own(NamedTuple):
+    """For each operand outside the branches: whether it needs a gradient, or that gradient."""
+
+    addend: Any
+    proxy: Any
+    slopes: Any
 
 
-class UnitOp(Op):
-    """Its operands have been checked. Its norms are all in training, or all frozen and learn
-    nothing."""
+class _PerBranch(NamedTuple):
+    input: Any
+    weight: Any
+    gamma: Any
+    bias: Any  # a training norm's, or the convolution's before a frozen norm
 
-    def __init__(
-        self, unit: Unit, operands: Operands, settings: Settings, halves: Halves | None = None
-    ) -> None:
-        """`halves` has the values of a residual that is only a stand-in."""
-        self.unit, self.settings, self._halves = unit, settings, halves
-        self.norms = tuple(branch.norm for branch in operands.branches)
-        self.is_frozen = self.norms[0].source != "batch"
-        self.needs = list(map(needs_gradient, operands.flat()))
-        self.late_bytes = [
-            late_bytes(unit.window, *each[1:3], is_frozen=True)
-            for each in operands.branches
+
+class _Saved(NamedTuple):
+    """The first four are named as the operands of backward's epilogue."""
+
+    mask: Any
+    conv: Any
+    sample_scale: Any
+    slopes: Any
+    consumer_weight: Any
+
+
+class _SavedBranch(NamedTuple):
+    input: Any
+    weight: Any
+    gamma: Any
+    bias: Any
+    reserve: Any  # the Gram route's, or the frozen norms' coefficients; both start with the scale
+
+
+def _grouped(flat: Tensors, head: Any, each: Any) -> tuple[Any, list[Any]]:
+    first, size = len(head._fields), len(each._fields)
+    return head(*flat[:first]), [
+        each(*flat[at : at + size]) for at in range(first, len(flat), size)
+    ]
+
+
+class ConvNormOp(Op):
+    """Its operands have been checked. Its norms are all in training, or all frozen."""
+
+    def __init__(self, unit: Unit, operands: Operands, settings: Settings) -> None:
+        self.unit, self.settings, self._operands = unit, settings, operands
+        branches, addend, consumer = operands.branches, operands.addend, operands.follower
+        self.norms = tuple(branch.norm for branch in branches)
+        self.is_frozen = self.can_skip_gradients = self.norms[0].source != "batch"
+        self._needs = self._wanted = list(map(needs_gradient, operands.differentiable()))
+        self._shapes = [(each.input.shape, each.weight.shape) for each in branches]
+        self._late_bytes = [
+            late_bytes(unit.window, each.weight, each.bias, is_frozen=True)
+            for each in branches
             if self.is_frozen
         ]
-        self.has_tap = operands.tap is not None
-        self._follower = operands.follower
-        self.can_skip_gradients, self._skipped = self.is_frozen, frozenset[int]()
-        self.follower_shape = None if operands.follower is None else operands.follower.shape
-        first, *others = (branch.input for branch in operands.branches)
-        data = tuple(first.shape), unit.dtype, first.device
-        self.problem = UnitForward(
-            *data,
+        self._is_consumer = self.is_frozen and operands.tap is not None
+        self.consumer_filters = 0 if consumer is None else len(consumer)
+        self._branches_learn = any(self._needs[len(_Own._fields) :])
+
+        input, concat = branches[0].input, operands.concat_buffer is not None
+        residual = None if addend is None else addend.dtype
+        self.problem = problem = ConvNormForward(
+            tuple(input.shape),
+            unit.dtype,
+            input.device,
             window=unit.window,
             activation=unit.activation,
+            learned_slope=operands.slopes is not None,
             sample_scale=operands.sample_scale is not None,
-            projection=others[0].shape[1] if others else 0,
-            residual="halves" if halves else width_of(operands.residual),
-            spread=unit.enlarges,
-            outputs=unit.outputs,
-            mask=any(self.needs) and unit.activation.row.passes is not None,
+            concat=concat,
+            factor=unit.enlarges,
+            outputs=unit.stored_dtypes(concat),
+            shortcut_channels=branches[1].input.shape[1] if branches[1:] else 0,
+            residual=LOW_PART if isinstance(operands.residual, SplitResidual) else residual,
+            post_add=operands.post_add is not None,
+            saves=self._what_to_save(operands) if any(self._needs) else None,
         )
+        self._per_filter = ConvNormBackward(problem.output_shape, unit.dtype, input.device)
         self.grams = [
-            GramForward(tuple(input.shape), *data[1:], filters=unit.window.filters)
-            for input in (() if self.is_frozen else (first, *others))
+            gram.GramForward(tuple(shape), unit.dtype, input.device, filters=unit.window.filters)
+            for shape, _ in (() if self.is_frozen else self._shapes)
         ]
+
+    def _what_to_save(self, operands: Operands) -> Literal["mask", "convolution"] | None:
+        """Without a mask, backward reads the convolution's output, or recomputes a cheap one."""
+        activation, input = self.unit.activation, operands.branches[0].input
+        if activation.row.passes and operands.slopes is None:
+            return "mask"
+        if activation == IDENTITY or not self.is_frozen:
+            return None
+        is_gemm = self.unit.window._replace(filters=0) == POINTWISE and self._branches_learn
+        is_cheap = is_gemm and rules.product_pays(
+            input.device, input.shape[1], rules.MAX_GRAM_DEPTH
+        )
+        return None if is_cheap else "convolution"
 
     def prepare(self) -> None:
         for problem in self.grams:
             prepare(problem, self.settings)
         prepare(self.problem, self.settings)
 
-    def forward(self, operands: Tensors) -> Tensors:
-        """The plan's results, then each training norm's reserve."""
-        residual, sample_scale = operands[:2]
-        inputs, weights = map(in_chunks, operands[4::4]), map(aligned_dense, operands[5::4])
-        biases = [bias if self.is_frozen else None for bias in operands[7::4]]
-        branches = list(map(Branch, inputs, weights, biases, self.norms))
-        reserves = []
-        if self.is_frozen:
-            branches = list(map(self._frozen, branches))
-        for at, problem in enumerate(self.grams):
-            input, weight, _, norm = branches[at]
-            with running.prepared((norm,), _per_filter(problem)) as (ready,):
-                reserves.append(prepare(problem, self.settings).run(input, weight, ready))
-            branches[at] = branches[at]._replace(norm=self._given(reserves[-1]))
-        halves, self._halves = self._halves, None  # autograd keeps the op, and must not keep them
-        residual = halves or (None if residual is None else aligned_dense(residual))
-        run = prepare(self.problem, self.settings).run
-        return *run(tuple(branches), residual, sample_scale), *reserves
-
-    def _frozen(self, branch: Branch) -> Branch:
-        problem = _per_filter(self.problem)
-        fields = {
-            field: fitted_vector(name, getattr(branch.norm, field), problem)
-            for field, name in VECTOR_NAMES.items()
-        }
-        bias = None if branch.bias is None else branch.bias.contiguous()
-        return branch._replace(bias=bias, norm=branch.norm._replace(**fields))
-
-    def _given(self, reserve: Tensor) -> Norm:
-        filters = self.unit.window.filters
-        return Norm("given", reserve[:filters], reserve[filters : 2 * filters])
+    def forward(self, _: Tensors) -> Sequence[Any]:
+        """The plan's `Results`, then each training norm's reserve."""
+        operands, filters, branches, reserves = self._operands, self.unit.window.filters, [], []
+        for at, (input, weight, bias, norm) in enumerate(operands.branches):
+            input, weight = in_chunks(input), aligned_dense(weight)
+            if self.is_frozen:
+                vectors = {
+                    field: fitted_vector(name, getattr(norm, field), self._per_filter)
+                    for field, name in VECTOR_NAMES.items()
+                }
+                bias, norm = None if bias is None else bias.contiguous(), norm._replace(**vectors)
+            else:
+                with running.prepared((norm,), self._per_filter) as (ready,):
+                    reserve = prepare(self.grams[at], self.settings).run(input, weight, ready)
+                bias, norm = None, Norm("given", reserve[:filters], reserve[filters : 2 * filters])
+                reserves.append(reserve)
+            branches.append(Branch(input, weight, bias, norm))
+        named: Named = {"sample_scale": operands.sample_scale, "slopes": operands.slopes}
+        if isinstance(operands.residual, SplitResidual):
+            named |= {"residual": operands.residual.high, "residual_low": operands.residual.low}
+        elif self.problem.residual:
+            named["residual"] = aligned_dense(operands.addend)
+        if operands.concat_buffer is not None:
+            # To autograd this is no view: each slice of the buffer has its own history and version.
+            named["output"] = operands.concat_buffer.narrow(
+                1, self.unit.concat_offset, filters
+            ).data
+        return [prepare(self.problem, self.settings).run(tuple(branches), named), *reserves]
 
     def outputs(self, results: Tensors) -> tuple[Tensor, ...]:
-        """The unit's own, any tap, and any remainder."""
-        unit, (narrow, wide) = self.unit, results[:2]
-        outputs = [narrow] * unit.narrow
+        """The unit's one or two, any proxy for a consumer, and any low part."""
+        unit, (first, second, *_) = self.unit, results[0]
+        last, outputs = first if second is None else second, [first] * unit.narrow
         if unit.carries:
-            outputs.append(_without_data(narrow, narrow.shape, torch.float32))
+            outputs.append(_proxy(first, first.shape, torch.float32))
         elif unit.second:
-            outputs.append(every((unit.spread,) * 2, narrow).detach() if wide is None else wide)
-        if self.follower_shape:
-            shape = narrow.shape[0], self.follower_shape[0], *narrow.shape[2:]
-            outputs.append(_without_data(narrow, shape, narrow.dtype))
-        return *outputs, *[wide] * unit.carries
+            outputs.append(every((unit.spread,) * 2, last).detach())
+        if self.consumer_filters:
+            shape = len(first), self.consumer_filters, *first.shape[2:]
+            outputs.append(_proxy(first, shape, unit.dtype))
+        return *outputs, *[last] * unit.carries
 
-    def saved(self, operands: Tensors, results: Tensors) -> Tensors:
-        """The mask, the samples' scale and the follower's weight. Then for each branch the input,
-        the weight, the norm's weight, and the reserve or the frozen norms' scales."""
-        saved = [results[2], operands[1], snapshot(self._follower)]
-        self._follower = None  # autograd keeps the op, and must be able to free the weight
-        is_alone = len(self.norms) == 1
-        if self.is_frozen:
-            for at in range(4, len(operands), 4):
-                input = operands[at] if self.needs[at + 1] else None
-                weight = operands[at + 1] if self.needs[at] else None
-                saved += input, weight if is_alone else snapshot(weight), None, results[3]
-        for at, reserve in enumerate(results[4:], 1):
-            input, weight, gain = operands[4 * at : 4 * at + 3]
-            saved += input, snapshot(weight), gain if is_alone else snapshot(gain), reserve
+    def saved(self, _: Tensors, results: Tensors) -> Tensors:
+        """A `_Saved`, then a `_SavedBranch` for each branch, as one sequence."""
+        operands, (own, *reserves) = self._operands, results
+        del self._operands  # autograd keeps the op, and must be able to free these
+        scale, slopes, consumer = (
+            operands.sample_scale,
+            operands.slopes,
+            snapshot(operands.follower),
+        )
+        saved = list(_Saved(own.mask, own.saved_conv, scale, slopes, consumer))
+        # Some gradients then depend on a parameter only in this op, and not in stock's layers.
+        is_shared = len(self.norms) == 2 or self.problem.learned_slope
+        kept = snapshot if is_shared else lambda parameter: parameter
+        recomputes = self._branches_learn and self.problem.needs_preactivation
+        for at, needs in enumerate(_grouped(self._needs, _Own, _PerBranch)[1]):
+            branch: Any = operands.branches[at]
+            input, weight, bias, norm = branch
+            if self.is_frozen:
+                input = input if needs.weight or recomputes else None
+                weight = kept(weight) if needs.input or recomputes else None
+                bias = snapshot(bias) if needs.bias and recomputes else None
+                saved += _SavedBranch(input, weight, None, bias, own.coefficients)
+            else:
+                saved += _SavedBranch(
+                    input, snapshot(weight), kept(norm.weight), None, reserves[at]
+                )
+        self._kinds = [None if each is None else (each.shape, each.dtype) for each in saved]
         return saved
 
     def without_gradients(self, operands: Set[int]) -> Op:
         op = copy.copy(self)
-        op._skipped = frozenset(operands)
+        op._wanted = [each and at not in operands for at, each in enumerate(self._needs)]
         return op
 
-    def completed(self, grads: Tensors, saved: Tensors) -> Sequence[Tensor]:
-        """An empty tensor stands for a gradient that is absent."""
-        known = next((grad for grad in grads if grad is not None), None)
-        return [] if known is None else [known.new_empty(0) if g is None else g for g in grads]
+    def completed(self, grads: Tensors, saved: Tensors) -> Tensors:
+        return grads if any(grad is not None for grad in grads) else []
 
-    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        problem, incoming, gate, branches = self._unpacked(grads, saved)
-        first, second, follower = incoming
-        if problem.recomputes:
-            input, weight, _, reserve = branches[0]
-            branch = Branch(in_chunks(input), aligned_dense(weight), None, self._given(reserve))
-            gate = gate._replace(branch=branch)
-        incoming = Incoming(
-            None if first is None else aligned_dense(first),
-            None if second is None else aligned_dense(second),
-            follower and (in_chunks(follower[0]), aligned_dense(follower[1])),
+    def backward(self, grads: Sequence[Tensor], saved: Tensors, is_planned: bool = True) -> Tensors:
+        own, branches = self._checked(saved)
+        found = self._through_epilogue(grads, own, branches, is_planned)
+        addend = found.summed_grad if self.problem.post_add else found.preactivation_grad
+        results = list(
+            _Own(addend, found.of_branch(0) if self._is_consumer else None, found.slopes_grad)
         )
-        gated, scaled = incoming.first, None
-        if problem.pattern or gated is None:  # else one gradient has nothing to go through
-            gated, scaled = prepare(problem, self.settings).run(incoming, gate)
-        if self.is_frozen:
-            return self._through_convolutions(gated, scaled, branches, is_planned=True)
-        results = [gated if self.needs[0] else None, None, None, None]
-        for at, (input, weight, _, reserve) in enumerate(branches):
-            grad: Any = gated if at or scaled is None else scaled
-            run = prepare(self.grams[at].backward(), self.settings).run
-            results += run(grad, in_chunks(input), aligned_dense(weight), reserve)
-        return results
+        through = self._through_frozen if self.is_frozen else self._through_gram
+        for at, branch in enumerate(branches):
+            results += through(at, found, branch, is_planned)
+        return [each if needs else None for each, needs in zip(results, self._wanted, strict=True)]
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        problem, incoming, gate, branches = self._unpacked(grads, saved)
-        if self.is_frozen:
-            gated, scaled = reference.gradient(problem, incoming, gate)
-            return self._through_convolutions(gated, scaled, branches, is_planned=False)
-        value, coefficients = None, []
-        for (input, weight, gain, reserve), norm in zip(branches, self.norms, strict=True):
-            centred = gram_reference.centred_output(input, weight)
-            invstd = (centred.square().mean(0) + norm.eps).rsqrt()
-            scale = scale_of(norm._replace(weight=gain), invstd)
-            coefficients.append((scale, invstd))
-            if problem.recomputes:
-                bias = _bias_as_it_was(self.grams[0], norm, weight, reserve)
-                value = as_images(centred * scale + bias, input)
-        gated, scaled = reference.gradient(problem, incoming, gate, value)
-        results = [gated if self.needs[0] else None, None, None, None]
-        for at, (input, weight, _, _) in enumerate(branches):
-            grad: Any = gated if at or scaled is None else scaled
-            results += gram_reference.gradients(grad, input, weight, *coefficients[at])
-        return results
+        return self.backward(grads, saved, is_planned=False)
 
-    def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
-        return [each if needs else None for each, needs in zip(results, self.needs, strict=True)]
-
-    def _through_convolutions(
-        self,
-        gated: Any,
-        scaled: Any,
-        branches: list[Tensors],
-        is_planned: bool,
-        finds_bias: bool = True,
-    ) -> Tensors:
-        """With a projection, `gated` has been scaled for that."""
-        find = FrozenBackward(self.problem, self.settings, is_planned)
-        needs = [each and at not in self._skipped for at, each in enumerate(self.needs)]
-        needs[4] &= not self.has_tap
-        grads = gated if scaled is None else scaled, gated
-        results = [gated if needs[0] else None, None, grads[0], None]
-        for at, saved in enumerate(branches):
-            input, weight, _, bias = needs[4 + 4 * at : 8 + 4 * at]
-            own = input, weight, bias and finds_bias
-            results += find.of_branch(at, grads[at], saved[:2], own, self.late_bytes[at])
-        return results
-
-    def _unpacked(
-        self, grads: Sequence[Tensor], saved: Tensors
-    ) -> tuple[UnitBackward, Incoming, Gate, list[Tensors]]:
-        forward, unit, present = self.problem, self.unit, iter(grads)
-        slots = unit.narrow, unit.second, self.follower_shape
-        first, second, tapped = (
-            grad if slot and (grad := next(present)).dim() == 4 else None for slot in slots
-        )
-        mask, sample_scale, follower, *rest = self._checked(saved)
-        branches: list[Tensors] = [rest[at : at + 4] for at in range(0, len(rest), 4)]
-        is_scaled = self.is_frozen and any(self.needs[4:])
-        is_smooth = unit.activation != IDENTITY and not forward.mask
-        gated: Any = "narrow"
-        if self.is_frozen or (forward.sample_scale and not forward.projection):
-            gated = ("wide" if unit.is_widened else "narrow") if self.needs[0] else None
-        has_two_scales = self.is_frozen and bool(forward.projection)
-        problem = UnitBackward(
-            forward.output_shape,
-            forward.dtype,
-            forward.device,
-            activation=unit.activation,
-            sample_scale=forward.sample_scale,
-            first=first is not None,
-            second=width_of(second),
-            spread=1 if second is None else unit.spread,
-            follower=0 if tapped is None else tapped.shape[1],
-            recomputes=forward.channels if is_smooth else 0,
-            gated="narrow" if has_two_scales else gated,
-            channel_scale=is_scaled,
-            second_scale=has_two_scales,
-        )
-        incoming = Incoming(first, second, None if tapped is None else (tapped, follower))
-        gate = Gate(mask, None, branches[0][3] if is_scaled else None, sample_scale)
-        return problem, incoming, gate, branches
-
-    def _checked(self, saved: Tensors) -> Tensors:
+    def _checked(self, saved: Tensors) -> tuple[_Saved, list[_SavedBranch]]:
         """Hooks, and assigning to `.data`, may have changed anything about the saved tensors."""
-        problem, filters, wide = self.problem, self.unit.window.filters, torch.float32
-        kinds: list[tuple[str, Any, torch.dtype]] = [
-            ("the mask", (problem.reserve_bytes,), torch.uint8),
-            ("the samples' scale", problem.shape[:1], wide),
-            ("the next convolution's weight", self.follower_shape, problem.dtype),
-        ]
-        frozen = problem.branches if self.is_frozen else []
-        shapes = [(input, weight, filters * len(frozen)) for _, input, weight in frozen]
-        shapes += [(g.shape, (filters, g.channels, 1, 1), g.reserve_bytes // 4) for g in self.grams]
-        for input, weight, reserve in shapes:
-            kinds += ("input", input, problem.dtype), ("weight", weight, problem.dtype)
-            kinds += ("the norm's weight", (filters,), wide), ("the reserve", (reserve,), wide)
-        return [
-            None if tensor is None else _as_kind(tensor, *kind, problem.device)
-            for tensor, kind in zip(saved, kinds, strict=True)
-        ]
+        checked = list(saved)
+        for at, name in enumerate(_Saved._fields + _SavedBranch._fields * len(self.norms)):
+            if kind := self._kinds[at]:
+                check_operand(name, saved[at], kind[0], self.problem.device)
+                checked[at] = each = saved[at].to(kind[1])
+                if each.dim() == 1 and (each.stride(0) != 1 or each.data_ptr() % VECTOR_BYTES):
+                    checked[at] = each.clone(memory_format=torch.contiguous_format)
+        return _grouped(checked, _Saved, _SavedBranch)
+
+    def _backward_problem(self, grads: Sequence[Tensor]) -> tuple[ConvNormBackward, list[Tensor]]:
+        """The problem, and those gradients of the unit's own outputs that are present."""
+        forward, unit, count = self.problem, self.unit, self.unit.narrow + bool(self.unit.second)
+        is_present = [grad is not None for grad in grads]
+        incoming = [grad for grad in grads[:count] if grad is not None]
+        factor = unit.spread if unit.second and is_present[count - 1] else 1
+        consumer_filters = self.consumer_filters and self.consumer_filters * is_present[count]
+        addend_learns = _Own(*self._needs[: len(_Own._fields)]).addend
+        residual_learns = addend_learns and not forward.post_add
+        result_dtype = torch.float32 if unit.is_widened else unit.dtype
+        is_scaled = self.is_frozen and (self._branches_learn or not residual_learns)
+        preactivation: torch.dtype | None = unit.dtype
+        if (self.is_frozen or forward.sample_scale) and not forward.shortcut_channels:
+            preactivation = result_dtype if residual_learns else None
+        is_sum = len(incoming) != 1 or factor > 1 or consumer_filters
+        recomputes = forward.needs_preactivation and not forward.saves
+        return self._per_filter.replace(
+            activation=unit.activation,
+            learned_slope=forward.learned_slope,
+            sample_scale=forward.sample_scale,
+            concat=forward.concat and is_present[0],
+            factor=factor,
+            gradients=tuple(grad.dtype for grad in incoming),
+            consumer_filters=consumer_filters,
+            input_channels=forward.channels if recomputes else 0,
+            frozen_norms=len(self.norms) if is_scaled else 0,
+            preactivation_gradient=preactivation,
+            summed_gradient=forward.residual
+            if forward.post_add and addend_learns and is_sum
+            else None,
+        ), incoming
+
+    def _through_epilogue(
+        self, grads: Sequence[Tensor], own: _Saved, branches: list[_SavedBranch], is_planned: bool
+    ) -> Gradients:
+        (problem, incoming), first = self._backward_problem(grads), branches[0]
+        if problem.gradients == (problem.dtype,) and problem.factor == 1 and not problem.pattern:
+            grad = in_chunks(incoming[0]) if is_planned else incoming[0]
+            return Gradients(preactivation_grad=grad, summed_grad=grad)
+        tensors = own._asdict() | dict(zip(("grad", "second_grad"), incoming, strict=False))
+        tensors["scale_and_shift"] = first.reserve
+        if problem.frozen_norms == 2:
+            tensors["shortcut_scale"] = first.reserve.view(4, -1)[2]
+        if problem.consumer_filters:
+            proxy_grad = grads[self.unit.narrow + bool(self.unit.second)]
+            tensors |= {"input": proxy_grad, "weight": own.consumer_weight}
+        elif problem.input_channels:
+            tensors |= {"input": first.input, "weight": first.weight}
+        if is_planned:
+            found = prepare(problem, self.settings).run(_readable(problem, tensors))
+        else:
+            has_history = problem.needs_preactivation and first.input is not None
+            value = self._preactivation(first, own.conv) if has_history else None
+            found = reference.gradients(problem, tensors, value)
+        passes_through = self.problem.post_add and not problem.summed_gradient and incoming
+        return found._replace(summed_grad=incoming[0]) if passes_through else found
+
+    def _statistics(self, at: int, saved: _SavedBranch) -> tuple[Tensor, Tensor, Tensor]:
+        """A training norm's centred input, scale and invstd, with their autograd history."""
+        centred, norm = gram.centred_output(saved.input, saved.weight), self.norms[at]
+        invstd = (centred.square().mean(0) + norm.eps).rsqrt()
+        return centred, scale_of(norm._replace(weight=saved.gamma), invstd), invstd
+
+    def _preactivation(self, saved: _SavedBranch, stored: Tensor | None) -> Any:
+        """The activation's input with its autograd history.
+
+        Stock does not save a bias, so it may have changed since forward. Only its history is used.
+        """
+        if not self.is_frozen:
+            centred, scale, _ = self._statistics(0, saved)
+            old = self.grams[0].unpack(saved.reserve)
+            beta = old.shift + old.scale * (saved.weight.detach().flatten(1) * old.means).sum(1)
+            return as_images(centred * scale + beta + _history(self.norms[0].bias), saved.input)
+        conv = reference.convolve(saved.input, saved.weight, self.unit.window)
+        conv = conv if stored is None else stored + _history(conv)
+        scale, shift = saved.reserve.view(2, -1)
+        return ((conv.movedim(1, -1) + _history(saved.bias)) * scale + shift).movedim(-1, 1)
+
+    def _through_gram(
+        self, at: int, found: Gradients, saved: _SavedBranch, is_planned: bool
+    ) -> Tensors:
+        grad = found.of_branch(at)
+        if not is_planned:
+            return gram.gradients(grad, saved.input, saved.weight, *self._statistics(at, saved)[1:])
+        run = prepare(self.grams[at].backward(), self.settings).run
+        return run(grad, in_chunks(saved.input), aligned_dense(saved.weight), saved.reserve)
+
+    def _through_frozen(
+        self, at: int, found: Gradients, saved: _SavedBranch, is_planned: bool
+    ) -> Tensors:
+        """Torch's convolution backward, of a gradient that already has the norm's scale."""
+        grad, wanted = found.of_branch(at), _grouped(self._wanted, _Own, _PerBranch)[1][at]
+        for_bias = wanted.bias and found.bias_grad is None
+        needs = wanted.input and not (at == 0 and self._is_consumer), wanted.weight, for_bias
+        if not any(needs):
+            return _PerBranch(None, None, None, found.bias_grad)
+        # Of an operand that was not saved, torch reads only the shape and the format.
+        input, weight = (
+            torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=_LAST)
+            if each is None
+            else each
+            for each, shape in zip((saved.input, saved.weight), self._shapes[at], strict=True)
+        )
+        plans_bias = for_bias and rules.pass_pays(grad, grad.shape)
+        has_gaps = at > 0 and not input.is_contiguous(memory_format=_LAST)
+        settings = self.settings, plans_bias, self._late_bytes[at], has_gaps
+        find = ConvGradients(self.unit.window, needs, *settings)
+        input, weight, bias = (find.planned if is_planned else find.in_torch)(grad, input, weight)
+        return _PerBranch(input, weight, None, bias if for_bias else found.bias_grad)
 
 
-def _without_data(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _proxy(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return like.new_empty((), dtype=dtype).expand(shape).detach()
 
 
-def _per_filter(problem: UnitForward | GramForward) -> UnitBackward:
-    """A problem whose channels are the norm's."""
-    return UnitBackward(problem.output_shape, problem.dtype, problem.device)
+def _history(tensor: Tensor | None) -> Tensor | float:
+    """Zeros, through which a gradient reaches the tensor."""
+    return 0.0 if tensor is None else tensor - tensor.detach()
 
 
-def _as_kind(
-    tensor: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    check_operand(name, tensor, shape, device)
-    tensor = tensor.to(dtype)
-    is_odd = tensor.dim() == 1 and (tensor.stride(0) != 1 or tensor.data_ptr() % VECTOR_BYTES)
-    return tensor.clone(memory_format=torch.contiguous_format) if is_odd else tensor
-
-
-def _bias_as_it_was(problem: GramForward, norm: Norm, weight: Tensor, reserve: Tensor) -> Tensor:
-    """Torch does not save a norm's bias, so it may have changed. Only its history is taken."""
-    scale, shift, _, _, means, *_ = reserve.split(list(problem.reserve_sizes))
-    bias: Tensor = shift + scale * (weight.detach().flatten(1) * means).sum(1)
-    return bias if norm.bias is None else bias + (norm.bias - norm.bias.detach())
+def _readable(problem: ConvNormBackward, tensors: Named) -> Named:
+    """The tensors, with a copy of each image that backward's plan cannot read in place."""
+    for name in ("grad", "second_grad", "conv", "input", "weight"):
+        if (each := tensors.get(name)) is not None:
+            is_slice = name == "grad" and problem.concat and gap_of(each.shape, each.stride())
+            tensors[name] = in_chunks(each) if is_slice or name == "input" else aligned_dense(each)
+    return tensors

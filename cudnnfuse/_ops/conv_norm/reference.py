@@ -1,149 +1,152 @@
-"""The unit in torch operations. Backward is differentiable."""
+"""The op in torch operations. Backward is differentiable."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._kernels.gemm.matrices import rounded_images
+from ..._ir import Expr, evaluate
+from ..._ir.activations import SLOPE
+from ..._kernels.gemm.epilogue import ACCUMULATOR, LOW_PART, SCALE, SECOND_SHIFT, SHIFT, Operand
+from ..._kernels.gemm.matrices import every, rounded_images
 from ..._runtime import BuildOptions, Plan
 from ..epilogue import Window
 from ..epilogue.reference import pack_mask, unpack_mask
-from ..formulas import per_channel, scale_of
+from ..formulas import channel_sum, scale_of
 from ..samples import Sampler
-from .halves import Halves
 from .problem import (
+    MASK,
     POINTWISE,
     Branch,
-    Convolve,
-    Gate,
-    Gradient,
-    Incoming,
-    Residual,
+    ConvNormBackward,
+    ConvNormForward,
+    Gradients,
+    Named,
     Results,
-    UnitBackward,
-    UnitForward,
 )
+from .split import low_part
+
+Either = ConvNormForward | ConvNormBackward
 
 
 def affine(branch: Branch) -> tuple[Tensor, Tensor]:
-    """The scale and the shift that follow the bare convolution."""
+    """The scale and the shift that follow the convolution without its bias."""
     norm, zeros = branch.norm, branch.weight.new_zeros(len(branch.weight), dtype=torch.float32)
     scale = scale_of(norm, zeros + 1 if norm.var is None else (norm.var + norm.eps).rsqrt())
     before, mean, after = (zeros if x is None else x for x in (branch.bias, norm.mean, norm.bias))
     return scale, torch.addcmul(after, before - mean, scale)
 
 
-def _convolved(input: Tensor, weight: Tensor, window: Window = POINTWISE) -> Tensor:
+def convolve(input: Tensor, weight: Tensor, window: Window = POINTWISE) -> Tensor:
     with torch.autocast(input.device.type, enabled=False):
         return window.convolve(input.float(), weight.float())
 
 
-def _value(branch: Branch, window: Window = POINTWISE) -> Tensor:
-    output = _convolved(branch.input, branch.weight, window)
-    scale, shift = (per_channel(vector, output) for vector in affine(branch))
-    return output * scale + shift
+def _load(problem: Either, operand: Operand, tensor: Tensor) -> Tensor:
+    """The operand's values, in a shape that broadcasts to the result's."""
+    factor = problem.factor
+    if operand == MASK:
+        return unpack_mask(tensor, torch.empty(problem.output_shape, device="meta"))
+    if operand.layout in ("per_sample", "per_channel"):
+        return tensor.view(-1, *[1] * (3 if operand.layout == "per_sample" else 2))
+    if operand.layout == "upsampled":
+        tensor = tensor.repeat_interleave(factor, 2).repeat_interleave(factor, 3)
+    if operand.layout == "strided":
+        small, tensor = tensor, tensor.new_zeros(problem.output_shape)
+        every((factor, factor), tensor).copy_(small)
+    return tensor if operand.dtype == LOW_PART else tensor.float()
 
 
-def repeated(images: Tensor, times: int) -> Tensor:
-    return images.repeat_interleave(times, 2).repeat_interleave(times, 3) if times > 1 else images
+def _run_epilogue(problem: Either, known: dict[Expr, Any], tensors: Named) -> Named:
+    """The stores by name. `known` has the values of the symbols that are not operands."""
+    epilogue, results = problem.epilogue(), {}
+    known[SLOPE] = problem.activation.slope
+    for each in epilogue.loads:
+        known[each.load()] = _load(problem, each, tensors[each.name])
+    for node in epilogue.shared:
+        known[node] = evaluate(node, known)
+    for each, root in epilogue.stores.items():
+        value = evaluate(root, known)
+        if each == MASK:
+            results[each.name] = pack_mask(value)
+        elif each.name in tensors:
+            results[each.name] = tensors[each.name].copy_(value)
+        else:
+            value = low_part(value) if each.dtype == LOW_PART else value
+            results[each.name] = rounded_images(value, each.dtype)
+    if epilogue.sums:
+        results["slopes_grad"] = channel_sum(evaluate(epilogue.sums[0], known))
+    return results
 
 
-def forward(problem: UnitForward, options: BuildOptions) -> Plan[Convolve]:
-    def run(
-        branches: tuple[Branch, ...], residual: Tensor | Halves | None, sample_scale: Tensor | None
-    ) -> Results:
-        value, passes = _value(branches[0], problem.window), problem.activation.row.passes
-        if sample_scale is not None:
-            value = value * sample_scale.view(-1, 1, 1, 1)
-        if problem.projection:
-            value = value + _value(branches[1])
-        if isinstance(residual, Halves):
-            residual = residual.joined()
-        if residual is not None:
-            value = value + repeated(residual, problem.spread)
-        wide = rounded_images(problem.activation.apply(value), torch.float32)
-        pair = Halves.of(wide) if problem.outputs == "halves" else (wide.to(problem.dtype), wide)
-        return Results(
-            None if problem.outputs == "wide" else pair[0],
-            None if problem.outputs == "narrow" else pair[1],
-            pack_mask(passes(value)) if problem.mask and passes else None,
-            torch.cat([affine(branch)[0] for branch in branches]),
-        )
-
-    return Plan(run)
+def _forward(problem: ConvNormForward, branches: tuple[Branch, ...], tensors: Named) -> Results:
+    coefficients = torch.cat([vector for branch in branches for vector in affine(branch)])
+    scale, shift, *of_shortcut = coefficients.view(2 * len(branches), -1, 1, 1)
+    conv, saved = convolve(branches[0].input, branches[0].weight, problem.window), None
+    if problem.saves == "convolution":  # backward must find the same side of each kink
+        saved = rounded_images(conv, problem.dtype)
+        conv = saved.float()
+    known = {ACCUMULATOR: conv, SCALE: scale, SHIFT: shift}
+    if of_shortcut:
+        if problem.sample_scale:
+            scale = scale * tensors["sample_scale"].view(-1, 1, 1, 1)
+        shortcut = convolve(branches[1].input, branches[1].weight) * of_shortcut[0]
+        known |= {ACCUMULATOR: conv * scale + shortcut, SCALE: conv.new_ones(())}
+        known[SECOND_SHIFT] = of_shortcut[1]
+    results = _run_epilogue(problem, known, tensors)
+    results |= {"saved_conv": saved, "coefficients": coefficients}
+    return Results._make(map(results.get, Results._fields))
 
 
-def gradient(
-    problem: UnitBackward, incoming: Incoming, gate: Gate, value: Tensor | None = None
-) -> tuple[Tensor | None, Tensor | None]:
-    """`value` is what the activation saw, if the gate has no mask and no branch for it."""
-    terms = [] if incoming.first is None else [incoming.first.float()]
-    if incoming.follower:
-        grad, weight = incoming.follower
-        terms.append(_convolved(grad, weight.transpose(0, 1)))
-    if incoming.second is not None:
-        spread = incoming.second.new_zeros(problem.shape, dtype=torch.float32)
-        spread[:, :, :: problem.spread, :: problem.spread] = incoming.second
-        terms.append(spread)
-    total = sum(terms[1:], terms[0])
-    if gate.mask is not None:
-        total = problem.activation.gated(total, unpack_mask(gate.mask, total))
-    elif (value := _value(gate.branch) if gate.branch else value) is not None:
-        total = problem.activation.gradient(total, value)
-    scales: Sequence[Tensor] = () if gate.scale is None else gate.scale.split(problem.channels)
-    scaled = total * per_channel(scales[0], total) if scales else total
-    if problem.second_scale:
-        total = total * per_channel(scales[1], total)
-    if gate.sample_scale is not None:
-        scaled = scaled * gate.sample_scale.view(-1, 1, 1, 1)
-    gated_dtype = torch.float32 if problem.gated == "wide" else problem.dtype
-    return (
-        rounded_images(total, gated_dtype) if problem.gated else None,
-        rounded_images(scaled, problem.dtype) if problem.is_scaled else None,
-    )
+def gradients(problem: ConvNormBackward, tensors: Named, value: Tensor | None = None) -> Gradients:
+    """`value` is the activation's input with its autograd history, for second derivatives."""
+    known = {} if value is None else {problem.preactivation(): value}
+    if problem.reads_coefficients:
+        scale_and_shift = tensors["scale_and_shift"][: 2 * problem.channels]
+        known[SCALE], known[SHIFT] = scale_and_shift.view(2, -1, 1, 1)
+    if problem.consumer_filters:
+        known[ACCUMULATOR] = convolve(tensors["input"], tensors["weight"].transpose(0, 1))
+    elif problem.input_channels and value is None:
+        known[ACCUMULATOR] = convolve(tensors["input"], tensors["weight"])
+    return Gradients._make(map(_run_epilogue(problem, known, tensors).get, Gradients._fields))
 
 
-def backward(problem: UnitBackward, options: BuildOptions) -> Plan[Gradient]:
-    return Plan(lambda incoming, gate: gradient(problem, incoming, gate))
+def forward(problem: ConvNormForward, options: BuildOptions) -> Plan[Any]:
+    return Plan(partial(_forward, problem))
 
 
-def sample(problem: UnitForward | UnitBackward) -> tuple[Any, ...]:
+def backward(problem: ConvNormBackward, options: BuildOptions) -> Plan[Any]:
+    return Plan(partial(gradients, problem))
+
+
+def sample(problem: Either) -> tuple[Any, ...]:
     """Weights are sparse signs, so that a convolution's stored output is exact too."""
     sampler = Sampler(problem)
     batch, filters, *sides = problem.output_shape
 
-    def data(shape: tuple[int, ...], width: Residual | None = "narrow") -> Any:
-        if width == "halves":
-            return Halves.of(data(shape, "wide"))
-        return width and sampler.data(shape).to(torch.float32 if width == "wide" else problem.dtype)
-
-    def weight(*shape: int) -> Tensor:
-        values = sampler.data(shape)
-        return values.sign() * (values.abs() > 2.5)
+    def tensor(operand: Operand) -> Tensor:
+        if operand.layout == "per_channel":
+            return sampler.vector()
+        if operand.layout == "per_sample":
+            return sampler.data((batch, 1, 1, 1)).float().flatten()
+        factor = problem.factor if operand.layout in ("upsampled", "strided") else 1
+        values = sampler.data((batch, filters, *(-(-side // factor) for side in sides)))
+        values = low_part(values) if operand.dtype == LOW_PART else values
+        return pack_mask(values > 0) if operand == MASK else values.to(operand.dtype)
 
     def branch(shape: tuple[int, ...], *weight_shape: int) -> Branch:
-        return Branch(sampler.data(shape), weight(*weight_shape), None, sampler.norm("running"))
+        values = sampler.data(weight_shape)
+        weight = values.sign() * (values.abs() > 2.5)
+        return Branch(sampler.data(shape), weight, None, sampler.norm("running"))
 
-    def pointwise(channels: int) -> Branch:
-        return branch((batch, channels, *sides), filters, channels, 1, 1)
-
-    sample_scale = None
-    if problem.sample_scale:
-        sample_scale = sampler.data((batch, 1, 1, 1)).float().flatten()
-    if isinstance(problem, UnitForward):
+    tensors = {each.name: tensor(each) for each in problem.epilogue().loads}
+    if isinstance(problem, ConvNormForward):
         branches = [branch(problem.shape, *problem.weight_shape)]
-        branches += [pointwise(problem.projection)] if problem.projection else []
-        return tuple(branches), data(problem.residual_shape, problem.residual), sample_scale
-    follower = None
-    if depth := problem.follower:
-        follower = sampler.data(problem.with_channels(depth)), weight(depth, filters, 1, 1)
-    first = data(problem.shape, "narrow" if problem.first else None)
-    scales = [sampler.vector() for _ in range(problem.channel_scale + problem.second_scale)]
-    return Incoming(first, data(problem.second_shape, problem.second), follower), Gate(
-        pack_mask(sampler.data(problem.shape) > 0) if problem.has_mask else None,
-        pointwise(problem.recomputes) if problem.recomputes else None,
-        torch.cat(scales) if scales else None,
-        sample_scale,
-    )
+        if channels := problem.shortcut_channels:
+            branches.append(branch((batch, channels, *sides), filters, channels, 1, 1))
+        return tuple(branches), tensors
+    if k_size := problem.k_size:
+        sizes = (k_size, filters) if problem.consumer_filters else (filters, k_size)
+        tensors["input"], tensors["weight"], *_ = branch((batch, k_size, *sides), *sizes, 1, 1)
+    return (tensors | {"scale_and_shift": sampler.vector(2).flatten()},)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
@@ -13,9 +14,10 @@ from cudnnfuse._api.convolved import convolve_and_normalize, follow
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._api.resnet_unit import window_of
 from cudnnfuse._ops import Norm, parse_activation
-from cudnnfuse._ops.conv_norm.halves import Carried, Halves
 from cudnnfuse._ops.conv_norm.passes import Operands, Unit
 from cudnnfuse._ops.conv_norm.problem import Branch
+from cudnnfuse._ops.conv_norm.split import SplitResidual, low_part
+from cudnnfuse._ops.epilogue import PRELU
 from tests.support.oracle import assert_rounded_once, laid_out, random_norm, stock_activation
 
 
@@ -42,6 +44,9 @@ class Case:
     spread: int = 1
     follower: int = 0
     carries: bool = False  # the residual and the wide output are in halves
+    slopes: int = 0  # the number of a PReLU's, which replaces the activation
+    post_add: bool = False
+    concat: tuple = ()  # the channels of the concatenation before and after the result
     data: Callable = like_relu
     adjust: Callable | None = None  # gets the modules
     gradient: Callable | None = None  # of the loss, from an output; random if absent
@@ -76,6 +81,12 @@ class Setup:
             self.inputs["residual"] = torch.randn(
                 *shape[:2], *(n // case.enlarges for n in shape[2:])
             )
+        if case.post_add:
+            self.inputs["post_add"] = torch.randn(shape)
+        if case.slopes:
+            modules["prelu"] = nn.PReLU(case.slopes)
+            slopes = (torch.randn(case.slopes) / 2).to(case.dtype).float()
+            modules.prelu.weight.data = slopes.abs() if case.frozen else slopes
         if case.follower:
             modules["follower"] = nn.Conv2d(filters, case.follower, 1)
         if case.frozen:
@@ -96,13 +107,15 @@ class Setup:
             modules.double()
         inputs = {}
         for name, value in self.inputs.items():
-            own = self._wide(dtype) if name == "residual" else dtype
+            own = self._wide(dtype) if name in ("residual", "post_add") else dtype
             inputs[name] = laid_out(value.to(device, own), True).requires_grad_()
         outputs = forward(modules, **inputs)
         generator = torch.Generator().manual_seed(1)
         grads = [
             torch.randn(x.shape, generator=generator).to(self.case.dtype).to(x) for x in outputs
         ]
+        if self.case.concat:
+            grads[0] = laid_out(grads[0], True)
         if self.case.gradient:
             grads = [self.case.gradient(x.detach()) for x in outputs]
         torch.autograd.backward(outputs, grads)
@@ -116,35 +129,56 @@ class Setup:
     def _wide(self, dtype):
         return torch.promote_types(dtype, torch.float32) if self.case.widened else dtype
 
-    def fused(self, modules, input, shortcut=None, residual=None):
+    def fused(self, modules, input, shortcut=None, residual=None, post_add=None):
         case, conv = self.case, modules.conv
         norm = Norm("given") if case.enlarges > 1 else read_norm(modules.norm)
         branches = [Branch(input, conv.weight, conv.bias, norm)]
         if case.projection:
             norm = read_norm(modules.second_norm)
             branches.append(Branch(shortcut, modules.projection.weight, None, norm))
-        activation = parse_activation(case.activation)
+        activation = PRELU if case.slopes else parse_activation(case.activation)
         facts = case.widened, case.narrow, case.second, case.spread, case.enlarges
         if case.carries and case.residual:
-            residual = Carried(residual + torch.nan, Halves.of(residual))
+            residual = SplitResidual(
+                residual + torch.nan, residual.detach().bfloat16(), low_part(residual)
+            )
         scale = self.scale.to(input) if case.sample_scale else None
         weight = modules.follower.weight if case.follower else None
+        slopes, buffer = modules.prelu.weight if case.slopes else None, None
+        if case.concat:
+            batch, _, *sides = window_of(conv).output_shape(input.shape)
+            buffer = laid_out(
+                input.new_full((batch, case.filters + sum(case.concat), *sides), 7), True
+            )
         outputs = convolve_and_normalize(
-            Unit(window_of(conv), case.dtype, activation, *facts, case.carries),
-            Operands(tuple(branches), residual, scale, None, weight),
+            Unit(window_of(conv), case.dtype, activation, *facts, case.carries, *case.concat[:1]),
+            Operands(tuple(branches), residual, scale, None, weight, slopes, post_add, buffer),
         )
-        outputs = [x.whole() if isinstance(x, Carried) else x for x in outputs]
+        outputs = [x.joined() if isinstance(x, SplitResidual) else x for x in outputs]
         saved = outputs[0].grad_fn.saved_tensors
         self.masks = [x for x in saved if x is not None and x.dtype == torch.uint8]
         self.result = outputs[
             -1 if case.widened and case.second and not case.follower else 0
         ].detach()
+        if case.concat:
+            outputs[0] = self._in_buffer(outputs[0], buffer)
         if not case.follower:
             return outputs
         *outputs, own_input, tap = outputs
         return *outputs, follow(tap, own_input, weight, modules.follower.bias)
 
-    def stock(self, modules, input, shortcut=None, residual=None):
+    def _in_buffer(self, output, buffer):
+        """A copy of the output, whose gradient is a slice. The buffer is then overwritten."""
+        before, own, after = buffer.split(
+            [self.case.concat[0], output.shape[1], self.case.concat[1]], 1
+        )
+        assert (output.data_ptr(), output.stride()) == (own.data_ptr(), own.stride())
+        assert (before == 7).all() and (after == 7).all()
+        whole, self.result = torch.cat([before, output, after], 1), self.result.clone()
+        buffer.fill_(torch.nan)
+        return whole.contiguous(memory_format=torch.channels_last)
+
+    def stock(self, modules, input, shortcut=None, residual=None, post_add=None):
         case = self.case
         value = modules.norm(modules.conv(input).to(self._wide(input.dtype)))
         if case.sample_scale:
@@ -155,9 +189,18 @@ class Setup:
             residual = torch.kron(
                 residual.contiguous(), residual.new_ones(1, 1, *[case.enlarges] * 2)
             )
-        result = self._activated(value + residual if case.residual else value)
+        value = value + residual if case.residual else value
+        if case.slopes and case.frozen:  # the slopes are positive, so the result shows the side
+            slopes = modules.prelu.weight.to(value.dtype).view(-1, 1, 1)
+            result = torch.where(self.result > 0, value, value * slopes)
+        elif case.slopes:
+            result = F.prelu(value, modules.prelu.weight.to(value.dtype))
+        else:
+            result = self._activated(value)
+        result = result + post_add if case.post_add else result
         narrow = result.to(input.dtype)
-        outputs = [narrow] * case.narrow
+        outputs = [F.pad(narrow, (0, 0, 0, 0, *case.concat), value=7) if case.concat else narrow]
+        outputs *= case.narrow
         outputs += [result[:, :, :: case.spread, :: case.spread]] * bool(case.second)
         return outputs + ([modules.follower(narrow)] if case.follower else [])
 
@@ -171,13 +214,21 @@ class Setup:
         }
         if self.case.activation not in slopes:
             return result
+        if self.case.post_add:  # the result no longer shows the side
+            closed = 0.01 * (self.case.activation == "leaky_relu")
+            return _WithSlope.apply(
+                value, result.detach(), torch.where(self._mask(value), 1, closed)
+            )
         return _WithSlope.apply(value, result.detach(), slopes[self.case.activation]())
 
     def _passed_and_vanished(self, value):
         """Among millions of elements, one is positive and yet rounds to zero in fp16."""
+        return self._mask(value) & (value.abs() < 1e-3)
+
+    def _mask(self, value):
         bits = self.masks[0][:, None] >> torch.arange(8, device=value.device) & 1
         passed = bits.flatten()[: value.numel()].view(value.movedim(1, -1).shape).movedim(-1, 1)
-        return passed.bool() & (value.abs() < 1e-3)
+        return passed.bool()
 
 
 class _WithSlope(torch.autograd.Function):
@@ -251,4 +302,23 @@ FROZEN = [
     carrying(residual=True, follower=24),
     carrying(convolution=(3, 1, 1), residual=True),
     carrying(projection=40),
+]
+frozen_3x3 = partial(Case, frozen=True, convolution=(3, 1, 1))
+COMBINED = [
+    Case(concat=(16, 8)),
+    Case(concat=(8, 0), activation="silu", filters=144, second="narrow"),
+    Case(concat=(0, 24), activation=None),
+    Case(concat=(8, 8), residual=True, frozen=True, second="narrow", spread=2),
+    frozen_3x3(concat=(40, 16), widened=True, second="wide"),
+    Case(slopes=72),
+    Case((5, 72, 9, 7), 200, torch.float16, slopes=1, second="narrow"),
+    Case(slopes=72, frozen=True, bias=True),
+    frozen_3x3((5, 8, 9, 7), slopes=72, bias=True),
+    Case(post_add=True),
+    Case(post_add=True, activation=None),
+    Case(post_add=True, activation="silu", second="narrow"),
+    Case(post_add=True, activation="leaky_relu", frozen=True, follower=16),
+    frozen_3x3(post_add=True, widened=True, second="wide"),
+    Case(slopes=72, post_add=True, concat=(8, 16), second="narrow"),
+    frozen_3x3(activation="silu", post_add=True, concat=(8, 16), dtype=torch.float16),
 ]

@@ -10,12 +10,13 @@ import cudnnfuse
 from cudnnfuse._ops.conv import rules
 from cudnnfuse._ops.conv_norm import cudnn as unit_cudnn
 from cudnnfuse._runtime import Refusal
-from tests.ops.units.cases import FROZEN, GRAM, Case, Setup, assert_near, check_case
+from tests.ops.test_cudnn_graphs import validated
+from tests.ops.units.cases import COMBINED, FROZEN, GRAM, Case, Setup, assert_near, check_case
 from tests.support.backends import CUDNN, TORCH
 from tests.support.oracle import laid_out, random_norm
 
 
-@pytest.mark.parametrize("case", GRAM + FROZEN, ids=str)
+@pytest.mark.parametrize("case", GRAM + FROZEN + COMBINED, ids=str)
 def test_the_reference(case):
     check_case(case, TORCH)
 
@@ -28,7 +29,7 @@ ON_CUDNN = Case((4, 64, 14, 14), 256, residual=True, follower=64)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", GRAM + FROZEN, ids=str)
+@pytest.mark.parametrize("case", GRAM + FROZEN + COMBINED, ids=str)
 def test_cudnn_or_its_successor(case):
     with cudnnfuse.use_backend("cudnn"):
         check_case(case, CUDNN)
@@ -69,6 +70,23 @@ def test_cudnn_is_left_alone_when_torch_has_it_off(fresh_plans):
         assert backends(check_case(ON_CUDNN, CUDNN)[0]) == ["cuda", "cuda"]
 
 
+@pytest.mark.parametrize("case", GRAM + FROZEN + COMBINED, ids=str)
+def test_cudnn_has_a_valid_graph_or_a_reason(case):
+    setup = Setup(case)
+    with cudnnfuse.record() as plans:
+        setup.run(setup.fused, "cpu", case.dtype)
+    is_beyond = case.projection or case.sample_scale or case.carries or case.concat or case.slopes
+    for problem in (plan._problem for plan in plans if plan.op == "conv_norm_act"):
+        if problem.direction == "backward":
+            is_beyond = is_beyond or case.activation == "silu" or case.spread > 1 or case.widened
+        try:
+            tensors = validated(problem).tensors.values()
+        except Refusal as refusal:
+            assert (is_beyond or case.enlarges > 1) and "graph" in str(refusal), problem
+        else:
+            assert all(each.is_virtual or each.uid > 2**32 for each in tensors), problem
+
+
 def test_cudnn_compiles_for_few_shapes_of_one_convolution(monkeypatch):
     monkeypatch.setattr(unit_cudnn, "_shapes", type(unit_cudnn._shapes)(set))
     monkeypatch.setattr(unit_cudnn, "Engine", lambda *_: type("Built", (), {"from_disk": False}))
@@ -80,7 +98,19 @@ def test_cudnn_compiles_for_few_shapes_of_one_convolution(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "case", [GRAM[1], GRAM[3], GRAM[5], FROZEN[0], FROZEN[3], FROZEN[-1]], ids=str
+    "case",
+    [
+        GRAM[1],
+        GRAM[3],
+        GRAM[5],
+        FROZEN[0],
+        FROZEN[3],
+        FROZEN[-1],
+        COMBINED[5],
+        *COMBINED[7:9],
+        *COMBINED[-2:],
+    ],
+    ids=str,
 )
 def test_a_gradient_penalty(case, target):
     setup = Setup(case)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cudnnfuse
-from cudnnfuse._kernels.gemm.gemm import ProductLauncher
+from cudnnfuse._kernels.gemm.gemm import GemmLauncher
 from tests.ops.units.cases import Case, Setup, check_case
 from tests.ops.units.test_kernels import (
     cancelling_weights,
@@ -104,7 +104,7 @@ def test_the_second_pass_computes_only_the_tiles_that_need_it(
     kernels, guards, monkeypatch, cancelling
 ):
     """`guards` fills what a plan allocates with NaN, which shows what no kernel has written."""
-    results, new_result = [], ProductLauncher.new_result
+    results, new_result = [], GemmLauncher.new_result
 
     def remembering(launcher, dtype):
         results.append(new_result(launcher, dtype))
@@ -115,7 +115,7 @@ def test_the_second_pass_computes_only_the_tiles_that_need_it(
         if cancelling is not None:
             weight[cancelling].sub_(weight[cancelling].mean()).mul_(16)
 
-    monkeypatch.setattr(ProductLauncher, "new_result", remembering)
+    monkeypatch.setattr(GemmLauncher, "new_result", remembering)
     check_case(Case((5, 72, 9, 7), 200, data=nearly_collinear, adjust=adjust), kernels)
     is_written = ~results[0].isnan().any(0).flatten(1).any(1)
     assert [bool(is_written[3]), bool(is_written[199])] == [cancelling == 3, cancelling == 199]

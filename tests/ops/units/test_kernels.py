@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from cudnnfuse._runtime.cuda import compiler, driver
-from tests.ops.units.cases import FROZEN, GRAM, Case, Setup, check_case, like_relu
+from tests.ops.units.cases import COMBINED, FROZEN, GRAM, Case, Setup, check_case, like_relu
 from tests.support.backends import CUDA
 from tests.support.oracle import assert_rounded_once
 
 
-@pytest.mark.parametrize("case", GRAM + FROZEN, ids=str)
+@pytest.mark.parametrize("case", GRAM + FROZEN + COMBINED, ids=str)
 def test_is_right_and_stays_in_bounds(kernels, guards, case):
     _, actual, exact = check_case(case, kernels)
     if case.convolution[0] == 1:

@@ -9,17 +9,21 @@ from torch.utils._pytree import tree_leaves
 import cudnnfuse
 from cudnnfuse._formats.spelling import InputError
 from cudnnfuse._ops import Window
-from cudnnfuse._ops.stem.problem import StemForward
+from cudnnfuse._ops.stem import StemForward
 from cudnnfuse._planning import Settings, prepare
 from cudnnfuse._planning.backends import sample_operands
 from cudnnfuse._warmup.manifest import read_manifest
 from cudnnfuse._warmup.rows import problems_of
 from cudnnfuse._warmup.warm import warm
-from tests.ops.units.cases import FROZEN, GRAM, Case, Setup, carrying
+from tests.ops.units.cases import COMBINED, FROZEN, GRAM, Case, Setup, carrying
 
 CPU = torch.device("cpu")
 STEM = StemForward(
-    (2, 3, 9, 8), torch.bfloat16, CPU, window=Window((3, 3), (2, 2), (1, 1), filters=8), wide=True
+    (2, 3, 9, 8),
+    torch.bfloat16,
+    CPU,
+    window=Window((3, 3), (2, 2), (1, 1), filters=8),
+    is_float32=True,
 )
 
 
@@ -32,7 +36,11 @@ def problems_in(case):
 
 @cache
 def every_kind():
-    return [*(each for case in GRAM + FROZEN for each in problems_in(case)), STEM, STEM.backward()]
+    return [
+        *(each for case in GRAM + FROZEN + COMBINED for each in problems_in(case)),
+        STEM,
+        STEM.backward(),
+    ]
 
 
 def test_a_row_gives_its_problem_back():
@@ -47,7 +55,7 @@ def test_a_manifest_opens_whole(tmp_path):
 
 
 def test_sampled_operands_run():
-    for problem in every_kind():
+    for problem in filter(lambda problem: problem.is_tunable, every_kind()):
         results = prepare(problem, Settings()).run(*sample_operands(problem))
         assert all(x.isfinite().all() for x in tree_leaves(results) if x is not None), problem
 
@@ -61,13 +69,18 @@ def test_sampled_operands_run():
         ("stem", {"shape": [2, 5, 8, 8]}, "up to 4 channels"),
         ("conv_norm_act", {"direction": "both"}, "needs a direction"),
         ("conv_norm_act", {"activation": "silu"}, "has no mask"),
-        ("conv_norm_act", {"spread": 2}, "spread needs a residual"),
-        ("conv_norm_act", {"follower": 8}, "follower does not apply"),
-        ("conv_norm_act", {"outputs": "halves", "dtype": "float16"}, "need the dtype bfloat16"),
-        ("lateral", {"direction": "forward"}, "is a conv_norm_act"),
-        ("lateral", {"shape": [2, 8, 4, 5]}, "must both be even"),
-        ("lateral", {"gradients": []}, "one or two widths"),
-        ("lateral", {"coarser": "none"}, "coarser: unknown width"),
+        ("conv_norm_act", {"upsample": 2}, "upsample needs a residual"),
+        ("conv_norm_act", {"consumer_filters": 8}, "consumer_filters does not apply"),
+        (
+            "conv_norm_act",
+            {"residual": "split_float32", "dtype": "float16"},
+            "needs the dtype bfloat16",
+        ),
+        ("conv_norm_act", {"residual": "float16"}, "the row's own dtype, or float32"),
+        ("conv_norm_act", {"outputs": ["float32"], "concat": True}, "first of the outputs"),
+        ("conv_norm_act", {"outputs": []}, "first of the outputs"),
+        ("conv_norm_act", {"residual_position": "after_activation"}, "needs a residual"),
+        ("lateral", {"shape": [2, 8, 4, 5]}, "must divide the height and the width"),
     ],
 )
 def test_a_wrong_row_names_its_cause(op, changes, complaint):

@@ -7,13 +7,16 @@ from torch import nn
 from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 
 import cudnnfuse
+from cudnnfuse._kernels.gemm.epilogue import LOW_PART
 from cudnnfuse._ops.conv import rules
-from cudnnfuse._ops.conv_norm.passes import UnitOp
+from cudnnfuse._ops.conv_norm.passes import ConvNormOp
 from cudnnfuse._runtime.store import CacheMiss
 from tests.rewrite.twins import Twins, patterns, sample
 from tests.rewrite.units.mixed import bottlenecks, check, images, randomised, step, units
 
 FORWARD = {"conv+bn+relu": 8, "conv+bn+conv+bn+add+relu": 2, "conv+bn+add+relu": 2}
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def along_channels(vector):
@@ -115,17 +118,17 @@ def test_fine_tuning_keeps_fp32_only_where_more_than_convolutions_read(device):
     plans = check(bottlenecks(FrozenBatchNorm2d), images(device, requires_grad=False), steps=2)
     assert units(plans) == FORWARD
     outputs = [plan._problem.outputs for plan in plans if plan.pattern.endswith("bn+add+relu")]
-    assert outputs == ["halves", "narrow", "halves", "wide"]
+    assert outputs == [(BF16, LOW_PART), (BF16,), (BF16, LOW_PART), (FP32,)]
     assert {plan.op for plan in plans} == {"conv_norm_act"}
-    assert [plan._problem.spread for plan in plans].count(2) == 1  # the second stage's shortcut
+    assert [plan._problem.factor for plan in plans].count(2) == 1  # the second stage's shortcut
 
 
 def test_a_residual_in_halves_is_made_whole_for_a_unit_without_plans(device, monkeypatch):
     def prepare(op):
-        if op.problem.residual == "halves":
+        if op.problem.residual == LOW_PART:
             raise CacheMiss("not stored")
 
-    monkeypatch.setattr(UnitOp, "prepare", prepare)
+    monkeypatch.setattr(ConvNormOp, "prepare", prepare)
     with pytest.warns(UserWarning, match="run apart"):
         plans = check(bottlenecks(FrozenBatchNorm2d), images(device))
     assert units(plans) == {"conv+bn+relu": 8, "conv+bn+conv+bn+add+relu": 2}
@@ -135,7 +138,7 @@ def test_fp16_keeps_its_residuals_whole(device):
     model = bottlenecks(FrozenBatchNorm2d).requires_grad_(False)
     plans = check(model, images(device, requires_grad=False), dtype=torch.float16)
     outputs = [plan._problem.outputs for plan in plans if plan.pattern.endswith("bn+add+relu")]
-    assert outputs == ["both", "narrow", "both", "wide"]
+    assert outputs == [(FP16, FP32), (FP16,), (FP16, FP32), (FP32,)]
 
 
 def test_a_deep_shortcut_is_a_unit_of_its_own(device, monkeypatch):
@@ -245,7 +248,7 @@ def test_a_result_that_others_see_is_fp32(device):
             return y, self[2](y)
 
     model = Both(nn.Conv2d(8, 8, 1, bias=False), FrozenBatchNorm2d(8), nn.Conv2d(8, 8, 1))
-    assert check(randomised(model), images(device))[0]._problem.outputs == "wide"
+    assert check(randomised(model), images(device))[0]._problem.outputs == (FP32,)
 
 
 class Pyramid(nn.Module):

@@ -35,7 +35,7 @@ def test_bottlenecks(device, dtype):
     plans = check(bottlenecks(), images(device), steps=2, dtype=dtype)
     assert units(plans) == FORWARD
     assert units(plans, "backward") == {"conv+add+relu": 3, "relu": 1}
-    assert [p._problem.spread for p in plans if p.pattern == "conv+add+relu"] == [1, 2, 1]
+    assert [p._problem.factor for p in plans if p.pattern == "conv+add+relu"] == [1, 2, 1]
 
 
 @pytest.mark.gpu
@@ -175,7 +175,7 @@ def test_a_warm_up_without_units_still_serves(device, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(rules, "MIN_OUTPUT_BYTES", 2**40)
         expected = {plan._problem for plan in check(bottlenecks(), images(device))}
-    monkeypatch.setattr(passes.UnitOp, "prepare", miss)
+    monkeypatch.setattr(passes.ConvNormOp, "prepare", miss)
     with pytest.warns(UserWarning, match="run apart: gram was not warmed up"):
         assert {plan._problem for plan in check(bottlenecks(), images(device))} == expected
 

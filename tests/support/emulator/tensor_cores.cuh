@@ -17,10 +17,10 @@ inline void fence_for_tensor_cores() {}
 template <int kPending>
 void await_copies() {}
 
-template <class Element, Depth kDepth>
+template <class Element, Major kMajor>
 void read_line(float* values, const Panel& panel, int line) {
   for (int step = 0; step < kSide; ++step) {
-    const int row = kDepth == Depth::kAcross ? line : step, column = line + step - row;
+    const int row = kMajor == Major::kK ? line : step, column = line + step - row;
     values[step] = Element::get(panel.chunk(row, column / 8).words, column % 8);
   }
 }
@@ -41,14 +41,14 @@ inline float add_products(float sum, const float* left, const float* right) {
   return std::bit_cast<double>(std::bit_cast<u64>(units * unit) >> 29 << 29);
 }
 
-template <class Element, Depth kLeft, Depth kRight, int kCount>
-void multiply(Square (&sums)[kCount], const Panel& left, const Panel* right, bool adds) {
+template <class Element, Major kMajorOfA, Major kMajorOfB, int kCount>
+void start_mma(Accumulator (&sums)[kCount], const Panel& left, const Panel* right, bool adds) {
   float rows[2][kSide], column[kSide];
-  for (int i = 0; i < 2; ++i) read_line<Element, kLeft>(rows[i], left, Square::row(2 * i));
+  for (int i = 0; i < 2; ++i) read_line<Element, kMajorOfA>(rows[i], left, Accumulator::row(2 * i));
   for (int i = 0; i < kCount; ++i) {
     for (int at = 0; at < 32; ++at) {
       if (at / 2 % 2) continue;  // the second row is done with the first, as they share a column
-      read_line<Element, kRight>(column, right[i], Square::column(at));
+      read_line<Element, kMajorOfB>(column, right[i], Accumulator::column(at));
       for (int row = 0; row < 2; ++row) {
         float& sum = sums[i].values[at + 2 * row];
         if (!adds) sum = 0;
@@ -59,4 +59,4 @@ void multiply(Square (&sums)[kCount], const Panel& left, const Panel* right, boo
 }
 
 template <int kCount>
-void await_products(Square (&)[kCount]) {}
+void await_mma(Accumulator (&)[kCount]) {}

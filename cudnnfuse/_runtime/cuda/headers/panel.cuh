@@ -9,8 +9,8 @@ constexpr bool kIsBFloat = false;
 template <>
 constexpr bool kIsBFloat<BFloat16> = true;
 
-// The way that a product's sum runs through a panel.
-enum class Depth { kAcross, kDown };
+// Which dimension of an operand is contiguous: K, or the result's M or N.
+enum class Major { kK, kMN };
 
 // 16-bit elements in shared memory, on a 1024-byte boundary. Each row's eight chunks are permuted
 // by its number, so that neither a row nor a column meets a bank twice.
@@ -22,8 +22,8 @@ struct Panel {
   DEVICE Chunk& chunk(int row, int at) { return chunks[row][at ^ row % 8]; }
 };
 
-// A thread's share of a warpgroup's sums. An even index and the next are neighbours in a row.
-struct Square {
+// A thread's fragment of a warpgroup's 64 x 64 result. An even index and the next are neighbours in a row.
+struct Accumulator {
   float values[32];
 
   static DEVICE int row(int at) {

@@ -1,4 +1,4 @@
-// The PTX of matrix products, from sm_80 on: asynchronous copies, and the tensor cores.
+// The PTX of the GEMMs, from sm_80 on: asynchronous copies, and the tensor cores.
 #pragma once
 #include "panel.cuh"
 
@@ -37,59 +37,60 @@ DEVICE void await_copies() {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Sixteen steps of depth: the address, the next panel's, 1024 bytes to the next eight rows, the swizzle.
-template <Depth kDepth>
+// The wgmma descriptor of a slice of 16 along K: the address, the offset of the next panel, 1024 bytes
+// to the next eight rows, and the swizzle.
+template <Major kMajor>
 DEVICE u64 describe(const Panel& panel, int slice) {
   const u32 first = (shared_address(&panel) & 0x3ffff) / 16 | sizeof(Panel) / 16 << 16;
-  return first + slice * (kDepth == Depth::kAcross ? 2 : 128) | 64ull << 32 | 1ull << 62;
+  return first + slice * (kMajor == Major::kK ? 2 : 128) | 64ull << 32 | 1ull << 62;
 }
 
 #define EIGHT(d, at)                                                               \
   "+f"(d[at]), "+f"(d[at + 1]), "+f"(d[at + 2]), "+f"(d[at + 3]), "+f"(d[at + 4]), \
       "+f"(d[at + 5]), "+f"(d[at + 6]), "+f"(d[at + 7])
-#define SQUARE(d) EIGHT(d.values, 0), EIGHT(d.values, 8), EIGHT(d.values, 16), EIGHT(d.values, 24)
-#define FIRST_SQUARE                                                        \
+#define TILE(d) EIGHT(d.values, 0), EIGHT(d.values, 8), EIGHT(d.values, 16), EIGHT(d.values, 24)
+#define FIRST_TILE                                                          \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "  \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define SECOND_SQUARE                                                                \
+#define SECOND_TILE                                                                  \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define OPERANDS "l"(a), "l"(b), "r"(int(adds || slice)), "n"(int(kLeft)), "n"(int(kRight))
+#define OPERANDS "l"(a), "l"(b), "r"(int(adds || slice)), "n"(int(kMajorOfA)), "n"(int(kMajorOfB))
 #define WGMMA(type)                                                                        \
   if constexpr (kCount == 1) {                                                             \
     asm volatile("{.reg .pred adds; setp.ne.b32 adds, %34, 0;"                             \
                  "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type               \
-                 "{" FIRST_SQUARE "}, %32, %33, adds, 1, 1, %35, %36;}"                    \
-                 : SQUARE(sums[0]) : OPERANDS);                                            \
+                 "{" FIRST_TILE "}, %32, %33, adds, 1, 1, %35, %36;}"                      \
+                 : TILE(sums[0]) : OPERANDS);                                              \
   } else {                                                                                 \
     asm volatile("{.reg .pred adds; setp.ne.b32 adds, %66, 0;"                             \
                  "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type              \
-                 "{" FIRST_SQUARE ", " SECOND_SQUARE "}, %64, %65, adds, 1, 1, %67, %68;}" \
-                 : SQUARE(sums[0]), SQUARE(sums[1]) : OPERANDS);                           \
+                 "{" FIRST_TILE ", " SECOND_TILE "}, %64, %65, adds, 1, 1, %67, %68;}"     \
+                 : TILE(sums[0]), TILE(sums[1]) : OPERANDS);                           \
   }
 
 // Keeps the compiler from touching the sums while the tensor cores own them.
 template <int kCount>
-DEVICE void pin(Square (&sums)[kCount]) {
-  UNROLL for (Square& square : sums) {
-    UNROLL for (float& value : square.values) asm volatile("" : "+f"(value) :: "memory");
+DEVICE void pin(Accumulator (&sums)[kCount]) {
+  UNROLL for (Accumulator& each : sums) {
+    UNROLL for (float& value : each.values) asm volatile("" : "+f"(value) :: "memory");
   }
 }
 
 // A warpgroup starts on sums[i] (+)= left * right[i], and may do other work until it awaits them.
-template <class Element, Depth kLeft, Depth kRight, int kCount>
-DEVICE void multiply(Square (&sums)[kCount], const Panel& left, const Panel* right, bool adds) {
+template <class Element, Major kMajorOfA, Major kMajorOfB, int kCount>
+DEVICE void start_mma(Accumulator (&sums)[kCount], const Panel& left, const Panel* right, bool adds) {
   pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int slice = 0; slice < 4; ++slice) {
-    const u64 a = describe<kLeft>(left, slice), b = describe<kRight>(*right, slice);
+    const u64 a = describe<kMajorOfA>(left, slice), b = describe<kMajorOfB>(*right, slice);
     if constexpr (kIsBFloat<Element>) { WGMMA("bf16") } else { WGMMA("f16") }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int kCount>
-DEVICE void await_products(Square (&sums)[kCount]) {
+DEVICE void await_mma(Accumulator (&sums)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin(sums);
 }
@@ -105,24 +106,24 @@ DEVICE void await_products(Square (&sums)[kCount]) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[half]), "r"(b[half + 2]))
 
-// Sixteen lines by sixteen steps of depth, as four 8 x 8 blocks: lines first, then depth.
-template <Depth kDepth>
+// A 16 x 16 fragment, as four 8 x 8 blocks: first along M or N, then along K.
+template <Major kMajor>
 DEVICE void load_fragment(u32 (&w)[4], const Panel& panel, int lines, int slice) {
   const int lane = threadIdx.x % 32, line = 2 * lines + lane / 8 % 2, step = 2 * slice + lane / 16;
-  const bool is_across = kDepth == Depth::kAcross;
+  const bool is_k_major = kMajor == Major::kK;
   const u32 address = shared_address(
-      &panel.chunk(8 * (is_across ? line : step) + lane % 8, is_across ? step : line));
-  if constexpr (kDepth == Depth::kAcross) LDMATRIX(""); else LDMATRIX(".trans");
+      &panel.chunk(8 * (is_k_major ? line : step) + lane % 8, is_k_major ? step : line));
+  if constexpr (kMajor == Major::kK) LDMATRIX(""); else LDMATRIX(".trans");
 }
 
-template <class Element, Depth kLeft, Depth kRight, int kCount>
-DEVICE void multiply(Square (&sums)[kCount], const Panel& left, const Panel* right, bool adds) {
-  if (!adds) UNROLL for (Square& square : sums) square = {};
+template <class Element, Major kMajorOfA, Major kMajorOfB, int kCount>
+DEVICE void start_mma(Accumulator (&sums)[kCount], const Panel& left, const Panel* right, bool adds) {
+  if (!adds) UNROLL for (Accumulator& each : sums) each = {};
   UNROLL for (int slice = 0; slice < 4; ++slice) {
     u32 a[4], b[4];
-    load_fragment<kLeft>(a, left, threadIdx.x / 32 % 4, slice);
+    load_fragment<kMajorOfA>(a, left, threadIdx.x / 32 % 4, slice);
     UNROLL for (int lines = 0; lines < 4 * kCount; ++lines) {
-      load_fragment<kRight>(b, right[lines / 4], lines % 4, slice);
+      load_fragment<kMajorOfB>(b, right[lines / 4], lines % 4, slice);
       UNROLL for (int half = 0; half < 2; ++half) {
         float* d = &sums[lines / 4].values[8 * (lines % 4) + 4 * half];
         if constexpr (kIsBFloat<Element>) MMA("bf16"); else MMA("f16");
@@ -132,6 +133,6 @@ DEVICE void multiply(Square (&sums)[kCount], const Panel& left, const Panel* rig
 }
 
 template <int kCount>
-DEVICE void await_products(Square (&)[kCount]) {}
+DEVICE void await_mma(Accumulator (&)[kCount]) {}
 
 #endif

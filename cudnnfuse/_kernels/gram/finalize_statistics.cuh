@@ -7,18 +7,18 @@ struct FinalizeStatisticsOperands {
   void* workspace;  // unused
   const void* weight;
   float* estimates;
-  const float* column_sums;  // of the centred output, in `sum_count` parts; see product.cuh
-  const float* parts;        // of its product with the input; see cross.cuh
+  const float* column_sums;  // of the centred output, for `row_groups` groups; see gemm.cuh
+  const float* splits;       // of its GEMM with the input; see gemm_tn.cuh
   float* reserve;
   Norm norm;
-  u32 sum_count, part_count;
+  u32 row_groups, split_count;
 };
 
 // A variance below this share of the centred output's mean square is the rounding noise of its sums.
 constexpr float kNoiseShare = 0x1p-14f;
 
 // The lanes' terms may cancel, so they are added in fp64. A shuffle moves one as two floats.
-DEVICE float wide_warp_sum(double value) {
+DEVICE float warp_sum_in_fp64(double value) {
   UNROLL for (int distance = 1; distance < 32; distance *= 2) {
     const float high = value, low = value - high;
     value += double(__shfl_xor_sync(~0u, high, distance)) + __shfl_xor_sync(~0u, low, distance);
@@ -36,24 +36,24 @@ template <class Element>
 DEVICE Refined refine(const GramSize size, const FinalizeStatisticsOperands& io, u32 filter, float estimate) {
   const Reserve reserve(io.reserve, size);
   const u32 lane = threadIdx.x % 32, row = filter * size.channels;
-  const u32 part_floats = size.filters * (size.channels + 1);
+  const u32 split_floats = size.filters * (size.channels + 1);
   const float count = size.rows, unscale = 1.f / reserve.scale[filter];
-  auto total = [&](const float* number, u32 floats, u32 parts) {
-    return warp_sum(sum_of_parts(number + filter, floats, parts, lane, 32));
+  auto total = [&](const float* number, u32 floats, u32 splits) {
+    return warp_sum(sum_of_splits(number + filter, floats, splits, lane, 32));
   };
   // The output was centred on the estimate of its mean, so its sum is not quite zero.
-  const float offset = total(io.column_sums, 2 * size.filters, io.sum_count) / count;
-  const float about_estimate = total(io.column_sums + size.filters, 2 * size.filters, io.sum_count);
+  const float offset = total(io.column_sums, 2 * size.filters, io.row_groups) / count;
+  const float about_estimate = total(io.column_sums + size.filters, 2 * size.filters, io.row_groups);
   const float about_mean = fmaf(-offset * count, offset, about_estimate);
   const float squares = about_mean <= kNoiseShare * about_estimate ? 0.f : about_mean * unscale * unscale;
 
-  const float rounded_sum = total(io.parts + size.filters * size.channels, part_floats, io.part_count);
+  const float rounded_sum = total(io.splits + size.filters * size.channels, split_floats, io.split_count);
   double mean = 0;
   float implied_squares = 0.f;
   for (u32 at = lane; at < size.channels; at += 32) {
     const float weight = element_at<Element>(io.weight, row + at);
     const double own_mean = double(reserve.centres[at]) + reserve.centred_means[at];
-    const double raw = sum_of_parts(io.parts + row + at, part_floats, io.part_count);
+    const double raw = sum_of_splits(io.splits + row + at, split_floats, io.split_count);
     const float sum = float(raw - rounded_sum * own_mean) * unscale;
     reserve.covariances[row + at] = sum / count;
     mean += weight * own_mean;
@@ -65,7 +65,7 @@ DEVICE Refined refine(const GramSize size, const FinalizeStatisticsOperands& io,
   if (fabsf(ratio - 1.f) < 0x1p-7f) {
     for (u32 at = lane; at < size.channels; at += 32) reserve.covariances[row + at] *= ratio;
   }
-  return {{wide_warp_sum(mean), squares, count}, fmaf(offset, unscale, estimate)};
+  return {{warp_sum_in_fp64(mean), squares, count}, fmaf(offset, unscale, estimate)};
 }
 
 template <class Element>
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(32 * kFiltersOfBlock)
   if (threadIdx.x % 32 != 0) return;
 
   // A constant output normalises to zero. Computed, it would be the difference between the
-  // product's rounding and the mean's, magnified by 1 / sqrt(eps).
+  // GEMM's rounding and the mean's, magnified by 1 / sqrt(eps).
   const bool is_constant = is_flagged && own.squares == 0.f;
   const float invstd = 1.f / sqrtf(own.squares / own.count + io.norm.eps);
   const float forward_invstd = is_constant ? 0.f * invstd : invstd;

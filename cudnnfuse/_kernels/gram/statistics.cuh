@@ -6,11 +6,11 @@
 struct StatisticsOperands {
   void* workspace;  // unused
   const void* weight;
-  const float* gram;   // and after it, the channels' sums
-  const float* parts;  // that were added up to those
+  const float* gram;    // the channels' sums follow it
+  const float* splits;  // the partial results that were added to give those
   float *reserve, *estimates;
   float eps;
-  u32 part_count;
+  u32 split_count;
 };
 
 // The Gram matrix is good to about 2^-22 of the terms that cancel in a variance: the channels' squares
@@ -33,9 +33,9 @@ DEVICE void choose_centre(const GramSize size, const StatisticsOperands& io, u32
   float centre = 0.f, centred_mean = mean;
   const float squares = io.gram[channel * (channels + 1)], of_mean = io.gram[sum_at] * mean;
   // No value is further from the centre than the root of this, which must not overflow fp16.
-  const float spread = fmaf(0x1p-19f, squares, squares - of_mean);
-  if (squares < (1.f + 0x1p-8f) * of_mean && (kIsBFloat<Element> || spread < 65000.f * 65000.f)) {
-    const double sum = sum_of_parts(io.parts + sum_at, channels * (channels + 1), io.part_count);
+  const float deviations = fmaf(0x1p-19f, squares, squares - of_mean);
+  if (squares < (1.f + 0x1p-8f) * of_mean && (kIsBFloat<Element> || deviations < 65000.f * 65000.f)) {
+    const double sum = sum_of_splits(io.splits + sum_at, channels * (channels + 1), io.split_count);
     centre = Vector<Element, 1>::rounded({mean})[0];
     centred_mean = float(sum - double(centre) * size.rows) / size.rows;
   }

@@ -48,10 +48,10 @@ DEVICE float warp_sum(float value) {
   return across_warp(value, [](float a, float b) { return a + b; });
 }
 
-// One number of a cross product, added in fp64 over every `step`-th part from `first` on.
-DEVICE double sum_of_parts(const float* number, u32 part_floats, u32 parts, u32 first = 0, u32 step = 1) {
+// One element of a split-K GEMM's result, added in fp64 over every `step`-th split from `first` on.
+DEVICE double sum_of_splits(const float* number, u32 split_floats, u32 splits, u32 first = 0, u32 step = 1) {
   double sum = 0;
-  _Pragma("unroll 8") for (u32 part = first; part < parts; part += step) sum += number[u64(part) * part_floats];
+  _Pragma("unroll 8") for (u32 split = first; split < splits; split += step) sum += number[u64(split) * split_floats];
   return sum;
 }
 
@@ -60,10 +60,10 @@ DEVICE float element_at(const void* matrix, u32 at) {
   return Vector<Element, 1>::load_shared_by_neighbours(matrix, at)[0];
 }
 
-// A few rows times a matrix, by a whole block: `rows` is (depth, kRows), and `quad_at(step, quad)`
+// A few rows times a matrix, by a whole block: `rows` is (k_size, kRows), and `quad_at(step, quad)`
 // gives four of the matrix's columns. The result, (kRows, width), is at the start of `scratch`.
 template <int kRows, class QuadAt>
-DEVICE void few_rows_times(const float* rows, u32 depth, u32 width, float* scratch, QuadAt quad_at) {
+DEVICE void few_rows_times(const float* rows, u32 k_size, u32 width, float* scratch, QuadAt quad_at) {
   using Quad = Vector<Float32, 4>;
   constexpr int kBatch = 64 / kRows;  // loads in flight together, as few blocks run
   const u32 quads = width / 4, slices = kAlgebraThreads / quads;
@@ -80,12 +80,12 @@ DEVICE void few_rows_times(const float* rows, u32 depth, u32 width, float* scrat
       }
     };
     u32 step = slice;
-    ROLLED for (; step + (kBatch - 1) * slices < depth; step += kBatch * slices) {
+    ROLLED for (; step + (kBatch - 1) * slices < k_size; step += kBatch * slices) {
       Right rights[kBatch];
       UNROLL for (int i = 0; i < kBatch; ++i) rights[i] = quad_at(step + i * slices, quad);
       UNROLL for (int i = 0; i < kBatch; ++i) add(step + i * slices, rights[i]);
     }
-    ROLLED for (; step < depth; step += slices) add(step, quad_at(step, quad));
+    ROLLED for (; step < k_size; step += slices) add(step, quad_at(step, quad));
     UNROLL for (int row = 0; row < kRows; ++row) {
       reinterpret_cast<Quad*>(scratch)[(slice * kRows + row) * quads + quad] = Quad::rounded(sums[row]);
     }

@@ -1,0 +1,236 @@
+// A sum of up to three GEMMs A * B, with an epilogue. A is K-major, and B is K-major or N-major.
+//
+// The kernel is persistent: a block keeps its columns and goes down the rows, a tile of 128 at a time,
+// and copies the next tiles while it runs the epilogue. Neighbouring blocks take the same rows, and so
+// find A in L2. B stays in shared memory if it fits. Instruction issue limits it as much as memory does.
+#pragma once
+#include "gemm_epilogue.cuh"
+#include "matrix.cuh"
+
+struct GemmSize {
+  u32 rows, columns;
+};
+
+struct GemmOperands {
+  void* workspace;    // unused
+  Matrix a[3], b[3];  // each B is dense
+  ChannelOperands channels;
+  EpilogueOperands epilogue;
+  const u8* flags;     // of the result's columns, if the launch is conditional
+  float* column_sums;  // (row groups, sums, columns); the blocks that take the same rows are a row group
+};
+
+// A block's first tile, and the number of rows to each next one.
+struct TileSchedule {
+  u32 top, left, stride;
+
+  DEVICE TileSchedule(GemmSize size, u32 columns) {
+    const u32 across = ceil_div(size.columns, columns);
+    top = blockIdx.x / across * kTileRows, left = blockIdx.x % across * columns;
+    stride = gridDim.x / across * kTileRows;
+  }
+};
+
+// Each call starts the copies of the next stage. The results of rows past the end are dropped later.
+template <int kGemms, Major kMajorOfB, int kPanels, bool kKeepsB, bool kIm2col>
+struct StageLoader {
+  const GemmOperands& io;
+  TileSchedule tile;
+  Panel* to_keep;  // null after the first tile
+  u32 gemm = 0, k = 0;
+  const u8* rows[kTileRows / kRowsAtOnce];
+
+  template <class Stage>
+  DEVICE void operator()(Stage& stage) {
+    const Matrix &a = io.a[gemm], &b = io.b[gemm];
+    if (k == 0) a.find_rows(rows, tile.top);
+    const Matrix::Chunk chunk = a.chunk<kIm2col>(k);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      copy_chunk<kIm2col>(destination(stage.a(), i), rows[i] + chunk.offset, chunk.bytes);
+    }
+    if (!kKeepsB) copy_b(b, stage.b());
+    if (kKeepsB && to_keep) copy_b(b, to_keep), to_keep += kPanels;
+    if ((k += kSide) < a.columns) return;
+    k = 0;
+    if (kGemms == 1 || ++gemm == kGemms) gemm = 0, tile.top += tile.stride, to_keep = nullptr;
+  }
+
+  // Only the elements past the end of K must be zeros.
+  DEVICE void copy_b(const Matrix& b, Panel* panels) const {
+    constexpr bool kIsKMajor = kMajorOfB == Major::kK;
+    UNROLL for (int i = 0; i < 2 * kPanels; ++i) {
+      const u32 row = own_row() + (kIsKMajor ? tile.left + i * kRowsAtOnce : k + i % 2 * kRowsAtOnce);
+      const u32 column = 8 * own_chunk() + (kIsKMajor ? k : tile.left + i / 2 * kSide);
+      const u32 at = lesser(row, b.rows - 1) * b.columns + lesser(column, b.columns - 8);
+      const bool exists = kIsKMajor ? column < b.columns : row < b.rows;
+      copy_async(&destination(panels, i), reinterpret_cast<const u16*>(b.data) + at, exists ? 16 : 0);
+    }
+  }
+
+  static DEVICE Panel::Chunk& destination(Panel* panels, int i) {
+    return panels[i / 2].chunk(i % 2 * kRowsAtOnce + own_row(), own_chunk());
+  }
+};
+
+// A warp passes eight rows of its accumulators through this shared memory, so that each thread gets
+// eight neighbouring columns. The swizzle avoids bank conflicts in both the writes and the reads.
+template <int kPanels>
+struct Staging {
+  float values[8][kPanels * kSide];
+
+  DEVICE float* at(int row, int column) { return &values[row][column ^ row % 4 * 8 ^ column / 32 % 2 * 4]; }
+
+  DEVICE void put(const Accumulator (&sums)[kPanels], int half) {
+    using Pair = Vector<Float32, 2>;
+    __syncwarp();
+    UNROLL for (int i = 0; i < kPanels; ++i) UNROLL for (int own = 2 * half; own < 32; own += 4) {
+      *reinterpret_cast<Pair*>(at(threadIdx.x % 32 / 4, i * kSide + Accumulator::column(own))) =
+          Pair::rounded({sums[i].values[own], sums[i].values[own + 1]});
+    }
+    __syncwarp();
+  }
+
+  DEVICE void get(float (&results)[8], int row, int column) {
+    UNROLL for (int first = 0; first < 8; first += 4) {
+      const Quad quad = *reinterpret_cast<Quad*>(at(row, column + first));
+      UNROLL for (int lane = 0; lane < 4; ++lane) results[first + lane] = quad[lane];
+    }
+  }
+};
+
+// A thread's sums of the epilogue's reduced expressions, down its eight columns.
+template <int kSums>
+struct ColumnSums {
+  static_assert(kSums <= 2);
+  float values[greater(kSums, 1)][8] = {};
+
+  DEVICE void add(int sum, const float (&terms)[8]) {
+    UNROLL for (int lane = 0; lane < 8; ++lane) values[sum][lane] += terms[lane];
+  }
+
+  // The block adds its threads' sums in a fixed order. This overwrites the start of shared memory.
+  template <int kColumns>
+  DEVICE void store(float* groups, u32 left, u32 columns) const {
+    constexpr int kAcross = kColumns / 8;
+    auto* partials = reinterpret_cast<float(*)[kSums][kColumns]>(shared_memory());
+    __syncthreads();
+    UNROLL for (int sum = 0; sum < kSums; ++sum) UNROLL for (int lane = 0; lane < 8; ++lane) {
+      partials[threadIdx.x / kAcross][sum][threadIdx.x % kAcross * 8 + lane] = values[sum][lane];
+    }
+    __syncthreads();
+    const u32 sum = threadIdx.x / kColumns, own = threadIdx.x % kColumns;
+    if (sum >= kSums || left + own >= columns) return;
+    float total = 0.f;
+    UNROLL for (int row = 0; row < kThreads / kAcross; ++row) total += partials[row][sum][own];
+    groups[(u64(blockIdx.x / ceil_div(columns, kColumns)) * kSums + sum) * columns + left + own] = total;
+  }
+};
+
+template <class Element, class Epilogue, int kGemms, Major kMajorOfB, int kPanels, int kStages, bool kKeepsB,
+          bool kIm2col, bool kIsConditional>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
+    gemm(const GemmSize size, const __grid_constant__ GemmOperands io) {
+  using OwnStage = Stage<kKeepsB ? 0 : kPanels>;
+  constexpr int kColumns = kPanels * kSide, kAcross = kColumns / 8, kDown = 32 / kAcross;
+  constexpr int kRowsOfHalf = 8 / kDown;  // a thread has so many of each eight rows of its warp
+
+  OwnStage* stages = reinterpret_cast<OwnStage*>(shared_memory());
+  auto* staging = reinterpret_cast<Staging<kPanels>*>(stages + kStages);
+  auto& coefficients = *reinterpret_cast<Coefficients<kColumns>*>(staging + kThreads / 32);
+  Panel* kept = reinterpret_cast<Panel*>(&coefficients + 1);
+  const TileSchedule tile(size, kColumns);
+  const u32 half = own_warpgroup(), warp = threadIdx.x / 32, down = threadIdx.x % 32 / kAcross;
+  const u32 column = threadIdx.x % kAcross * 8;
+  const ThreadColumns own{io.epilogue, size.rows, size.columns, tile.left + column};
+  const int first_steps = ceil_div(io.a[0].columns, kSide);
+  const int steps = first_steps + (kGemms - 1) * ceil_div(io.a[1].columns, kSide);
+
+  u32 top = tile.top;
+  int step = 0;
+  Accumulator sums[kPanels] = {};
+  typename Epilogue::Inputs inputs[2 * kRowsOfHalf];
+  ColumnSums<Epilogue::kSums> column_sums;
+
+  auto row_of = [&](int i) { return top + 16 * warp + i * kDown + down; };
+  auto load_inputs = [&] {
+    UNROLL for (int i = 0; i < 2 * kRowsOfHalf; ++i) {
+      if (own.exists(row_of(i))) inputs[i] = Epilogue::load(own, row_of(i));
+    }
+  };
+  auto set_up = [&] {
+    load_inputs();
+    coefficients.template compute<Element, (kGemms > 1), Epilogue::kHasVector>(io.channels, tile.left, size.columns, top == 0);
+  };
+  // The scale for each sample applies to the first GEMM alone.
+  auto rescale = [&] {
+    float sample_scales[2] = {1.f, 1.f};
+    if constexpr (Epilogue::kSampleScaleSlot >= 0) {
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const u32 row = lesser(top + half * kSide + Accumulator::row(2 * i), size.rows - 1);
+        sample_scales[i] = own.sample_value(Epilogue::kSampleScaleSlot, row);
+      }
+    }
+    UNROLL for (int i = 0; i < kPanels; ++i) UNROLL for (int at = 0; at < 32; ++at) {
+      sums[i].values[at] *= coefficients.ratio[i * kSide + Accumulator::column(at)] * sample_scales[at / 2 % 2];
+    }
+  };
+  auto begin = [&](OwnStage& stage) {
+    if (kGemms > 1 && step == first_steps) rescale();
+    const Panel* b = kKeepsB ? kept + step * kPanels : stage.b();
+    start_mma<Element, Major::kK, kMajorOfB>(sums, stage.a()[half], b, true);
+  };
+  auto end = [&](OwnStage&) {
+    await_mma(sums);
+    if (++step < steps) return;
+    UNROLL for (int i = 0; i < 2 * kRowsOfHalf; ++i) {
+      if (i % kRowsOfHalf == 0) staging[warp].put(sums, i / kRowsOfHalf);
+      float values[8];
+      staging[warp].get(values, i % kRowsOfHalf * kDown + down, column);
+      if (Epilogue::kNeedsWholeWarp || own.exists(row_of(i))) {
+        Epilogue::apply(own, row_of(i), values, inputs[i], {coefficients, column}, column_sums);
+      }
+    }
+    UNROLL for (Accumulator& each : sums) each = {};
+    step = 0, top += tile.stride;
+    load_inputs();
+  };
+
+  const StageLoader<kGemms, kMajorOfB, kPanels, kKeepsB, kIm2col> loader{io, tile, kept};
+  await_earlier_kernel();
+  if (kIsConditional && !any_flagged<kColumns>(io.flags, tile.left, size.columns)) return;
+  pipeline<kStages>(stages, steps * ceil_div(size.rows - top, tile.stride), loader, set_up, begin, end);
+  if constexpr (Epilogue::kSums > 0) column_sums.template store<kColumns>(io.column_sums, tile.left, size.columns);
+}
+
+// An epilogue that loads all its operands, such as the output of torch's convolution. A block takes one tile.
+template <class Element, class Epilogue, int kPanels>
+__global__ void __launch_bounds__(kThreads, 2)
+    epilogue_only(const GemmSize size, const __grid_constant__ GemmOperands io) {
+  constexpr int kColumns = kPanels * kSide, kAcross = kColumns / 8, kDown = kThreads / kAcross;
+  // The loads of so many rows are in flight together. The registers hold eight only of the smallest.
+  constexpr int kBatch = Epilogue::kLoadedBytes > 2 ? 4 : kTileRows / kDown;
+
+  auto& coefficients = *reinterpret_cast<Coefficients<kColumns>*>(shared_memory());
+  const TileSchedule tile(size, kColumns);
+  const u32 column = threadIdx.x % kAcross * 8;
+  const ThreadColumns own{io.epilogue, size.rows, size.columns, tile.left + column};
+  ColumnSums<Epilogue::kSums> column_sums;
+  await_earlier_kernel();
+  ROLLED for (u32 down = 0; down < kTileRows; down += kBatch * kDown) {
+    typename Epilogue::Inputs inputs[kBatch];
+    auto row_of = [&](int i) { return tile.top + down + i * kDown + threadIdx.x / kAcross; };
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      if (own.exists(row_of(i))) inputs[i] = Epilogue::load(own, row_of(i));
+    }
+    if (down == 0) {
+      coefficients.template compute<Element, false, Epilogue::kHasVector>(io.channels, tile.left, size.columns, tile.top == 0);
+      __syncthreads();
+    }
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      if (Epilogue::kNeedsWholeWarp || own.exists(row_of(i))) {
+        Epilogue::apply(own, row_of(i), {}, inputs[i], {coefficients, column}, column_sums);
+      }
+    }
+  }
+  if constexpr (Epilogue::kSums > 0) column_sums.template store<kColumns>(io.column_sums, tile.left, size.columns);
+}
