@@ -35,7 +35,7 @@ def fingerprint(device: torch.device) -> dict[str, str]:
         "gpu": torch.cuda.get_device_name(device),
         "cudnn": str(cudnn.backend_version()),
         "frontend": cudnn.__version__,
-        "graph_source": source.digest("_ops/**/*.py", "_runtime/cudnn/*.py"),
+        "graph_source": source.digest("_ops/**/*.py", "_ir/*.py", "_runtime/cudnn/*.py"),
     }
 
 
