@@ -31,7 +31,7 @@ from .affine import (
     parameter_gradients,
     vector,
 )
-from .op import LinkedOp, Tensors
+from .op import Op, Tensors
 from .operands import Norm
 
 # `joined` is the concatenation so far, and `total` is the gradient that has reached it so far.
@@ -137,11 +137,13 @@ def _slice(images: Tensor, channels: range) -> Tensor | None:
 _accumulators: WeakSet[UntypedStorage] = WeakSet()
 
 
-class DenseLayerOp(LinkedOp):
+class DenseLayerOp(Op):
     """Operands: the earlier concatenation and its moments, the feature, the weight and the bias.
 
     Outputs: the activation and, for the next layer alone, the concatenation and any moments.
     """
+
+    takes_absent_gradients = True
 
     def __init__(self, problem: DenseLayer, settings: Settings, norm: Norm, joined: Tensor) -> None:
         """`joined` is a slice of the block's buffer, which already holds the earlier channels."""
@@ -170,7 +172,7 @@ class DenseLayerOp(LinkedOp):
 
     def _arguments(self, grads: Sequence[Tensor], saved: Tensors) -> Arguments:
         names = "joined", "table", "grad", "joined_grad", "moments_grad"
-        return dict(zip(names, (*saved, *self.unmarked(grads), None), strict=False))
+        return dict(zip(names, (*saved, *grads, None), strict=False))
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         problem, arguments = self.problem.backward, self._arguments(grads, saved)

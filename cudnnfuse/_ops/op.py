@@ -18,6 +18,7 @@ class Op(ABC):
     """One call of an op: everything but the operands that autograd tracks."""
 
     can_skip_gradients = False  # true if it overrides `without_gradients`
+    takes_absent_gradients = False  # true if backward takes None for an unused output's gradient
 
     @abstractmethod
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
@@ -36,12 +37,13 @@ class Op(ABC):
         return self
 
     def completed(self, grads: Tensors, saved: Tensors) -> Tensors:
-        """The gradients to run on, where some are None. Empty if there is nothing to do.
-
-        An op whose backward can take None may leave them as they are.
-        """
+        """The gradients to run on, where some are None. Empty if there is nothing to do."""
         known = next((grad for grad in grads if grad is not None), None)
-        return [] if known is None else [torch.zeros_like(known) if g is None else g for g in grads]
+        if known is None:
+            return []
+        if self.takes_absent_gradients:
+            return grads
+        return [torch.zeros_like(known) if grad is None else grad for grad in grads]
 
     @abstractmethod
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
@@ -54,21 +56,6 @@ class Op(ABC):
     def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
         """One for each operand, from either backward's results."""
         return results
-
-
-_ABSENT = torch.empty(0, device="cpu")
-
-
-class LinkedOp(Op):
-    """An op with outputs that only link it to the next, any of which may get no gradient."""
-
-    def completed(self, grads: Tensors, saved: Tensors) -> Sequence[Tensor]:
-        marked = [_ABSENT if grad is None else grad for grad in grads]
-        return marked if any(grad is not None for grad in grads) else []
-
-    @staticmethod
-    def unmarked(grads: Sequence[Tensor]) -> list[Any]:
-        return [None if grad is _ABSENT else grad for grad in grads]
 
 
 def snapshot(parameter: Tensor | None) -> Tensor | None:

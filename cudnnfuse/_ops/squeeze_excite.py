@@ -42,7 +42,7 @@ from .affine import (
     parameter_gradients,
 )
 from .epilogue import Epilogue
-from .op import LinkedOp, Op, Tensors
+from .op import Op, Tensors
 from .operands import Norm
 
 _INPUT, _RESIDUAL, _INPUT_GRAD = image("input"), image("residual"), image("input_grad")
@@ -93,12 +93,14 @@ class Squeeze(NormedProblem):
         ]
 
 
-class SqueezeOp(LinkedOp):
+class SqueezeOp(Op):
     """Operands: the input, the weight and the bias. Outputs: the means, two links and the table.
 
     The links are for one excitation alone. Its backward sends the product's gradient along the
     first and its sums along the second, so that one pass here makes the input's gradient.
     """
+
+    takes_absent_gradients = True
 
     def __init__(self, problem: Squeeze, settings: Settings, norm: Norm) -> None:
         self.problem, self.settings, self.norm = problem, settings, norm
@@ -115,7 +117,7 @@ class SqueezeOp(LinkedOp):
 
     def _arguments(self, grads: Sequence[Tensor], saved: Tensors) -> Arguments:
         names = "input", "averages", "table", "means_grad", "product_grad", "excite_sums"
-        return dict(zip(names, (*saved, *self.unmarked(grads)), strict=False))
+        return dict(zip(names, (*saved, *grads), strict=False))
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         found = self.problem.backward.run(self.settings, self._arguments(grads, saved))
