@@ -5,30 +5,48 @@ A norm's names end in its index: "input0" is the input, and "input1" the residua
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..._ir.activations import IDENTITY
-from ..._ir.cudnn import add_nodes
+from ..._ir import Expr, constant, substitute
+from ..._ir.activations import IDENTITY, SLOPE, X
+from ..._ir.cudnn import add_nodes, constants
 from ..._runtime import Refusal
 from ..._runtime.cudnn.builder import Builder, Node
 from ..._runtime.cudnn.engines import Graph
-from ..epilogue.cudnn import EpilogueNodes
-from .formula import NORMALIZED, RESIDUAL, formula_of
+from .formula import GRAD, MASK, NORMALIZED, OUTPUT, RESIDUAL, formula_of
 from .problem import NormProblem
 
 Either = NormProblem[Any]
 
 
+class _Epilogue(NamedTuple):
+    """The formula's expressions, with the slope as a constant."""
+
+    output: Expr
+    preactivation_grad: Expr
+    mask: Expr
+
+
 def graph(problem: Either) -> Graph:
+    epilogue, row = problem.epilogue, problem.epilogue.activation.row
     if problem.extra_outputs or problem.splits or problem.pre_add:
         raise Refusal("its batch-norm graphs have one output, and take one gradient")
     if problem.input_activation != IDENTITY:
         raise Refusal("its batch-norm graphs take no activation before the norm")
-    epilogue = EpilogueNodes(problem.epilogue, problem.gate)
+    if epilogue.pool:
+        raise Refusal("its batch-norm graphs cannot end in a max-pool")
+    if epilogue.has_steps:
+        raise Refusal("its batch-norm graphs take no scale for each sample, late add or PReLU")
+    formula, slope = formula_of(epilogue), {SLOPE: constant(epilogue.activation.slope)}
+    mask = OUTPUT > 0  # cuDNN's fused pattern compares a ReLU's output
+    if row.passes and not (row.selects and row.output_passes):
+        mask = row.passes(X)
+    roots = formula.output, formula.preactivation_grad(problem.gate), mask
+    own = _Epilogue(*(substitute(root, slope) for root in roots))
     is_backward = problem.direction == "backward"
     reduces = is_backward and problem.stage != "apply" and not _is_all_fused(problem)
-    build = partial(_backward if is_backward else _forward, problem, epilogue)
-    return Graph(problem, build, epilogue.constants, reduces)
+    build = partial(_backward if is_backward else _forward, problem, own)
+    return Graph(problem, build, constants(*own), reduces)
 
 
 def is_fused(problem: Either, index: int) -> bool:
@@ -78,16 +96,39 @@ def _preactivation(problem: Either, b: Builder, fused: Callable[[Builder, int], 
     return add_nodes(b, formula_of(problem.epilogue).preactivation, branches)
 
 
-def _forward(problem: Either, epilogue: EpilogueNodes, b: Builder) -> None:
-    epilogue.forward(b, _preactivation(problem, b, _batch_norm))
+def _forward(problem: Either, epilogue: _Epilogue, b: Builder) -> None:
+    known = {X: _preactivation(problem, b, _batch_norm)}
+    known[OUTPUT] = add_nodes(b, epilogue.output, known)
+    b.tensor_result("output", known[OUTPUT])
+    if problem.gate == "mask":
+        b.tensor_result("mask", add_nodes(b, epilogue.mask, known), b.cudnn.data_type.BOOLEAN)
 
 
-def _backward(problem: Either, epilogue: EpilogueNodes, b: Builder) -> None:
-    g, value = b.graph, partial(_preactivation, problem, b, _batch_norm_again)
-    grad = epilogue.gradient(b, value, _is_all_fused(problem))
+def _preactivation_grad(problem: Either, epilogue: _Epilogue, b: Builder) -> Node:
+    g, known = b.graph, {GRAD: b.tensor("grad")}
+    if problem.gate == "mask":
+        known[MASK] = b.tensor("mask", b.cudnn.data_type.BOOLEAN)
+    elif problem.gate == "output":
+        known[OUTPUT] = b.tensor("output")
+    elif problem.gate == "input":
+        known[X] = _preactivation(problem, b, _batch_norm_again)
+    selects = problem.gate != "open" and problem.epilogue.activation.row.selects
+    if not (selects and problem.gate == "mask"):
+        grad = add_nodes(b, epilogue.preactivation_grad, known)
+    elif _is_all_fused(problem):  # only in this fused pattern does inf times a clear bit give 0
+        grad = g.mul(known[GRAD], known[MASK])
+    else:
+        grad = g.relu_backward(known[GRAD], g.identity(known[MASK]))
+    # The data's dtype holds a selected gradient exactly, and the fused patterns ask for it.
+    return grad.set_data_type(b.problem.dtype) if selects else grad
+
+
+def _backward(problem: Either, epilogue: _Epilogue, b: Builder) -> None:
+    g, grad = b.graph, _preactivation_grad(problem, epilogue, b)
     if problem.epilogue.residual == "plain" and problem.gate != "open" and problem.stage != "sums":
         # Nodes that follow an output see it rounded, so an inexact one gets a node of its own.
-        b.tensor_result("input_grad1", grad if epilogue.selects else g.identity(grad))
+        is_exact = problem.epilogue.activation.row.selects
+        b.tensor_result("input_grad1", grad if is_exact else g.identity(grad))
     for index, source in enumerate(problem.sources):
         if is_fused(problem, index):
             vectors = (b.vector(f"{name}{index}") for name in ("weight", "mean", "invstd"))
