@@ -1,4 +1,4 @@
-"""The TorchDynamo backend: rewrite the captured graph, then run it as it is or through Inductor."""
+"""The TorchDynamo backend: lift the captured graph, apply the rules, and lower the result."""
 
 import inspect
 import threading
@@ -7,26 +7,26 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Graph, GraphModule
 
+from .._runtime.cuda import driver
+from .._runtime.cuda.compiler import architecture_for
+from .._runtime.plan import Refusal
 from .._torch_private import LACKS, BatchNorm, has_saved_tensor_hooks, step_aside
-from . import dynamo, fallback, replay
-from .match import calls, frozen, patterns, spellings
-from .passes import (
-    biases,
-    blocks,
-    casts,
-    checkpoints,
-    leftover_convolutions,
-    lowering,
-    modes,
-    observers,
-    stems,
-    units,
-)
+from . import checkpoints, dynamo, fallback, inductor, modes, replay
+from .ir import nodes, ops
+from .lift import lift, spellings, upcasts
+from .lift.mutation import declare_effects
+from .lower import lower
 from .replay import Replayers
+from .rules import NEIGHBOUR_STAGES, NORM_STAGES
+from .rules.driver import Needs, apply_stages, log_graph
+
+Inspector = Callable[[Graph], None]
+"""Sees each graph after the last rule, and may add to it."""
 
 
 class Options(NamedTuple):
@@ -46,7 +46,7 @@ class Options(NamedTuple):
 
 
 class _Activity(threading.local):
-    fused_runs = 0  # graphs with a fused call, and norms outside any
+    fused_runs = 0  # of graphs with a fused norm, and of fused norms outside any graph
     hidden_modes: Sequence[Any] = ()
 
 
@@ -66,7 +66,7 @@ def modes_in_graphs_alone() -> Iterator[None]:
 
 @contextmanager
 def _hidden_from_checkpoints() -> Iterator[None]:
-    """Passes compute on example values. A checkpoint around the call would count what they save."""
+    """Rules compute on example values. A checkpoint around the call would count what they save."""
     own_hooks = saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with own_hooks if has_saved_tensor_hooks() else nullcontext():
         yield
@@ -80,7 +80,7 @@ def backend(
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="cudnnfuse")`.
 
-    With `options={"inductor": True}`, Inductor compiles the rewritten graph, and gets the mode and
+    With `options={"inductor": True}`, Inductor compiles what is not fused, and gets the mode and
     the other options. `"group_casts"` and `"replay"` are as in `fuse`, but replay is off
     unless it is asked for.
     """
@@ -97,82 +97,94 @@ def backend(
             "ranks, so it runs unfused. cudnnfuse.fuse(model) fuses both.",
             stacklevel=1,
         )
-    match(module, own)
-    return finish(module, example_inputs, own, own.replayers(), mode, others)
-
-
-def with_blocks(module: GraphModule) -> list[GraphModule]:
-    """The graph and its checkpointed blocks."""
-    bodies = [
-        checkpoints.body_of(node) for node in module.graph.nodes if dynamo.is_checkpoint(node)
-    ]
-    return [module, *(each for body in dict.fromkeys(bodies) for each in with_blocks(body))]
+    match(module)
+    compiler = dynamo.inductor(mode, others) if own.inductor else None
+    return finish(module, own, own.replayers(), compiler) or as_captured(module)
 
 
 @_hidden_from_checkpoints()
-def match(module: GraphModule, options: Options) -> bool:
-    """Turn patterns into fused calls. True if the graph holds a norm, fused or not."""
-    modules = with_blocks(module)
+def match(module: GraphModule) -> bool:
+    """Lift the graph, and fuse each norm with what follows it. True if the graph holds a norm."""
+    modules = checkpoints.with_bodies(module)
     fallback.keep_copies(modules)
     with fallback.on_error(module):
+        upcasts.correct_examples(module.graph, set())
         for each in modules:
-            if not options.inductor:  # which fuses such arithmetic with its neighbours by itself
-                frozen.spell_as_batch_norms(each.graph)
-            patterns.fuse_patterns(each.graph)
-            each.graph.lint()
-    if options.inductor:  # No further pass of ours will change the graph.
-        fallback.drop_copies(module)
+            lift(each.graph)
+            log_graph(each.graph, "lift")
+            apply_stages(each.graph, NORM_STAGES, _available_in(each))
     return any(spellings.is_norm(node) for each in modules for node in each.graph.nodes)
 
 
+@_hidden_from_checkpoints()
 def finish(
     module: GraphModule,
-    example_inputs: Sequence[Any],
     options: Options,
     replayers: Replayers | None,
-    mode: str | None = None,
-    inductor_options: dict[str, Any] | None = None,
-) -> Callable[..., Any]:
-    """What runs a matched graph."""
-    function = rewritten(module, example_inputs, options, replayers, mode, inductor_options)
-    return function or as_captured(module)
-
-
-def rewritten(
-    module: GraphModule,
-    example_inputs: Sequence[Any],
-    options: Options,
-    replayers: Replayers | None,
-    mode: str | None = None,
-    inductor_options: dict[str, Any] | None = None,
+    compiler: inductor.Compiler | None = None,
+    inspector: Inspector = lambda graph: None,
 ) -> Callable[..., Any] | None:
-    """None if a pass has raised, now or in `match`. The graph is then as it was captured."""
+    """What runs a matched graph. None if rewriting has failed, which restores the captured one."""
+
+    def callable_for(part: GraphModule) -> Callable[..., Any]:
+        return _forward(inductor.compile_leftovers(part, compiler) if compiler else part)
+
     if fallback.failure(module):
         return None
-    modules = with_blocks(module)
-    has_calls = any(calls.is_call(node) for each in modules for node in each.graph.nodes)
-    if replayers and replay.obstacle(module.graph):
-        replayers = None
-    if options.inductor:
+    with fallback.on_error(module):
+        modules, available = checkpoints.with_bodies(module), Needs.NOTHING
+        every_node = [node for each in modules for node in each.graph.nodes]
+        has_fused_norm = any(nodes.match(node, ops.Normalize) for node in every_node)
+        switches_modes = any(map(dynamo.switches_mode, every_node))
+        if replayers and not replay.obstacle(module.graph):
+            replay.mark_segments(module.graph)
+            available = Needs.REPLAY | Needs.GROUPED_CASTS if options.group_casts else Needs.REPLAY
         for each in modules:
+            checkpoints.make_real(each.graph)
+            apply_stages(each.graph, NEIGHBOUR_STAGES, available | _available_in(each))
+            inspector(each.graph)
+            lower(each.graph)
             each.recompile()
-        settings = mode, inductor_options or {}
-        function = dynamo.compile_with_inductor(module, example_inputs, *settings)
-        if replayers:
-            function = _replayed_whole(function, module.graph, replayers)
-    else:
-        with fallback.on_error(module):
-            function = _eager(modules, options, replayers)
-    fallback.drop_copies(module)
-    return None if fallback.failure(module) else _counted(function, has_calls)
+        if replayers and available:
+            in_segments = replay.in_segments(
+                module, lambda segment: replayers.wrap(callable_for(segment), segment.graph)
+            )
+            function = _forward(in_segments)
+        else:
+            function = callable_for(module)
+        fallback.drop_copies(module)
+        function = modes.restoring_on_error(function) if switches_modes else function
+        return _counted(function, has_fused_norm)
+    return None
 
 
-def as_captured(module: GraphModule) -> Callable[..., Any]:
-    """What runs a graph on which a pass has raised."""
-    modules, failure = with_blocks(module), fallback.failure(module)
+def _available_in(module: GraphModule) -> Needs:
+    inputs = list(map(dynamo.example, module.graph.find_nodes(op="placeholder")))
+    has_kernels = all(map(_has_kernels, {tensor.device for tensor in nodes.tensors_in(inputs)}))
+    available = Needs.KERNELS if has_kernels else Needs.NOTHING
+    return available if dynamo.checkpoint_context_fn(module) else available | Needs.NO_POLICY
+
+
+def _has_kernels(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.hip:  # The torch backend serves every pattern there.
+        return True
+    try:
+        architecture_for(driver.gpu(device).capability)
+    except Refusal:
+        return False
+    return True
+
+
+def as_captured(
+    module: GraphModule, inspector: Inspector = lambda graph: None
+) -> Callable[..., Any]:
+    """What runs a graph whose rewriting has failed."""
+    modules, failure = checkpoints.with_bodies(module), fallback.failure(module)
+    for each in modules[1:]:
+        declare_effects(each.graph)
     for each in modules:
-        _make_checkpoints_real(each.graph)
-        observers.insert_calls(each.graph)
+        checkpoints.make_real(each.graph)
+        inspector(each.graph)
     for each in modules:
         each.recompile()
         for node in each.graph.nodes:
@@ -198,59 +210,5 @@ def _counted(function: Callable[..., Any], is_fused: bool) -> Callable[..., Any]
     return run
 
 
-def _replayed_whole(
-    function: Callable[..., Any], graph: Graph, replayers: Replayers
-) -> Callable[..., Any]:
-    """Inductor's code cannot be cut, so all of its graph must be fit for a capture."""
-    if replay.eager_nodes(graph) or any(map(dynamo.is_wrapped_number, graph.nodes)):
-        return function
-    return replayers.wrap(
-        replay.outside_graphs(function) if replay.has_draws(graph) else function, graph
-    )
-
-
-def _eager(
-    modules: list[GraphModule], options: Options, replayers: Replayers | None
-) -> Callable[..., Any]:
-    module = modules[0]
-    if replayers:
-        replay.mark_segments(module.graph)
-    for each in modules:
-        _run_passes(each, options, bool(replayers))
-    switches_modes = any(map(modes.switches_modes, modules))
-    if replayers:
-        module = replay.in_segments(
-            module, lambda segment: replayers.wrap(_forward(segment), segment.graph)
-        )
-    return modes.restoring_on_error(_forward(module)) if switches_modes else _forward(module)
-
-
 def _forward(module: GraphModule) -> Callable[..., Any]:
     return lambda *inputs: module.forward(*inputs)  # it is generated on its first use
-
-
-def _make_checkpoints_real(graph: Graph) -> None:
-    for node in filter(dynamo.is_checkpoint, graph.nodes):
-        checkpoints.make_real(node, checkpoints.saved_operands(checkpoints.body_of(node)))
-
-
-@_hidden_from_checkpoints()
-def _run_passes(module: GraphModule, options: Options, may_be_replayed: bool) -> None:
-    graph = module.graph
-    _make_checkpoints_real(graph)
-    # A selective checkpoint's policy must see each convolution, as the program wrote it.
-    takes_convolutions = not dynamo.checkpoint_context_fn(module)
-    if takes_convolutions:
-        biases.fold_biases(graph)
-    if options.group_casts and may_be_replayed:
-        casts.group_casts(graph, replay.ends_segment)
-    blocks.fuse_blocks(graph)
-    if takes_convolutions:
-        stems.take_stems(graph)
-        units.fuse_units(graph)
-    lowering.lower_calls(graph)
-    if takes_convolutions:
-        leftover_convolutions.take_convolutions(graph, may_be_replayed)
-    observers.insert_calls(graph)
-    graph.lint()
-    module.recompile()

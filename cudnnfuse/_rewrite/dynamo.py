@@ -29,7 +29,6 @@ NEEDS = (  # looked for below `torch` at import, as they are read only later
     "_C._log_api_usage_once",
     "_C._set_grad_enabled",
     "_dynamo.comptime.ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker",
-    "_dynamo.config.optimize_ddp",
     "_dynamo.register_backend",
     "autograd.grad_mode._enter_inference_mode",
     "nn.Module._call_impl",
@@ -80,19 +79,10 @@ def is_under_static_ddp() -> bool:
     return ddp is not None and bool(ddp.static_graph)
 
 
-def split_for_ddp(backend: Callable[..., Any]) -> Callable[..., Any] | None:
-    """A compiled backward overlaps with DDP's collectives only if it is cut at their buckets."""
-    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    if ddp is None or not torch._dynamo.config.optimize_ddp:
-        return None
-    from torch._dynamo.backends.distributed import DDPOptimizer
-
-    return DDPOptimizer(ddp.bucket_bytes_cap, backend).compile_fn
-
-
-def compile_with_inductor(
-    module: GraphModule, inputs: Sequence[Any], mode: str | None, options: dict[str, Any]
-) -> Callable[..., Any]:
+def inductor(
+    mode: str | None, options: dict[str, Any]
+) -> Callable[[GraphModule], Callable[..., Any]]:
+    """A `torch.compile` for parts of a graph. Its guards check what the fused ops really return."""
     from torch._functorch import config
     from torch._inductor import list_mode_options
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -104,10 +94,12 @@ def compile_with_inductor(
         torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []  # type: ignore[union-attr]
         return compile_fx_inner(*args, **kwargs)
 
-    # A backward that overwrites what forward saved could not run twice.
-    with config.patch(donated_buffer=False):
-        compiled: Any = compile_fx(module, inputs, compile_part, patches)
-    return compiled  # type: ignore[no-any-return]
+    def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
+        # A backward that overwrites what forward saved could not run twice.
+        with config.patch(donated_buffer=False):
+            return compile_fx(module, inputs, compile_part, patches)
+
+    return lambda module: torch.compile(module.forward, backend=backend)
 
 
 def call_override(model: nn.Module) -> Any:
@@ -260,6 +252,12 @@ def is_usage_log(node: Node) -> bool:
 
 def is_checkpoint(node: Node) -> bool:
     return node.target is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def checkpoint_body(node: Node) -> GraphModule:
+    attribute: Any = node.args[0]
+    body: GraphModule = getattr(node.graph.owning_module, attribute.target)
+    return body
 
 
 def checkpoint_context_fn(body: GraphModule) -> Callable[..., Any] | None:

@@ -1,15 +1,17 @@
 """`fuse` and `unfuse`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.fx import Graph
 
 from . import dynamo
 from .backend import Options
 from .capture.fusion import Fusion, fusion_of
+from .ir import nodes, ops
 from .replay import is_allowed
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -38,7 +40,7 @@ def fuse(
     capture the graph. Copies and pickles are stock models: fuse them in turn.
 
     Args:
-        inductor: have Inductor compile the rest of the graph, as `torch.compile` would.
+        inductor: have Inductor compile the operations that cudnnfuse does not fuse.
         group_casts: under autocast, have a CUDA graph cast several convolutions' weights at once.
         replay: run steady calls as CUDA graphs. None does where the host is the limit, True does
             wherever it is safe, and False never does.
@@ -62,10 +64,24 @@ def unfuse(model: Model) -> Model:
     return model
 
 
+class _WithOtherConvolutions(Fusion):
+    def __init__(self, model: nn.Module, convolutions: Mapping[Any, Any]) -> None:
+        self._convolutions = convolutions
+        super().__init__(model, Options(replay=False))
+
+    def inspect(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if (op := nodes.match(node, ops.Convolution)) and op.function in self._convolutions:
+                nodes.update(node, function=self._convolutions[op.function])
+
+
 @contextmanager
-def fused_for_now(model: Model) -> Iterator[Model]:
-    """Afterwards the model is as it was, fused or not."""
-    fusion = Fusion(checked_model(model), Options(replay=False))
+def fused_for_now(model: Model, convolutions: Mapping[Any, Any]) -> Iterator[Model]:
+    """Afterwards the model is as it was, fused or not.
+
+    `convolutions` maps torch's functions to others, which run those that no rule has fused.
+    """
+    fusion = _WithOtherConvolutions(checked_model(model), convolutions)
     try:
         yield model
     finally:

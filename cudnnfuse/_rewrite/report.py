@@ -33,6 +33,14 @@ class Region(NamedTuple):
     replay_cuts: tuple[str, ...] = ()  # the operators that run eagerly between its CUDA graphs
 
 
+class Refused(NamedTuple):
+    """A rule that found its pattern and did not fuse it."""
+
+    rule: str
+    reason: str
+    times: int
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What `fuse` does with each batch norm of a model. Print it for a table."""
@@ -41,6 +49,7 @@ class Report:
     notes: tuple[str, ...]
     regions: tuple[Region, ...] = ()
     stops: dict[str, str] = field(default_factory=dict, hash=False)  # why each pattern ends
+    refusals: tuple[Refused, ...] = ()
 
     @property
     def total(self) -> int:
@@ -67,7 +76,10 @@ class Report:
             else (each.name, "runs as written", each.ending, "")
             for each in self.regions
         ]
-        return [norms, regions] if self.regions else [norms]
+        refusals = [("not fused", "times", "because")] + [
+            (rule, str(times), reason) for rule, reason, times in self.refusals
+        ]
+        return [norms, *(table for table in (refusals, regions) if table[1:])]
 
     def _closing_lines(self) -> tuple[str, ...]:
         summary = (

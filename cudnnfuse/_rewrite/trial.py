@@ -1,25 +1,26 @@
 """`explain`: run the model once as `fuse` would, and note what becomes of each batch norm."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from .._api.scratch import scratch_buffers, scratch_random_state
 from .._ops import Norm
 from .._planning import PlanInfo, record
 from .._torch_private import BatchNorm, tree_map_only
-from . import backend, fallback, replay
+from . import checkpoints, fallback, replay
 from .backend import Options
 from .capture.entries import attachment_of
 from .capture.fusion import Fusion, obstacle_to_capture
 from .capture.regions import Outcome
-from .match import calls, frozen, patterns, spellings
+from .ir import nodes, ops
+from .lift import spellings
 from .model import checked_model
-from .passes import observers
-from .report import Region, Report, Row
+from .report import Refused, Region, Report, Row
 
 _NOT_SEEN = "it was not called"
 _IN_NO_REGION = "it lies in no region"
@@ -33,10 +34,8 @@ _CHANNELS_LAST = (
 
 class _Sighting(NamedTuple):
     vectors: Sequence[Tensor | None]
-    owner: int | None
-    plan: PlanInfo | None
-    reason: str  # why the pattern ends, or with no plan why the norm was left alone
-    is_written_out: bool = False
+    site: ops.Site
+    plan: PlanInfo | None  # None if the norm was left alone
 
 
 class _Trial(Fusion):
@@ -45,6 +44,7 @@ class _Trial(Fusion):
     def __init__(self, model: nn.Module, plans: list[PlanInfo]) -> None:
         self.sightings: list[_Sighting] = []
         self.regions: list[Region] = []
+        self.refusals: Counter[tuple[str, str]] = Counter()
         self._plans = plans
         self._names = {id(module): name for name, module in _named_modules(model)}
         self._norm_count, self._replay_obstacle = 0, ""
@@ -58,39 +58,40 @@ class _Trial(Fusion):
     def warn_once(self, reason: str, stacklevel: int = 1) -> None:
         """The report says it."""
 
-    def finish(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def finish(self, module: GraphModule) -> Callable[..., Any]:
         if not fallback.failure(module):
             self._replay_obstacle = replay.obstacle(module.graph)
             cuts = [] if self._replay_obstacle else replay.eager_nodes(module.graph)
-            self._replay_cuts = tuple(dict.fromkeys(map(spellings.name, cuts)))
-            self._norm_count = sum(map(self._insert_sightings, backend.with_blocks(module)))
-        if function := backend.rewritten(module, inputs, self.options, self.replayers):
-            return function
-        for each in backend.with_blocks(module):
-            self._insert_sightings(each, _NOT_REWRITTEN)
-        return backend.as_captured(module)
+            self._replay_cuts = tuple(dict.fromkeys(map(nodes.name, cuts)))
+            graphs = (each.graph for each in checkpoints.with_bodies(module))
+            self._norm_count = sum(_norms_in(node) for graph in graphs for node in graph.nodes)
+        return super().finish(module)
 
-    def _insert_sightings(self, module: GraphModule, reason: str = "") -> int:
-        """Noted as the graph runs, since only then are its tensors and plans known."""
-        count = 0
-
-        def sight(vectors: Any, owner: int | None, is_fused: bool, *facts: Any) -> None:
-            plan = self._plans[-1] if is_fused else None
-            self.sightings.append(_Sighting(vectors, owner, plan, *facts))
-
-        for node in list(filter(spellings.is_norm, module.graph.nodes)):
-            if spellings.is_frozen_deviation(node):
-                count += 1
-                continue
-            is_fused = calls.is_call(node)
-            norms = calls.read(node).norms if is_fused else [spellings.batch_norm(node)[1]]
-            why = reason or patterns.reason(node)
-            for norm, owner in zip(norms, calls.owners(node), strict=True):
+    def inspect(self, graph: Graph) -> None:
+        """Adds a call after each norm, since only the run knows its tensors and its plan."""
+        if not nodes.match(graph.output_node(), ops.Output):
+            for node in graph.nodes:  # Rewriting has failed, and the graph is as it was captured.
+                for norm in spellings.norms_of(node):
+                    norm.site.stop = _NOT_REWRITTEN
+                    self._watch(norm, node, is_fused=node.target not in spellings.BATCH_NORMS)
+            return
+        excitations = {x.site: node for node in graph.nodes if (x := nodes.match(node, ops.Excite))}
+        for node in list(graph.nodes):
+            self.refusals.update(nodes.facts(node).refusals.items())
+            op = nodes.match(node, ops.NormOp)
+            for norm in op.norms if op else ():
                 if norm.source != "given":
-                    count += 1
-                    facts = (norm.mean, norm.weight), owner, is_fused, why
-                    observers.observe(node, sight, *facts, frozen.is_written_out(norm))
-        return count
+                    last = excitations.get(norm.site, node)
+                    self._watch(norm, last, isinstance(op, ops.Fused))
+
+    def _watch(self, norm: ops.NormOperands, last: Node, is_fused: bool) -> None:
+        site = norm.site
+
+        def sight(*vectors: Tensor | None) -> None:
+            self.sightings.append(_Sighting(vectors, site, self._plans[-1] if is_fused else None))
+
+        with last.graph.inserting_after(last):
+            last.graph.call_function(sight, (norm.mean, norm.weight))
 
     def report(self, outcome: Outcome) -> None:
         name = f"{self._names.get(id(outcome.module), '?')}.{outcome.function}"
@@ -105,9 +106,13 @@ class _Trial(Fusion):
 
     def watch_norm(self, norm: Norm, owner: object, reason: str | None) -> None:
         plan = None if reason else self._plans[-1]
-        self.sightings.append(
-            _Sighting((norm.mean, norm.weight), id(owner), plan, reason or _IN_NO_REGION)
-        )
+        site = ops.Site(id(owner), stop=reason or _IN_NO_REGION)
+        self.sightings.append(_Sighting((norm.mean, norm.weight), site, plan))
+
+
+def _norms_in(node: Node) -> int:
+    op = nodes.match(node, ops.NormOp)
+    return sum(x.source != "given" for x in op.norms) if op else spellings.is_stored_deviation(node)
 
 
 def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Report:
@@ -154,9 +159,9 @@ def _report(model: nn.Module, trial: _Trial) -> Report:
     leaves = {id(module) for module in model.modules() if not any(True for _ in module.children())}
     for seen in trial.sightings:
         # Modules may share a weight, but hardly a running mean, which comes first.
-        keys = [*(id(vector) for vector in seen.vectors if vector is not None), seen.owner]
-        if seen.is_written_out and seen.owner in leaves:
-            keys = [seen.owner]
+        keys = [*(id(vector) for vector in seen.vectors if vector is not None), seen.site.owner]
+        if seen.site.is_written_out and seen.site.owner in leaves:
+            keys = [seen.site.owner]
         name = next((names[key] for key in keys if key in names), type(model).__name__)
         outcomes.setdefault(name, []).append(seen)
     problems = [seen.plan._problem for seen in trial.sightings if seen.plan]
@@ -164,17 +169,18 @@ def _report(model: nn.Module, trial: _Trial) -> Report:
     formats = {4: "channels_last", 5: "channels_last_3d"}
     notes = tuple(_CHANNELS_LAST.format(name) for rank, name in formats.items() if rank in ranks)
     stops = {
-        name: "; ".join(dict.fromkeys(seen.reason for seen in sightings if seen.plan))
+        name: "; ".join(dict.fromkeys(seen.site.stop for seen in sightings if seen.plan))
         for name, sightings in outcomes.items()
     }
     rows = tuple(_row(name, sightings) for name, sightings in outcomes.items())
-    return Report(rows, notes, tuple(dict.fromkeys(trial.regions)), stops)
+    refusals = tuple(Refused(*refusal, count) for refusal, count in trial.refusals.items())
+    return Report(rows, notes, tuple(dict.fromkeys(trial.regions)), stops, refusals)
 
 
 def _row(name: str, sightings: list[_Sighting]) -> Row:
     """A module that is called several times lists each of its different outcomes."""
     plans = [seen.plan for seen in sightings if seen.plan]
-    reasons = [seen.plan.reason if seen.plan else seen.reason for seen in sightings]
+    reasons = [seen.plan.reason if seen.plan else seen.site.stop for seen in sightings]
     return Row(
         name,
         ", ".join(dict.fromkeys(plan.pattern for plan in plans)),

@@ -34,7 +34,7 @@ class Unfused:
     def unfuse(self, model: nn.Module) -> nn.Module:
         return model
 
-    def fused_for_now(self, model: nn.Module) -> AbstractContextManager[nn.Module]:
+    def fused_for_now(self, model: nn.Module, _: object) -> AbstractContextManager[nn.Module]:
         return nullcontext(self.fuse(model))
 
     def compile_graph(

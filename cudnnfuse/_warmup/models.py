@@ -16,10 +16,9 @@ from torch import nn
 
 from .._formats.spelling import InputError, unknown
 from .._ops import as_dense
-from .._ops.conv import rules
 from .._planning import Problem
+from .dry_run import QUICK_CONVOLUTIONS, as_on_hopper
 from .recording import record_fused_step
-from .wide_convolutions import wide_convolutions
 
 # The smallest batch sizes that behave like any other: at 1, dimensions broadcast and vanish.
 PROBE_BATCHES = (2, 3)
@@ -113,26 +112,25 @@ def predicted_problems(
 ) -> list[Problem[Any]]:
     """The same with no GPU: two small batches on the CPU show how each shape grows.
 
-    The result serves any GPU. It has the problems with an H100's units, and those without.
+    The result serves any GPU. It has the problems with and without an H100's convolution fusions.
     """
     device = torch.device("cpu")
     _make_ready(model, workload, device)
 
     @cache
     def step(probe: int, batch: int | None) -> list[Problem[Any]]:
-        """With the units of that batch size, or with none."""
-        deciding = rules.as_on_hopper(Fraction(batch, probe)) if batch else nullcontext()
-        with wide_convolutions(model), deciding:
+        """With the convolution fusions of that batch size, or with none."""
+        with as_on_hopper(Fraction(batch, probe)) if batch else nullcontext():
             return _step(model, workload, device, probe)
 
     (small, large), problems = PROBE_BATCHES, []
-    may_have_units = workload.channels_last and workload.dtype.itemsize == 2
+    may_fuse_convolutions = workload.channels_last and workload.dtype.itemsize == 2
     for batch in batch_sizes:
-        for units in (None, batch)[: 1 + may_have_units]:
+        for target in (None, batch)[: 1 + may_fuse_convolutions]:
             if batch <= large:
-                problems += step(batch, units)
+                problems += step(batch, target)
             else:
-                problems += _extrapolated(step(small, units), step(large, units), batch - small)
+                problems += _extrapolated(step(small, target), step(large, target), batch - small)
     return list(dict.fromkeys(problems))
 
 
@@ -174,4 +172,5 @@ def _step(
     input = torch.randn(batch, *workload.input_size, dtype=dtype, device=device)
     autocast = torch.autocast(device.type, workload.dtype if is_mixed else None, enabled=is_mixed)
     with autocast, torch.set_grad_enabled(workload.training):
-        return record_fused_step(model, (as_dense(input, workload.channels_last),))
+        inputs = (as_dense(input, workload.channels_last),)
+        return record_fused_step(model, inputs, QUICK_CONVOLUTIONS if input.is_cpu else None)

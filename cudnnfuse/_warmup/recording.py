@@ -1,6 +1,6 @@
 """Runs one step of a model to learn its problems, leaving its buffers and gradients alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -25,11 +25,13 @@ def record_step(model: nn.Module, inputs: tuple[Any, ...]) -> list[Problem[Any]]
     return [plan._problem for plan in plans]
 
 
-def record_fused_step(model: nn.Module, inputs: tuple[Any, ...]) -> list[Problem[Any]]:
-    """The same under `fuse`. The model stays as it is."""
+def record_fused_step(
+    model: nn.Module, inputs: tuple[Any, ...], convolutions: Mapping[Any, Any] | None = None
+) -> list[Problem[Any]]:
+    """The same under `fuse`, which leaves no trace. See `fused_for_now` for `convolutions`."""
     from .._rewrite import fused_for_now  # Dynamo is slow to import, and manifests do without it
 
-    with fused_for_now(model):
+    with fused_for_now(model, convolutions or {}):
         return record_step(model, inputs)
 
 

@@ -11,10 +11,11 @@ import torch
 import cudnnfuse
 from cudnnfuse._cli import info
 from cudnnfuse._planning import backends, clear_plans, tuned
+from cudnnfuse._rewrite import fused_for_now
 from cudnnfuse._runtime import Refusal
 from cudnnfuse._runtime import store as _store
 from cudnnfuse._warmup import manifest, models
-from cudnnfuse._warmup.wide_convolutions import wide_convolutions
+from cudnnfuse._warmup.dry_run import QUICK_CONVOLUTIONS
 from tests.support.fakes import CPU, problem
 from tests.warmup.networks import Tiny
 
@@ -86,13 +87,16 @@ def test_a_shipped_manifest_is_what_the_tool_writes_today(cli, tmp_path):
     assert new.read_text().splitlines()[0] == shipped.read_text().splitlines()[0]
 
 
-def test_wide_convolutions_touch_one_model_for_the_length_of_a_dry_run():
-    model, other = (torch.nn.Conv2d(2, 1, 1, bias=False) for _ in range(2))
-    for conv in (model, other):  # their difference is lost in bf16
-        conv.weight.data = torch.tensor([1025.0, -1024.0]).view(1, 2, 1, 1)
+def test_quick_convolutions_touch_one_model_for_the_length_of_a_dry_run():
+    model, other = (
+        torch.nn.Sequential(torch.nn.Conv2d(2, 1, 1, bias=False), torch.nn.BatchNorm2d(1)).eval()
+        for _ in range(2)
+    )
+    for each in (model, other):  # their difference is lost in bf16
+        each[0].weight.data = torch.tensor([1025.0, -1024.0]).view(1, 2, 1, 1)
     input = torch.ones(1, 2, 1, 1)
     with torch.autocast("cpu", torch.bfloat16):
-        with wide_convolutions(model):
+        with fused_for_now(model, QUICK_CONVOLUTIONS):
             assert (model(input).item(), model(input).dtype) == (1, torch.bfloat16)
             assert other(input).item() == 0
         assert model(input).item() == 0

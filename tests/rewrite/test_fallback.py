@@ -12,9 +12,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import cudnnfuse
-from cudnnfuse._rewrite import fallback
-from cudnnfuse._rewrite.match import readers
-from cudnnfuse._rewrite.passes import lowering, units
+from cudnnfuse._rewrite import backend, fallback
+from cudnnfuse._rewrite.rules import driver
 
 from .twins import BLOCK, Net, Twins, block, patterns, sample
 
@@ -22,23 +21,24 @@ WARNING = "cudnnfuse could not rewrite a region"
 WRAPS = {"fuse": cudnnfuse.fuse, "backend": partial(torch.compile, backend="cudnnfuse")}
 
 # By the time that each runs, earlier passes have changed the graph.
-PASSES = {
-    "matching": (readers, "take_notes"),
-    "units": (units, "fuse_units"),
-    "lowering": (lowering, "lower_calls"),
+PASSES = {  # where each is called, and for a stage of rules its name
+    "matching": (driver, "apply_stage", "epilogues"),
+    "convolutions": (driver, "apply_stage", "convolutions"),
+    "lowering": (backend, "lower", None),
 }
 
 
 def break_pass(monkeypatch, name, when=lambda graph: True):
-    original = getattr(*PASSES[name])
+    owner, function, stage = PASSES[name]
+    original = getattr(owner, function)
 
-    def broken(graph):
-        is_due = when(graph)
-        original(graph)
+    def broken(graph, *others):
+        is_due = (stage is None or others[0].name == stage) and when(graph)
+        original(graph, *others)
         if is_due:
             raise KeyError("on purpose")
 
-    monkeypatch.setattr(*PASSES[name], broken)
+    monkeypatch.setattr(owner, function, broken)
     monkeypatch.setattr(fallback, "_reported", set())
 
 
@@ -85,7 +85,9 @@ def test_other_regions_stay_fused(monkeypatch, caught):
         print(end="")
         return block(n, x)
 
-    break_pass(monkeypatch, "units", lambda graph: "sin" in [node.target for node in graph.nodes])
+    break_pass(
+        monkeypatch, "convolutions", lambda graph: "sin" in [node.target for node in graph.nodes]
+    )
     assert patterns(Twins(Net(body)).check(sample())) == BLOCK
     assert len(caught()) == 1
 
@@ -122,7 +124,7 @@ def test_explain_says_so(broken_pass, caught):
 
 @pytest.mark.parametrize("raises", [False, True])
 def test_the_copied_graph_keeps_no_tensor_alive(monkeypatch, raises, caught):
-    break_pass(monkeypatch, "units", lambda graph: raises)
+    break_pass(monkeypatch, "convolutions", lambda graph: raises)
     model, input = cudnnfuse.fuse(Net(block)), sample()
     model(input)
     reference = weakref.ref(input)

@@ -58,6 +58,21 @@ def normalised_without_gradients(n, x):
     return y, total.sin()
 
 
+def test_the_norm_need_not_be_the_first_reader_of_the_sum():
+    check(lambda n, x: ((y := x + x.sin()).cos(), n.a(y)), {"add+bn": 1})
+
+
+def buffer_is_read_before_the_norm(n, x):
+    total = x + x.sin()
+    return total.cos(), n.a.running_mean * 1, n.a(total)
+
+
+def weight_is_made_after_the_first_reader(n, x):
+    total = x + x.sin()
+    weight = total.cos().sum((0, 2, 3))
+    return torch.nn.functional.batch_norm(total, None, None, weight, training=True)
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -65,7 +80,8 @@ def normalised_without_gradients(n, x):
         added_into_what_is_returned,
         normalised_without_gradients,
         pytest.param(lambda n, x: (y := x + x.sin(), n.a(y)), id="returned"),
-        pytest.param(lambda n, x: ((y := x + x.sin()).cos(), n.a(y)), id="read earlier"),
+        buffer_is_read_before_the_norm,
+        weight_is_made_after_the_first_reader,
         pytest.param(lambda n, x: n.a(x + x[:1]), id="broadcast"),
         pytest.param(lambda n, x: n.a(x + x.contiguous()), id="mixed formats"),
         pytest.param(lambda n, x: (n.a(y := x.detach() + x.detach()), y * 2), id="no gradient"),

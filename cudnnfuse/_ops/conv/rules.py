@@ -1,10 +1,7 @@
 """Where units are used. The figures behind the thresholds are in docs/performance.md."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from fractions import Fraction
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -31,27 +28,9 @@ MIN_COPY_EPILOGUE_BYTES = 16 << 20  # and for one that leaves a CUDA graph
 
 _AMPERE, _HOPPER = (8, 0), (9, 0)
 
-_growth: ContextVar[Fraction | None] = ContextVar("growth", default=None)
-
-
-@contextmanager
-def as_on_hopper(growth: Fraction) -> Iterator[None]:
-    """For a dry run: decide as on an H100, for a batch so many times as large."""
-    token = _growth.set(growth)
-    try:
-        yield
-    finally:
-        _growth.reset(token)
-
-
-def _grown(count: int) -> int:
-    return int(count * growth) if (growth := _growth.get()) else count
-
 
 def capability(device: torch.device) -> tuple[int, int]:
     """Zeros where the kernels cannot run."""
-    if _growth.get():
-        return _HOPPER
     if device.type != "cuda" or torch.version.hip:
         return 0, 0
     try:
@@ -72,14 +51,14 @@ def product_pays(device: torch.device, depth: int, most: int = MAX_DEPTH) -> boo
 
 
 def stem_pays(device: torch.device, shape: Sequence[int]) -> bool:
-    pixels = _grown(shape[0] * shape[2] * shape[3])
+    pixels = shape[0] * shape[2] * shape[3]
     return capability(device) == _HOPPER and bool(pixels >= MIN_STEM_PIXELS)
 
 
 def pass_pays(like: Tensor, shape: Sequence[int]) -> bool:
     """Over channels-last images of that shape."""
     is_served = like.dtype in ELEMENTS and shape[1] % CHUNK == 0 and has_products(like.device)
-    return is_served and 2 * _grown(math.prod(shape)) >= MIN_PASS_BYTES
+    return is_served and 2 * math.prod(shape) >= MIN_PASS_BYTES
 
 
 def can_run_gram(activation: Activation, has_other_terms: bool, has_slopes: bool = False) -> bool:
@@ -95,8 +74,5 @@ def gram_pays(device: torch.device, rows: int, channels: Sequence[int], filters:
             type(count) is int and product_pays(device, count, MAX_GRAM_DEPTH) for count in channels
         )
         and MIN_WIDENING * max(channels) <= filters <= MAX_GRAM_FILTERS
-        and bool(
-            2 * _grown(rows) * filters
-            >= max(MIN_OUTPUT_BYTES, MIN_BYTES_PER_CHANNEL * max(channels))
-        )
+        and bool(2 * rows * filters >= max(MIN_OUTPUT_BYTES, MIN_BYTES_PER_CHANNEL * max(channels)))
     )

@@ -3,14 +3,13 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from ..._ops import Norm
 from ..._torch_private import (
@@ -120,14 +119,13 @@ class Fusion:
             self._has_warned = True
             warnings.warn(f"{self._name} runs unfused: {reason}.", stacklevel=stacklevel + 1)
 
-    def match(self, module: GraphModule) -> bool:
-        return backend.match(module, self.options)
+    def finish(self, module: GraphModule) -> Callable[..., Any]:
+        compiler = dynamo.inductor(None, {}) if self.options.inductor else None
+        function = backend.finish(module, self.options, self.replayers, compiler, self.inspect)
+        return function or backend.as_captured(module, self.inspect)
 
-    def finish(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        finish = partial(backend.finish, options=self.options, replayers=None)
-        if self.options.inductor and (split := dynamo.split_for_ddp(finish)):
-            return split(module, inputs)  # type: ignore[no-any-return]
-        return finish(module, inputs, replayers=self.replayers)
+    def inspect(self, graph: Graph) -> None:
+        """Subclasses may look at each graph, and add to it, just before it is lowered."""
 
     def report(self, outcome: regions.Outcome) -> None:
         """For `explain` to listen in."""

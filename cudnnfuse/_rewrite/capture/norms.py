@@ -14,7 +14,7 @@ from ..._api.modules import PREFIXES, process_group, read_norm
 from ..._kernels.layout import is_sliced
 from ..._ops import IDENTITY, Norm
 from ..._torch_private import BatchNorm, check_input_rank
-from ..match import patterns
+from ..rules.norms import NOT_PLAIN, reason_to_leave
 
 STOCK_CODE = (BatchNorm.forward.__code__, nn.SyncBatchNorm.forward.__code__)
 FUNCTIONAL_CODE = F.batch_norm.__code__
@@ -64,9 +64,9 @@ def run_alone(
 def _reason_to_leave(input: Tensor, norm: Norm) -> str | None:
     operands = [each for each in (input, *norm[1:5]) if each is not None]
     if not all(type(each) in (Tensor, nn.Parameter) for each in operands):
-        return patterns.NOT_PLAIN
+        return NOT_PLAIN
     if any(each.dtype not in (input.dtype, torch.float32) for each in operands) or (
         input.dtype == torch.float64 and any(each.dtype != input.dtype for each in operands)
     ):
         return "its operands' dtypes do not go together"
-    return patterns.reason_to_leave(input, norm)
+    return reason_to_leave(input, norm)

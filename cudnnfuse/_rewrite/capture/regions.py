@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from torch.nn.parameter import is_lazy
 
 from .. import dynamo
+from ..backend import match
 from . import frames, reach, tracer
 from .tails import Tail
 
@@ -37,10 +38,7 @@ class Compiler(Protocol):
 
     hook_count: int
 
-    def match(self, module: GraphModule) -> bool:
-        """Fuse the graph's patterns. True if it holds a norm."""
-
-    def finish(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]: ...
+    def finish(self, module: GraphModule) -> Callable[..., Any]: ...
 
     def report(self, outcome: Outcome) -> None: ...
 
@@ -145,13 +143,13 @@ class Function:
                 trace.obstacle = "a change of inference mode, which an error would leave on"
                 tracer.discard()
             goes_on = tracer.graph_break(graph) is not None and norms_lie_ahead()
-            if not self._compiler.match(graph):
-                return self._compiler.finish(graph, inputs) if goes_on else tracer.discard()
+            if not match(graph):
+                return self._compiler.finish(graph) if goes_on else tracer.discard()
             # Ending early costs the patterns further on, so there it waits for a second capture.
             if (not goes_on or self._captures[mode]) and self._finds_loss(graph, trace, mode):
                 tracer.discard()
             graphs.append(graph)
-            return self._compiler.finish(graph, inputs)
+            return self._compiler.finish(graph)
 
         verdict = trace.run(frame, cache, backend, self._history)
         self._verdicts += [verdict] if verdict else []

@@ -4,7 +4,8 @@ from torch import nn
 from torch.fx import Graph, Node
 
 from .. import dynamo
-from ..match import effects, spellings
+from ..ir.nodes import yields_tensors
+from ..lift import spellings
 from . import tracer
 from .tracer import Stop
 
@@ -19,7 +20,7 @@ class Tail:
         self._known = {operand for node in nodes[:end] for operand in node.all_input_nodes}
         self._network = [node for node in nodes[:end] if tracer.position(node)]
         self._nodes = [
-            node for node in nodes[end:] if tracer.position(node) and effects.yields_tensors(node)
+            node for node in nodes[end:] if tracer.position(node) and yields_tensors(node)
         ]
         self.outline = [str(node.target) for node in self._nodes]
 

@@ -27,7 +27,7 @@ from torch.fx.node import map_aggregate
 
 from ..._torch_private import step_aside
 from .. import dynamo
-from ..match import spellings, upcasts
+from ..lift import spellings, upcasts
 from . import frames, guards, norms, reach
 
 lock = convert_frame.compile_lock

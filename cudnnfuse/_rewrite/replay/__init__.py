@@ -3,17 +3,6 @@
 from .cuts import eager_nodes
 from .obstacles import obstacle
 from .replayer import Replayers, is_allowed
-from .rng import outside_graphs
-from .segments import ends_segment, has_draws, in_segments, mark_segments
+from .segments import in_segments, mark_segments
 
-__all__ = [
-    "Replayers",
-    "eager_nodes",
-    "ends_segment",
-    "has_draws",
-    "in_segments",
-    "is_allowed",
-    "mark_segments",
-    "obstacle",
-    "outside_graphs",
-]
+__all__ = ["Replayers", "eager_nodes", "in_segments", "is_allowed", "mark_segments", "obstacle"]

@@ -1,13 +1,15 @@
 """Finds the nodes at which a region must be cut to be replayed."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch.fx import Graph, Node
 
 from .. import dynamo
 from ..dynamo import example
-from ..match import effects, spellings
+from ..ir import effects, nodes
+from ..ir.nodes import SHARED, Memory, needs_gradient
+from ..lift.mutation import may_return_operand
 from . import operators
 
 
@@ -20,10 +22,10 @@ def host_numbers(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in graph.nodes:
         if node.op == "placeholder":
-            is_number = dynamo.is_wrapped_number(node) or not effects.yields_tensors(node)
+            is_number = dynamo.is_wrapped_number(node) or not nodes.yields_tensors(node)
         else:
             is_number = found.issuperset(node.all_input_nodes or [node])
-            is_number &= node.op != "output" and not effects.yields_tensors(node)
+            is_number &= node.op != "output" and not nodes.yields_tensors(node)
         if is_number:
             found.add(node)
     return found
@@ -42,11 +44,11 @@ def with_mode_switches(graph: Graph, eager: Collection[Node]) -> set[Node]:
     return {*eager, *filter(dynamo.switches_mode, graph.nodes)} if eager else set()
 
 
-def _uncapturable(graph: Graph) -> Iterator[Node]:
+def _uncapturable(graph: Graph, among: Callable[[Node], bool] = bool) -> Iterator[Node]:
     on_host = host_numbers(graph)
     for node in graph.nodes:
-        if node.op.startswith("call_") and node not in on_host:
-            tensors = effects.tensors_in((*map(example, node.all_input_nodes), example(node)))
+        if node.op.startswith("call_") and node not in on_host and among(node):
+            tensors = nodes.tensors_in((*map(example, node.all_input_nodes), example(node)))
             is_dense = all(has_graphs(x.device) and x.layout == torch.strided for x in tensors)
             if not (is_dense and operators.is_capturable(node)):
                 yield node
@@ -55,18 +57,18 @@ def _uncapturable(graph: Graph) -> Iterator[Node]:
 def _writers_to_copies(graph: Graph, eager: set[Node], ends: set[Node]) -> Iterator[Node]:
     """A segment gets copies of all inputs but the model's own tensors, so a write would be lost."""
     segment: set[Node] = set()
-    copied: effects.Storages = set()
+    copied: Memory = frozenset()
     for node in graph.nodes:
         if node.op.startswith("call_") and node not in eager:
             outside = [each for each in node.all_input_nodes if each not in segment]
             copied |= effects.storages(each for each in outside if not _is_state(each))
-            if effects.overlap(effects.storages(effects.written_operands(node)), copied):
+            if effects.overlap(effects.of(node).writes - SHARED, copied):
                 yield node
-                segment, copied = set(), set()
+                segment, copied = set(), frozenset()
             else:
                 segment.add(node)
         if node in eager or node in ends:
-            segment, copied = set(), set()
+            segment, copied = set(), frozenset()
 
 
 def _is_state(node: Node) -> bool:
@@ -74,10 +76,10 @@ def _is_state(node: Node) -> bool:
 
 
 def ends_at_results(graph: Graph) -> list[Node]:
-    """Cut wherever a result of the present segment is about to feed a gradient back."""
+    """Where to cut, so that no result of a segment gets a gradient from inside that segment."""
     results, made, ends = _visible_tensors(graph), set[Node](), []
     for node in graph.nodes:
-        if node.op.startswith("call_") and _needs_gradient(node):
+        if node.op.startswith("call_") and needs_gradient(node):
             if not made.isdisjoint(node.all_input_nodes):
                 made = set()
                 ends.append(node.prev)
@@ -88,10 +90,11 @@ def ends_at_results(graph: Graph) -> list[Node]:
 
 def _visible_tensors(graph: Graph) -> set[Node]:
     """The graph's results, and the operands of calls that may put a hook on them."""
-    readers = graph.output_node(), *filter(effects.is_barrier, _uncapturable(graph))
+    # Few nodes have hidden effects, which is far cheaper to see than whether one can be captured.
+    readers = graph.output_node(), *_uncapturable(graph, effects.has_hidden_effects)
     visible = {each for reader in readers for each in reader.all_input_nodes}
     for node in list(visible):
-        while spellings.may_return_operand(node):  # as `y.float()` returns `y` itself in fp32
+        while may_return_operand(node):  # as `y.float()` returns `y` itself in fp32
             operand = node.all_input_nodes[0]
             if example(operand).dim() != example(node).dim():
                 break
@@ -99,7 +102,3 @@ def _visible_tensors(graph: Graph) -> set[Node]:
             if len(node.users) > 1:
                 visible.add(node)
     return visible
-
-
-def _needs_gradient(node: Node) -> bool:
-    return any(tensor.requires_grad for tensor in effects.tensors_in(example(node)))

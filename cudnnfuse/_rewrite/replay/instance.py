@@ -15,7 +15,7 @@ from ..._autograd import held_by_ops, history, narrow_edges
 from ..._runtime.batches import Copier, copy_all, strides_of_clone
 from ..._runtime.copy_epilogues import CopyEpilogue, copy_epilogue_of
 from ..._torch_private import kernel_settings, version_of
-from ..passes import modes
+from .. import modes
 from . import graphs
 from .allocator import address_of
 from .capture_memory import CaptureAllocations, Unsuitable, reserving

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from .. import dynamo
-from ..match import calls, effects, spellings
+from ..ir import effects, nodes, ops
+from ..lift import spellings
 
 
 def _names(text: str) -> frozenset[str]:
@@ -76,25 +77,26 @@ def base_name(name: str) -> str:
 
 
 def name_of(node: Node) -> str:
-    return base_name(spellings.name(node))
+    return base_name(nodes.name(node))
 
 
 def is_torch_call(node: Node) -> bool:
     """False for the calls that the rewrite puts into a graph."""
-    return not (calls.is_call(node) or spellings.is_own_function(node))
+    package = getattr(node.target, "__module__", None) or ""
+    return not (nodes.match(node, ops.Fused) or package.startswith("cudnnfuse."))
 
 
 def is_capturable(node: Node) -> bool:
-    if not is_torch_call(node) or dynamo.is_usage_log(node) or dynamo.switches_mode(node):
+    if nodes.match(node, ops.Fused) or dynamo.is_usage_log(node) or dynamo.switches_mode(node):
         return True
     name = name_of(node)
     if node.op == "call_module" or dynamo.is_foreign_operator(node):
         return False
-    if not any(map(effects.yields_tensors, (node, *node.all_input_nodes))):
-        return not effects.is_barrier(node)  # arithmetic on sizes
+    if not any(map(nodes.yields_tensors, (node, *node.all_input_nodes))):
+        return not effects.has_hidden_effects(node)  # arithmetic on sizes
     if name in ("getitem", "setitem"):
         return _is_plain_index(node.args[1])
-    if effects.is_barrier(node) and not name.startswith("foreach_"):
+    if effects.has_hidden_effects(node) and not name.startswith("foreach_"):
         return False
     if _waits_for_the_gpu(node):
         return False
@@ -102,7 +104,7 @@ def is_capturable(node: Node) -> bool:
         return not _attention_draws(node, _ATTENTION_DROPOUT[name])
     if node.target in (torch.as_tensor, torch.asarray):
         return isinstance(dynamo.example(node.args[0] if node.args else None), Tensor)
-    is_arithmetic = node.target is getattr(operator, spellings.name(node), None)
+    is_arithmetic = node.target is getattr(operator, nodes.name(node), None)
     return is_arithmetic or name in _LISTED or name in DRAWS or _is_pointwise_or_view(name)
 
 
@@ -110,7 +112,7 @@ def draws(node: Node) -> bool:
     """True if the node takes random numbers from the generator."""
     if node.op not in ("call_function", "call_method") or name_of(node) not in DRAWS:
         return False
-    return not ("dropout" in name_of(node) and spellings.is_dropout_off(node))
+    return not ("dropout" in name_of(node) and spellings.is_idle_dropout(node))
 
 
 @cache

@@ -22,7 +22,7 @@ from ..._torch_private import (
     kernel_settings,
 )
 from .. import dynamo
-from ..match import effects
+from ..ir.nodes import tensors_in
 from ..watching import watch
 from . import allocator, bridge, capture_lock, pool, segments
 from .capture_memory import TransientCaptureError
@@ -63,9 +63,7 @@ class Replayers:
     def wrap(self, function: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
         """`function`, which computes the graph, replayed where that is safe and pays."""
         operations = sum(node.op.startswith("call_") for node in graph.nodes)
-        devices = [
-            x.device for node in graph.nodes for x in effects.tensors_in(dynamo.example(node))
-        ]
+        devices = [x.device for node in graph.nodes for x in tensors_in(dynamo.example(node))]
         if not devices or (operations < MIN_OPERATIONS and not self._always):
             return function
         replayer = Replayer(function, graph, devices[0], self._always)

@@ -5,48 +5,37 @@ reaches it through another, and keep DDP's all-reduce waiting for the end of bac
 also cut at each operator that a CUDA graph may not hold, which then runs eagerly between segments.
 """
 
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
 from ..._autograd import has_other_ranks
+from .. import subgraphs
 from ..dynamo import example
-from ..match import calls, effects
+from ..ir import effects, nodes, ops
 from . import cuts, operators, rng
 
 MAX_SEGMENTS = 8
 SEGMENTS_ACROSS_RANKS = 4
 
-_ENDS_SEGMENT = "cudnnfuse_ends_segment"
 _IS_EAGER = "cudnnfuse_is_eager"
-_DRAWS = "cudnnfuse_draws"
-
-
-def ends_segment(node: Node) -> bool:
-    return _ENDS_SEGMENT in node.meta
 
 
 def has_draws(graph: Graph) -> bool:
-    return any(_DRAWS in node.meta or operators.draws(node) for node in graph.nodes)
-
-
-def hand_over_end(node: Node, heir: Node) -> None:
-    """If a segment ends with the node, let it end with the heir."""
-    if node.meta.pop(_ENDS_SEGMENT, False):
-        heir.meta[_ENDS_SEGMENT] = True
+    """For a segment, whose draws have been wrapped by `rng.outside_graphs`."""
+    return any(getattr(node.target, "__module__", None) == rng.__name__ for node in graph.nodes)
 
 
 def mark_segments(graph: Graph) -> None:
-    for node in cuts.with_mode_switches(graph, cuts.eager_nodes(graph)):
-        node.meta[_ENDS_SEGMENT] = node.meta[_IS_EAGER] = True
-    for node in (
-        *cuts.ends_at_results(graph),
-        *(_ends_for_overlap(graph) if has_other_ranks() else ()),
-    ):
-        node.meta[_ENDS_SEGMENT] = True
+    eager = cuts.with_mode_switches(graph, cuts.eager_nodes(graph))
+    for node in eager:
+        node.meta[_IS_EAGER] = True
+    overlap = _ends_for_overlap(graph) if has_other_ranks() else ()
+    for node in {*eager, *cuts.ends_at_results(graph), *overlap}:
+        nodes.insert(node.next, ops.SegmentEnd())
 
 
 def _ends_for_overlap(graph: Graph) -> Iterator[Node]:
@@ -66,28 +55,25 @@ def _ends_for_overlap(graph: Graph) -> Iterator[Node]:
             if not unread[operand]:
                 alive.discard(operand)
                 passed += parameter_bytes(operand)
-        if node.users and effects.yields_tensors(node):
+        if node.users and nodes.yields_tensors(node):
             alive.add(node)
         is_due = share and count < SEGMENTS_ACROSS_RANKS and passed >= count * share
-        if is_due and _is_fused_result(node) and _can_cross(alive) and node.next.op != "output":
+        if (
+            is_due
+            and nodes.match(node, ops.Normalize)
+            and _can_cross(alive)
+            and node.next.op != "output"
+        ):
             count = max(count + 1, int(passed / share) + 1)
             yield node
 
 
-def _is_twin(node: Node) -> bool:
-    return node.target is operator.getitem and calls.is_call(node.all_input_nodes[0])
-
-
-def _is_fused_result(node: Node) -> bool:
-    return calls.is_call(node) or _is_twin(node)
-
-
-def _can_cross(nodes: set[Node]) -> bool:
+def _can_cross(values: set[Node]) -> bool:
     return all(
         isinstance(example(node), Tensor)
         and all(effects.only_reads(user, node) for user in node.users if user.op != "output")
-        and (_is_fused_result(node) or not effects.may_alias(node.all_input_nodes, [node]))
-        for node in nodes
+        and not effects.of(node).exposes
+        for node in values
     )
 
 
@@ -95,21 +81,22 @@ def in_segments(module: GraphModule, wrap: Callable[[GraphModule], Any]) -> Grap
     """A graph that runs the host's arithmetic and the eager nodes, and calls `wrap(segment)`."""
     outer, on_host = Graph(), cuts.host_numbers(module.graph)
     values: dict[Node, Node] = {}
-    body: list[Node] = []
+    body, ends = list[Node](), set[Node]()
     for node in module.graph.nodes:
         if node.op in ("placeholder", "get_attr") or node in on_host:
             values[node] = outer.node_copy(node, values.__getitem__)
+        elif nodes.match(node, ops.SegmentEnd):
+            ends.update(body[-1:])
         elif node.op != "output":
             body.append(node)
     eager = _with_adjacent_aliases(body)
-    for nodes in _runs(body, eager):
-        if nodes[0] in eager:
-            values[nodes[0]] = outer.node_copy(nodes[0], values.__getitem__)
-            continue
-        segment, inputs, outputs = _extracted(module, nodes)
-        call = outer.call_function(_named(wrap(segment)), tuple(values[node] for node in inputs))
-        for index, node in enumerate(outputs):
-            values[node] = outer.call_function(operator.getitem, (call, index))
+    for run in _runs(body, eager, ends):
+        if run[0] in eager:
+            values[run[0]] = outer.node_copy(run[0], values.__getitem__)
+        else:
+            segment = subgraphs.extract(module, run)
+            _defer_draws(segment.module)
+            subgraphs.add_call(outer, wrap(segment.module), segment, values)
     outer.node_copy(module.graph.output_node(), values.__getitem__)
     return GraphModule(module, outer)
 
@@ -124,28 +111,22 @@ def _with_adjacent_aliases(body: list[Node]) -> set[Node]:
         return operators.is_torch_call(node) and effects.may_alias([node], operands)
 
     eager = {node for node in body if _IS_EAGER in node.meta}
-    for node in body:
-        if node.prev in eager and aliases(node, eager.intersection(node.all_input_nodes)):
+    for before, node in pairwise(body):
+        if before in eager and aliases(node, eager.intersection(node.all_input_nodes)):
             eager.add(node)
-    for node in reversed(body):
-        if node.next in eager and not eager.isdisjoint(node.users):
+    for after, node in pairwise(reversed(body)):
+        if after in eager and not eager.isdisjoint(node.users):
             viewed = [each for each in node.all_input_nodes if example(each) is not example(node)]
-            if aliases(node, viewed) and not _is_fused_output(node):
+            if aliases(node, viewed):
                 eager.add(node)
     return eager
 
 
-def _is_fused_output(node: Node) -> bool:
-    """It must stay with its call, since a segment cannot return a tuple."""
-    is_item = node.target is operator.getitem and type(node.args[1]) is int
-    return is_item and not operators.is_torch_call(node.all_input_nodes[0])
-
-
-def _runs(body: list[Node], eager: set[Node]) -> Iterator[list[Node]]:
+def _runs(body: list[Node], eager: set[Node], ends: set[Node]) -> Iterator[list[Node]]:
     """The segments in order, with each eager node alone in between."""
     run: list[Node] = []
     for node in body:
-        if run and (node in eager or run[-1] in eager or ends_segment(run[-1])):
+        if run and (node in eager or run[-1] in eager or run[-1] in ends):
             yield run
             run = []
         run.append(node)
@@ -153,30 +134,10 @@ def _runs(body: list[Node], eager: set[Node]) -> Iterator[list[Node]]:
         yield run
 
 
-def _extracted(
-    module: GraphModule, nodes: list[Node]
-) -> tuple[GraphModule, list[Node], list[Node]]:
-    graph, inside = Graph(), set(nodes)
-    operands = (operand for node in nodes for operand in node.all_input_nodes)
-    inputs = [operand for operand in dict.fromkeys(operands) if operand not in inside]
-    outputs = [node for node in nodes if not inside.issuperset(node.users)]
-    values = {node: graph.placeholder(node.name) for node in inputs}
-    for node, placeholder in values.items():
-        placeholder.meta = dict(node.meta)
-    for node in nodes:
-        values[node] = copy = graph.node_copy(node, values.__getitem__)
-        if operators.draws(node):
-            function: Any = (
-                getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
-            )
-            copy.op, copy.target = "call_function", rng.outside_graphs(function)
-            copy.meta[_DRAWS] = True
-    graph.output(tuple(values[node] for node in outputs))
-    return GraphModule(module, graph), inputs, outputs
-
-
-def _named(call: Callable[..., Any]) -> Callable[..., Sequence[Any]]:
-    def segment(*inputs: Any) -> Any:  # generated code can call only what has a name
-        return call(*inputs)
-
-    return segment
+def _defer_draws(segment: GraphModule) -> None:
+    if draws := list(filter(operators.draws, segment.graph.nodes)):
+        for node in draws:
+            is_method = node.op == "call_method"
+            function: Any = getattr(Tensor, str(node.target)) if is_method else node.target
+            node.op, node.target = "call_function", rng.outside_graphs(function)
+        segment.recompile()

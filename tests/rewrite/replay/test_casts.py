@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
-from cudnnfuse._rewrite.passes import casts
+from cudnnfuse._rewrite.rules import casts
 
 from ..twins import CHANNELS, forward_and_backward, sample
 from .loops import WARM, always

@@ -10,6 +10,7 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import cudnnfuse
+from cudnnfuse._rewrite.lift import lift
 from cudnnfuse._rewrite.replay import operators
 
 from ..test_private_names import captured
@@ -144,6 +145,7 @@ def test_an_operator_from_outside_torch_runs_at_every_step(device, launches):
 )
 def test_an_unlisted_operator_is_left_out(function):
     (module,) = captured(lambda x: function(x.sin()), torch.randn(2, 2, 4, 4))
+    lift(module.graph)
     calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
     assert operators.is_capturable(calls[0])
     assert not all(map(operators.is_capturable, calls))
@@ -183,5 +185,6 @@ def test_a_buffer_that_forward_updates_and_backward_reads(device, launches):
 
 @pytest.mark.gpu
 def test_inductor(launches):
+    net = network("cuda", lambda n, x: n.head(F.silu(n.a(x)).sin().mean((2, 3))).cos())
     wrap = partial(always, inductor=True)
-    assert compare_loop(network("cuda"), plain_step, launches, wrap=wrap)[-1] == 2
+    assert compare_loop(net, plain_step, launches, wrap=wrap)[-1] == 2

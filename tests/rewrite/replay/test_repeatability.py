@@ -110,9 +110,8 @@ def test_a_capture_leaves_the_masks_of_a_running_replay_alone(device, launches):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-@pytest.mark.gpu
-def test_inductor_draws_new_numbers_in_each_replay(launches):
-    net = network("cuda", with_dropout, first=nn.Conv2d(CHANNELS, CHANNELS, 1))
+def test_inductor_leaves_the_draws_to_each_replay(device, launches):
+    net = network(device, with_dropout, first=nn.Conv2d(CHANNELS, CHANNELS, 1))
     x, outputs = batch(cudnnfuse.fuse(net, inductor=True, replay=True)), []
     for index in range(STEPS):
         torch.manual_seed(index % 2)

@@ -1,0 +1,54 @@
+"""Makes Dynamo's checkpoint nodes real again.
+
+They are markers for a compiler. Run as they are, they lose the random state, and they save every
+operand, so a counter that the block increments trips autograd's version check.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from .dynamo import checkpoint_body, checkpoint_context_fn, example, is_checkpoint
+from .ir import effects
+
+
+def with_bodies(module: GraphModule) -> list[GraphModule]:
+    """The module, followed by its checkpointed blocks."""
+    bodies = dict.fromkeys(map(checkpoint_body, filter(is_checkpoint, module.graph.nodes)))
+    return [module, *(each for body in bodies for each in with_bodies(body))]
+
+
+def make_real(graph: Graph) -> None:
+    """The effects in the checkpointed blocks must have been declared."""
+    for node in filter(is_checkpoint, graph.nodes):
+        operands = checkpoint_body(node).graph.find_nodes(op="placeholder")
+        saved = tuple(index for index, operand in enumerate(operands) if _is_safe_to_save(operand))
+        node.target, node.args = run_checkpointed, (node.args[0], saved, node.args[1:])
+
+
+def _is_safe_to_save(operand: Node) -> bool:
+    """False for the block's buffers, which it may change."""
+    value = example(operand)
+    return isinstance(value, Tensor) and (
+        value.requires_grad or (value.dim() > 1 and effects.is_only_read(operand))
+    )
+
+
+def run_checkpointed(
+    body: GraphModule, saved: Sequence[int], operands: Sequence[Any], **options: Any
+) -> Any:
+    others = [None if index in saved else operand for index, operand in enumerate(operands)]
+
+    def block(*tensors: Tensor) -> Any:
+        arguments = list(others)
+        for index, tensor in zip(saved, tensors, strict=True):
+            arguments[index] = tensor
+        return body.forward(*arguments)
+
+    if context_fn := checkpoint_context_fn(body):
+        options["context_fn"] = context_fn
+    options["use_reentrant"] = False  # the rest of the graph was captured on that assumption
+    return checkpoint(block, *[operands[index] for index in saved], **options)

@@ -1,0 +1,74 @@
+"""Hands Inductor the runs of torch's operations that are left once the rules have run."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.fx import Graph, GraphModule, Node
+
+from . import subgraphs
+from .dynamo import example
+from .ir import effects, nodes, ops
+from .replay import operators
+
+Compiler = Callable[[GraphModule], Callable[..., Any]]
+
+MIN_KERNELS = 2  # with fewer there is nothing to fuse
+# A compiled backward hands over all its gradients at its end. This is the size of DDP's buckets.
+MAX_PARAMETER_BYTES = 25 << 20
+
+
+def compile_leftovers(module: GraphModule, compiler: Compiler) -> GraphModule:
+    """A module that computes the same, and calls compiled code where that may pay."""
+    graph, values = Graph(), dict[Node, Node]()
+    for run in _runs(module.graph):
+        if sum(map(_launches_kernel, run)) >= MIN_KERNELS:
+            part = subgraphs.extract(module, run)
+            subgraphs.add_call(graph, _on_plain_tensors(compiler(part.module)), part, values)
+        else:
+            for node in run:
+                values[node] = graph.node_copy(node, values.__getitem__)
+    return GraphModule(module, graph)
+
+
+def _runs(graph: Graph) -> Iterator[list[Node]]:
+    """All the nodes in order. Each one that Inductor may not have is a run by itself."""
+    run, made, nbytes = list[Node](), set[object](), 0
+    for node in graph.nodes:
+        # A write stays inside the run only if the run has made its target.
+        if _is_leftover(node) and effects.of(node).writes <= made:
+            run.append(node)
+            made |= effects.storages([node]) - effects.of(node).reads
+            operands = map(example, node.all_input_nodes)
+            nbytes += sum(each.nbytes for each in operands if isinstance(each, nn.Parameter))
+            if nbytes < MAX_PARAMETER_BYTES:
+                continue
+            yield run
+        else:
+            yield from (run, [node])
+        run, made, nbytes = [], set(), 0
+
+
+def _is_leftover(node: Node) -> bool:
+    """Convolutions stay cuDNN's, and random draws stay eager so that they give stock's numbers."""
+    return (
+        node.op.startswith("call_")
+        and operators.is_torch_call(node)
+        and not (effects.has_hidden_effects(node) or operators.draws(node))
+        and not nodes.match(node, ops.Convolution)
+        and bool(nodes.yields_tensors(node) or nodes.match(node, ops.Metadata))
+    )
+
+
+def _launches_kernel(node: Node) -> bool:
+    own = effects.of(node) if nodes.is_live(node) else nodes.Effects()
+    return own.computes_tensors and bool(own.writes or not own.exposes)
+
+
+def _on_plain_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A CUDA graph's capture passes tensors for parameters, and must not fail a guard on that."""
+
+    def run(*inputs: Any) -> Any:
+        return function(*[x.view_as(x) if isinstance(x, nn.Parameter) else x for x in inputs])
+
+    return run

@@ -1,0 +1,350 @@
+"""The many ways in which a captured graph spells each op. A method appears there by its name."""
+
+import operator
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..._api import registered
+from ..._ir.activations import ROWS
+from ..._ops import Activation, Window
+from ..._ops.pointwise import SCALE_FACTORS
+from ..._ops.pool import Pooling
+from ..dynamo import calling_module_id, example, is_call_input
+from ..ir import nodes, ops
+
+BATCH_NORMS: dict[Any, tuple[str, ...]] = {
+    F.batch_norm: ("input", "mean", "var", "weight", "bias", "training", "momentum", "eps"),
+    torch.batch_norm: ("input", "weight", "bias", "mean", "var", "training", "momentum", "eps"),
+}
+DROPOUTS = (
+    *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
+    *(torch.dropout, torch.feature_dropout, torch.alpha_dropout, torch.feature_alpha_dropout),
+)
+CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+MAKERS: dict[Any, Callable[..., Tensor]] = {
+    f"new_{name}": getattr(torch, name) for name in ("empty", "zeros", "ones", "full")
+}
+
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+_TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
+_CHANNEL_AXES = (1, -3)  # of an image
+_ASSIGNMENTS = (
+    *(operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ipow),
+    operator.setitem,
+)
+_SYNONYMS = {  # Torch's built-in functions also accept NumPy's keywords.
+    **dict.fromkeys(("x", "a", "x1"), "input"),
+    **{"x2": "other", "axis": "dim", "keepdims": "keepdim"},
+    **{"running_mean": "mean", "running_var": "var"},
+}
+
+
+def _spelled(*names: str) -> list[Any]:
+    """The functions, methods and operators of these names, in place or not."""
+    methods = [*names, *(f"{name}_" for name in names)]
+    places = [(owner, name) for owner in (torch, F) for name in methods]
+    places += [(operator, prefix + name) for name in names for prefix in ("", "i")]
+    return [*methods, *(getattr(*place) for place in places if hasattr(*place))]
+
+
+_POINTWISE = {  # the names of each operation, and those of its arguments
+    ("add",): ("input", "other"),
+    ("sub", "subtract"): ("input", "other"),
+    ("mul", "multiply"): ("input", "other"),
+    ("div", "divide", "true_divide", "truediv"): ("input", "other"),
+    ("addcmul",): ("input", "tensor1", "tensor2"),
+    ("sqrt",): ("input",),
+    ("rsqrt",): ("input",),
+}
+_POINTWISE_BY_TARGET = {
+    target: (names[0], parameters)
+    for names, parameters in _POINTWISE.items()
+    for target in _spelled(*names)
+}
+_NEUTRAL_SETTINGS = {"alpha": 1, "value": 1, "rounding_mode": None}
+
+
+def read(node: Node) -> ops.Op:
+    """What the node computes."""
+    if node.op == "output":
+        return ops.Output()
+    reader = _READERS.get(node.target) if node.op in ("call_function", "call_method") else None
+    return (reader(node) if reader and "out" not in node.kwargs else None) or ops.Op()
+
+
+def arguments(node: Node, *names: str, **defaults: Any) -> dict[str, Any]:
+    """The node's arguments by name. Positional ones beyond the names go by their position."""
+    positional = {str(at): each for at, each in enumerate(node.args) if at >= len(names)}
+    keywords = {_SYNONYMS.get(key, key): value for key, value in node.kwargs.items()}
+    return defaults | dict(zip(names, node.args, strict=False)) | positional | keywords
+
+
+def asks_for_in_place(node: Node) -> bool:
+    is_named = nodes.name(node).endswith("_") or node.target in _ASSIGNMENTS
+    return is_named or bool(node.kwargs.get("inplace"))
+
+
+def is_norm(node: Node) -> bool:
+    """True for a norm of any kind, lifted or not. One makes a graph worth keeping, if only to
+    replay it."""
+    is_call = node.target in BATCH_NORMS or node.target is registered.FUSED_NORM
+    return is_call or bool(nodes.match(node, ops.NormOp)) or is_stored_deviation(node)
+
+
+def is_stored_deviation(node: Node) -> bool:
+    """True for the root that a written-out norm takes of its stored variance."""
+    return node.target in (torch.rsqrt, "rsqrt", torch.sqrt, "sqrt") and _is_stored(node, 4)
+
+
+def _is_stored(node: Node, steps: int) -> bool:
+    """True if the node follows from modules' constant tensors alone, in that many steps."""
+    if node.op == "placeholder":
+        return not is_call_input(node) and not nodes.needs_gradient(node)
+    operands = node.all_input_nodes
+    return bool(steps and operands) and all(_is_stored(each, steps - 1) for each in operands)
+
+
+def takes_any_rate(node: Node) -> bool:
+    """True if the node's momentum or probability has no bearing on its result's layout."""
+    return node.target in (*BATCH_NORMS, *DROPOUTS, "bernoulli_", torch.bernoulli)
+
+
+def dropout_settings(node: Node) -> tuple[object, object]:
+    """The probability, and whether it is training."""
+    given = arguments(node, "input", "p", "training")
+    return given.get("p"), given.get("training", given.get("train"))
+
+
+def is_idle_dropout(node: Node) -> bool:
+    rate, is_training = dropout_settings(node)
+    return is_training is False or rate == 0
+
+
+def drops_in_place(node: Node) -> bool:
+    """True for a dropout that may write into its operand."""
+    asks = arguments(node, "input", "p", "training", "inplace").get("inplace")
+    return node.target in DROPOUTS and bool(asks) and not is_idle_dropout(node)
+
+
+def _pair(setting: int | Sequence[int]) -> tuple[int, int]:
+    return (setting, setting) if isinstance(setting, int) else (setting[0], setting[-1])
+
+
+def _input(node: Node) -> Any:
+    return arguments(node, "input").get("input")
+
+
+def _is_in_place(node: Node) -> bool:
+    is_same = example(_input(node)) is example(node)
+    return nodes.yields_tensors(node) and (is_same or asks_for_in_place(node))
+
+
+def _pointwise(node: Node) -> ops.Op | None:
+    name, parameters = _POINTWISE_BY_TARGET[node.target]
+    given = arguments(node, *parameters)
+    args = tuple(given.pop(each, None) for each in parameters)
+    if None in args or any(_NEUTRAL_SETTINGS.get(key, ...) != given[key] for key in given):
+        return None
+    is_add = name == "add" and all(isinstance(each, Node) for each in args)
+    return (ops.Add if is_add else ops.Pointwise)(name, args, _is_in_place(node))
+
+
+def _activation(node: Node) -> ops.Op | None:
+    for name, row in ROWS.items():
+        if node.target in (row.function, *row.aliases, *row.in_place) and all(
+            node.kwargs.get(key, "none") == value for key, value in row.settings.items()
+        ):
+            given = arguments(node, "input", *[row.slope_name] * (row.slope is not None), "inplace")
+            is_known = given.keys() <= {"input", row.slope_name, "inplace", *row.settings}
+            if not is_known or len(node.all_input_nodes) > 1:
+                return None
+            activation = Activation(name, float(given.get(row.slope_name, row.slope or 0)))
+            return ops.Activate(name, (_input(node),), _is_in_place(node), activation)
+    return None
+
+
+def _hardtanh(node: Node) -> ops.Op | None:
+    given = arguments(node, "input", "min_val", "max_val")
+    if (given.get("min_val"), given.get("max_val")) != (0, 6):
+        return None
+    return ops.Activate("relu6", (given["input"],), _is_in_place(node), Activation("relu6"))
+
+
+def _prelu(node: Node) -> ops.Op | None:
+    given = arguments(node, "input", "weight")
+    return None if given["input"] is given["weight"] else ops.PRelu(given["input"], given["weight"])
+
+
+def norms_of(node: Node) -> tuple[ops.NormOperands, ...]:
+    """The norms in a captured call of torch's batch norm, or of cudnnfuse's own functions."""
+    if node.target is registered.FUSED_NORM:
+        calls = [norm._asdict() | {"group": None} for norm in registered.unpack(node.args)[2]]
+    elif node.target in BATCH_NORMS:
+        given = arguments(node, *BATCH_NORMS[node.target], momentum=0.1, eps=1e-5)
+        calls = [given | {"source": "batch" if given.get("training") else "running"}]
+    else:
+        return ()
+    names = ops.NormOperands._fields[1:]
+    return tuple(
+        ops.NormOperands(ops.Site(calling_module_id(node)), *map(each.get, names))  # type: ignore[arg-type]
+        for each in calls
+    )
+
+
+def _convolution(node: Node) -> ops.Op | None:
+    names = ("padding", "dilation", "groups")
+    if node.target in _TRANSPOSED:
+        names = ("padding", "output_padding", "groups", "dilation")  # type: ignore[assignment]
+    settings = arguments(node, "input", "weight", "bias", "stride", *names)
+    input, weight, bias = (settings.pop(name, None) for name in ("input", "weight", "bias"))
+    is_2d = node.target is torch.conv2d and example(node).dim() == example(weight).dim() == 4
+    window = _window(example(weight), **settings) if is_2d else None
+    assert callable(node.target)
+    return ops.Convolution(input, weight, bias, node.target, settings, window)
+
+
+def _window(
+    weight: Tensor, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
+) -> Window | None:
+    """None unless all of a convolution's settings are constant numbers."""
+    if any(isinstance(setting, (Node, str)) for setting in (stride, padding, dilation)):
+        return None
+    pairs = _pair(weight.shape[2:]), _pair(stride), _pair(padding), _pair(dilation)
+    is_constant = all(type(number) is int for number in (*sum(pairs, ()), weight.shape[0], groups))
+    return Window(*pairs, weight.shape[0], groups) if is_constant else None
+
+
+def _pool_window(given: dict[str, Any]) -> tuple[tuple[int, int], ...]:
+    size = given["kernel_size"]
+    return _pair(size), _pair(given.get("stride") or size), _pair(given.get("padding", 0))
+
+
+def _max_pool(node: Node) -> ops.Op | None:
+    names = ("input", "kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
+    given = arguments(node, *names, dilation=1)
+    if given.get("return_indices") or len(node.all_input_nodes) > 1:
+        return None
+    size, stride, padding = _pool_window(given)
+    window = Window(size, stride, padding, _pair(given["dilation"]))
+    return ops.MaxPool(given["input"], window, bool(given.get("ceil_mode")))
+
+
+def _average_pool(node: Node) -> ops.Op | None:
+    names = ("input", "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad")
+    given = arguments(node, *names, "divisor_override", ceil_mode=False, count_include_pad=True)
+    if given.get("divisor_override") or len(node.all_input_nodes) > 1:
+        return None
+    size, stride, padding = _pool_window(given)
+    flags = bool(given["ceil_mode"]), bool(given["count_include_pad"])
+    return ops.AveragePool(given["input"], Pooling(size, stride, padding, *flags))
+
+
+def _adaptive_average_pool(node: Node) -> ops.Op | None:
+    is_global = [str(side) for side in example(node).shape[2:]] == ["1", "1"]
+    return ops.Mean(_input(node), frozenset((2, 3))) if is_global else None
+
+
+def _mean(node: Node) -> ops.Op | None:
+    given = arguments(node, "input", "dim", "keepdim", dim=None, keepdim=False)
+    axes = given["dim"] if isinstance(given["dim"], (list, tuple)) else [given["dim"]]
+    rank = example(given["input"]).dim()
+    if len(given) > 3 or not rank or any(type(axis) is not int for axis in axes):
+        return None
+    return ops.Mean(given["input"], frozenset(axis % rank for axis in axes))
+
+
+def _cat(node: Node) -> ops.Op | None:
+    given = arguments(node, "tensors", "dim")
+    is_on_channels = given.get("dim") in _CHANNEL_AXES and example(node).dim() == 4
+    is_listed = isinstance(given["tensors"], (list, tuple))
+    return ops.Cat(tuple(given["tensors"])) if is_on_channels and is_listed else None
+
+
+def _split(node: Node) -> ops.Op | None:
+    axis, parts = arguments(node, "input", "sizes", "dim").get("dim"), example(node)
+    if axis not in _CHANNEL_AXES or not parts or parts[0].dim() != 4:
+        return None
+    input, counts = node.all_input_nodes[0], [part.shape[1] for part in parts]
+    is_known = all(type(count) is int and count for count in counts)
+    if not (is_known and statically_known_true(sum(counts) == example(input).shape[1])):
+        return None
+    return ops.ChannelSplit(input, tuple(zip(accumulate(counts, initial=0), counts, strict=False)))
+
+
+def _getitem(node: Node) -> ops.Op | None:
+    input, index = node.args
+    if not isinstance(input, Node) or len(node.all_input_nodes) > 1:
+        return None
+    if not isinstance(value := example(input), Tensor):
+        return ops.Item(input, index) if type(index) is int else None
+    parts = index if isinstance(index, tuple) else (index,)
+    are_whole = [each in (..., slice(None)) for each in parts]
+    is_sliced = value.dim() == 4 and parts[:1] == (slice(None),) and all(are_whole[2:])
+    if is_sliced and parts[1:] and isinstance(parts[1], slice) and type(value.shape[1]) is int:
+        picked = range(value.shape[1])[parts[1]]
+        is_span = picked and picked.step == 1
+        return ops.ChannelSlice(input, (picked.start, len(picked))) if is_span else None
+    only_adds_axes = all(each in (None, ..., slice(None)) for each in parts)
+    return ops.Reshape(input) if only_adds_axes else None
+
+
+def _interpolate(node: Node) -> ops.Op | None:
+    given = arguments(node, "input", "size", "scale_factor", "mode", mode="nearest")
+    small, large, scale = example(given["input"]), example(node), given.get("scale_factor")
+    if given["mode"] not in ("nearest", "nearest-exact") or large.dim() != 4:
+        return None
+    down, across = (
+        next((n for n in SCALE_FACTORS if statically_known_true(after == n * before)), 0)
+        for before, after in zip(small.shape[2:], large.shape[2:], strict=True)
+    )
+    # Any other scale moves the pixels, even where the size comes out the same.
+    scales = tuple(scale) if isinstance(scale, (list, tuple)) else (scale, scale)
+    is_whole = scales in ((None, None), (down, across))
+    return ops.Upsample(given["input"], (down, across)) if is_whole and down * across > 1 else None
+
+
+def _reshape(node: Node) -> ops.Op | None:
+    keeps_dtype = example(node).dtype == example(_input(node)).dtype
+    return ops.Reshape(_input(node)) if keeps_dtype else None
+
+
+def _metadata(node: Node) -> ops.Op | None:
+    tensors = list(filter(nodes.yields_tensors, node.all_input_nodes))
+    is_other_attribute = node.target is getattr and str(node.args[1]) != "shape"
+    return None if is_other_attribute or len(tensors) != 1 else ops.Metadata(tensors[0])
+
+
+_TARGETS: dict[Callable[[Node], ops.Op | None], Sequence[Any]] = {
+    _pointwise: list(_POINTWISE_BY_TARGET),
+    _activation: [x for row in ROWS.values() for x in (row.function, *row.aliases, *row.in_place)],
+    _hardtanh: (F.hardtanh, F.hardtanh_),
+    _prelu: (torch.prelu, "prelu"),
+    lambda node: ops.BatchNorm(_input(node), norms_of(node)): list(BATCH_NORMS),
+    _convolution: (*_CONVOLUTIONS, *_TRANSPOSED),
+    _max_pool: (F.max_pool2d, torch.max_pool2d),
+    _average_pool: (F.avg_pool2d,),
+    _adaptive_average_pool: (F.adaptive_avg_pool2d,),
+    _mean: (torch.mean, "mean"),
+    _cat: (torch.cat, torch.concat, torch.concatenate),
+    _split: (torch.chunk, torch.split, torch.tensor_split, "chunk", "split", "tensor_split"),
+    _getitem: (operator.getitem,),
+    _interpolate: (F.interpolate,),
+    _reshape: (
+        *(torch.flatten, torch.reshape, torch.unsqueeze),
+        *("flatten", "reshape", "unsqueeze", "view", "contiguous"),
+    ),
+    _metadata: ("size", getattr, *MAKERS),
+    lambda node: ops.Cast(_input(node)): CASTS,
+    lambda node: ops.Expand(_input(node)): (
+        *(torch.broadcast_to, "broadcast_to", "expand", "expand_as"),
+    ),
+    lambda node: ops.IdleDropout(_input(node)) if is_idle_dropout(node) else None: DROPOUTS,
+}
+_READERS = {target: reader for reader, targets in _TARGETS.items() for target in targets}

@@ -1,0 +1,133 @@
+"""Turns the IR's ops into calls of `_api`, once all rules have run.
+
+These calls go straight to their plans and not through the dispatcher, which would cost more.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import singledispatch
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from .._api import blocks, convolved, joins, routing
+from .._ops import IDENTITY, RELU
+from .._ops.conv_norm import Branch, Operands
+from .ir import effects, nodes, ops
+
+
+class Lowered(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = {}  # noqa: RUF012
+
+
+def lower(graph: Graph) -> None:
+    """Nodes that no rule has touched still hold the program's own calls."""
+    inlined = []
+    for node in graph.nodes:
+        op = nodes.match(node, ops.Op)
+        if isinstance(op, ops.Convolution) and op.is_inlined:
+            inlined.append(node)
+        elif op and node.target is type(op):
+            node.target, node.args, node.kwargs = _lowered(op, node)
+    nodes.erase(inlined)
+
+
+@singledispatch
+def _lowered(op: ops.Op, node: Node) -> Lowered:
+    raise NotImplementedError(f"{type(op).__name__} has no lowering")
+
+
+@_lowered.register
+def _segment_end(op: ops.SegmentEnd, node: Node) -> Lowered:
+    return Lowered(ops.SegmentEnd, ())  # `replay.in_segments` cuts the graph here
+
+
+@_lowered.register
+def _call(op: ops.Call, node: Node) -> Lowered:
+    return Lowered(op.function, op.args)
+
+
+@_lowered.register
+def _result(op: ops.Result, node: Node) -> Lowered:
+    return Lowered(operator.getitem, (op.source, op.index))
+
+
+@_lowered.register
+def _upcast(op: ops.Upcast, node: Node) -> Lowered:
+    return Lowered(Tensor.to, (op.input, op.dtype))
+
+
+@_lowered.register
+def _cat(op: ops.Cat, node: Node) -> Lowered:
+    return Lowered(torch.cat, (op.inputs, 1))
+
+
+@_lowered.register
+def _convolution(op: ops.Convolution, node: Node) -> Lowered:
+    return Lowered(op.function, (op.input, op.weight, op.bias), op.settings)
+
+
+@_lowered.register
+def _normalize(op: ops.Normalize, node: Node) -> Lowered:
+    norms = tuple(norm.as_norm() for norm in op.norms)
+    if op.addend:
+        args: tuple[Any, ...] = op.input, op.addend, *norms, op.activation, op.has_two_aliases
+        return Lowered(joins.normalize_sum, args)
+    args = op.input, op.residual, norms, op.activation, op.pool, op.has_two_aliases
+    args += (_can_save_without_copy(op, node),)
+    if op.has_steps or op.outputs:
+        return Lowered(joins.normalize, (*args, op.steps, op.outputs, op.concat_buffer))
+    return Lowered(routing.normalize, args)
+
+
+def _can_save_without_copy(op: ops.Normalize, node: Node) -> bool:
+    """True if backward needs a residual or output that torch's does not, which cannot change."""
+    if op.residual is None or op.activation in (IDENTITY, RELU):
+        return False
+    needed = op.problem().keeps_more_than_torch
+    saved = node if needed == "output" else op.residual
+    return needed is not None and not effects.may_change_after(node, saved)
+
+
+@_lowered.register
+def _conv_norm(op: ops.ConvNorm, node: Node) -> Lowered:
+    convolutions = [nodes.op_of(each, ops.Convolution) for each in op.normalised]
+    branches = [
+        (each.input, each.weight, each.bias, norm.as_norm())
+        for each, norm in zip(convolutions, op.norms, strict=True)
+    ]
+    operands = {
+        "residual": None if convolutions[1:] else op.residual,
+        "sample_scale": op.sample_scale,
+        "tap": convolutions[0].tap,
+        "follower": op.consumer_weight,
+    }
+    unit = op.unit
+    assert unit is not None
+
+    def conv_norm(*branches: Any, **others: Any) -> Any:  # Generated code cannot nest named tuples.
+        operands = Operands(tuple(map(Branch._make, branches)), **others)
+        return convolved.convolve_and_normalize(unit, operands)
+
+    return Lowered(conv_norm, tuple(branches), operands)
+
+
+@_lowered.register
+def _dense_layer(op: ops.DenseLayer, node: Node) -> Lowered:
+    args = op.block, op.input, op.norms[0].as_norm(), op.activation, op.capacity, op.prepends
+    return Lowered(blocks.dense_layer, args)
+
+
+@_lowered.register
+def _squeeze(op: ops.Squeeze, node: Node) -> Lowered:
+    return Lowered(blocks.squeeze, (op.input, op.norms[0].as_norm(), op.activation, op.layout))
+
+
+@_lowered.register
+def _excite(op: ops.Excite, node: Node) -> Lowered:
+    args = op.squeezed, op.scale, op.residual, op.activation, op.has_two_aliases
+    return Lowered(blocks.excite, args)

@@ -1,1 +1,0 @@
-"""Decides which nodes of a captured graph make one fused call."""

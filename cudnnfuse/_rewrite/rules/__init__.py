@@ -1,0 +1,125 @@
+"""The table of all rules. Each stage is one sweep over the graph."""
+
+from ..ir import ops
+from . import (
+    casts,
+    concatenations,
+    convolution_outputs,
+    convolutions,
+    dense,
+    epilogues,
+    excitation,
+    frozen,
+    norms,
+    outputs,
+    parameters,
+    scales,
+    streaming,
+)
+from .driver import Needs, Rule, Stage
+
+_KERNELS, _NO_POLICY = Needs.KERNELS, Needs.NO_POLICY
+_BOTH = _KERNELS | _NO_POLICY
+
+NORM_STAGES = (
+    # Backwards, or `(x - mean) * scale + bias` would be matched without its bias.
+    Stage(
+        "written-out norms",
+        [Rule("written-out norm", ops.Pointwise, frozen.fuse_written_out_norm)],
+        runs_backwards=True,
+    ),
+    Stage(
+        "norms",
+        [
+            Rule("batch norm", ops.BatchNorm, norms.fuse_batch_norm),
+            Rule("added zero", ops.Pointwise, norms.drop_added_zero),
+            Rule("idle dropout", ops.IdleDropout, norms.drop_idle_dropout),
+        ],
+    ),
+    Stage("scales", [Rule("drop-path", ops.Normalize, scales.fuse_sample_scale, _KERNELS)]),
+    # Backwards, as the later of two norms that meet in an add has no norm to be moved past.
+    Stage(
+        "epilogues",
+        [
+            Rule("residual", ops.Normalize, epilogues.fuse_residual),
+            Rule("activation", ops.Normalize, epilogues.fuse_activation),
+            Rule("max-pool", ops.Normalize, epilogues.fuse_max_pool),
+            Rule("PReLU", ops.Normalize, epilogues.fuse_prelu, _KERNELS),
+        ],
+        runs_backwards=True,
+    ),
+    # Only the adds that are left. As another norm's residual, an add lets an activation follow.
+    Stage(
+        "adds after the activation",
+        [Rule("add after the activation", ops.Normalize, epilogues.fuse_post_add, _KERNELS)],
+        runs_backwards=True,
+    ),
+    Stage("ends of patterns", [Rule("end of the pattern", ops.NormOp, epilogues.note_stop)]),
+)
+"""Each norm takes in what follows it. Capture and replay then choose where to cut the graph."""
+
+NEIGHBOUR_STAGES = (
+    Stage(
+        "parameters",
+        [
+            Rule("convolution's bias", ops.Normalize, parameters.fold_bias, _NO_POLICY),
+            Rule("grouped casts", ops.Output, casts.group_casts, Needs.GROUPED_CASTS),
+        ],
+    ),
+    Stage("dense blocks", [Rule("dense block", ops.Output, dense.fuse_dense_blocks, _BOTH)]),
+    Stage(
+        "squeeze-and-excitation",
+        [
+            Rule("squeeze-and-excitation", ops.Normalize, excitation.fuse_squeeze, _BOTH),
+            Rule("drop-path", ops.Excite, excitation.fuse_sample_scale),
+            Rule("residual", ops.Excite, excitation.fuse_residual),
+            Rule("activation", ops.Excite, excitation.fuse_activation),
+            Rule("end of the pattern", ops.Excite, epilogues.note_stop),
+        ],
+    ),
+    Stage(
+        "convolutions",
+        [
+            Rule("stem", ops.Convolution, convolutions.fuse_stem, _NO_POLICY),
+            Rule("lateral", ops.Add, convolutions.fuse_lateral, _NO_POLICY),
+            Rule("convolution and norm", ops.Normalize, convolutions.fuse_with_norm, _NO_POLICY),
+            Rule("written-out norm", ops.Normalize, frozen.finish_written_out_norm, _NO_POLICY),
+        ],
+    ),
+    # Backwards, so that a sum takes in all the terms that it can.
+    Stage(
+        "sums and concatenations",
+        [
+            Rule("upsample and add", ops.Pointwise, streaming.fuse_upsample_add, _BOTH),
+            Rule("concatenation", ops.Cat, concatenations.fuse_cat, _KERNELS),
+        ],
+        runs_backwards=True,
+    ),
+    Stage(
+        "outputs",
+        [
+            Rule("outputs", ops.ConvNorm, convolution_outputs.assign_outputs),
+            Rule("an output for each reader", ops.Normalize, outputs.split_outputs, _KERNELS),
+            Rule("add before the norm", ops.Normalize, outputs.fuse_add_before, _KERNELS),
+            Rule("two gradients", ops.Normalize, outputs.give_two_aliases),
+            Rule("two gradients", ops.Excite, outputs.give_two_aliases),
+            Rule("concatenation", ops.Concatenate, concatenations.finish),
+        ],
+    ),
+    Stage(
+        "streaming ops",
+        [
+            Rule("global average pool", ops.Unary, streaming.fuse_global_average_pool, _BOTH),
+            Rule("average pool", ops.AveragePool, streaming.fuse_average_pool, _BOTH),
+            Rule("max-pool", ops.MaxPool, streaming.fuse_max_pool, _BOTH),
+        ],
+    ),
+    Stage(
+        "lone convolutions",
+        [
+            Rule("bias in the copy-out", ops.Convolution, convolutions.bias_in_copy, Needs.REPLAY),
+            Rule("lone convolution", ops.Convolution, convolutions.replace_lone, _NO_POLICY),
+        ],
+    ),
+)
+"""The norms combine with their other neighbours, and streaming ops take what is left."""

@@ -1,0 +1,123 @@
+"""Chooses the outputs of a convolution and its norm, so that no pass casts or adds between them."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from ..._api import convolved
+from ..._ops.conv import rules as limits
+from ..._ops.conv_norm import POINTWISE, Unit
+from ..dynamo import example, stands_for_plain_tensor
+from ..ir import effects, nodes, ops
+from ..ir.nodes import needs_gradient
+from .casts import grouped_cast
+from .convolutions import convolves, has_mask, window_of
+from .views import views_of
+
+
+class _Assignment(NamedTuple):
+    """Which reader gets which output. Every reader that is not named gets the first."""
+
+    has_16_bit: bool = True  # the first output has the convolution's dtype
+    second: tuple[Node, ...] = ()  # the readers of the second output
+    consumer: Node | None = None  # a 1x1 convolution, whose input gradient the op computes
+    stride: int = 1  # the second output has only every so many pixels
+    is_high_and_low: bool = False  # the fp32 output is the first output and a 16-bit remainder
+
+
+def assign_outputs(node: Node, op: ops.ConvNorm) -> None:
+    for shortcut in op.normalised[1:]:  # The kernel takes a shortcut with no stride.
+        own = nodes.op_of(shortcut, ops.Convolution)
+        if not own.is_subsampled:
+            pixels = ops.Call(convolved.subsampled, (window_of(shortcut).stride, own.input))
+            nodes.update(shortcut, input=nodes.insert(op.input, pixels), is_subsampled=True)
+    readers, dtype = list(node.users), example(op.input).dtype
+    chosen, is_fp32 = _choose(node, op, dtype), example(node).dtype != dtype
+    values = [nodes.as_dtype(node, dtype)] * chosen.has_16_bit
+    second: Literal["narrow", "wide"] | None = None
+    if chosen.second or not chosen.has_16_bit:
+        second = "wide" if is_fp32 and chosen.stride == 1 else "narrow"
+        values.append(example(node) if second == "wide" else values[0])
+    unit = Unit(
+        *(window_of(op.input), dtype, op.activation, is_fp32, chosen.has_16_bit, second),
+        *(chosen.stride, op.residual_upsampling, chosen.is_high_and_low),
+    )
+    weight = chosen.consumer and nodes.op_of(chosen.consumer, ops.Convolution).weight
+    if weight and weight > node and (casts := grouped_cast(weight)):
+        for each in (casts, *sorted(casts.users)):
+            op.input.prepend(each)
+    nodes.update(node, unit=unit, consumer_weight=weight)
+    results = nodes.split(node, [*values, values[0], ()] if chosen.consumer else values)
+    for reader in readers:
+        index = len(values) - 1 if reader in chosen.second else 0
+        nodes.redirect(reader, node, results[-2 if reader is chosen.consumer else index])
+    if chosen.consumer:
+        nodes.update(chosen.consumer, tap=results[-1])
+    if chosen.stride > 1:
+        nodes.update(chosen.second[0], is_subsampled=True)
+
+
+def _choose(node: Node, op: ops.ConvNorm, dtype: torch.dtype) -> _Assignment:
+    readers, is_fp32 = sorted(node.users), example(node).dtype != dtype
+    is_split = any(nodes.match(each, ops.ChannelSplit) for each in readers)
+    if is_split or not (readers and views_of(node).are_only_read()):
+        return _Assignment(not is_fp32)
+    convolutions = [each for each in readers if reads_in(dtype, each, node)]
+    is_lateral = op.residual_upsampling > 1  # Its backward has no GEMM for a reader to join.
+    partners = [] if is_lateral else convolutions
+    consumer = next((each for each in partners if _can_consume(node, op, each)), None)
+    if is_fp32 and (others := tuple(each for each in readers if each not in convolutions)):
+        in_parts = bool(partners) and dtype == torch.bfloat16 and _is_next_residual(node, others)
+        return _Assignment(bool(convolutions), others, consumer, is_high_and_low=in_parts)
+    if not needs_gradient(node):
+        return _Assignment()
+    for each in partners:
+        (down, across), later = window_of(each).stride, _fused_reader(each)
+        if later and len(later.norms) == 2 and down == across > 1 and _is_near(node, each):
+            return _Assignment(True, (each,), consumer, down)
+    others = tuple(x for x in readers if nodes.yields_tensors(x) and x is not consumer)
+    return _Assignment(True, () if is_fp32 else others[1:], consumer)
+
+
+def reads_in(dtype: torch.dtype, reader: Node, input: Node) -> bool:
+    """True if the reader is a 2-D convolution that would cast the input to that dtype."""
+    op = nodes.match(reader, ops.Convolution)
+    return bool(op and op.window and convolves(reader, input) and example(reader).dtype == dtype)
+
+
+def _fused_reader(convolution: Node) -> ops.ConvNorm | None:
+    is_inlined = nodes.op_of(convolution, ops.Convolution).is_inlined
+    return nodes.op_of(next(iter(convolution.users)), ops.ConvNorm) if is_inlined else None
+
+
+def _is_near(node: Node, reader: Node, *tensors: Node) -> bool:
+    return effects.obstacle(node, reader, effects.reading(*tensors)) is None
+
+
+def _is_next_residual(node: Node, readers: tuple[Node, ...]) -> bool:
+    """True if the one reader is a convolution and frozen norm that adds the result as it is."""
+    later = nodes.match(readers[0], ops.ConvNorm)
+    return (
+        later is not None
+        and later.norms[0].source == "running"
+        and len(readers) == len(later.norms) == 1
+        and later.residual is node
+        and _is_near(node, readers[0])
+    )
+
+
+def _can_consume(node: Node, op: ops.ConvNorm, convolution: Node) -> bool:
+    window, later = window_of(convolution), _fused_reader(convolution)
+    weight = nodes.op_of(convolution, ops.Convolution).weight
+    return (
+        needs_gradient(node)
+        and needs_gradient(convolution)
+        and window == POINTWISE._replace(filters=window.filters)
+        and has_mask(op.activation)
+        and (later is None or later.norms[0].source != "batch")
+        and limits.product_pays(example(node).device, window.filters)
+        and (weight < node or grouped_cast(weight) is not None)
+        and stands_for_plain_tensor(example(weight))
+        and _is_near(node, convolution, weight)
+    )

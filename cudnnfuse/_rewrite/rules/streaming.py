@@ -1,0 +1,128 @@
+"""Rules for the streaming ops, which hold no norm. Each ends in one `ops.Call`."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..._api import blocks, joins
+from ..._ops import RELU
+from ..._ops.epilogue.description import MAX_WINDOW_PLACES
+from ..._ops.pool import MOST_AVERAGED
+from ..._ops.upsample_add import MOST_TERMS
+from ..dynamo import example, set_example
+from ..ir import effects, nodes, ops
+from .convolutions import dtype_read_by_convolutions
+from .driver import refuse_for, require
+
+
+def fuse_max_pool(node: Node, op: ops.MaxPool) -> None:
+    if nodes.has_fixed_channels(op.input):
+        require(op.window.dilation == (1, 1), "the pool is dilated")
+        _check_pool(node, op.input, op.window.size, MAX_WINDOW_PLACES)
+        nodes.rewrite(node, ops.Call(joins.max_pool, (op.input, op.window, op.ceil_mode)))
+
+
+def fuse_average_pool(node: Node, op: ops.AveragePool) -> None:
+    if nodes.is_image(op.input):
+        _check_pool(node, op.input, op.window.size, MOST_AVERAGED)
+        nodes.rewrite(node, ops.Call(blocks.average_pool, (op.input, op.window)))
+
+
+def _check_pool(node: Node, input: Node, size: tuple[int, int], max_pixels: int) -> None:
+    require(math.prod(size) <= max_pixels, f"the window has more than {max_pixels} pixels")
+    require(example(node).dtype == example(input).dtype, "the pool changes the dtype")
+
+
+def fuse_global_average_pool(node: Node, op: ops.Unary) -> None:
+    """Torch still computes it, but in a form whose gradient is channels-last."""
+    mean = spatial_mean(node, op.input)
+    if mean and nodes.needs_gradient(op.input) and (layout := mean_layout(mean[-1], op.input)):
+        if mean[1:]:
+            refuse_for(effects.obstacle(node, mean[-1], effects.reading(op.input)))
+        nodes.rewrite(mean[-1], ops.Call(blocks.global_average_pool, (op.input, layout)), mean)
+
+
+def spatial_mean(node: Node, images: Node) -> list[Node]:
+    """The nodes, from this reader of the images on, that take the mean over each feature map."""
+    op = nodes.facts(node).op
+    if not (isinstance(op, (ops.Mean, ops.AveragePool, ops.Reshape)) and nodes.is_image(images)):
+        return []
+    batch, channels, *sides = example(images).shape
+    if isinstance(op, ops.AveragePool):
+        covers = all(map(statically_known_true, map(operator.eq, op.window.size, sides)))
+        return [node] if covers and op.window.padding == (0, 0) else []
+    if isinstance(op, ops.Mean):
+        if op.axes == {2, 3}:
+            return [node]
+        is_halfway = op.axes in ({2}, {3})
+    else:
+        is_halfway = nodes.has_shape(node, (batch, channels, math.prod(sides)))
+    if not (is_halfway and (second := nodes.sole_reader(node, ops.Mean))):
+        return []
+    rest = {at for at, size in enumerate(example(node).shape) if at > 1 and str(size) != "1"}
+    return [node, second[0]] if len(rest) == 1 and second[1].axes == rest else []
+
+
+def mean_layout(mean: Node, images: Node) -> blocks.MeanLayout | None:
+    value = example(mean)
+    if value.dtype != example(images).dtype or value.dim() == 3:
+        return None
+    if value.dim() == 2:
+        return "flat"
+    return "contiguous" if str(value.stride(3)) == "1" else "channels_last"
+
+
+class _Sum(NamedTuple):
+    terms: list[ops.Upsample]  # with factors of 1 for those that are not upsampled
+    inner: list[Node]  # the adds and upsamplings before its last node
+
+
+def fuse_upsample_add(node: Node, op: ops.Pointwise) -> None:
+    """A sum of images of several resolutions, and its ReLU, as in HRNet and feature pyramids."""
+
+    def can_wait(step: Node) -> bool:
+        moved = effects.reading(*step.all_input_nodes)
+        return not (effects.has_visible_write(step) or effects.obstacle(step, node, moved))
+
+    has_relu = isinstance(op, ops.Activate) and op.activation == RELU
+    # Most sums hold no upsampling, which is cheaper to see than whether their steps can wait.
+    if not (_sum_at(node, has_relu, lambda step: True) and nodes.has_fixed_channels(node)):
+        return
+    found = _sum_at(node, has_relu, can_wait)
+    require(found, "an operand or a mode may change between the steps of the sum")
+    assert found is not None
+    require(not effects.has_visible_write(node), "the sum overwrites a tensor that others can see")
+    images = tuple(term.input for term in found.terms)
+    dtype = dtype_read_by_convolutions(node) or example(node).dtype
+    require(all(map(nodes.has_fixed_channels, images)), "a term is not channels-last")
+    dtypes = {dtype, *(example(each).dtype for each in images)}
+    require(joins.narrow_of(dtypes), "the terms' dtypes do not go together")
+    set_example(node, nodes.as_dtype(node, dtype))
+    args = images, tuple(term.factors for term in found.terms), has_relu, dtype
+    nodes.rewrite(node, ops.Call(joins.add_levels, args), found.inner)
+
+
+def _sum_at(end: Node, has_relu: bool, can_wait: Callable[[Node], bool]) -> _Sum | None:
+    def addends(node: Node) -> list[Node]:
+        add = nodes.match(node, ops.Add)
+        return list(add.args) if add and nodes.have_one_shape(*add.args) else []
+
+    def is_inner(node: Node) -> bool:
+        return len(node.users) == 1 and can_wait(node)
+
+    last = end.all_input_nodes[0] if has_relu else end
+    if not (parts := addends(last)) or (has_relu and not is_inner(last)):
+        return None
+    inner = [last]
+    while len(parts) < MOST_TERMS and parts.count(first := parts[0]) == 1:
+        if not (addends(first) and is_inner(first)):
+            break
+        parts[:1] = addends(first)
+        inner.append(first)
+    upsampled = {x: op for x in parts if (op := nodes.match(x, ops.Upsample)) and is_inner(x)}
+    terms = [upsampled.get(part, ops.Upsample(part, (1, 1))) for part in parts]
+    return _Sum(terms, [*upsampled, *inner]) if upsampled else None
