@@ -14,9 +14,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .._autograd.library import REVISION, Registered
 from .._ops import Activation, Norm, Window, running
-from .._ops.epilogue import Steps
 from .._ops.norm.call import Call, traced_problem
-from .._ops.norm.joined import ONCE, TWICE, Outlets
+from .._ops.norm.joined import Outlets
 from .._ops.norm.passes import NormOp
 from .._ops.norm.traced import PureNorm
 from .._ops.stats import PureStats, StatsOp
@@ -33,14 +32,9 @@ def run_norm(call: Call) -> tuple[Tensor, ...]:
     An operator's results cannot alias, so ranges of channels are views and no buffer is written.
     """
     input, norms, wanted = call.input, call.norms, call.outlets
-    if is_dynamo_compiling():
-        residual, post_add = call.residual, None
-        if call.position == "after_activation":
-            residual, post_add = None, residual
-        fused_pool, later_pool = (None, call.pool) if wanted.pool_input else (call.pool, None)
-        steps = call.sample_scale, post_add, call.slopes
-        output = FUSED_NORM(*pack(input, residual, norms, call.activation, fused_pool, *steps))
-        return wanted.from_output(output, later_pool)
+    if is_dynamo_compiling() and not (call.epilogue.has_steps or wanted.pool_input):
+        output = FUSED_NORM(*pack(input, call.residual, norms, call.activation, call.pool))
+        return wanted.from_output(output, None)
     outlets = Outlets(pool_input=wanted.pool_input, twice=wanted.twice)
     call = call._replace(outlets=outlets, concat_buffer=None)
     plain = traced_problem(input, call.residual is not None, norms, call.activation, call.pool)
@@ -90,28 +84,19 @@ _NORM = (
 )
 _ARGUMENTS = (
     "Tensor input, Tensor? residual, str activation, float slope, int[] pool, "
-    f"{_NORM.format('')}, {_NORM.format('residual_')}, "
-    "Tensor? sample_scale, Tensor? post_add, Tensor? slopes"
+    f"{_NORM.format('')}, {_NORM.format('residual_')}"
 )
 _NO_NORM = ("", None, None, None, None, None, None, 0.0, "")
 
 
 def pack(
-    input: Any,
-    residual: Any,
-    norms: tuple[Norm, ...],
-    activation: Activation,
-    pool: Window | None,
-    sample_scale: Any = None,
-    post_add: Any = None,
-    slopes: Any = None,
+    input: Any, residual: Any, norms: tuple[Norm, ...], activation: Activation, pool: Window | None
 ) -> tuple[Any, ...]:
-    """The ops' arguments. Graph nodes may stand in for tensors."""
+    """The arguments of `FUSED_NORM`. Graph nodes may stand in for tensors."""
     window = [] if pool is None else [*pool.size, *pool.stride, *pool.padding]
     second = _pack_norm(norms[1]) if len(norms) == 2 else _NO_NORM
     name, slope = activation
-    steps = sample_scale, post_add, slopes
-    return input, residual, name, slope, window, *_pack_norm(norms[0]), *second, *steps
+    return input, residual, name, slope, window, *_pack_norm(norms[0]), *second
 
 
 def _pack_norm(norm: Norm) -> tuple[Any, ...]:
@@ -123,7 +108,7 @@ def _pack_norm(norm: Norm) -> tuple[Any, ...]:
 def unpack(
     arguments: Sequence[Any],
 ) -> tuple[Any, Any, tuple[Norm, ...], Activation, Window | None]:
-    input, residual, name, slope, window, *rest = arguments[: -len(Steps._fields)]
+    input, residual, name, slope, window, *rest = arguments
     norms = tuple(
         Norm(*fields)._replace(group=group_named(group) if group else None)
         for *fields, group in (rest[: len(_NO_NORM)], rest[len(_NO_NORM) :])
@@ -132,15 +117,6 @@ def unpack(
     pairs = list(zip(window[::2], window[1::2], strict=True))
     pool = Window(pairs[0], pairs[1], pairs[2]) if pairs else None
     return input, residual, norms, Activation(name, slope), pool
-
-
-def unpack_steps(arguments: Sequence[Any]) -> Steps:
-    return Steps(*arguments[-len(Steps._fields) :])
-
-
-def _run_packed(*arguments: Any, outlets: Outlets = ONCE) -> Any:
-    outputs = run_norm(Call(*unpack(arguments), outlets).with_steps(unpack_steps(arguments)))
-    return outputs if outlets.twice else outputs[0]
 
 
 _library = torch.library.Library("cudnnfuse", "FRAGMENT")
@@ -153,10 +129,7 @@ def _define(name: str, signature: str, function: Callable[..., Any]) -> Any:
     return getattr(torch.ops.cudnnfuse, name).default
 
 
-FUSED_NORM = _define("fused_norm", f"({_ARGUMENTS}) -> Tensor", _run_packed)
-FUSED_NORM_TWICE = _define(
-    "fused_norm_twice",
-    f"({_ARGUMENTS}) -> (Tensor, Tensor)",
-    lambda *arguments: _run_packed(*arguments, outlets=TWICE),
+FUSED_NORM = _define(
+    "fused_norm", f"({_ARGUMENTS}) -> Tensor", lambda *packed: run_norm(Call(*unpack(packed)))[0]
 )
 BN_STATS = _define("bn_stats", "(Tensor input) -> (Tensor, Tensor)", moments)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._kernels.layout import MAX_REMEMBERED, check_operand, is_channels_last, placed, readable
 from ..._planning.cache import LruCache
 from .. import running
-from ..epilogue import IDENTITY, Activation, Epilogue, Residual, Steps, Window
+from ..epilogue import IDENTITY, Activation, Epilogue, Residual, Window
 from ..memo import Memo
 from ..operands import Norm
 from .joined import ONCE, Outlets
@@ -41,12 +41,6 @@ class Call(NamedTuple):
     sample_scale: Tensor | None = None
     slopes: Tensor | None = None  # these make the activation a PReLU
     concat_buffer: Tensor | None = None
-
-    def with_steps(self, steps: Steps) -> "Call":
-        call = self._replace(sample_scale=steps.sample_scale, slopes=steps.slopes)
-        if steps.post_add is None:
-            return call
-        return call._replace(residual=steps.post_add, position="after_activation")
 
     @property
     def epilogue(self) -> Epilogue:
