@@ -18,8 +18,6 @@ from .._ops.squeeze_excite import Excite, ExciteOp, Squeeze, SqueezeOp
 from .._planning import current_settings
 from .._planning.problem import VECTOR_BYTES
 from . import routing
-from .streaming import are_maps as are_maps
-from .streaming import average_pool as average_pool
 from .streaming import plans_take
 
 MeanLayout = Literal["flat", "contiguous", "channels_last"]
@@ -160,7 +158,3 @@ def scaled_gate(gate: Tensor, scale: Tensor) -> Tensor:
 def global_average_pool(input: Tensor, layout: MeanLayout) -> Tensor:
     """Spelled so that the input's gradient is channels-last. Torch's own must be transposed."""
     return _laid_out(input.permute(0, 2, 3, 1).mean((1, 2)), layout)
-
-
-PURE = excite, scaled_gate, global_average_pool, average_pool
-"""Those that only read their operands, and return new tensors."""

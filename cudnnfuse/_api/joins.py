@@ -9,15 +9,13 @@ from torch import Tensor
 
 from .._autograd import run
 from .._kernels.layout import fits_both_formats, gap_of
-from .._ops import IDENTITY, RELU, Activation, Norm, Window, is_channels_last
+from .._ops import IDENTITY, Activation, Norm, Window, is_channels_last
 from .._ops.concat import ConcatenateOp, Entry, joined_shape
 from .._ops.epilogue import Steps
 from .._ops.norm.call import Call, Position
 from .._ops.norm.joined import ONCE, TWICE, Outlets
-from .._ops.pool import Pooling
-from .._ops.upsample_add import upsample_add
 from .._planning import current_settings
-from . import routing, streaming
+from . import routing
 
 
 def normalize(
@@ -80,12 +78,6 @@ def _have_one_format(left: Tensor, right: Tensor) -> bool:
     )
 
 
-def new_room(like: Tensor, channels: int) -> Tensor:
-    """For a concatenation of images that differ from this one only in their channels."""
-    shape, last = (like.shape[0], channels, *like.shape[2:]), torch.channels_last
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=last)
-
-
 def concatenate(
     pieces: Sequence[Tensor],
     biases: Sequence[Tensor | None],
@@ -116,18 +108,3 @@ def _completed(piece: Tensor, bias: Tensor | None, entry: Entry) -> Tensor:
 
 def _enlarged(maps: Tensor, factors: tuple[int, int]) -> Tensor:
     return maps if factors == (1, 1) else F.interpolate(maps, scale_factor=factors)
-
-
-narrow_of = streaming.data_dtype
-
-
-def add_levels(
-    maps: Sequence[Tensor], factors: Sequence[tuple[int, int]], relu: bool, dtype: torch.dtype
-) -> Tensor:
-    """The sum of the upsampled feature maps, rounded once to `dtype`."""
-    expression = upsample_add(tuple(factors), RELU if relu else IDENTITY)
-    return streaming.apply(expression, maps, dtype, "upsample_add")
-
-
-def max_pool(input: Tensor, window: Window, ceil_mode: bool) -> Tensor:
-    return streaming.max_pool(input, Pooling(window.size, window.stride, window.padding, ceil_mode))

@@ -134,7 +134,7 @@ def finish(
     with fallback.on_error(module):
         modules, available = checkpoints.with_bodies(module), Needs.NOTHING
         every_node = [node for each in modules for node in each.graph.nodes]
-        has_fused_norm = any(nodes.match(node, ops.Normalize) for node in every_node)
+        has_fused_norm = any(nodes.match(node, ops.FusedNorm) for node in every_node)
         switches_modes = any(map(dynamo.switches_mode, every_node))
         if replayers and not replay.obstacle(module.graph):
             replay.mark_segments(module.graph)

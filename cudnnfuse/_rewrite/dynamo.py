@@ -159,6 +159,12 @@ def set_example(node: Node, value: object) -> None:
     node.meta["example_value"] = value
 
 
+def fake_mode_of(node: Node) -> AbstractContextManager[Any]:
+    """In it, new tensors are fake like the node's example."""
+    mode: AbstractContextManager[Any] = example(node).fake_mode
+    return mode
+
+
 def example_again(node: Node, fake: Any) -> Any:
     """What Dynamo would find for the operands' present examples. None if they do not fit."""
     operands: Any = map_arg((node.args, node.kwargs), example)

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._api import blocks, convolved, joins, routing
+from .._api import blocks, convolved, joins, routing, streaming
 from .._ops import IDENTITY, RELU
 from .._ops.conv_norm import Branch, Operands
+from .dynamo import example
 from .ir import effects, nodes, ops
 
 
@@ -79,9 +80,10 @@ def _normalize(op: ops.Normalize, node: Node) -> Lowered:
         return Lowered(joins.normalize_sum, args)
     args = op.input, op.residual, norms, op.activation, op.pool, op.has_two_aliases
     args += (_can_save_without_copy(op, node),)
+    kwargs = {} if op.input_activation == IDENTITY else {"input_activation": op.input_activation}
     if op.has_steps or op.outputs:
-        return Lowered(joins.normalize, (*args, op.steps, op.outputs, op.concat_buffer))
-    return Lowered(routing.normalize, args)
+        return Lowered(joins.normalize, (*args, op.steps, op.outputs, op.concat_buffer), kwargs)
+    return Lowered(routing.normalize, args, kwargs)
 
 
 def _can_save_without_copy(op: ops.Normalize, node: Node) -> bool:
@@ -103,6 +105,9 @@ def _conv_norm(op: ops.ConvNorm, node: Node) -> Lowered:
     operands = {
         "residual": None if convolutions[1:] else op.residual,
         "sample_scale": op.sample_scale,
+        "slopes": op.slopes,
+        "post_add": op.post_add,
+        "concat_buffer": op.concat_buffer,
         "tap": convolutions[0].tap,
         "follower": op.consumer_weight,
     }
@@ -114,6 +119,17 @@ def _conv_norm(op: ops.ConvNorm, node: Node) -> Lowered:
         return convolved.convolve_and_normalize(unit, operands)
 
     return Lowered(conv_norm, tuple(branches), operands)
+
+
+@_lowered.register
+def _norm_expression(op: ops.NormExpression, node: Node) -> Lowered:
+    formula = op.formula
+
+    def norm_expression(*args: Any) -> Tensor:  # Generated code cannot spell an expression.
+        return streaming.normalize(formula, *args)
+
+    args = (op.input, *op.others), op.norms[0].as_norm(), example(node).dtype
+    return Lowered(norm_expression, args)
 
 
 @_lowered.register
@@ -130,4 +146,4 @@ def _squeeze(op: ops.Squeeze, node: Node) -> Lowered:
 @_lowered.register
 def _excite(op: ops.Excite, node: Node) -> Lowered:
     args = op.squeezed, op.scale, op.residual, op.activation, op.has_two_aliases
-    return Lowered(blocks.excite, args)
+    return Lowered(blocks.excite, (*args, op.concat_buffer, op.concat_offset))

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import cudnnfuse
-from cudnnfuse._api import joins
+from cudnnfuse._api import streaming
 from cudnnfuse._ops import Window
+from cudnnfuse._ops.pool import Pooling
 from tests.support.oracle import assert_rounded_once, laid_out
 
 from .norm.test_joins import on_the_kernels
@@ -36,7 +37,7 @@ def check(target, window, ceil_mode, shape, dtype, gap):
 
     input = laid_out(values.to(target.device, dtype), True, 0, gap).requires_grad_()
     with cudnnfuse.record() as plans:
-        output = joins.max_pool(input, window, ceil_mode)
+        output = streaming.max_pool(input, Pooling(*window[:3], ceil_mode))
         output.backward(laid_out(grad.to(target.device), True, 0, gap))
     target.assert_ran(plans)
     assert [plan.pattern for plan in plans] == ["maxpool"] * 2

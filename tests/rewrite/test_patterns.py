@@ -184,7 +184,7 @@ APART = [
     pytest.param(lambda n, x: n.a(x) + 1.5, id="scalar"),
     pytest.param(lambda n, x: torch.add(n.a(x), x, alpha=2), id="alpha"),
     pytest.param(lambda n, x: (x.contiguous() + n.a(x)).view(-1), id="format of the left operand"),
-    pytest.param(lambda n, x: F.hardtanh(n.a(x)), id="hardtanh"),
+    pytest.param(lambda n, x: n.a(x).sin(), id="sin"),
     pytest.param(lambda n, x: F.elu(n.a(x)), id="elu"),
 ]
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..._api import blocks
-from ..dynamo import example, set_example, stands_for_plain_tensor
+from ..._api.streaming import are_maps
+from ..dynamo import example, fake_mode_of, set_example, stands_for_plain_tensor
 from . import ops
 
 OpType = TypeVar("OpType", bound=ops.Op)
@@ -105,7 +105,7 @@ def needs_gradient(node: Node | None) -> bool:
 
 def is_image(node: Node) -> bool:
     """True for a batch of floating-point images that are channels-last and not also contiguous."""
-    return stands_for_plain_tensor(example(node)) and blocks.are_maps(example(node))
+    return stands_for_plain_tensor(example(node)) and are_maps(example(node))
 
 
 def has_fixed_channels(node: Node) -> bool:
@@ -183,7 +183,7 @@ def insert(before: Node, op: ops.Op, value: object = (), aliases: Memory | None 
 
 def compute(before: Node, function: Callable[..., Any], *args: Any) -> Node:
     """A new call of a pure function, which is run on the examples to find its own."""
-    with torch.set_grad_enabled(needs_gradient(before)):
+    with torch.set_grad_enabled(needs_gradient(before)), fake_mode_of(before):
         value = function(*map_arg(args, example))
     return insert(before, ops.Call(function, args), value)
 

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from ..._api.blocks import MeanLayout
+from ..._ir import Expr
 from ..._ops import IDENTITY, Activation, Norm, Source, Window
 from ..._ops.conv_norm import Unit
 from ..._ops.epilogue import Steps
@@ -288,6 +289,7 @@ class FusedNorm(NormOp, Fused):
 @dataclass(frozen=True)
 class Normalize(FusedNorm):
     pool: Window | None = None
+    input_activation: Activation = IDENTITY
     addend: Node | None = None  # it is added to the input first, and the sum is a result too
     outputs: Outlets | None = None
     has_two_aliases: bool = False  # backward adds the gradients of two aliases of the result
@@ -325,6 +327,14 @@ class ConvNorm(FusedNorm):
 
 
 @dataclass(frozen=True, kw_only=True)
+class NormExpression(FusedNorm):
+    """The formula's first symbol stands for the normalised input, and the rest for `others`."""
+
+    formula: Expr
+    others: tuple[Node, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class DenseLayer(FusedNorm):
     """The input holds only the new channels. The results are the output and the longer block."""
 
@@ -350,6 +360,8 @@ class Excite(Fused):
     residual: Node | None = None
     activation: Activation = IDENTITY
     has_two_aliases: bool = False
+    concat_buffer: Node | None = None
+    concat_offset: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """The many ways in which a captured graph spells each op. A method appears there by its name."""
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +20,7 @@ from ..._ops.pointwise import SCALE_FACTORS
 from ..._ops.pool import Pooling
 from ..dynamo import calling_module_id, example, is_call_input
 from ..ir import nodes, ops
+from .formulas import FORMULAS, OTHER_NAMES
 
 BATCH_NORMS: dict[Any, tuple[str, ...]] = {
     F.batch_norm: ("input", "mean", "var", "weight", "bias", "training", "momentum", "eps"),
@@ -54,21 +57,12 @@ def _spelled(*names: str) -> list[Any]:
     return [*methods, *(getattr(*place) for place in places if hasattr(*place))]
 
 
-_POINTWISE = {  # the names of each operation, and those of its arguments
-    ("add",): ("input", "other"),
-    ("sub", "subtract"): ("input", "other"),
-    ("mul", "multiply"): ("input", "other"),
-    ("div", "divide", "true_divide", "truediv"): ("input", "other"),
-    ("addcmul",): ("input", "tensor1", "tensor2"),
-    ("sqrt",): ("input",),
-    ("rsqrt",): ("input",),
+_POINTWISE = {
+    target: name for name in FORMULAS for target in _spelled(name, *OTHER_NAMES.get(name, ()))
 }
-_POINTWISE_BY_TARGET = {
-    target: (names[0], parameters)
-    for names, parameters in _POINTWISE.items()
-    for target in _spelled(*names)
-}
-_NEUTRAL_SETTINGS = {"alpha": 1, "value": 1, "rounding_mode": None}
+del _POINTWISE["where"]  # The method takes its arguments in another order than the function.
+_signature = cache(inspect.signature)
+_NEUTRAL_SETTINGS = ("alpha", 1), ("value", 1), ("rounding_mode", None)
 
 
 def read(node: Node) -> ops.Op:
@@ -147,13 +141,21 @@ def _is_in_place(node: Node) -> bool:
 
 
 def _pointwise(node: Node) -> ops.Op | None:
-    name, parameters = _POINTWISE_BY_TARGET[node.target]
-    given = arguments(node, *parameters)
-    args = tuple(given.pop(each, None) for each in parameters)
-    if None in args or any(_NEUTRAL_SETTINGS.get(key, ...) != given[key] for key in given):
+    name = _POINTWISE[node.target]
+    keywords = {
+        _SYNONYMS.get(key, key): value
+        for key, value in node.kwargs.items()
+        if (key, value) not in _NEUTRAL_SETTINGS
+    }
+    try:
+        given = _signature(FORMULAS[name]).bind(*node.args, **keywords)
+    except TypeError:
         return None
-    is_add = name == "add" and all(isinstance(each, Node) for each in args)
-    return (ops.Add if is_add else ops.Pointwise)(name, args, _is_in_place(node))
+    given.apply_defaults()
+    if name == "hardtanh" and given.args[1:3] == (0, 6):
+        return ops.Activate("relu6", given.args[:1], _is_in_place(node), Activation("relu6"))
+    is_add = name == "add" and all(isinstance(each, Node) for each in given.args)
+    return (ops.Add if is_add else ops.Pointwise)(name, given.args, _is_in_place(node))
 
 
 def _activation(node: Node) -> ops.Op | None:
@@ -168,13 +170,6 @@ def _activation(node: Node) -> ops.Op | None:
             activation = Activation(name, float(given.get(row.slope_name, row.slope or 0)))
             return ops.Activate(name, (_input(node),), _is_in_place(node), activation)
     return None
-
-
-def _hardtanh(node: Node) -> ops.Op | None:
-    given = arguments(node, "input", "min_val", "max_val")
-    if (given.get("min_val"), given.get("max_val")) != (0, 6):
-        return None
-    return ops.Activate("relu6", (given["input"],), _is_in_place(node), Activation("relu6"))
 
 
 def _prelu(node: Node) -> ops.Op | None:
@@ -322,9 +317,8 @@ def _metadata(node: Node) -> ops.Op | None:
 
 
 _TARGETS: dict[Callable[[Node], ops.Op | None], Sequence[Any]] = {
-    _pointwise: list(_POINTWISE_BY_TARGET),
+    _pointwise: list(_POINTWISE),
     _activation: [x for row in ROWS.values() for x in (row.function, *row.aliases, *row.in_place)],
-    _hardtanh: (F.hardtanh, F.hardtanh_),
     _prelu: (torch.prelu, "prelu"),
     lambda node: ops.BatchNorm(_input(node), norms_of(node)): list(BATCH_NORMS),
     _convolution: (*_CONVOLUTIONS, *_TRANSPOSED),

@@ -21,7 +21,7 @@ def obstacle(graph: Graph) -> str:
     }
     if sum(map(cuts.has_graphs, devices)) != 1:
         return f"its tensors are on {' and '.join(sorted(map(str, devices)))}, not one NVIDIA GPU"
-    if any(nodes.match(node, ops.Normalize) for node in cuts.eager_nodes(graph)):
+    if any(nodes.match(node, ops.FusedNorm) for node in cuts.eager_nodes(graph)):
         return "a norm updates statistics that a CUDA graph would get a copy of"
     return "" if allocator.is_native() else "memory does not come from torch's own allocator"
 

@@ -60,7 +60,7 @@ def _ends_for_overlap(graph: Graph) -> Iterator[Node]:
         is_due = share and count < SEGMENTS_ACROSS_RANKS and passed >= count * share
         if (
             is_due
-            and nodes.match(node, ops.Normalize)
+            and nodes.match(node, ops.FusedNorm)
             and _can_cross(alive)
             and node.next.op != "output"
         ):

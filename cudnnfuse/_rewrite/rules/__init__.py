@@ -9,6 +9,7 @@ from . import (
     dense,
     epilogues,
     excitation,
+    expressions,
     frozen,
     norms,
     outputs,
@@ -36,7 +37,15 @@ NORM_STAGES = (
             Rule("idle dropout", ops.IdleDropout, norms.drop_idle_dropout),
         ],
     ),
-    Stage("scales", [Rule("drop-path", ops.Normalize, scales.fuse_sample_scale, _KERNELS)]),
+    Stage(
+        "scales",
+        [
+            Rule("drop-path", ops.Normalize, scales.fuse_sample_scale, _KERNELS),
+            Rule("layer scale", ops.Normalize, parameters.fold_affine_step),
+            Rule("layer scale in fp32", ops.Normalize, expressions.fuse_promoting_scale, _BOTH),
+            Rule("expression", ops.NormExpression, expressions.extend),
+        ],
+    ),
     # Backwards, as the later of two norms that meet in an add has no norm to be moved past.
     Stage(
         "epilogues",
@@ -62,7 +71,9 @@ NEIGHBOUR_STAGES = (
     Stage(
         "parameters",
         [
-            Rule("convolution's bias", ops.Normalize, parameters.fold_bias, _NO_POLICY),
+            Rule("convolution's bias", ops.FusedNorm, parameters.fold_bias, _NO_POLICY),
+            Rule("bias and activation", ops.Convolution, streaming.fuse_bias_and_activation, _BOTH),
+            Rule("bias and activation", ops.Add, streaming.fuse_bias_and_activation, _BOTH),
             Rule("grouped casts", ops.Output, casts.group_casts, Needs.GROUPED_CASTS),
         ],
     ),
@@ -99,9 +110,11 @@ NEIGHBOUR_STAGES = (
         "outputs",
         [
             Rule("outputs", ops.ConvNorm, convolution_outputs.assign_outputs),
+            Rule("activation before", ops.Normalize, epilogues.fuse_activation_before, _KERNELS),
             Rule("an output for each reader", ops.Normalize, outputs.split_outputs, _KERNELS),
             Rule("add before the norm", ops.Normalize, outputs.fuse_add_before, _KERNELS),
             Rule("two gradients", ops.Normalize, outputs.give_two_aliases),
+            Rule("excitation into a concatenation", ops.Excite, outputs.excite_into_concatenation),
             Rule("two gradients", ops.Excite, outputs.give_two_aliases),
             Rule("concatenation", ops.Concatenate, concatenations.finish),
         ],

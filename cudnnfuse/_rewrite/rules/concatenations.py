@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from torch.fx import Node
 
 from ..._api import joins
+from ..._ops import Window
 from ..._ops.concat import Entry
 from ..._ops.norm.joined import Span
 from ..dynamo import example, set_example
@@ -52,20 +55,31 @@ class Slot(NamedTuple):
         del others[self.inputs]
         return reader is self.cat and view not in others
 
-    def reserve(self, producer: Node, like: Node) -> tuple[Node, int]:
-        """The concat buffer, which is allocated for its first producer, and the slot's offset."""
-        op = nodes.op_of(self.cat, ops.Concatenate)
-        buffer = op.buffer
+    @property
+    def offset(self) -> int:
+        earlier = nodes.op_of(self.cat, ops.Concatenate).inputs[: self.inputs.start]
+        return sum(example(each).shape[1] for each in earlier)
+
+    def buffer(self, producer: Node, like: Node, window: Window | None = None) -> Node:
+        """The concat buffer, which is allocated for its first producer. See `new_buffer`."""
+        buffer, value = nodes.op_of(self.cat, ops.Concatenate).buffer, example(self.cat)
         if buffer is None:
-            allocation = ops.Call(joins.new_room, (like, example(self.cat).shape[1]))
+            allocation = ops.Call(new_buffer, (like, window, value.shape[1], value.dtype))
             nodes.update(self.cat, buffer=(buffer := nodes.insert(producer, allocation)))
-        return buffer, sum(example(each).shape[1] for each in op.inputs[: self.inputs.start])
+        return buffer
 
     def fill(self, result: Node) -> None:
         op = nodes.op_of(self.cat, ops.Concatenate)
         inputs, factors = list(op.inputs), list(op.factors)
         inputs[self.inputs], factors[self.inputs] = [result], [_AS_IT_IS]
         nodes.update(self.cat, inputs=tuple(inputs), factors=tuple(factors))
+
+
+def new_buffer(like: Tensor, window: Window | None, channels: int, dtype: torch.dtype) -> Tensor:
+    """For images of this one's batch and sides, or of those that a convolution would give it."""
+    batch, _, *sides = like.shape if window is None else window.output_shape(like.shape)
+    shape, last = (batch, channels, *sides), torch.channels_last
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=last)
 
 
 def find_slot(producer: Node, views: Mapping[Node, Span]) -> Slot | None:

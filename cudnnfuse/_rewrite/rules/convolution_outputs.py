@@ -6,14 +6,16 @@ import torch
 from torch.fx import Node
 
 from ..._api import convolved
+from ..._kernels.gemm.matrices import CHUNK
 from ..._ops.conv import rules as limits
 from ..._ops.conv_norm import POINTWISE, Unit
 from ..dynamo import example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
 from ..ir.nodes import needs_gradient
 from .casts import grouped_cast
+from .concatenations import Slot, find_slot
 from .convolutions import convolves, has_mask, window_of
-from .views import views_of
+from .views import Views, views_of
 
 
 class _Assignment(NamedTuple):
@@ -24,6 +26,7 @@ class _Assignment(NamedTuple):
     consumer: Node | None = None  # a 1x1 convolution, whose input gradient the op computes
     stride: int = 1  # the second output has only every so many pixels
     is_high_and_low: bool = False  # the fp32 output is the first output and a 16-bit remainder
+    slot: Slot | None = None  # the first output is written there, and the second is a dense copy
 
 
 def assign_outputs(node: Node, op: ops.ConvNorm) -> None:
@@ -32,8 +35,11 @@ def assign_outputs(node: Node, op: ops.ConvNorm) -> None:
         if not own.is_subsampled:
             pixels = ops.Call(convolved.subsampled, (window_of(shortcut).stride, own.input))
             nodes.update(shortcut, input=nodes.insert(op.input, pixels), is_subsampled=True)
-    readers, dtype = list(node.users), example(op.input).dtype
-    chosen, is_fp32 = _choose(node, op, dtype), example(node).dtype != dtype
+    dtype, views = example(op.input).dtype, views_of(node)
+    chosen, is_fp32 = _choose(node, op, views), example(node).dtype != dtype
+    if slot := chosen.slot:
+        input = nodes.op_of(op.input, ops.Convolution).input
+        nodes.update(node, concat_buffer=slot.buffer(node, input, window_of(op.input)))
     values = [nodes.as_dtype(node, dtype)] * chosen.has_16_bit
     second: Literal["narrow", "wide"] | None = None
     if chosen.second or not chosen.has_16_bit:
@@ -41,15 +47,24 @@ def assign_outputs(node: Node, op: ops.ConvNorm) -> None:
         values.append(example(node) if second == "wide" else values[0])
     unit = Unit(
         *(window_of(op.input), dtype, op.activation, is_fp32, chosen.has_16_bit, second),
-        *(chosen.stride, op.residual_upsampling, chosen.is_high_and_low),
+        *(
+            chosen.stride,
+            op.residual_upsampling,
+            chosen.is_high_and_low,
+            slot.offset if slot else 0,
+        ),
     )
     weight = chosen.consumer and nodes.op_of(chosen.consumer, ops.Convolution).weight
     if weight and weight > node and (casts := grouped_cast(weight)):
         for each in (casts, *sorted(casts.users)):
             op.input.prepend(each)
     nodes.update(node, unit=unit, consumer_weight=weight)
+    readers = set(node.users)
     results = nodes.split(node, [*values, values[0], ()] if chosen.consumer else values)
-    for reader in readers:
+    if slot:
+        slot.fill(results[0])
+        views.erase_unread()
+    for reader in readers.intersection(node.users):
         index = len(values) - 1 if reader in chosen.second else 0
         nodes.redirect(reader, node, results[-2 if reader is chosen.consumer else index])
     if chosen.consumer:
@@ -58,14 +73,19 @@ def assign_outputs(node: Node, op: ops.ConvNorm) -> None:
         nodes.update(chosen.second[0], is_subsampled=True)
 
 
-def _choose(node: Node, op: ops.ConvNorm, dtype: torch.dtype) -> _Assignment:
-    readers, is_fp32 = sorted(node.users), example(node).dtype != dtype
-    is_split = any(nodes.match(each, ops.ChannelSplit) for each in readers)
-    if is_split or not (readers and views_of(node).are_only_read()):
+def _choose(node: Node, op: ops.ConvNorm, views: Views) -> _Assignment:
+    readers, dtype = sorted(node.users), example(op.input).dtype
+    is_fp32, is_lateral = example(node).dtype != dtype, op.residual_upsampling > 1
+    if not (readers and views.are_only_read()):
+        return _Assignment(not is_fp32)
+    slot = None if is_fp32 or is_lateral else find_slot(node, views.spans)
+    if slot and slot.offset % CHUNK == example(slot.cat).shape[1] % CHUNK == 0:
+        is_served = all(slot.serves(use.reader, use.view) for use in views.uses())
+        return _Assignment(True, () if is_served else tuple(readers), slot=slot)
+    if any(nodes.match(each, ops.ChannelSplit) for each in readers):
         return _Assignment(not is_fp32)
     convolutions = [each for each in readers if reads_in(dtype, each, node)]
-    is_lateral = op.residual_upsampling > 1  # Its backward has no GEMM for a reader to join.
-    partners = [] if is_lateral else convolutions
+    partners = [] if is_lateral else convolutions  # A lateral's backward has no GEMM to join.
     consumer = next((each for each in partners if _can_consume(node, op, each)), None)
     if is_fp32 and (others := tuple(each for each in readers if each not in convolutions)):
         in_parts = bool(partners) and dtype == torch.bfloat16 and _is_next_residual(node, others)
@@ -115,6 +135,7 @@ def _can_consume(node: Node, op: ops.ConvNorm, convolution: Node) -> bool:
         and needs_gradient(convolution)
         and window == POINTWISE._replace(filters=window.filters)
         and has_mask(op.activation)
+        and op.slopes is None
         and (later is None or later.norms[0].source != "batch")
         and limits.product_pays(example(node).device, window.filters)
         and (weight < node or grouped_cast(weight) is not None)

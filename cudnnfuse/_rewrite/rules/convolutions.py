@@ -104,7 +104,6 @@ def _convolutions_for(node: Node, op: ops.Normalize) -> list[Node]:
     if not (all(map(_is_served, convolutions)) and nodes.is_image(node)):
         return []
     require(not (op.pool or op.is_synchronised), "the norm is synchronised, or has a max-pool")
-    require(not (op.post_add or op.slopes), "the norm has a PReLU, or an add after its activation")
     for input in op.normalised:
         _check_inlining(input, node, op)
     operands = [each for convolution in convolutions for each in convolution.all_input_nodes]
@@ -156,8 +155,8 @@ def _check_gram(node: Node, op: ops.Normalize, convolutions: list[Node]) -> None
     has_bias = any(nodes.op_of(each, ops.Convolution).bias for each in convolutions)
     require(not has_bias, "the convolution has kept its bias")
     require(
-        limits.can_run_gram(op.activation, bool(op.residual or op.sample_scale)),
-        "a smooth activation follows an add or a scale",
+        limits.can_run_gram(op.activation, bool(op.residual or op.sample_scale), bool(op.slopes)),
+        "a PReLU or a smooth activation follows an add or a scale",
     )
     batch, filters, *sides = decisive_sizes(example(node).shape)
     channels = list(map(_input_channels, convolutions))
@@ -169,33 +168,38 @@ def _check_frozen(node: Node, op: ops.Normalize, convolutions: list[Node]) -> No
     are_upcast = {input not in convolutions for input in op.normalised}
     require(len(are_upcast) == 1, "only one of two norms computes in fp32")
     require(op.sample_scale is None, "a frozen norm has a scale for each sample")
+    require(not (op.slopes and op.residual), "a PReLU follows an add")
     if needs_gradient(node):
         learns = any(needs_gradient(x) for norm in op.norms for x in (norm.weight, norm.bias))
         require(not learns, "the parameters of a norm in eval need gradients")
         require(has_mask(op.activation), "a smooth activation needs a gradient")
     require(
-        are_upcast == {True} or not any(map(_is_served_by_a_norm, node.users)),
+        are_upcast == {True}
+        or not any(_is_served_by_a_norm(x, convolutions[0]) for x in node.users),
         "on its own, the norm saves a reader's pass",
     )
 
 
-def _is_served_by_a_norm(reader: Node) -> bool:
+def _is_served_by_a_norm(reader: Node, convolution: Node) -> bool:
     op = nodes.facts(reader).op
-    is_pool = isinstance(op, ops.MaxPool) and not op.ceil_mode
-    return is_pool or isinstance(op, (ops.Cat, ops.ChannelSplit))
+    if isinstance(op, ops.Cat):  # A GEMM can fill its slice too, if that starts on a whole vector.
+        widths = [example(each).shape[1] for each in op.inputs]
+        is_aligned = all(type(width) is int and width % CHUNK == 0 for width in widths)
+        return not (is_aligned and _is_gemm(convolution, limits.MAX_DEPTH))
+    return isinstance(op, ops.ChannelSplit) or (isinstance(op, ops.MaxPool) and not op.ceil_mode)
+
+
+def _is_gemm(convolution: Node, max_depth: int) -> bool:
+    device, depth = example(convolution).device, _input_channels(convolution)
+    return is_pointwise(window_of(convolution)) and limits.product_pays(device, depth, max_depth)
 
 
 def _can_share_gemm(first: Node, second: Node) -> bool:
     """True if the convolutions before two frozen norms can add up in one accumulator."""
-    device = example(first).device
     return (
         window_of(first).stride == (1, 1)
         and nodes.op_of(second, ops.Convolution).bias is None
-        and all(
-            is_pointwise(window_of(each))
-            and limits.product_pays(device, _input_channels(each), limits.MAX_SHARED_DEPTH)
-            for each in (first, second)
-        )
+        and all(_is_gemm(each, limits.MAX_SHARED_DEPTH) for each in (first, second))
     )
 
 
@@ -245,16 +249,17 @@ def replace_lone(node: Node, op: ops.Convolution) -> None:
 
 def _plans_bias(node: Node, op: ops.Convolution) -> bool:
     is_plain = op.window is not None and op.window.groups == 1 and not (op.is_inlined or op.tap)
-    return is_plain and op.bias is not None and _is_large(node)
+    return is_plain and op.bias is not None and is_large(node)
 
 
 def _saved_slice(node: Node, op: ops.Convolution) -> convolved.Source:
     saves_input = needs_gradient(node) and needs_gradient(op.weight)
-    if op.saved_slice and saves_input and _is_large(op.input):
+    if op.saved_slice and saves_input and is_large(op.input):
         return convolved.Source(*op.saved_slice)
     return convolved.NO_SOURCE
 
 
-def _is_large(node: Node) -> bool:
+def is_large(node: Node) -> bool:
+    """True for images on which a pass of ours saves more than its launch costs the host."""
     value = example(node)
     return nodes.has_fixed_channels(node) and limits.pass_pays(value, list(map(usual, value.shape)))

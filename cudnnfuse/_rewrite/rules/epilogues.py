@@ -10,7 +10,7 @@ from ..._ops.epilogue import PRELU
 from ..dynamo import example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
 from ..ir.nodes import name, needs_gradient, sole_reader
-from .activations import activation_after
+from .activations import activation_after, activation_before
 from .driver import refuse_for, require
 
 
@@ -148,11 +148,38 @@ def fuse_post_add(node: Node, op: ops.Normalize) -> None:
         nodes.rewrite(reader, replace(op, post_add=add.other(node)), [node])
 
 
+def fuse_activation_before(node: Node, op: ops.Normalize) -> None:
+    """The norm applies it as it loads its input, forward and backward."""
+    if (
+        op.is_synchronised
+        or op.norms[0].source == "given"
+        or not (found := activation_before(op.input))
+    ):
+        return
+    raw, (activation, steps) = found
+    is_alone = len(op.input.users) == op.operands().count(op.input) == 1
+    require(is_alone, "the activation's result has another reader")
+    require(
+        nodes.are_alike(raw, op.input)
+        and str(example(raw).stride()) == str(example(op.input).stride()),
+        "the activation changes the dtype or the strides",
+    )
+    is_visible = any(effects.overwritten(x) is raw for x in steps) and not effects.is_private(raw)
+    require(not is_visible, "the activation writes into a tensor that others can see")
+    require(not effects.updates(op, [raw]), "the norm updates the activation's input")
+    refuse_for(effects.obstacle(steps[0], node, effects.reading(raw)))
+    require(
+        not (needs_gradient(node) and effects.may_change_after(node, raw)),
+        "backward would need the activation's input, which may yet be changed",
+    )
+    nodes.rewrite(node, replace(op, input=raw, input_activation=activation), steps)
+
+
 def note_stop(node: Node, op: ops.NormOp | ops.Excite) -> None:
     """Tell `explain` why the pattern ends here: a rule's refusal, or else what comes next."""
     refusals = nodes.facts(node).refusals
     if refusals:
-        reason = next(iter(refusals.values()))
+        reason = next(reversed(refusals.values()))
     elif any(user.op == "output" for user in node.users):
         reason = "its result leaves the region"
     elif len(node.users) != 1:

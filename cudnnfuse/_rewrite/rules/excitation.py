@@ -91,13 +91,17 @@ def _check_product(node: Node, op: ops.Normalize, product: Product, held: list[N
         require(not may_change, _MAY_CHANGE)
 
 
+def squeeze_of(op: ops.Excite) -> ops.Squeeze:
+    return nodes.op_of(nodes.op_of(op.squeezed, ops.Result).source, ops.Squeeze)
+
+
 def _check_growth(node: Node, op: ops.Excite, taken: list[Node]) -> None:
     """Refuse unless the excitation may run in the place of the last of the nodes."""
     last = taken[-1]
     keeps_layout = all(_is_image_like(each, node) for each in taken)
     require(keeps_layout, f"`{name(last)}` changes the shape, the dtype or the memory format")
     refuse_for(effects.obstacle(node, last, effects.of(node)))
-    squeeze = nodes.op_of(nodes.op_of(op.squeezed, ops.Result).source, ops.Squeeze)
+    squeeze = squeeze_of(op)
     require(
         not effects.updates(squeeze, last.all_input_nodes),
         f"`{name(last)}` reads the statistics that the norm updates",
@@ -112,8 +116,7 @@ def fuse_sample_scale(node: Node, op: ops.Excite) -> Node | None:
     if op.residual or op.activation != IDENTITY or not (found := scales.drop_path_after(node)):
         return None
     _check_growth(node, op, found.nodes)
-    squeeze = nodes.op_of(nodes.op_of(op.squeezed, ops.Result).source, ops.Squeeze)
-    last, factor = found.nodes[-1], scales.take_scale(node, found, squeeze.input)
+    last, factor = found.nodes[-1], scales.take_scale(node, found, squeeze_of(op).input)
     scale = nodes.compute(last, blocks.scaled_gate, op.scale, factor)
     return nodes.rewrite(last, replace(op, scale=scale), [node, *found.nodes])
 

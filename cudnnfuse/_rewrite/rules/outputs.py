@@ -21,6 +21,7 @@ from .concatenations import Slot, find_slot
 from .convolutions import dtype_read_by_convolutions
 from .driver import refuse_for, require
 from .epilogues import can_pool
+from .excitation import squeeze_of
 from .views import Use, Views, views_of
 
 
@@ -110,7 +111,7 @@ def _grouped(uses: list[Use], most: int) -> list[_Output]:
 
 def _apply(node: Node, op: ops.Normalize, views: Views, plan: _Plan) -> None:
     outputs, slot, pool, is_split = plan
-    buffer, offset = slot.reserve(node, op.input) if slot else (None, None)
+    buffer, offset = (slot.buffer(node, op.input), slot.offset) if slot else (None, None)
     spans = () if pool else tuple(output.span for output in (outputs if is_split else outputs[1:]))
     window = nodes.op_of(pool, ops.MaxPool).window if pool else None
     nodes.update(node, pool=window, outputs=Outlets(spans, offset, is_split), concat_buffer=buffer)
@@ -127,7 +128,17 @@ def _apply(node: Node, op: ops.Normalize, views: Views, plan: _Plan) -> None:
             is_plain = own and own.input is result and not own.is_inlined
             if is_plain and not effects.obstacle(node, reader, effects.reading()):
                 nodes.update(reader, saved_slice=(results[0], span[0]))
-    nodes.erase(views.inner)
+    views.erase_unread()
+
+
+def excite_into_concatenation(node: Node, op: ops.Excite) -> None:
+    views = views_of(node)
+    if slot := find_slot(node, views.spans):
+        is_served = all(slot.serves(use.reader, use.view) for use in views.uses())
+        require(is_served, "the excitation's result has another reader")
+        buffer = slot.buffer(node, squeeze_of(op).input)
+        slot.fill(nodes.update(node, concat_buffer=buffer, concat_offset=slot.offset))
+        views.erase_unread()
 
 
 def fuse_add_before(node: Node, op: ops.Normalize) -> None:

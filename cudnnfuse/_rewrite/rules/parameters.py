@@ -1,5 +1,9 @@
 """Folds per-channel arithmetic next to a norm into its parameters, which saves a pass each way."""
 
+import math
+import operator
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -7,19 +11,88 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._ops import running
 from ..._torch_private import is_recomputing
-from ..dynamo import example
+from ..dynamo import example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
 from . import convolutions
+from .activations import activation_after
 from .driver import refuse_for, require
+from .epilogues import can_grow, check_move, has_layout_of
+
+_SCALINGS = {"mul": operator.mul, "div": operator.truediv}
+_SHIFTS = {"add": operator.add, "sub": operator.sub}
 
 
-def fold_bias(node: Node, op: ops.Normalize) -> None:
+def fold_affine_step(node: Node, op: ops.Normalize) -> Node | None:
+    """Takes a scale or a shift for each channel after the norm, such as a layer scale."""
+    found = nodes.sole_reader(node, ops.Pointwise)
+    if not (found and op.is_affine and can_grow(op)):
+        return None
+    reader, step = found
+    if not (step.name in _SCALINGS or (step.name in _SHIFTS and op.is_bare)):
+        return None
+    may_swap = step.name in ("mul", "add") and not step.in_place
+    data, factor = step.args[::-1] if may_swap and step.args[1] is node else step.args
+    if data is not node or not is_per_channel(factor, node) or activation_after(node):
+        return None
+    require(has_layout_of(reader, op.input), f"`{step.name}` changes the memory format")
+    check_move(node, op, reader)
+    if isinstance(factor, Node):
+        # Backward would save the norm's input, which stock's does not.
+        is_saved = nodes.needs_gradient(node) or not nodes.needs_gradient(reader)
+        require(is_saved, f"only the other operand of `{step.name}` needs a gradient")
+        require(not effects.may_update(op, factor), f"`{step.name}` may read the norm's statistics")
+    norm, value = op.norms[0], example(op.input)
+    dtype = torch.promote_types(value.dtype, torch.float32)
+    args = step.name, factor, norm.weight, norm.bias, value.shape[1], dtype, value.device
+    folded = nodes.compute(reader, folded_parameters, *args)
+    weight, bias = nodes.split(folded, example(folded))
+    norms = (norm._replace(weight=weight, bias=bias),)
+    return nodes.rewrite(reader, replace(op, norms=norms), [node])
+
+
+def is_per_channel(operand: ops.Scalar, data: Node) -> bool:
+    """True for a real number, and for a tensor with one value or one for each channel."""
+    vector, value = example(operand), example(data)
+    if type(value.shape[1]) is not int or not stands_for_plain_tensor(vector):
+        return type(value.shape[1]) is int and type(vector) in (int, float)
+    sizes = [1] * (value.dim() - vector.dim()) + list(vector.shape)
+    return (
+        vector.is_floating_point()
+        and (vector.device, len(sizes)) == (value.device, value.dim())
+        and all(type(size) is int for size in sizes)
+        and sizes[1] in (1, value.shape[1])
+        and math.prod(sizes) == sizes[1]
+    )
+
+
+def folded_parameters(
+    step: str,
+    factor: Tensor | float,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    channels: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, ...]:
+    """The norm's weight and bias after the step. They are copies, which backward may save."""
+    weight = (
+        torch.ones(channels, dtype=dtype, device=device) if weight is None else weight.to(dtype)
+    )
+    bias = torch.zeros_like(weight) if bias is None else bias.to(dtype)
+    factor = factor.reshape(-1) if isinstance(factor, Tensor) else factor
+    if step in _SHIFTS:
+        return torch.stack([weight, _SHIFTS[step](bias, factor).to(dtype)]).unbind()
+    return torch.unbind(_SCALINGS[step](torch.stack([weight, bias]), factor))
+
+
+def fold_bias(node: Node, op: ops.FusedNorm) -> None:
     """Takes the bias of the convolution before the norm."""
     convolution, norm = op.input, op.norms[0]
     bias = convolutions.channel_bias(convolution)
     if bias is None or norm.source == "given":
         return
-    if norm.source == "running" and convolutions.can_fuse_with_norm(node, op):
+    is_frozen = norm.source == "running"
+    if is_frozen and isinstance(op, ops.Normalize) and convolutions.can_fuse_with_norm(node, op):
         return  # The convolution's epilogue will add the bias.
     is_alone = len(convolution.users) == op.operands().count(convolution) == 1
     require(is_alone, "the convolution's result has another reader")
@@ -36,7 +109,7 @@ def fold_bias(node: Node, op: ops.Normalize) -> None:
     )
     refuse_for(effects.obstacle(convolution, node, effects.reading(bias)))
     nodes.update(convolution, bias=None)
-    if norm.source == "running":
+    if is_frozen:
         shift = nodes.compute(node, scaled_bias, bias, norm.bias, norm.weight, norm.var, norm.eps)
     else:
         shift = nodes.compute(node, cancelled_bias, bias, norm.bias)

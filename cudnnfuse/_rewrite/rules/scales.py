@@ -52,7 +52,7 @@ def drop_path_after(node: Node) -> DropPath | None:
             break
         if isinstance(example(factor.value), _NUMBERS):
             numbers.append(factor)
-        elif isinstance(mask := factor.value, Node) and _is_mask(mask, node):
+        elif isinstance(mask := factor.value, Node) and is_mask(mask, node):
             if masks or factor.divides:
                 break
             masks.append(mask)
@@ -79,7 +79,7 @@ def factor_of(node: Node, value: Node) -> Factor | None:
     return Factor(right, op.name == "div") if left is value and right is not value else None
 
 
-def _is_mask(node: Node, data: Node) -> bool:
+def is_mask(node: Node, data: Node) -> bool:
     mask, value = example(node), example(data)
     return (
         stands_for_plain_tensor(mask)

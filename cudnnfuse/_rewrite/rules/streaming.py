@@ -2,34 +2,104 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..._api import blocks, joins
-from ..._ops import RELU
+from ... import _ir
+from ..._api import blocks, streaming
+from ..._ops import IDENTITY, RELU
 from ..._ops.epilogue.description import MAX_WINDOW_PLACES
-from ..._ops.pool import MOST_AVERAGED
-from ..._ops.upsample_add import MOST_TERMS
+from ..._ops.pool import MOST_AVERAGED, Pooling
+from ..._ops.upsample_add import MOST_TERMS, upsample_add
 from ..dynamo import example, set_example
 from ..ir import effects, nodes, ops
-from .convolutions import dtype_read_by_convolutions
+from .activations import activation_after
+from .convolutions import channel_bias, dtype_read_by_convolutions, is_large
 from .driver import refuse_for, require
+from .parameters import is_per_channel
+
+
+def expression_call(
+    formula: _ir.Expr, tensors: Sequence[Node], dtype: torch.dtype, name: str = "pointwise"
+) -> ops.Call:
+    """The op for an expression. The tensors are in the order of its symbols."""
+
+    def call(*tensors: Tensor) -> Tensor:  # Generated code cannot spell an expression.
+        return streaming.apply(formula, tensors, dtype, name)
+
+    call.__name__ = name
+    return ops.Call(call, tuple(tensors))
+
+
+def saved_by(formula: _ir.Expr, tensors: Sequence[Node]) -> set[Node]:
+    """Those of the tensors that the expression's backward reads."""
+    saved = streaming.saved(formula, list(map(nodes.needs_gradient, tensors)))
+    return {x for x, symbol in zip(tensors, _ir.symbols(formula), strict=True) if symbol in saved}
+
+
+def check_saved(
+    node: Node, formula: _ir.Expr, tensors: Sequence[Node], unsaved: Iterable[Node]
+) -> None:
+    """Refuse if backward would read a tensor that stock's does not, and that may be changed."""
+    if nodes.needs_gradient(node):
+        needed = saved_by(formula, tensors).intersection(unsaved)
+        require(
+            not any(effects.may_change_after(node, each) for each in needed),
+            f"backward of `{nodes.name(node)}` would need a tensor that may yet be changed",
+        )
+
+
+def fuse_bias_and_activation(node: Node, op: ops.Convolution | ops.Add) -> None:
+    """A convolution's bias, or a vector that is added, and the activation after it."""
+    input, bias = op.args if isinstance(op, ops.Add) else (node, channel_bias(node))
+    if not (bias and is_large(node) and (found := activation_after(node))):
+        return
+    if isinstance(op, ops.Add):
+        input, bias = (input, bias) if nodes.are_alike(input, node) else (bias, input)
+        is_vector = nodes.yields_tensors(bias) and is_per_channel(bias, node)
+        if not (is_vector and nodes.are_alike(input, node) and nodes.is_image(input)):
+            return
+    last, norm = found.last, nodes.sole_reader(found.last, ops.Normalize)
+    if norm and norm[1].input is last:  # That norm applies the activation as it loads its input.
+        return
+    require(
+        nodes.are_alike(last, node) and nodes.is_image(last), "the activation changes the dtype"
+    )
+    require(not effects.has_visible_write(node), "the add writes into a tensor that others can see")
+    refuse_for(effects.obstacle(node, last, effects.reading(input, bias)))
+    formula = found.activation(_ir.symbol("x") + _ir.symbol("bias"))
+    if input is node:
+        nodes.update(node, bias=None)
+    else:
+        check_saved(last, formula, (input, bias), [input])
+    is_saved = nodes.needs_gradient(last) and bias in saved_by(formula, (input, bias))
+    vector = nodes.compute(last, as_channels, bias, is_saved)
+    call = expression_call(formula, (input, vector), example(last).dtype)
+    nodes.rewrite(last, call, {node, *found.nodes} - {input})
+
+
+def as_channels(bias: Tensor, is_saved: bool) -> Tensor:
+    """Stock's backward does not save a bias, so the program may change it. Ours saves a copy."""
+    return (bias.clone() if is_saved else bias).reshape(-1, 1, 1)
 
 
 def fuse_max_pool(node: Node, op: ops.MaxPool) -> None:
     if nodes.has_fixed_channels(op.input):
         require(op.window.dilation == (1, 1), "the pool is dilated")
         _check_pool(node, op.input, op.window.size, MAX_WINDOW_PLACES)
-        nodes.rewrite(node, ops.Call(joins.max_pool, (op.input, op.window, op.ceil_mode)))
+        pooling = Pooling(op.window.size, op.window.stride, op.window.padding, op.ceil_mode)
+        nodes.rewrite(node, ops.Call(streaming.max_pool, (op.input, pooling)))
 
 
 def fuse_average_pool(node: Node, op: ops.AveragePool) -> None:
     if nodes.is_image(op.input):
         _check_pool(node, op.input, op.window.size, MOST_AVERAGED)
-        nodes.rewrite(node, ops.Call(blocks.average_pool, (op.input, op.window)))
+        nodes.rewrite(node, ops.Call(streaming.average_pool, (op.input, op.window)))
 
 
 def _check_pool(node: Node, input: Node, size: tuple[int, int], max_pixels: int) -> None:
@@ -100,10 +170,10 @@ def fuse_upsample_add(node: Node, op: ops.Pointwise) -> None:
     dtype = dtype_read_by_convolutions(node) or example(node).dtype
     require(all(map(nodes.has_fixed_channels, images)), "a term is not channels-last")
     dtypes = {dtype, *(example(each).dtype for each in images)}
-    require(joins.narrow_of(dtypes), "the terms' dtypes do not go together")
+    require(streaming.data_dtype(dtypes), "the terms' dtypes do not go together")
     set_example(node, nodes.as_dtype(node, dtype))
-    args = images, tuple(term.factors for term in found.terms), has_relu, dtype
-    nodes.rewrite(node, ops.Call(joins.add_levels, args), found.inner)
+    formula = upsample_add(tuple(x.factors for x in found.terms), RELU if has_relu else IDENTITY)
+    nodes.rewrite(node, expression_call(formula, images, dtype, "upsample_add"), found.inner)
 
 
 def _sum_at(end: Node, has_relu: bool, can_wait: Callable[[Node], bool]) -> _Sum | None:

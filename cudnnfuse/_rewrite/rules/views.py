@@ -32,6 +32,11 @@ class Views(NamedTuple):
         """True if nobody can change, hook or keep the images, or a slice of them."""
         return all(effects.only_reads(use.reader, use.view) for use in self.uses())
 
+    def erase_unread(self) -> None:
+        for node in sorted(self.inner, reverse=True):
+            if not node.users:
+                nodes.erase([node])
+
 
 def views_of(node: Node) -> Views:
     views = Views({node: (0, example(node).shape[1])}, set())

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import cudnnfuse
-from cudnnfuse._api import blocks
+from cudnnfuse._api import streaming
 from cudnnfuse._ops.pool import Pooling
 from tests.support.oracle import assert_rounded_once
 
@@ -40,7 +40,7 @@ def test_against_fp64(kernels, window, shape, dtype, placement):
     grad = maps(expected.shape, dtype, kernels.device, **placement)
     expected.backward(grad.double().cpu())
     with cudnnfuse.record() as plans:
-        output = blocks.average_pool(input, window)
+        output = streaming.average_pool(input, window)
         output.backward(grad)
     kernels.assert_ran(plans)
     assert [plan.pattern for plan in plans] == ["avgpool"] * 2

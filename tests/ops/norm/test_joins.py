@@ -18,6 +18,7 @@ from cudnnfuse._ops.norm import cuda as plans
 from cudnnfuse._ops.norm import variant
 from cudnnfuse._ops.norm.joined import Outlets
 from cudnnfuse._planning import backends, clear_plans, tuning
+from cudnnfuse._rewrite.rules.concatenations import new_buffer
 from cudnnfuse._runtime import BuildOptions
 from tests.support.oracle import (
     assert_rounded_once,
@@ -129,7 +130,7 @@ def check(join, target):
     if "prelu" in join.words:
         slopes = torch.randn(channels, device=device, requires_grad=True)
     if join.place is not None:
-        room = joins.new_room(tensors[0], channels + 16).fill_(UNTOUCHED)
+        room = new_buffer(tensors[0], None, channels + 16, tensors[0].dtype).fill_(UNTOUCHED)
 
     stock = copy.deepcopy(torch.nn.ModuleList(modules)).double()
     leaves = [*tensors, *([] if slopes is None else [slopes])]
