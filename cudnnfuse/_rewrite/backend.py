@@ -12,9 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Graph, GraphModule
 
-from .._runtime.cuda import driver
-from .._runtime.cuda.compiler import architecture_for
-from .._runtime.plan import Refusal
+from .._ops.conv.rules import capability
 from .._torch_private import LACKS, BatchNorm, has_saved_tensor_hooks, step_aside
 from . import checkpoints, dynamo, fallback, inductor, modes, replay
 from .ir import nodes, ops
@@ -125,10 +123,6 @@ def finish(
     inspector: Inspector = lambda graph: None,
 ) -> Callable[..., Any] | None:
     """What runs a matched graph. None if rewriting has failed, which restores the captured one."""
-
-    def callable_for(part: GraphModule) -> Callable[..., Any]:
-        return _forward(inductor.compile_leftovers(part, compiler) if compiler else part)
-
     if fallback.failure(module):
         return None
     with fallback.on_error(module):
@@ -145,13 +139,13 @@ def finish(
             inspector(each.graph)
             lower(each.graph)
             each.recompile()
+        compiled = inductor.Leftovers(module.graph, compiler).compiled if compiler else lambda x: x
         if replayers and available:
-            in_segments = replay.in_segments(
-                module, lambda segment: replayers.wrap(callable_for(segment), segment.graph)
-            )
-            function = _forward(in_segments)
+            wrap = replayers.wrap
+            outer = replay.in_segments(module, lambda x: wrap(_forward(compiled(x)), x.graph))
         else:
-            function = callable_for(module)
+            outer = compiled(module)
+        function = _forward(outer)
         fallback.drop_copies(module)
         function = modes.restoring_on_error(function) if switches_modes else function
         return _counted(function, has_fused_norm)
@@ -160,19 +154,11 @@ def finish(
 
 def _available_in(module: GraphModule) -> Needs:
     inputs = list(map(dynamo.example, module.graph.find_nodes(op="placeholder")))
-    has_kernels = all(map(_has_kernels, {tensor.device for tensor in nodes.tensors_in(inputs)}))
+    # On any other device than an NVIDIA GPU, the torch backend serves every pattern.
+    gpus = {x.device for x in nodes.tensors_in(inputs) if x.is_cuda and not torch.version.hip}
+    has_kernels = all(any(capability(device)) for device in gpus)
     available = Needs.KERNELS if has_kernels else Needs.NOTHING
     return available if dynamo.checkpoint_context_fn(module) else available | Needs.NO_POLICY
-
-
-def _has_kernels(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.version.hip:  # The torch backend serves every pattern there.
-        return True
-    try:
-        architecture_for(driver.gpu(device).capability)
-    except Refusal:
-        return False
-    return True
 
 
 def as_captured(

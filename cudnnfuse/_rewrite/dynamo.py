@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -25,7 +26,7 @@ __all__ = ["CompiledModule", "DispatchMode", "at_trace_time", "is_fx_symbolic_tr
 
 CALL_OVERRIDE = "_compiled_call_impl"
 
-NEEDS = (  # looked for below `torch` at import, as they are read only later
+NEEDS = (  # The import checks that `torch` has these, which are read only later.
     "_C._log_api_usage_once",
     "_C._set_grad_enabled",
     "_dynamo.comptime.ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker",
@@ -59,7 +60,7 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
 
 @contextmanager
 def under_dispatch_modes(modes: Sequence[Any]) -> Iterator[None]:
-    """Puts them back without entering them anew, which would reset a counter."""
+    """Pushes the modes without entering them again, which would reset a FLOP counter."""
     with ExitStack() as stack:
         for mode in reversed(modes):
             _python_dispatch._push_mode(mode)
@@ -99,7 +100,12 @@ def inductor(
         with config.patch(donated_buffer=False):
             return compile_fx(module, inputs, compile_part, patches)
 
-    return lambda module: torch.compile(module.forward, backend=backend)
+    @cache
+    def compiled(module: GraphModule) -> Callable[..., Any]:
+        module.recompile()  # Dynamo skips the code that was generated while it was compiling.
+        return torch.compile(module, backend=backend)
+
+    return lambda module: lambda *inputs: compiled(module)(*inputs)
 
 
 def call_override(model: nn.Module) -> Any:
@@ -181,8 +187,11 @@ def usual(size: int | torch.SymInt) -> int:
 
 
 def decisive_sizes(shape: Sequence[Any]) -> list[Any]:
-    """For a rule that changes what is saved. A checkpoint may recompute with a later capture than
-    it ran, so there they stay symbols: each comparison becomes a guard, and all captures agree."""
+    """The sizes on which to base a choice that changes what is saved for backward.
+
+    A checkpoint may recompute with a later capture than it first ran. So inside one the sizes stay
+    symbolic: each comparison becomes a guard, and all captures make the same choice.
+    """
     return list(shape if has_saved_tensor_hooks() else map(usual, shape))
 
 

@@ -1,4 +1,4 @@
-"""If a pass raises, its graph goes back to what Dynamo captured, and runs as that."""
+"""If rewriting raises, the graph goes back to what Dynamo captured, and runs as that."""
 
 import copy
 import traceback
@@ -38,7 +38,7 @@ def on_error(module: GraphModule) -> Iterator[None]:
 
 
 def failure(module: GraphModule) -> str:
-    """What a pass raised on this module, and where. Empty if none has."""
+    """What the rewriting of this module raised, and where. Empty if it raised nothing."""
     return str(module.meta.get(_FAILURE, ""))
 
 

@@ -18,17 +18,36 @@ MIN_KERNELS = 2  # with fewer there is nothing to fuse
 MAX_PARAMETER_BYTES = 25 << 20
 
 
-def compile_leftovers(module: GraphModule, compiler: Compiler) -> GraphModule:
-    """A module that computes the same, and calls compiled code where that may pay."""
-    graph, values = Graph(), dict[Node, Node]()
-    for run in _runs(module.graph):
-        if sum(map(_launches_kernel, run)) >= MIN_KERNELS:
-            part = subgraphs.extract(module, run)
-            subgraphs.add_call(graph, _on_plain_tensors(compiler(part.module)), part, values)
-        else:
-            for node in run:
-                values[node] = graph.node_copy(node, values.__getitem__)
-    return GraphModule(module, graph)
+class Leftovers:
+    """Compiles parts of one lowered graph, or of the segments that replay copies from it."""
+
+    def __init__(self, graph: Graph, compiler: Compiler) -> None:
+        self._compiler = compiler
+        # A segment's copy of a node shares its facts with the original.
+        every = [nodes.facts(node) for node in filter(nodes.is_live, graph.nodes)]
+        self._positions = {id(facts): at for at, facts in enumerate(every)}
+        self._last_writes = {x: at for at, facts in enumerate(every) for x in facts.effects.writes}
+
+    def _is_overwritten_later(self, run: list[Node]) -> bool:
+        """Inductor may save any input or result of the run, also those that stock does not."""
+        end = self._positions[id(nodes.facts(run[-1]))]
+        used = effects.storages(each for node in run for each in (node, *node.all_input_nodes))
+        return any(self._last_writes.get(storage, 0) > end for storage in {None, *used})
+
+    def compiled(self, module: GraphModule) -> GraphModule:
+        """A module that computes the same, and calls compiled code where that may pay."""
+        graph, values = Graph(), dict[Node, Node]()
+        for run in _runs(module.graph):
+            if sum(map(_launches_kernel, run)) >= MIN_KERNELS and not self._is_overwritten_later(
+                run
+            ):
+                part = subgraphs.extract(module, run)
+                function = _on_plain_tensors(self._compiler(part.module))
+                subgraphs.add_call(graph, function, part, values)
+            else:
+                for node in run:
+                    values[node] = graph.node_copy(node, values.__getitem__)
+        return GraphModule(module, graph)
 
 
 def _runs(graph: Graph) -> Iterator[list[Node]]:

@@ -32,17 +32,17 @@ _CHANNELS_LAST = (
 )
 
 
-class _Sighting(NamedTuple):
+class _Observation(NamedTuple):
     vectors: Sequence[Tensor | None]
     site: ops.Site
     plan: PlanInfo | None  # None if the norm was left alone
 
 
 class _Trial(Fusion):
-    """A fusion that takes notes, and stands in for any other while it lasts."""
+    """A fusion that records what happens. While it is attached, it overrides any other."""
 
     def __init__(self, model: nn.Module, plans: list[PlanInfo]) -> None:
-        self.sightings: list[_Sighting] = []
+        self.observations: list[_Observation] = []
         self.regions: list[Region] = []
         self.refusals: Counter[tuple[str, str]] = Counter()
         self._plans = plans
@@ -56,7 +56,7 @@ class _Trial(Fusion):
         return super().may_take(module) or (member is not None and member.fusion is not self)
 
     def warn_once(self, reason: str, stacklevel: int = 1) -> None:
-        """The report says it."""
+        """The report gives the reason instead."""
 
     def finish(self, module: GraphModule) -> Callable[..., Any]:
         if not fallback.failure(module):
@@ -87,11 +87,13 @@ class _Trial(Fusion):
     def _watch(self, norm: ops.NormOperands, last: Node, is_fused: bool) -> None:
         site = norm.site
 
-        def sight(*vectors: Tensor | None) -> None:
-            self.sightings.append(_Sighting(vectors, site, self._plans[-1] if is_fused else None))
+        def observe(*vectors: Tensor | None) -> None:
+            self.observations.append(
+                _Observation(vectors, site, self._plans[-1] if is_fused else None)
+            )
 
         with last.graph.inserting_after(last):
-            last.graph.call_function(sight, (norm.mean, norm.weight))
+            last.graph.call_function(observe, (norm.mean, norm.weight))
 
     def report(self, outcome: Outcome) -> None:
         name = f"{self._names.get(id(outcome.module), '?')}.{outcome.function}"
@@ -107,7 +109,7 @@ class _Trial(Fusion):
     def watch_norm(self, norm: Norm, owner: object, reason: str | None) -> None:
         plan = None if reason else self._plans[-1]
         site = ops.Site(id(owner), stop=reason or _IN_NO_REGION)
-        self.sightings.append(_Sighting((norm.mean, norm.weight), site, plan))
+        self.observations.append(_Observation((norm.mean, norm.weight), site, plan))
 
 
 def _norms_in(node: Node) -> int:
@@ -146,7 +148,7 @@ def _all_left(model: nn.Module, reason: str) -> Report:
 
 
 def _report(model: nn.Module, trial: _Trial) -> Report:
-    outcomes: dict[str, list[_Sighting]] = {}
+    outcomes: dict[str, list[_Observation]] = {}
     names: dict[int | None, str] = {}
     for name, module in _named_modules(model):
         is_module = isinstance(module, BatchNorm)
@@ -157,30 +159,30 @@ def _report(model: nn.Module, trial: _Trial) -> Report:
             for field, tensor in own:
                 names.setdefault(id(tensor), name if is_module else f"{name} ({field})")
     leaves = {id(module) for module in model.modules() if not any(True for _ in module.children())}
-    for seen in trial.sightings:
-        # Modules may share a weight, but hardly a running mean, which comes first.
+    for seen in trial.observations:
+        # Modules may share a weight, but hardly a running mean, so that is looked up first.
         keys = [*(id(vector) for vector in seen.vectors if vector is not None), seen.site.owner]
         if seen.site.is_written_out and seen.site.owner in leaves:
             keys = [seen.site.owner]
         name = next((names[key] for key in keys if key in names), type(model).__name__)
         outcomes.setdefault(name, []).append(seen)
-    problems = [seen.plan._problem for seen in trial.sightings if seen.plan]
+    problems = [seen.plan._problem for seen in trial.observations if seen.plan]
     ranks = {len(problem.shape) for problem in problems if not problem.channels_last}
     formats = {4: "channels_last", 5: "channels_last_3d"}
     notes = tuple(_CHANNELS_LAST.format(name) for rank, name in formats.items() if rank in ranks)
     stops = {
-        name: "; ".join(dict.fromkeys(seen.site.stop for seen in sightings if seen.plan))
-        for name, sightings in outcomes.items()
+        name: "; ".join(dict.fromkeys(seen.site.stop for seen in observations if seen.plan))
+        for name, observations in outcomes.items()
     }
-    rows = tuple(_row(name, sightings) for name, sightings in outcomes.items())
+    rows = tuple(_row(name, observations) for name, observations in outcomes.items())
     refusals = tuple(Refused(*refusal, count) for refusal, count in trial.refusals.items())
     return Report(rows, notes, tuple(dict.fromkeys(trial.regions)), stops, refusals)
 
 
-def _row(name: str, sightings: list[_Sighting]) -> Row:
+def _row(name: str, observations: list[_Observation]) -> Row:
     """A module that is called several times lists each of its different outcomes."""
-    plans = [seen.plan for seen in sightings if seen.plan]
-    reasons = [seen.plan.reason if seen.plan else seen.site.stop for seen in sightings]
+    plans = [seen.plan for seen in observations if seen.plan]
+    reasons = [seen.plan.reason if seen.plan else seen.site.stop for seen in observations]
     return Row(
         name,
         ", ".join(dict.fromkeys(plan.pattern for plan in plans)),

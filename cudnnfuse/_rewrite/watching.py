@@ -1,4 +1,4 @@
-"""Acts on an object's death, and keeps neither party alive."""
+"""Calls a method when an object is freed, and keeps neither the object nor the method alive."""
 
 import weakref
 from collections.abc import Callable

@@ -116,7 +116,7 @@ def changed_between(n, x):
 
 def read_twice(n, x):
     y = n.a(x)
-    return y.relu() * y
+    return y.sin() * y
 
 
 STOPS = {

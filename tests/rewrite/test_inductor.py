@@ -41,10 +41,15 @@ def test_the_plans_are_those_of_a_model_without_inductor(device, compiled):
     assert {"dense_layer", "squeeze", "excite", "avg_pool"} <= {plan.op for plan in plans[1]}
 
 
-def changes_a_fused_result(n, x):
-    y = n.a(x).relu() + x
-    z = n.conv(y)
-    return y.clone().mul_(z.mul_(z.detach().sin()).cos()).sin()
+def writes_inside_and_outside(n, x):
+    y = n.conv(n.a(x))
+    return y.mul_(2).sin().mul_(3).cos()
+
+
+def changes_an_input_later(n, x):
+    y = n.conv(n.a(x))
+    z = (y + x).sin()
+    return z, n.conv(z), y.mul_(2)
 
 
 def switches_grad_mode(n, x):
@@ -64,7 +69,8 @@ LEFTOVERS = {
         lambda n, x: F.dropout(n.a(x).sin().cos(), 0.5).cos().sin(),
         [["sin", "cos"], ["cos", "sin"]],
     ),
-    "a write": (changes_a_fused_result, [["clone", "detach", "sin"]]),
+    "a write": (writes_inside_and_outside, [["sin", "mul_", "cos"]]),
+    "a later write": (changes_an_input_later, []),
     "a switch of mode": (switches_grad_mode, [["sin", "cos"], ["sin", "cos"]]),
     "a checkpoint": (
         lambda n, x: checkpoint(lambda y: n.a(y).sin().cos(), x, use_reentrant=False),
@@ -99,6 +105,12 @@ def test_compiled_code_runs_between_fused_calls(device):
     assert_ran_on(device, plans)
     assert patterns(plans) == {"bn+relu": 1, "add+bn+relu": 1}
     assert any("CompiledFunctionBackward" in event.name for event in profile.events())
+
+
+@torch._dynamo.config.patch(recompile_limit=1)
+def test_each_run_has_its_own_limit_of_compilations():
+    net = with_inductor(Net(lambda n, x: (n.a(x).sin().cos(), n.b(x).cos().sin())))
+    assert [x.grad_fn.name() for x in net(sample())] == ["CompiledFunctionBackward"] * 2
 
 
 def test_a_capture_s_stand_ins_for_parameters_cause_no_new_compilation():

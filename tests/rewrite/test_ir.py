@@ -2,12 +2,19 @@
 
 import logging
 
+import torch
 import torch.nn.functional as F
 
 import cudnnfuse
+from cudnnfuse._ir import symbol
+from cudnnfuse._rewrite import backend
+from cudnnfuse._rewrite.dynamo import example
+from cudnnfuse._rewrite.ir import nodes
 from cudnnfuse._rewrite.rules import NEIGHBOUR_STAGES, NORM_STAGES
+from cudnnfuse._rewrite.rules.driver import Rule, Stage
+from cudnnfuse._rewrite.rules.streaming import expression_call
 
-from .twins import Net, block, sample
+from .twins import Net, Twins, block, patterns, sample
 
 
 def printed(caplog, body):
@@ -50,3 +57,16 @@ def test_explain_counts_the_refusals_of_each_rule():
         ("average pool", "the window has more than 16 pixels", 1),
     )
     assert all(words in str(report) for words in ("not fused", "more than 16 pixels"))
+
+
+def test_a_new_streaming_op_needs_one_rule(monkeypatch):
+    def fuse_lerp(node, _):
+        (start, end, weight), a, b = node.args, symbol("a"), symbol("b")
+        nodes.rewrite(
+            node, expression_call(a + (b - a) * weight, (start, end), example(node).dtype)
+        )
+
+    stage = Stage("lerp", [Rule("lerp", (torch.lerp, "lerp"), fuse_lerp)])
+    monkeypatch.setattr(backend, "NEIGHBOUR_STAGES", (*NEIGHBOUR_STAGES, stage))
+    plans = Twins(Net(lambda n, x: n.a(x).lerp(x, 0.25))).check(sample())
+    assert patterns(plans) == {"bn": 1, "sub+mul+add": 1}

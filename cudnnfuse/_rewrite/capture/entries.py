@@ -1,4 +1,4 @@
-"""The attributes by which calls of a module reach us, and which no copy of it inherits."""
+"""The instance attributes that route a module's calls to us. Copies of the module drop them."""
 
 import copy
 import inspect
@@ -30,24 +30,24 @@ class Attachment:
     def __init__(self, module: nn.Module) -> None:
         self._class, self._state = type(module), vars(module)
         self._replaced: dict[str, Any] = {}
-        self.is_undone = False  # then entries that someone has kept call the stock methods
+        self.is_undone = False  # once it is, entries that the user has kept call the stock methods
         self.reference = watch(module, self.detach)
         if CALL in (annotations := _annotations_for_torchscript(module)):
             # TorchScript fails on this annotation, but passes over an attribute that has none.
             self._put(_ANNOTATIONS, {k: v for k, v in annotations.items() if k != CALL})
         self.add(CALL, Entry)
         for name in _COPIERS:
-            self.add(name, _OnStockTwin)
+            self.add(name, _OnStockCopy)
 
     def __reduce__(self) -> Any:
-        """`functools.wraps` takes it along from an entry. Its copies are None."""
+        """`functools.wraps` copies it from an entry onto other objects, which pickle it as None."""
         return type(None), ()
 
     def enter(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def yields_to(self, callback: object) -> bool:
-        """True if that is the frame callback of a compiler that has taken over."""
+        """True if the frame callback belongs to another compiler, which then runs the call."""
         raise NotImplementedError
 
     def note_outer_compiler(self) -> None:
@@ -74,7 +74,7 @@ class Attachment:
         module = self.reference()
         return _with_state(self._class, self._state) if module is None else module
 
-    def stock_twin(self) -> nn.Module:
+    def stock_copy(self) -> nn.Module:
         state = {
             name: value
             for name, value in self._state.items()
@@ -94,12 +94,12 @@ def _annotations_for_torchscript(owner: Any) -> dict[str, Any]:
 
 
 def _stands_in_for(name: str, value: object) -> bool:
-    """Under another name it is the user's own reference to a method."""
+    """A stand-in that is stored under another name is the user's own reference to a method."""
     return isinstance(value, StandIn) and value.name == name
 
 
 def drop_inherited(module: nn.Module) -> bool:
-    """Remove what came with another module's `__dict__`. True if there was any."""
+    """Remove the entries that were copied with another module's `__dict__`. True if it had any."""
     state = vars(module)
     entry = state.get(CALL)
     if not isinstance(entry, Entry) or entry.owner.reference() is module:
@@ -128,7 +128,7 @@ def stock_method(module: nn.Module, name: str) -> Callable[..., Any]:
 
 
 class StandIn:
-    """Passes for the bound method that it hides, with whoever inspects, copies or pickles it."""
+    """Looks like the bound method that it hides to any code that inspects, copies or pickles it."""
 
     def __new__(cls, owner: Any, name: Any) -> Any:
         """`weakref.WeakMethod` rebuilds a method as `type(method)(function, instance)`."""
@@ -159,9 +159,9 @@ class StandIn:
         )
 
 
-class _OnStockTwin(StandIn):
+class _OnStockCopy(StandIn):
     def __call__(self, *args: Any) -> Any:
-        return stock_method(self.owner.stock_twin(), self.name)(*args)
+        return stock_method(self.owner.stock_copy(), self.name)(*args)
 
 
 class Entry(StandIn):
@@ -171,8 +171,11 @@ class Entry(StandIn):
         else:
             callback = frames.set_callback(None)
             try:
-                if self.name == CALL and (heir := _heir(sys._getframe(1))) is not None:
-                    return heir(*args, **kwargs)
+                if (
+                    self.name == CALL
+                    and (copied := _module_with_copied_entry(sys._getframe(1))) is not None
+                ):
+                    return copied(*args, **kwargs)
                 if not self.owner.is_undone and not self.owner.yields_to(callback):
                     return self.owner.enter(self.name, args, kwargs)
             finally:
@@ -183,7 +186,7 @@ class Entry(StandIn):
         return getattr(type(module), self.name)(module, *args, **kwargs)
 
 
-def _heir(caller: FrameType) -> nn.Module | None:
+def _module_with_copied_entry(caller: FrameType) -> nn.Module | None:
     """The module that is being called, if it was made from another's `__dict__`."""
     module = caller.f_locals["self"] if caller.f_code is nn.Module.__call__.__code__ else None
     return module if module is not None and drop_inherited(module) else None

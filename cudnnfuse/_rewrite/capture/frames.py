@@ -38,7 +38,7 @@ set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
 
 _WATCH_CALLEES = FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT)
 
-# Neither is noted on the code, which may be the user's.
+# Dynamo must not store these verdicts on the code object, which may be the user's.
 AS_WRITTEN = Verdict(_WATCH_CALLEES, apply_to_code=False)
 AS_WRITTEN_WITH_CALLEES = Verdict(
     FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False
@@ -48,7 +48,7 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 
 
 def hide(function: Callable[..., Any]) -> None:
-    """Keep one of our own functions from every callback. Dynamo may still inline it."""
+    """Hide one of our own functions from every frame callback. Dynamo may still inline it."""
     eval_frame.set_code_exec_strategy(function.__code__, _WATCH_CALLEES)
 
 
@@ -58,9 +58,9 @@ def continuations(code: CodeType) -> list[CodeType]:
 
 
 def forget(code: CodeType, verdicts: list[Verdict]) -> None:
-    """Free a copy's graphs. They refer back to it through tables that no collector sees into."""
+    """Free the graphs of a copied code object, which the garbage collector cannot reach."""
     guards = {id(each.guarded_code.guard_manager) for each in verdicts if each.guarded_code}
-    # Guards stay for as long as the classes and functions that they watch.
+    # Otherwise a guard would live as long as the classes and functions that it checks.
     for finalizer, entry in list(weakref.finalize._registry.items() if guards else ()):  # type: ignore[attr-defined]
         owner = getattr(getattr(entry.func, "func", None), "__self__", None)
         if type(owner) is CheckFunctionManager and id(vars(owner).get("guard_manager")) in guards:
@@ -79,7 +79,7 @@ def can_redirect(code: CodeType) -> bool:
 def redirect(code: CodeType, target: Callable[..., Any]) -> Verdict:
     """Under this callback, run `target(function, args, kwargs)` in place of the code's frames.
 
-    This is all that we leave on the user's code, and it belongs to no model.
+    The redirection is all that we store on the user's code object, and it refers to no model.
     """
     original = weakref.ref(code)
 

@@ -1,4 +1,4 @@
-"""A fused model: its modules' entries, and the way of a call through them."""
+"""A fused model: the entries on its modules, and how a call passes through them."""
 
 import threading
 import warnings
@@ -40,7 +40,7 @@ _OUTER_COMPILER = (
 class _Thread(threading.local):
     fusion: "Fusion | None" = None  # of the innermost call that is running
     is_capturing = False
-    unchecked: nn.Module | None = None  # the called module, until its children are looked over
+    unchecked: nn.Module | None = None  # the called module, until it is checked for new children
 
 
 _thread = _Thread()
@@ -62,13 +62,13 @@ def _is_being_traced() -> bool:
 
 
 def fusion_of(model: nn.Module) -> "Fusion | None":
-    """What `fuse` made of this very model, not of one that contains it."""
+    """The result of `fuse` on this model itself. None if only a model around it was fused."""
     member: Member | None = attachment_of(model)
     return member.fusion if member and member.is_root else None
 
 
 class Fusion:
-    """The modules own it, through their entries, so it goes when they do."""
+    """One call of `fuse`. The modules own it through their entries, so it is freed with them."""
 
     def __init__(self, model: nn.Module, options: Options) -> None:
         self.options, self.hook_count, self.lone_norms = options, 0, 0
@@ -89,15 +89,15 @@ class Fusion:
 
     def _adopt_children(self, model: nn.Module) -> None:
         with self._lock:
-            for module in reach.holders(model):
+            for module in reach.modules_with_norms(model):
                 entries.drop_inherited(module)
                 if (member := attachment_of(module)) and member.fusion.root() is None:
-                    member.undo()  # what is left of a model that has been dropped
+                    member.undo()  # The model that this module was fused in no longer exists.
                 if self.may_take(module):
                     self._members.add(Member(module, self))
 
     def may_take(self, module: nn.Module) -> bool:
-        """A child that its user has compiled, or fused by itself, stays so."""
+        """False for a child that the user has compiled or fused separately."""
         is_compiled = isinstance(module, dynamo.CompiledModule | torch.jit.ScriptModule)
         return dynamo.call_override(module) is None and not is_compiled
 
@@ -128,7 +128,7 @@ class Fusion:
         """Subclasses may look at each graph, and add to it, just before it is lowered."""
 
     def report(self, outcome: regions.Outcome) -> None:
-        """For `explain` to listen in."""
+        """Called after each attempt to capture a function. `explain` overrides it."""
 
     def watch_norm(self, norm: Norm, owner: object, reason: str | None) -> None:
         activity.fused_runs += reason is None
@@ -156,7 +156,7 @@ class Member(Attachment):
         self._functions.clear()
 
     def add_method(self, name: str) -> None:
-        """Unless the user has put one of their own on the instance."""
+        """Give a method an entry, unless the user has overridden it on the instance."""
         current = vars(self.module()).get(name)
         is_free = current is None or (_is_entry(current, name) and current.owner is not self)
         if is_free and dynamo.plain_method(self.module(), name):
@@ -191,14 +191,14 @@ class Member(Attachment):
             result = self._call(module, name, args, kwargs)
         except BaseException:
             if outer is None:
-                regions.pardon_setbacks()
+                regions.retry_recent_failures()
             raise
         finally:
             _thread.fusion = outer
             if outer is not self.fusion:
                 _thread.unchecked = None
             if outer is None:
-                regions.setbacks.recent.clear()
+                regions.failures.recent.clear()
         if activity.fused_runs == runs_before and self.is_root and name == CALL:
             self.fusion.warn_once(_NOTHING_FUSED, stacklevel=4)
         return result
@@ -218,7 +218,7 @@ class Member(Attachment):
         return self.run(function, (module, *args), kwargs)
 
     def function_for(self, code: CodeType) -> regions.Function | None:
-        """This module's copy of the code, if it is worth one."""
+        """This module's own copy of the code. None if the code is unlikely to run a norm."""
         if code not in self._functions:
             is_wanted = reach.may_run_a_norm(code, self.module())
             copy = (
@@ -272,7 +272,7 @@ def _on_frame(frame: frames.Frame, *cache: Any) -> frames.Verdict:
         if has_dispatch_mode() or has_global_hooks() or _is_being_traced():
             return frames.AS_WRITTEN
         if _thread.unchecked is not None and _thread.fusion is not None:
-            # Only here: while guards hold, nothing has changed.
+            # The model can have changed only if a guard has failed, as one just has.
             _thread.fusion.follow_changes(_thread.unchecked)
             _thread.unchecked = None
         _thread.is_capturing = True
@@ -299,7 +299,7 @@ def _on_redirected_call(function: FunctionType, args: Any, kwargs: Any) -> Any:
             return norms.run_alone(function, args, kwargs, fusion.watch_norm)
         member = _member_among((*args, *kwargs.values(), *entries.captured_by(function)))
         if member is None or member.function_for(function.__code__) is None:
-            return function(*args, **kwargs)  # unwatched, or it would come straight back here
+            return function(*args, **kwargs)  # With our callback, this would recurse.
         return member.run(function, args, kwargs)
     finally:
         frames.set_callback(callback)

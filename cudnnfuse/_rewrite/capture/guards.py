@@ -108,7 +108,7 @@ def _hidden(variable: Any, visited: set[int]) -> Any:
 
 
 def revise_hook_guards(output: Any, module: nn.Module) -> None:
-    """For a graph that has just ended, in a function that belongs to the module."""
+    """Replace some of Dynamo's guards on hooks, in a graph of the module that has just ended."""
     guards = output.guards.inner
     empty = {
         guard.name for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
@@ -118,7 +118,7 @@ def revise_hook_guards(output: Any, module: nn.Module) -> None:
         table, suffix, rest = guard.name.rpartition("_with_kwargs")
         is_implied = suffix and not rest and table in empty
         # Tracing only starts without global hooks, and our own guard checks that there are none.
-        # Dynamo's would also turn away a recomputation.
+        # Dynamo's guard would also reject a checkpoint's recomputation.
         if is_implied or guard.name.endswith(_GLOBAL_HOOK_TABLES):
             guards.discard(guard)
     install_guard(_guard_on(_check_of_hooks(module, output.compile_subgraph_reason.graph_break)))

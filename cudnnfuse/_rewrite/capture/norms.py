@@ -20,7 +20,7 @@ STOCK_CODE = (BatchNorm.forward.__code__, nn.SyncBatchNorm.forward.__code__)
 FUNCTIONAL_CODE = F.batch_norm.__code__
 
 Watcher = Callable[[Norm, object, str | None], None]
-"""Told of a norm that lies in no region, its module, and the reason if torch had to run it."""
+"""Is called with a norm that lies in no region, its module, and any reason why torch ran it."""
 
 
 def breaks_the_graph(bn: BatchNorm) -> bool:
@@ -54,7 +54,7 @@ def run_alone(
     reason = _reason_to_leave(input, norm)
     if reason:
         output = function(*args, **kwargs)
-    else:  # the caller may change a slice, of which cuDNN's norm would have saved a copy
+    else:  # cuDNN's norm saves a copy of a slice, so the caller may go on to change the slice.
         input = input.clone() if is_sliced(input) and torch.is_grad_enabled() else input
         output = routing.normalize(input, None, (norm,), IDENTITY)
     watcher(norm, args[0], reason)

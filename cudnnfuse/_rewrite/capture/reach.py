@@ -1,6 +1,6 @@
-"""Guesses from its text whether a function runs a norm, so that losses are not even tried.
+"""Guesses from its bytecode whether a function runs a norm, so that losses are never traced.
 
-A wrong no costs only speed: the modules that the function calls are still regions of their own.
+A false negative costs only speed, as the modules that the function calls are still regions.
 """
 
 import dis
@@ -21,7 +21,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _ANY_CHILD = frozenset(("getattr", "children", "named_children", "_modules", "batch_norm"))
 
 
-def holders(model: nn.Module) -> list[nn.Module]:
+def modules_with_norms(model: nn.Module) -> list[nn.Module]:
     """The model's norms and the modules that contain one."""
     holds: dict[nn.Module, bool] = {}
     _visit(model, holds)
@@ -29,7 +29,7 @@ def holders(model: nn.Module) -> list[nn.Module]:
 
 
 def _visit(module: nn.Module, holds: dict[nn.Module, bool]) -> bool:
-    """Not a closure: that would refer to itself, and keep the model until the next collection."""
+    """As a closure, this would refer to itself and keep the model alive until a collection."""
     if module not in holds:
         holds[module] = False  # a child may refer to its parent
         children = [_visit(child, holds) for child in module.children()]
@@ -38,14 +38,14 @@ def _visit(module: nn.Module, holds: dict[nn.Module, bool]) -> bool:
 
 
 def _is_norm(module: nn.Module) -> bool:
-    """Frozen norms have classes of their own."""
+    """A frozen norm is no subclass of torch's, so it is recognised by its buffer."""
     buffers = dict(module.named_buffers(recurse=False))
     return isinstance(module, BatchNorm) or "running_var" in buffers
 
 
-def leads(module: nn.Module) -> frozenset[str]:
+def attributes_to_norms(module: nn.Module) -> frozenset[str]:
     """The names by which code could get from the module to a norm."""
-    found = set(holders(module))
+    found = set(modules_with_norms(module))
     return _ANY_CHILD.union(
         name for holder in found for name, child in holder.named_children() if child in found
     )
@@ -69,7 +69,7 @@ def _can_be_a_region(code: CodeType) -> bool:
 
 
 def may_run_a_norm(code: CodeType, module: nn.Module) -> bool:
-    """For a function that is given the module."""
+    """The code is that of a function which has the module among its arguments."""
     if not _can_be_a_region(code) or code.co_name.startswith("__") or _reads_its_frame(code):
         return False
     if code.co_name == "forward":
@@ -77,12 +77,16 @@ def may_run_a_norm(code: CodeType, module: nn.Module) -> bool:
     if Path(code.co_filename).is_relative_to(_OURS):
         return False
     is_method = code.co_varnames[:1] == ("self",)
-    return not is_method or isinstance(module, _CONTAINERS) or _mentions(code, leads(module))
+    return (
+        not is_method
+        or isinstance(module, _CONTAINERS)
+        or _mentions(code, attributes_to_norms(module))
+    )
 
 
 def methods(model: nn.Module) -> list[str]:
     """`forward`, and the model's other methods that take an argument and may run a norm."""
-    names, found = leads(model), ["forward"]
+    names, found = attributes_to_norms(model), ["forward"]
     members = {k: v for kind in reversed(type(model).__mro__) for k, v in vars(kind).items()}
     for name, member in members.items():
         if not inspect.isfunction(member):
@@ -95,7 +99,7 @@ def methods(model: nn.Module) -> list[str]:
 
 
 def _reads_its_frame(code: CodeType) -> bool:
-    """Dynamo keeps only the variables that it sees being read."""
+    """Such code cannot be traced, since Dynamo drops the variables that it sees no one read."""
     names = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
     return not {"eval", "exec", "locals"}.isdisjoint(names)
 

@@ -19,7 +19,7 @@ from .tails import Tail
 
 MAX_CAPTURES_PER_MODE = 8  # past these the function runs as written, and its callees are regions
 MAX_CAPTURES = 64
-MAX_PARDONS = 3
+MAX_RETRIES = 3
 
 _LOSS_FOLLOWS = "what follows holds no batch norm, and depends on other inputs"
 
@@ -44,7 +44,7 @@ class Compiler(Protocol):
 
 
 class _Mode(NamedTuple):
-    """What a program may switch between for good reason. Each mode gets its own chances."""
+    """The state that programs normally switch. Each mode has its own limit of captures."""
 
     training: bool
     grad: bool
@@ -52,12 +52,12 @@ class _Mode(NamedTuple):
     hooks: int
 
 
-class _Setbacks(threading.local):
+class _Failures(threading.local):
     def __init__(self) -> None:
         self.recent: list[tuple[weakref.ref[Function], _Mode | None]] = []
 
 
-setbacks = _Setbacks()
+failures = _Failures()
 _by_code: weakref.WeakValueDictionary[int, "Function"] = weakref.WeakValueDictionary()
 
 
@@ -65,11 +65,11 @@ def function_of(code: CodeType) -> "Function | None":
     return _by_code.get(id(code))
 
 
-def pardon_setbacks() -> None:
-    """After a call has raised: what could not be traced in it may have been only that error."""
-    for reference, mode in setbacks.recent:
-        if (function := reference()) and function.pardons < MAX_PARDONS:
-            function.pardons += 1
+def retry_recent_failures() -> None:
+    """Call this after a call has raised, since that error may be why its tracing failed."""
+    for reference, mode in failures.recent:
+        if (function := reference()) and function.retries < MAX_RETRIES:
+            function.retries += 1
             function.given_up.discard(mode)
 
 
@@ -81,7 +81,7 @@ class Function:
     ) -> None:
         self.code, self.name = code, name
         self.given_up: set[_Mode | None] = set()  # None stands for every mode
-        self.pardons = 0
+        self.retries = 0
         self._module, self._compiler = module, compiler
         self._history = tracer.new_history()
         self._captures: Counter[_Mode] = Counter()
@@ -97,7 +97,7 @@ class Function:
         return bool(self._captures)
 
     def standing_for(self, original: FunctionType) -> FunctionType:
-        """Made anew for each call, because a closure or a default may hold the model."""
+        """The copy as a function. It is not kept, as its closure or defaults may hold the model."""
         function = FunctionType(
             self.code, original.__globals__, None, original.__defaults__, original.__closure__
         )
@@ -105,13 +105,13 @@ class Function:
         return function
 
     def note_lone_norm(self) -> None:
-        """If it was given up for holding no norm, the trace took another branch than this call."""
-        if None in self.given_up and self.pardons < MAX_PARDONS:
-            self.pardons += 1
+        """A call has run a norm outside any graph. So retry, if the trace had found no norm."""
+        if None in self.given_up and self.retries < MAX_RETRIES:
+            self.retries += 1
             self.given_up.discard(None)
 
     def on_miss(self, frame: frames.Frame, cache: tuple[Any, Any]) -> frames.Verdict:
-        """For a call that no earlier capture fits."""
+        """Decides what to do with a call that no earlier capture fits."""
         module = self._module()
         if None in self.given_up or module is None or tracer.is_disabled():
             return frames.AS_WRITTEN
@@ -130,12 +130,15 @@ class Function:
 
     def _capture(self, frame: frames.Frame, cache: tuple[Any, Any], mode: _Mode) -> frames.Verdict:
         stop_at, why_stop = self._stop_at.get(mode, (None, ""))
-        trace, leads = tracer.Trace(stop_at, self._module), reach.leads(self._module())
+        trace, attributes = (
+            tracer.Trace(stop_at, self._module),
+            reach.attributes_to_norms(self._module()),
+        )
         graphs: list[GraphModule] = []
 
         def norms_lie_ahead() -> bool:
-            is_named = not leads.isdisjoint(trace.attributes_ahead())
-            is_pending = any(map(reach.holders, trace.calls_pending()))
+            is_named = not attributes.isdisjoint(trace.attributes_ahead())
+            is_pending = any(map(reach.modules_with_norms, trace.calls_pending()))
             return not trace.has_stopped and (is_named or is_pending)
 
         def backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -145,7 +148,7 @@ class Function:
             goes_on = tracer.graph_break(graph) is not None and norms_lie_ahead()
             if not match(graph):
                 return self._compiler.finish(graph) if goes_on else tracer.discard()
-            # Ending early costs the patterns further on, so there it waits for a second capture.
+            # Ending early would lose the patterns of later norms, so it needs a second capture.
             if (not goes_on or self._captures[mode]) and self._finds_loss(graph, trace, mode):
                 tracer.discard()
             graphs.append(graph)
@@ -184,7 +187,7 @@ class Function:
                 self._stop_earlier(mode, last.instruction, trace.obstacle)
 
     def _stop_earlier(self, mode: _Mode, instruction: int, reason: str) -> bool:
-        """The end only ever moves up, so the attempts come to an end too."""
+        """The stop only ever moves earlier, which bounds the number of attempts."""
         is_earlier = mode not in self._stop_at or instruction < self._stop_at[mode][0]
         if is_earlier:
             self._stop_at[mode] = instruction, reason
@@ -199,7 +202,7 @@ class Function:
 
     def _give_up(self, mode: _Mode | None, reason: str) -> frames.Verdict:
         self.given_up.add(mode)
-        setbacks.recent.append((weakref.ref(self), mode))
+        failures.recent.append((weakref.ref(self), mode))
         if reason:
             self._compiler.report(Outcome(self._module(), self.name, None, reason))
         return frames.AS_WRITTEN

@@ -27,10 +27,12 @@ class Tail:
     def stop_before_loss(self, stops: list[Stop], keeps_changing: bool) -> int | None:
         """The instruction at which the region should end, if before the graph does.
 
-        A loss shows in reading a tensor that the network did not, such as labels, or in differing
-        from one capture to the next. A head, which reads parameters, belongs to the network.
+        A loss reads a tensor that the network did not, such as labels, or differs from one capture
+        to the next. A head reads parameters, and belongs to the network.
         """
-        start = next((at for at, node in enumerate(self._nodes) if self._reads_news(node)), None)
+        start = next(
+            (at for at, node in enumerate(self._nodes) if self._reads_new_input(node)), None
+        )
         head = [at for at, node in enumerate(self._nodes[:start]) if _reads_parameter(node)]
         head_length = head[-1] + 1 if head else 0
         if start is None and keeps_changing:
@@ -42,12 +44,12 @@ class Tail:
         assert last is not None and first is not None
         earlier = [stop for stop in stops if stop.operations_before <= first.operations_before]
         between = [stop for stop in earlier if stop.operations_before > last.operations_before]
-        if between:  # the sooner, the fewer of the loss's inputs are guarded
+        if between:  # An earlier stop leaves fewer of the loss's inputs to guard.
             return next((stop for stop in between if stop.starts_statement), between[0]).instruction
-        # Where one call runs both, stopping before it lets the callee divide them.
+        # If one callee runs both network and loss, stop before it, and it is captured by itself.
         return earlier[-1].instruction if earlier and first.is_in_callee else None
 
-    def _reads_news(self, node: Node) -> bool:
+    def _reads_new_input(self, node: Node) -> bool:
         return any(
             dynamo.is_call_input(operand) and operand not in self._known
             for operand in node.all_input_nodes

@@ -1,4 +1,4 @@
-"""One run of TorchDynamo's tracer, held to Python's meaning. All its names are private.
+"""One run of TorchDynamo's tracer, patched to keep Python's semantics. Its names are private.
 
 Left to itself Dynamo drops `except` blocks, moves asserts to the GPU and freezes random choices.
 Here each of those ends the graph instead. Our changes to it last only while we hold its lock.
@@ -32,7 +32,7 @@ from . import frames, guards, norms, reach
 
 lock = convert_frame.compile_lock
 
-# A graph repeats a loop's body for each pass, as in a sampler. Heads shared by levels stay below.
+# These keep a sampler's loop from being unrolled. A head shared by a pyramid's levels stays below.
 MAX_CALLS_OF_A_NORM = 32
 MAX_REPEATED_CALLS = 128
 
@@ -111,7 +111,7 @@ def is_disabled() -> bool:
 
 
 def discard() -> NoReturn:
-    """From a backend: keep nothing of this trace."""
+    """A backend calls this to have Dynamo keep nothing of the trace."""
     raise exc.SkipFrame("not a region")
 
 
@@ -138,7 +138,7 @@ class Trace:
         return set(self._attributes[self._instruction :])
 
     def calls_pending(self) -> list[nn.Module]:
-        """What waited to be called after the call that ended the trace: `f` in `f(g(x))`."""
+        """The modules still to be called, such as `f` if `g` in `f(g(x))` ended the trace."""
         return self._pending
 
     def run(
@@ -148,15 +148,15 @@ class Trace:
         convert = convert_frame.convert_frame_assert(backend, one_graph=False)
         names, verdict = set(frame.f_globals), None
         try:
-            with self._in_charge(history):
+            with self._patched(history):
                 verdict = convert(frame, cache[0], Hooks(), cache[1])
         except exc.BackendCompilerFailed as error:
-            # Inductor's names, and those of Dynamo's objects, cannot be looked for ahead.
+            # The private names of Inductor and of Dynamo's objects cannot be checked at import.
             if not _is_a_lost_name(error.inner_exception):
                 raise
             step_aside(str(error.inner_exception), "batch norms run without what follows them")
             self._note(error.inner_exception)
-        except Exception as error:  # if the model is at fault, it will say so itself
+        except Exception as error:  # An error of the model's own is raised again when it runs.
             self._note(error)
         finally:
             self._attempt = None
@@ -166,7 +166,7 @@ class Trace:
         return verdict if verdict and verdict.guarded_code else None
 
     @contextmanager
-    def _in_charge(self, history: Any) -> Iterator[None]:
+    def _patched(self, history: Any) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch._dynamo.config.patch(_SETTINGS))
             stack.enter_context(patch.object(pgo, "_CODE_STATE", history))
@@ -382,7 +382,7 @@ def _appends_to_a_default(function: Any) -> bool:
 
 
 def _field(variable: object, name: str) -> Any:
-    """Some of Dynamo's variables would try to compute it, and fail."""
+    """Avoids `getattr`, for which some of Dynamo's variables compute the attribute, and fail."""
     return getattr(variable, "__dict__", {}).get(name)
 
 

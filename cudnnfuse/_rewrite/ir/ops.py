@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.fx import Node, map_arg
+from typing_extensions import dataclass_transform
 
 from ..._api.blocks import MeanLayout
 from ..._ir import Expr
@@ -22,9 +23,14 @@ Scalar = Node | float  # a number that changes between calls is a node
 Factors = tuple[int, int]  # how often each pixel is repeated down and across
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Op:
-    """The base of all records. On its own it is an input, or a call that no rule knows."""
+    """The base of all records. Each subclass is a frozen dataclass."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        dataclass(frozen=True, kw_only=kw_only)(cls)
 
     def operands(self) -> list[Node]:
         """The nodes in the fields, in order and with repeats."""
@@ -37,12 +43,14 @@ class Op:
         return []
 
 
-@dataclass(frozen=True)
+class Unknown(Op):
+    """An input of the graph, or a call that no rule knows."""
+
+
 class Output(Op):
     """The end of the graph. A rule that needs the whole graph is rooted here."""
 
 
-@dataclass(frozen=True)
 class SegmentEnd(Op):
     """One CUDA graph of a replayed region ends here, so nothing may move across."""
 
@@ -50,14 +58,12 @@ class SegmentEnd(Op):
 # The program's own operations. Unless a rule replaces one, it runs as the program spelled it.
 
 
-@dataclass(frozen=True)
 class Pointwise(Op):
     name: str
     args: tuple[Scalar, ...]
     in_place: bool = False  # it overwrites and returns its first argument
 
 
-@dataclass(frozen=True)
 class Add(Pointwise):
     """The sum of two nodes."""
 
@@ -67,93 +73,76 @@ class Add(Pointwise):
         return self.args[self.args[0] is addend]
 
 
-@dataclass(frozen=True)
 class Activate(Pointwise):
     args: tuple[Node]
     activation: Activation = IDENTITY
 
 
-@dataclass(frozen=True)
 class Unary(Op):
     input: Node
 
 
-@dataclass(frozen=True)
 class IdleDropout(Unary):
     """A dropout in eval mode, or with a probability of zero."""
 
 
-@dataclass(frozen=True)
 class Metadata(Unary):
     """It reads only the sizes, dtype or device of its input, as `size` and `new_zeros` do."""
 
 
-@dataclass(frozen=True)
 class Reshape(Unary):
     """It keeps the dtype and the order of the elements."""
 
 
-@dataclass(frozen=True)
 class Expand(Unary):
     pass
 
 
-@dataclass(frozen=True)
 class Cast(Unary):
     pass
 
 
-@dataclass(frozen=True)
 class Item(Unary):
     index: int
 
 
-@dataclass(frozen=True)
 class ChannelSlice(Unary):
     span: Span
 
 
-@dataclass(frozen=True)
 class ChannelSplit(Unary):
     spans: tuple[Span, ...]
 
 
-@dataclass(frozen=True)
 class PRelu(Unary):
     slopes: Node
 
 
-@dataclass(frozen=True)
 class Mean(Unary):
     axes: frozenset[int]
 
 
-@dataclass(frozen=True)
 class AveragePool(Unary):
     window: Pooling
 
 
-@dataclass(frozen=True)
 class MaxPool(Unary):
     window: Window
     ceil_mode: bool
 
 
-@dataclass(frozen=True)
 class Upsample(Unary):
     """Nearest upsampling by whole factors."""
 
     factors: Factors
 
 
-@dataclass(frozen=True)
 class Cat(Op):
     """A concatenation of images along their channels."""
 
     inputs: tuple[Node, ...]
 
 
-@dataclass(frozen=True)
 class Convolution(Unary):
     """A convolution of any rank, transposed or not."""
 
@@ -208,7 +197,6 @@ class NormOperands(NamedTuple):
         return Norm(**{name: convert(getattr(self, name)) for name in names})
 
 
-@dataclass(frozen=True)
 class NormOp(Unary):
     norms: tuple[NormOperands, ...]  # a second one normalises the residual
 
@@ -220,7 +208,6 @@ class NormOp(Unary):
         return [each for norm in self.norms if norm.source == "batch" for each in norm.buffers]
 
 
-@dataclass(frozen=True)
 class BatchNorm(NormOp):
     """Torch's own batch norm."""
 
@@ -228,12 +215,10 @@ class BatchNorm(NormOp):
 # The ops that rules make. `lower.py` turns each into a call of `_api`.
 
 
-@dataclass(frozen=True)
 class Fused(Op):
     """Its results are new tensors, and it changes nothing but what `written` lists."""
 
 
-@dataclass(frozen=True)
 class Call(Fused):
     """`function(*args)`, which no later rule looks into. Every streaming op is one of these."""
 
@@ -245,7 +230,6 @@ class Call(Fused):
         return list(self.writes)
 
 
-@dataclass(frozen=True)
 class Result(Fused):
     """One result of a fused op that has several."""
 
@@ -253,7 +237,6 @@ class Result(Fused):
     index: int
 
 
-@dataclass(frozen=True)
 class Upcast(Fused):
     """The promotion that a written-out norm applies to 16-bit data."""
 
@@ -261,7 +244,6 @@ class Upcast(Fused):
     dtype: torch.dtype
 
 
-@dataclass(frozen=True)
 class FusedNorm(NormOp, Fused):
     """`activation(sample_scale * norms[0](input) + norms[1](residual)) + post_add`"""
 
@@ -286,7 +268,6 @@ class FusedNorm(NormOp, Fused):
         return [self.input, self.residual] if self.residual and self.norms[1:] else [self.input]
 
 
-@dataclass(frozen=True)
 class Normalize(FusedNorm):
     pool: Window | None = None
     input_activation: Activation = IDENTITY
@@ -317,7 +298,6 @@ class Normalize(FusedNorm):
         return plain.replace(epilogue=plain.epilogue.with_steps(self.steps))
 
 
-@dataclass(frozen=True)
 class ConvNorm(FusedNorm):
     """The input of each norm is an inlined `Convolution`."""
 
@@ -326,16 +306,14 @@ class ConvNorm(FusedNorm):
     consumer_weight: Node | None = None  # of the 1x1 convolution whose input gradient it computes
 
 
-@dataclass(frozen=True, kw_only=True)
-class NormExpression(FusedNorm):
+class NormExpression(FusedNorm, kw_only=True):
     """The formula's first symbol stands for the normalised input, and the rest for `others`."""
 
     formula: Expr
     others: tuple[Node, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class DenseLayer(FusedNorm):
+class DenseLayer(FusedNorm, kw_only=True):
     """The input holds only the new channels. The results are the output and the longer block."""
 
     block: Node | None
@@ -343,14 +321,12 @@ class DenseLayer(FusedNorm):
     prepends: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Squeeze(FusedNorm):
+class Squeeze(FusedNorm, kw_only=True):
     """The results are the mean over each feature map, and the state that `Excite` needs."""
 
     layout: MeanLayout
 
 
-@dataclass(frozen=True)
 class Excite(Fused):
     """`activation(the squeezed feature maps * scale + residual)`"""
 
@@ -364,7 +340,6 @@ class Excite(Fused):
     concat_offset: int = 0
 
 
-@dataclass(frozen=True)
 class Concatenate(Fused):
     """A concatenation that upsamples its inputs, adds their biases, or finds them in its buffer."""
 

@@ -30,7 +30,7 @@ _COPY_IF_NEEDED = (
 def declare_effects(graph: Graph) -> None:
     for node in graph.nodes:
         aliases = _aliases(node)
-        nodes.declare(node, ops.Op(), _effects(node, aliases), aliases)
+        nodes.declare(node, ops.Unknown(), _effects(node, aliases), aliases)
 
 
 def may_return_operand(node: Node) -> bool:

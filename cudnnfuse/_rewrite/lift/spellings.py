@@ -70,7 +70,7 @@ def read(node: Node) -> ops.Op:
     if node.op == "output":
         return ops.Output()
     reader = _READERS.get(node.target) if node.op in ("call_function", "call_method") else None
-    return (reader(node) if reader and "out" not in node.kwargs else None) or ops.Op()
+    return (reader(node) if reader and "out" not in node.kwargs else None) or ops.Unknown()
 
 
 def arguments(node: Node, *names: str, **defaults: Any) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ..ir.nodes import tensors_in
 
 
 def with_true_dtype(node: Node, value: Any) -> Any:
-    """For a trace that is still running, so that the program reads the `.dtype` that stock has."""
+    """Corrects an example during the trace, so that the program reads stock's `.dtype`."""
     return value.float() if node.target is F.interpolate and _is_upcast(node, value) else value
 
 

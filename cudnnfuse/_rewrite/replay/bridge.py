@@ -50,10 +50,10 @@ class Replay(torch.autograd.Function):
 _apply = direct_apply(Replay)
 
 
-def would_show(instance: GraphInstance, inputs: Sequence[Any]) -> bool:
-    """Backward from one output passes "no gradient" to inputs that only the others depend on.
+def would_be_noticed(instance: GraphInstance, inputs: Sequence[Any]) -> bool:
+    """True if replay would reach a hook or a node in backward that stock would not.
 
-    Stock would not reach those, so nothing may be there to notice.
+    Backward from one output passes an undefined gradient to inputs that only the others depend on.
     """
     if instance.has_node_per_output or not instance.uneven:
         return False
@@ -75,10 +75,10 @@ def _is_observed(tensor: Tensor, harmless: set[Any]) -> bool:
         return True
     if node is None or node in harmless:
         return False
-    if not isinstance(visit := getattr(node, "link", None), Visit):
+    if not isinstance(call := getattr(node, "link", None), ReplayedCall):
         return True
     harmless.add(node)  # so that it is looked at once
-    return any(_is_observed(source, harmless) for source in visit.sources)
+    return any(_is_observed(source, harmless) for source in call.sources)
 
 
 def run(instance: GraphInstance, lease: Lease, inputs: Sequence[Any]) -> list[Any]:
@@ -92,16 +92,16 @@ def run(instance: GraphInstance, lease: Lease, inputs: Sequence[Any]) -> list[An
         results[at] = inputs[source]
     if instance.live:
         sources = [inputs[at] for at in instance.sources]
-        visit = Visit(SavedForward(instance, lease, inputs), sources)
+        call = ReplayedCall(SavedForward(instance, lease, inputs), sources)
         if instance.has_node_per_output:
             outputs = [
-                _apply(
-                    OneOutput(visit, instance, n), [results[at]], *(sources[i] for i in related)
-                )[0]
+                _apply(OneOutput(call, instance, n), [results[at]], *(sources[i] for i in related))[
+                    0
+                ]
                 for n, (at, related) in enumerate(zip(instance.live, instance.related, strict=True))
             ]
         else:
-            outputs = _apply(visit, [results[at] for at in instance.live], *sources)
+            outputs = _apply(call, [results[at] for at in instance.live], *sources)
         for at, output in zip(instance.live, outputs, strict=True):
             results[at] = output
     for at, first in instance.repeats.items():
@@ -109,13 +109,13 @@ def run(instance: GraphInstance, lease: Lease, inputs: Sequence[Any]) -> list[An
     return results
 
 
-class Visit:
+class ReplayedCall:
     """One replayed forward, from then until its last backward."""
 
     def __init__(self, forward: SavedForward, sources: list[Tensor]) -> None:
         self._held: tuple[SavedForward, list[Tensor]] | None = forward, sources
         self._spent: set[int] = set()
-        self._has_derivative = False  # whose backward may come after any other
+        self._has_derivative = False  # A second derivative's backward may come after any other.
 
     @property
     def sources(self) -> list[Tensor]:
@@ -153,14 +153,14 @@ class OneOutput:
     backward for one head's weights would then run through the other heads' losses too.
     """
 
-    def __init__(self, visit: Visit, instance: GraphInstance, position: int) -> None:
-        self._visit, self._position, self._related = visit, position, instance.related[position]
+    def __init__(self, call: ReplayedCall, instance: GraphInstance, position: int) -> None:
+        self._call, self._position, self._related = call, position, instance.related[position]
         self._outputs, self._sources = len(instance.live), frozenset(range(len(instance.sources)))
 
     def backward(self, grads: Grads, unrequested: frozenset[int]) -> Grads:
         own = [grads[0] if at == self._position else None for at in range(self._outputs)]
         asked = {source for at, source in enumerate(self._related) if at not in unrequested}
-        found = self._visit.backward(own, self._sources - asked, may_free=False)
+        found = self._call.backward(own, self._sources - asked, may_free=False)
         return [found[source] for source in self._related]
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._runtime.cuda.graphs import without_garbage_collection
 from ..._torch_private import allocate_bytes, allocating_from, disown, free_bytes, is_plain_tensor
 from . import allocator, capture_lock
-from .pool import Pool, Reservation, has_room, lease_all
+from .pool import Pool, Reservation, has_memory_for, lease_all
 
 MIN_FIRST_BLOCK_BYTES = 32 << 20  # below this, the allocator's own segments are few enough
 RESERVE_ATTEMPTS = 3
@@ -89,7 +89,7 @@ def reserving(reservation: Reservation, expected_bytes: int = 0) -> Iterator[Cap
         yield allocations
         allocations.move_to_pool(reservation)
         is_freed = allocator.counters(device).device_frees != before.device_frees
-        if is_freed or not has_room(device, 0):
+        if is_freed or not has_memory_for(device, 0):
             raise torch.OutOfMemoryError("its graphs would leave too little memory")
 
 

@@ -21,7 +21,7 @@ from .allocator import address_of
 from .capture_memory import CaptureAllocations, Unsuitable, reserving
 from .inputs import StaticInputs, uninitialised
 from .pool import Lease, Pool, Reservation
-from .requests import Forecast, Grads, Request, Strides
+from .requests import Grads, ObservedBackward, Request, Strides
 from .saved import Saved, SavedTensors, donating
 
 MAX_BACKWARD_GRAPHS = 4
@@ -42,11 +42,11 @@ class GraphInstance:
         arguments: Sequence[int],
         pool: Pool,
         expected_bytes: int,
-        forecast: Forecast,
+        observed: ObservedBackward,
     ) -> None:
-        """`arguments` are the inputs to copy in. `forecast` has watched the call before."""
+        """`arguments` are the inputs to copy in. `observed` is the previous call's backward."""
         self.pool, self.reservation, self.arguments = pool, Reservation(pool), arguments
-        self.replays, self.has_node_per_output = 0, forecast.skips_results
+        self.replays, self.has_node_per_output = 0, observed.skips_results
         self._lease: Callable[[], Lease | None] = lambda: None
         self._backwards: dict[Request, Backward] = {}
         self._asked: set[Request] = set()
@@ -62,7 +62,7 @@ class GraphInstance:
             allocations.track(
                 tensor for epilogue in self._epilogues.values() for tensor in epilogue.tensors
             )
-            if (backward := forecast.request) and len(backward.strides) == len(self.outputs):
+            if (backward := observed.request) and len(backward.strides) == len(self.outputs):
                 self._capture_last_backward(backward, allocations)
 
     def _capture_forward(self, function: Callable[..., Any]) -> tuple[Any, ...]:
@@ -174,7 +174,7 @@ class GraphInstance:
                 self._capture_backward(self._asked.pop(), allocations)
 
     def _capture_last_backward(self, request: Request, allocations: CaptureAllocations) -> None:
-        """Right after forward, into the memory of its results and of what it saved."""
+        """Captures a backward that reuses the memory of forward's results and saved tensors."""
         addresses = allocations.addresses()
         for tensor in (*self.results, *self.values):
             if isinstance(tensor, Tensor):
@@ -227,7 +227,7 @@ def _sources(saved: Iterable[Saved]) -> frozenset[int]:
 def _strides_of_seed(
     output: Tensor, strides: Strides | None, epilogue: CopyEpilogue | None
 ) -> Strides | None:
-    """Those of the gradient's clone, unless an epilogue takes it in."""
+    """The strides of the gradient's clone, or the output's if an epilogue copies it in."""
     if strides is None:
         return None
     if epilogue:
@@ -248,6 +248,6 @@ def _check_results(results: Sequence[Any], inputs: Any) -> None:
             raise Unsuitable("a result is a view with gaps or repeats")
         first = owners.setdefault(address_of(result), result)
         # The two aliases that a fused call makes for its readers are never written to.
-        are_twins = first is not None and first.grad_fn is result.grad_fn is not None
-        if first is not result and result.numel() and not (are_twins and result._base is None):
+        are_aliases = first is not None and first.grad_fn is result.grad_fn is not None
+        if first is not result and result.numel() and not (are_aliases and result._base is None):
             raise Unsuitable("a result shares memory with another, or with an input")

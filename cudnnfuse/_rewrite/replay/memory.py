@@ -30,7 +30,7 @@ def capacity(device: torch.device) -> float:
     return min(free + torch.cuda.memory_reserved(device), allowed)
 
 
-def has_room(device: torch.device, graph_bytes: int) -> bool:
+def has_memory_for(device: torch.device, graph_bytes: int) -> bool:
     most = capacity(device)
     needed = graph_bytes + _peaks[device]
     return graph_bytes <= MOST_FOR_GRAPHS * most and needed <= MOST_IN_ALL * most

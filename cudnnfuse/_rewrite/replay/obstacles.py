@@ -1,4 +1,4 @@
-"""What keeps a whole region from being replayed. See `cuts.py` for what only cuts it."""
+"""Finds why a whole region cannot be replayed. `cuts.py` finds where it must only be cut."""
 
 from torch.fx import Graph, Node
 

@@ -238,10 +238,10 @@ def graph_bytes(device: torch.device) -> int:
     return sum(pool.nbytes for pool in _pools_of(device))
 
 
-def has_room(device: torch.device, more_bytes: int) -> bool:
+def has_memory_for(device: torch.device, more_bytes: int) -> bool:
     small_bytes = sum(pool._small_bytes for pool in _pools_of(device))
     may_keep_small = memory.may_hold_between_steps(device, small_bytes)
-    return may_keep_small and memory.has_room(device, graph_bytes(device) + more_bytes)
+    return may_keep_small and memory.has_memory_for(device, graph_bytes(device) + more_bytes)
 
 
 def lease_all() -> list[Lease | None]:

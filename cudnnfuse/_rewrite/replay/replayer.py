@@ -36,7 +36,7 @@ MAX_PATIENCE = 256
 MAX_STEADY_SHAPES = 3  # among the recent calls
 MAX_INSTANCES = 4
 MAX_TIMED_SHAPES = 64
-PAUSE = 500  # calls until a refusal for time or memory is thought over
+PAUSE = 500  # calls until a capture that was refused for time or memory is considered again
 MIN_OPERATIONS = 8  # fewer launches cost less than the copies around a replay
 # A GPU that is never left waiting still idles between eager kernels. Below this share those gaps
 # are too few to be worth a pool.
@@ -54,7 +54,7 @@ def is_allowed() -> bool:
 
 
 class Replayers:
-    """Those of one model."""
+    """All the replayers of one model."""
 
     def __init__(self, always: bool) -> None:
         self._always = always
@@ -109,7 +109,7 @@ class Replayer:
         self._lock = threading.RLock()
 
     def release(self, keep: int = 0) -> None:
-        """An instance that a backward still awaits goes once that has run."""
+        """An instance whose backward is still to come is freed once that has run."""
         with self._lock:
             while len(self._entries) > keep:
                 self._adjust_patience(self._entries.pop(0).instance.replays >= STEPS_TO_PAY_OFF)
@@ -136,7 +136,9 @@ class Replayer:
         if claim is None:
             return self._run_and_sample(key, call, inputs) if is_due else self._function(*inputs)
         instance, lease = claim
-        if instance.static_inputs.would_go_stale(inputs) or bridge.would_show(instance, inputs):
+        if instance.static_inputs.would_go_stale(inputs) or bridge.would_be_noticed(
+            instance, inputs
+        ):
             return self._function(*inputs)
         return bridge.run(instance, lease, inputs)
 
@@ -219,7 +221,9 @@ class Replayer:
         sample = self._samples.pop(call)
         nbytes = int(POOL_OVER_SAVED * sample.saved_bytes)
         if not (
-            self._is_worth_it(key, sample) and is_allowed() and pool.has_room(self.device, nbytes)
+            self._is_worth_it(key, sample)
+            and is_allowed()
+            and pool.has_memory_for(self.device, nbytes)
         ):
             self._pause = PAUSE
             return None

@@ -34,7 +34,7 @@ class Request(NamedTuple):
         return cls(strides, unrequested, autocast, kernel_settings(), is_last)
 
 
-class Forecast:
+class ObservedBackward:
     """Watches the backward of a call that ran as it is, for the next call's capture."""
 
     def __init__(self, results: Sequence[Any], inputs: Sequence[Any]) -> None:

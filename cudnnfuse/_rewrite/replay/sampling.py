@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import memory
-from .requests import Forecast
+from .requests import ObservedBackward
 
 
 class Timing(NamedTuple):
@@ -25,7 +25,7 @@ class Sample(NamedTuple):
     timing: Timing | None
     saved_bytes: int
     saved_large_bytes: int  # the part that is in large blocks
-    backward: Forecast
+    backward: ObservedBackward
 
 
 def sampled_call(
@@ -36,7 +36,7 @@ def sampled_call(
     after = memory.counters(device)
     saved = max(after.allocated - before.allocated, 0)
     large = max(after.allocated_large - before.allocated_large, 0)
-    return results, Sample(timing, saved, large, Forecast(results, inputs))
+    return results, Sample(timing, saved, large, ObservedBackward(results, inputs))
 
 
 def _timed(

@@ -39,7 +39,7 @@ def mark_segments(graph: Graph) -> None:
 
 
 def _ends_for_overlap(graph: Graph) -> Iterator[Node]:
-    """After fused calls, at even shares of the parameters, where what crosses can be copied."""
+    """The fused norms after which to cut, so that each segment has an even share of parameters."""
 
     def parameter_bytes(node: Node) -> int:
         value = example(node)
@@ -69,6 +69,7 @@ def _ends_for_overlap(graph: Graph) -> Iterator[Node]:
 
 
 def _can_cross(values: set[Node]) -> bool:
+    """True if copies can stand in for all the values that are alive at a cut."""
     return all(
         isinstance(example(node), Tensor)
         and all(effects.only_reads(user, node) for user in node.users if user.op != "output")

@@ -38,9 +38,10 @@ class Needs(enum.Flag):
 
 
 class Rule(NamedTuple):
-    """`apply(node, op)` is tried on each node whose op is a `root`, or that calls a `root`.
+    """`apply(node, op)` is tried on each node that the root matches.
 
-    If it returns a node, the stage's rules are tried on that one next. So a pattern can grow.
+    The root is a class of ops, or a tuple of torch's functions and of the names of its methods.
+    If `apply` returns a node, the stage's rules are tried on that one next. So a pattern can grow.
     """
 
     name: str

@@ -119,4 +119,4 @@ def release_metadata(values: Iterable[Node], alike: Node) -> None:
             given = {key: setting for key, setting in user.kwargs.items() if setting is not None}
             user.op, user.target, user.args = "call_function", MAKERS[user.target], user.args[1:]
             user.kwargs = {"dtype": example(value).dtype, "device": example(value).device, **given}
-            nodes.facts(user).op = ops.Op()
+            nodes.facts(user).op = ops.Unknown()

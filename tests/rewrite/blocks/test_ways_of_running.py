@@ -1,6 +1,7 @@
 """Dense blocks, gates and pools under all that a training loop may do with a model."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts as selec
 from torch.utils.flop_counter import FlopCounterMode
 
 import cudnnfuse
-from cudnnfuse._rewrite import backend
+from cudnnfuse._ops.conv import rules
 from cudnnfuse._runtime import Refusal
 from cudnnfuse._warmup.manifest import read_manifest
 
@@ -245,5 +246,5 @@ def test_a_machine_that_cannot_run_the_kernels_keeps_the_norms_apart(monkeypatch
     def refuse(capability):
         raise Refusal("the NVRTC library is missing", about_machine=True)
 
-    monkeypatch.setattr(backend, "architecture_for", refuse)
+    monkeypatch.setattr(rules, "compiler", SimpleNamespace(architecture_for=refuse))
     check(every_pattern, "cuda", {"bn+silu": 3, "bn": 1})

@@ -1,12 +1,15 @@
 """Tensors that cross a cut keep their identity, their writes and their gradients."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ..test_inductor import compiled  # noqa: F401
 from ..twins import CHANNELS
-from .loops import batch, compare_loop, gradients, loss_of, network
+from .loops import always, batch, compare_loop, gradients, loss_of, network
 
 
 def block(n, x):
@@ -133,3 +136,12 @@ def test_a_backward_through_one_branch_spares_the_history_of_the_other(device, l
         return scale.grad, gradients(net)
 
     assert compare_loop(network(device, body), step, launches)[-1] >= 2
+
+
+def test_inductor_gets_the_leftovers_of_each_segment(device, launches, compiled):  # noqa: F811
+    def body(n, x):
+        return n.b(cut(block(n, x).sin().cos())).cos().sin()
+
+    wrap = partial(always, inductor=True)
+    assert compare_loop(network(device, body), plain_step, launches, wrap=wrap)[-1] == 4
+    assert compiled == [["sin", "cos"], ["cos", "sin"]]

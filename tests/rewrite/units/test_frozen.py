@@ -96,7 +96,7 @@ class WrittenOut(FrozenBatchNorm2d):
 def test_a_norm_is_known_by_what_it_computes(formula):
     model = nn.Sequential(nn.Conv2d(8, 8, 1), WrittenOut(formula), nn.ReLU(), nn.BatchNorm2d(8))
     plans = Twins(randomised(model)).check(sample((8, 8, 8, 8)))
-    assert patterns(plans) == {"bn": 1} | ({"bn+relu": 1} if formula in NORMS else {})
+    assert patterns(plans) == ({"bn": 1, "bn+relu": 1} if formula in NORMS else {"relu+bn": 1})
 
 
 def library_norm(name):
