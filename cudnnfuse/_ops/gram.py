@@ -5,6 +5,7 @@ The convolution's output is never stored. docs/convolutions.md has the formulas.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -122,6 +123,7 @@ class GramProblem(KernelOnlyProblem[Run]):
 class GramForward(GramProblem[Callable[[Tensor, Tensor, Norm], Tensor]]):
     """From the input, the weight and the norm to the reserve. It updates the running statistics."""
 
+    @cached_property
     def backward(self) -> "GramBackward":
         return GramBackward(**self.values())
 

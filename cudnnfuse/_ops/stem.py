@@ -101,6 +101,7 @@ class StemProblem(WindowProblem[Run], KernelOnlyProblem[Run]):
 class StemForward(StemProblem[Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]]):
     """From the images, of any strides, and the weight, to the output and the padded images."""
 
+    @cached_property
     def backward(self) -> "StemBackward":
         return StemBackward(**self.values())
 
@@ -184,7 +185,7 @@ class StemOp(Op):
         check_operand("the padded images", padded, problem.padded_shape, problem.device)
         if padded.dtype != problem.dtype or padded.storage_offset() or not padded.is_contiguous():
             padded = padded.to(problem.dtype, copy=True, memory_format=torch.contiguous_format)
-        return None, prepare(problem.backward(), self.settings).run(in_chunks(grads[0]), padded)
+        return None, prepare(problem.backward, self.settings).run(in_chunks(grads[0]), padded)
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        return None, self.problem.backward().reference(*grads, *saved)
+        return None, self.problem.backward.reference(*grads, *saved)

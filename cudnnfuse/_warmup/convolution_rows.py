@@ -91,7 +91,7 @@ def _take_gram(table: Table, op: str, direction: str, data: Data) -> list[Proble
         f"gram takes up to {MAX_GRAM_CHANNELS} channels and {MAX_GRAM_FILTERS} filters",
     )
     require(forward.per_channel > 1, "a norm in training needs more than one pixel")
-    return [forward, forward.backward()]
+    return [forward, forward.backward]
 
 
 def _take_stem(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
@@ -106,7 +106,7 @@ def _take_stem(table: Table, op: str, direction: str, data: Data) -> list[Proble
     dtype = table.take("input_dtype", partial(_parse_storage, data), data.dtype)
     forward = StemForward(*data, window=window, is_float32=dtype == torch.float32)
     require(math.prod(forward.padded_shape[:3]) <= MAX_ROWS, "a stem takes fewer than 2**31 pixels")
-    return [forward, forward.backward()]
+    return [forward, forward.backward]
 
 
 def _take_conv_norm(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:

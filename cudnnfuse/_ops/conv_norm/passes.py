@@ -8,6 +8,7 @@ gradients and applies the activation's.
 
 import copy
 from collections.abc import Sequence, Set
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from ..._kernels.gemm.epilogue import LOW_PART
 from ..._kernels.gemm.matrices import aligned_dense, as_images, every, in_chunks
-from ..._kernels.layout import check_operand, fitted_vector, gap_of
+from ..._kernels.layout import MAX_REMEMBERED, check_operand, fitted_vector, gap_of
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
 from .. import gram, running
@@ -30,6 +31,12 @@ from .problem import POINTWISE, Branch, ConvNormBackward, ConvNormForward, Gradi
 from .split import SplitResidual
 
 _LAST = torch.channels_last
+
+
+@lru_cache(MAX_REMEMBERED)
+def _problem(kind: Any, *data: object, **fields: object) -> Any:
+    """Equal calls share one problem, so that its key and its other properties are computed once."""
+    return kind(*data, **fields)
 
 
 class Unit(NamedTuple):
@@ -146,7 +153,8 @@ class ConvNormOp(Op):
 
         input, concat = branches[0].input, operands.concat_buffer is not None
         residual = None if addend is None else addend.dtype
-        self.problem = problem = ConvNormForward(
+        self.problem = problem = _problem(
+            ConvNormForward,
             tuple(input.shape),
             unit.dtype,
             input.device,
@@ -162,9 +170,10 @@ class ConvNormOp(Op):
             post_add=operands.post_add is not None,
             saves=self._what_to_save(operands) if any(self._needs) else None,
         )
-        self._per_filter = ConvNormBackward(problem.output_shape, unit.dtype, input.device)
+        kind, filters = (unit.dtype, input.device), unit.window.filters
+        self._per_filter = _problem(ConvNormBackward, problem.output_shape, *kind)
         self.grams = [
-            gram.GramForward(tuple(shape), unit.dtype, input.device, filters=unit.window.filters)
+            _problem(gram.GramForward, tuple(shape), *kind, filters=filters)
             for shape, _ in (() if self.is_frozen else self._shapes)
         ]
 
@@ -176,10 +185,8 @@ class ConvNormOp(Op):
         if activation == IDENTITY or not self.is_frozen:
             return None
         is_gemm = self.unit.window._replace(filters=0) == POINTWISE and self._branches_learn
-        is_cheap = is_gemm and rules.product_pays(
-            input.device, input.shape[1], rules.MAX_GRAM_DEPTH
-        )
-        return None if is_cheap else "convolution"
+        is_small = rules.product_pays(input.device, input.shape[1], rules.MAX_GRAM_DEPTH)
+        return None if is_gemm and is_small else "convolution"
 
     def prepare(self) -> None:
         for problem in self.grams:
@@ -210,9 +217,8 @@ class ConvNormOp(Op):
             named["residual"] = aligned_dense(operands.addend)
         if operands.concat_buffer is not None:
             # To autograd this is no view: each slice of the buffer has its own history and version.
-            named["output"] = operands.concat_buffer.narrow(
-                1, self.unit.concat_offset, filters
-            ).data
+            start = self.unit.concat_offset
+            named["output"] = operands.concat_buffer[:, start : start + filters].data
         return [prepare(self.problem, self.settings).run(tuple(branches), named), *reserves]
 
     def outputs(self, results: Tensors) -> tuple[Tensor, ...]:
@@ -232,13 +238,9 @@ class ConvNormOp(Op):
         """A `_Saved`, then a `_SavedBranch` for each branch, as one sequence."""
         operands, (own, *reserves) = self._operands, results
         del self._operands  # autograd keeps the op, and must be able to free these
-        scale, slopes, consumer = (
-            operands.sample_scale,
-            operands.slopes,
-            snapshot(operands.follower),
-        )
-        saved = list(_Saved(own.mask, own.saved_conv, scale, slopes, consumer))
-        # Some gradients then depend on a parameter only in this op, and not in stock's layers.
+        vectors = operands.sample_scale, operands.slopes
+        saved = list(_Saved(own.mask, own.saved_conv, *vectors, snapshot(operands.follower)))
+        # Stock computes a shortcut's or a PReLU's gradients without the other layers' parameters.
         is_shared = len(self.norms) == 2 or self.problem.learned_slope
         kept = snapshot if is_shared else lambda parameter: parameter
         recomputes = self._branches_learn and self.problem.needs_preactivation
@@ -251,9 +253,8 @@ class ConvNormOp(Op):
                 bias = snapshot(bias) if needs.bias and recomputes else None
                 saved += _SavedBranch(input, weight, None, bias, own.coefficients)
             else:
-                saved += _SavedBranch(
-                    input, snapshot(weight), kept(norm.weight), None, reserves[at]
-                )
+                weight, gamma = snapshot(weight), kept(norm.weight)
+                saved += _SavedBranch(input, weight, gamma, None, reserves[at])
         self._kinds = [None if each is None else (each.shape, each.dtype) for each in saved]
         return saved
 
@@ -269,9 +270,8 @@ class ConvNormOp(Op):
         own, branches = self._checked(saved)
         found = self._through_epilogue(grads, own, branches, is_planned)
         addend = found.summed_grad if self.problem.post_add else found.preactivation_grad
-        results = list(
-            _Own(addend, found.of_branch(0) if self._is_consumer else None, found.slopes_grad)
-        )
+        proxy = found.of_branch(0) if self._is_consumer else None
+        results = list(_Own(addend, proxy, found.slopes_grad))
         through = self._through_frozen if self.is_frozen else self._through_gram
         for at, branch in enumerate(branches):
             results += through(at, found, branch, is_planned)
@@ -307,7 +307,9 @@ class ConvNormOp(Op):
             preactivation = result_dtype if residual_learns else None
         is_sum = len(incoming) != 1 or factor > 1 or consumer_filters
         recomputes = forward.needs_preactivation and not forward.saves
-        return self._per_filter.replace(
+        return _problem(
+            ConvNormBackward,
+            *(forward.output_shape, forward.dtype, forward.device),
             activation=unit.activation,
             learned_slope=forward.learned_slope,
             sample_scale=forward.sample_scale,
@@ -375,7 +377,7 @@ class ConvNormOp(Op):
         grad = found.of_branch(at)
         if not is_planned:
             return gram.gradients(grad, saved.input, saved.weight, *self._statistics(at, saved)[1:])
-        run = prepare(self.grams[at].backward(), self.settings).run
+        run = prepare(self.grams[at].backward, self.settings).run
         return run(grad, in_chunks(saved.input), aligned_dense(saved.weight), saved.reserve)
 
     def _through_frozen(

@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -89,7 +90,7 @@ class ConvNormProblem(GemmProblem[Run]):
     def epilogue(self, conv: Expr = ACCUMULATOR) -> GemmEpilogue:
         """`conv` stands for the convolution's result."""
 
-    @property
+    @cached_property
     def has_mask(self) -> bool:
         """True if one bit for each element describes the activation's gradient."""
         return self.activation.row.passes is not None and not self.learned_slope
@@ -160,7 +161,7 @@ class ConvNormForward(
         stores |= {Operand("second_output", dtype): result for dtype in self.outputs[1:]}
         return GemmEpilogue(stores)
 
-    @property
+    @cached_property
     def pattern(self) -> str:
         words = ["conv"] + ["bn"] * (self.factor == 1)  # a pyramid's lateral has no norm
         words += ["mul"] * self.sample_scale + ["conv", "bn"] * bool(self.shortcut_channels)
@@ -243,7 +244,7 @@ class ConvNormBackward(ConvNormProblem[Callable[[Named], Gradients]]):
         learned = [_SLOPES] * self.learned_slope
         return GemmEpilogue(stores, tuple(gradients(self.activation(value, slope), total, learned)))
 
-    @property
+    @cached_property
     def pattern(self) -> str:
         steps = self._steps(len(self.gradients) + bool(self.consumer_filters) > 1).words()
         return "+".join(["conv"] * bool(self.k_size) + steps + ["scale"] * self.is_scaled)

@@ -39,7 +39,7 @@ def every_kind():
     return [
         *(each for case in GRAM + FROZEN + COMBINED for each in problems_in(case)),
         STEM,
-        STEM.backward(),
+        STEM.backward,
     ]
 
 
