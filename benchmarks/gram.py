@@ -13,12 +13,12 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from cudnnfuse._api import routing
-from cudnnfuse._api.convolved import convolve_and_normalize, follow
+from cudnnfuse._api.convolved import convolve_and_normalize, convolve_as_consumer
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._api.resnet_unit import window_of
 from cudnnfuse._ops import parse_activation
 from cudnnfuse._ops.conv import rules
-from cudnnfuse._ops.conv_norm.passes import Operands, Unit
+from cudnnfuse._ops.conv_norm.passes import ConvNormConfig, Operands
 from cudnnfuse._ops.conv_norm.problem import Branch
 
 from . import report, timing
@@ -51,20 +51,20 @@ LAYERS = [
 
 
 def apart(modules, activation, input, residual):
-    conv, bn, follower = modules
+    conv, bn, consumer = modules
     results = routing.normalize(conv(input), residual, (read_norm(bn),), activation, None, True)
-    return results[:1] if residual is None else (results[0], follower(results[1]))
+    return results[:1] if residual is None else (results[0], consumer(results[1]))
 
 
 def as_one_unit(modules, activation, input, residual):
-    conv, bn, follower = modules
-    unit = Unit(window_of(conv), input.dtype, activation)
+    conv, bn, consumer = modules
+    config = ConvNormConfig(window_of(conv), input.dtype, activation, (input.dtype,))
     branches = (Branch(input, conv.weight, None, read_norm(bn)),)
     if residual is None:
-        return convolve_and_normalize(unit, Operands(branches))
-    operands = Operands(branches, residual, follower=follower.weight)
-    output, followed, tap = convolve_and_normalize(unit, operands)
-    return output, follow(tap, followed, follower.weight, None)
+        return convolve_and_normalize(config, Operands(branches))
+    operands = Operands(branches, residual, consumer_weight=consumer.weight)
+    output, consumed, proxy = convolve_and_normalize(config, operands)
+    return output, convolve_as_consumer(proxy, consumed, consumer.weight, None)
 
 
 def measure(layer, device, shows_kernels):

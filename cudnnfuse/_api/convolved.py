@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import run
+from .._kernels.gemm.epilogue import LOW_PART
 from .._kernels.gemm.matrices import CHUNK, ELEMENTS, MAX_ROWS, aligned_dense, every
 from .._kernels.layout import fits_both_formats
 from .._ops import Window, is_channels_last, running
@@ -16,18 +17,19 @@ from .._ops.bias import BiasCopyEpilogue
 from .._ops.conv import rules
 from .._ops.conv.passes import ConvolutionOp, needs_gradient
 from .._ops.conv.subsampling import SubsamplingOp
-from .._ops.conv_norm.passes import ConvNormOp, Operands, Unit
+from .._ops.conv_norm.passes import ConvNormConfig, ConvNormOp, Operands
 from .._ops.conv_norm.problem import POINTWISE, Branch
 from .._ops.conv_norm.split import SplitResidual
 from .._ops.epilogue import Steps
 from .._ops.lateral import LateralOp
-from .._ops.operands import VECTOR_NAMES
+from .._ops.norm.call import Call
+from .._ops.norm.joined import ONCE, TWICE
 from .._ops.stem import StemForward, StemOp, is_stem
 from .._planning import current_settings
 from .._runtime.copy_epilogues import set_copy_epilogue
 from .._runtime.side_stream import SideStream
 from .._runtime.store import CacheMiss
-from . import joins, routing
+from . import routing
 
 
 class Source(NamedTuple):
@@ -64,80 +66,75 @@ def can_convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Win
     )
 
 
-def convolve_and_normalize(unit: Unit, operands: Operands) -> tuple[Any, ...]:
-    """The unit's outputs. With a consumer convolution, then its input, and its proxy or None.
+def convolve_and_normalize(config: ConvNormConfig, operands: Operands) -> tuple[Any, ...]:
+    """The config's outputs. With a consumer convolution, then its input, and its proxy or None.
 
-    If the unit `carries`, its second output may be a `SplitResidual`, for a later call's residual.
+    An output of the dtype LOW_PART is fp32, and may be a `SplitResidual`.
     """
-    if (checked := _checked(unit, operands)) is None:
-        return _step_by_step(unit, operands)
-    op = (LateralOp if unit.enlarges > 1 else ConvNormOp)(unit, checked, current_settings())
-    if not _is_warm(op):
-        return _step_by_step(unit, operands)
+    checked, kind = _checked(config, operands), LateralOp if config.upsample > 1 else ConvNormOp
+    if checked is None or not _is_warm(op := kind(config, checked, current_settings())):
+        return _step_by_step(config, operands)
     outputs: tuple[Any, ...] = run(op, checked.differentiable())
-    if unit.carries:
+    if LOW_PART in config.outputs:
         high, proxy, *others, low = outputs
         outputs = high, SplitResidual(proxy, high, low), *others
     if op.consumer_filters:
         return *outputs[:-1], outputs[0], outputs[-1]
-    return outputs if operands.follower is None else (*outputs, outputs[0], None)
+    return outputs if operands.consumer_weight is None else (*outputs, outputs[0], None)
 
 
-def _checked(unit: Unit, operands: Operands) -> Operands | None:
+def _checked(config: ConvNormConfig, operands: Operands) -> Operands | None:
     """The operands as the op takes them, or None. An unusable consumer or buffer is dropped."""
-    scale, slopes, buffer = operands.sample_scale, operands.slopes, operands.concat_buffer
-    norms = tuple(branch.norm for branch in operands.branches)
-    vectors = [getattr(norm, field) for norm in norms for field in VECTOR_NAMES]
-    tensors = operands.differentiable()
-    if routing.route(*tensors, *vectors, scale, operands.follower, buffer) != "plans":
+    scale, slopes, consumer = operands.sample_scale, operands.slopes, operands.consumer_weight
+    norms, buffer = tuple(branch.norm for branch in operands.branches), operands.concat_buffer
+    tensors, vectors = operands.differentiable(), [x for norm in norms for x in norm.tensors]
+    if routing.route(*tensors, *vectors, scale, consumer, buffer) != "plans":
         return None
     branches = tuple(
         Branch._make((*as_autocast(input, weight, bias), norm))
         for input, weight, bias, norm in operands.branches
     )
-    if not all(_takes(unit, branch) for branch in branches):
+    # Without a mask, backward computes the activation's input again, from one convolution alone.
+    has_mask = rules.can_run_gram(config.activation, True, slopes is not None)
+    recomputes = not has_mask and (slopes is not None or any(map(needs_gradient, tensors)))
+    adds_first = operands.residual is not None or len(branches) == 2
+    if (
+        not all(_takes(config, branch) for branch in branches)
+        or not _fit_together(config, operands)
+        or (len(norms) == 2 and running.share_memory(norms))
+        or (adds_first and operands.post_add is not None)
+        or (recomputes and (adds_first or scale is not None))
+    ):
         return None
-    if len(norms) == 2 and running.share_memory(norms):
-        return None
-    device, shape = branches[0].input.device, unit.window.output_shape(branches[0].input.shape)
-    recomputes = slopes is not None or (
-        not rules.can_run_gram(unit.activation, True) and any(map(needs_gradient, tensors))
-    )
-    if not _fit_together(unit, operands, shape, recomputes):
-        return None
-    consumer = (
-        None if operands.follower is None or recomputes else as_autocast(operands.follower)[0]
-    )
-    if consumer is not None and _kind(consumer) != ((shape[1], 1, 1), unit.dtype, device):
-        consumer = None
+    filters, device = config.window.filters, branches[0].input.device
     # A consumer saves its input, which must therefore not lie in a buffer that may be overwritten.
-    if buffer is not None and (
-        operands.follower is not None or not _holds(buffer, unit, shape, device)
+    if consumer is not None or (
+        buffer is not None and not _holds(buffer, config, branches[0].input)
     ):
         buffer = None
+    if consumer is not None:
+        (consumer,), usable = as_autocast(consumer), ((filters, 1, 1), config.dtype, device)
+        if recomputes or (consumer.shape[1:], consumer.dtype, consumer.device) != usable:
+            consumer = None
     return operands._replace(
         branches=branches,
         sample_scale=None if scale is None else scale.float().flatten().contiguous(),
-        follower=consumer,
-        slopes=None if slopes is None else slopes.flatten().expand(shape[1]).float().contiguous(),
+        consumer_weight=consumer,
+        slopes=None if slopes is None else slopes.flatten().expand(filters).float().contiguous(),
         concat_buffer=buffer,
     )
 
 
-def _kind(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
-    return tensor.shape[1:], tensor.dtype, tensor.device
-
-
-def _holds(buffer: Tensor, unit: Unit, shape: tuple[int, ...], device: torch.device) -> bool:
+def _holds(buffer: Tensor, config: ConvNormConfig, input: Tensor) -> bool:
     """True if the kernel can write the first output to its slice of the buffer."""
-    channels = buffer.shape[1]
+    (batch, filters, *sides), channels = config.window.output_shape(input.shape), buffer.shape[1]
     return (
-        (len(buffer), *_kind(buffer)) == (shape[0], (channels, *shape[2:]), unit.dtype, device)
+        (buffer.shape, buffer.device) == ((batch, channels, *sides), input.device)
+        and buffer.dtype == config.outputs[0] == config.dtype
         and aligned_dense(buffer) is buffer
-        and channels % CHUNK == unit.concat_offset % CHUNK == 0
-        and 0 <= unit.concat_offset <= channels - shape[1]
-        and unit.narrow
-        and not unit.carries
+        and channels % CHUNK == config.concat_offset % CHUNK == 0
+        and 0 <= config.concat_offset <= channels - filters
+        and LOW_PART not in config.outputs
     )
 
 
@@ -150,64 +147,57 @@ def _is_warm(op: ConvNormOp | StemOp) -> bool:
     return True
 
 
-def _takes(unit: Unit, branch: Branch) -> bool:
+def _takes(config: ConvNormConfig, branch: Branch) -> bool:
     input, weight, bias, _ = branch
     return (
-        can_convolve(input, weight, bias, unit.window)
-        and input.dtype == unit.dtype
+        can_convolve(input, weight, bias, config.window)
+        and input.dtype == config.dtype
         and is_channels_last(input)
-        and not fits_both_formats(unit.window.output_shape(tuple(input.shape)))
+        and not fits_both_formats(config.window.output_shape(tuple(input.shape)))
         and 0 < len(input) * math.prod(input.shape[2:]) <= MAX_ROWS
     )
 
 
-def _fit_together(unit: Unit, operands: Operands, shape: tuple[int, ...], recomputes: bool) -> bool:
-    """`recomputes` says that backward computes the activation's input again, from one branch."""
-    (first, *others), addend, scale = operands.branches, operands.addend, operands.sample_scale
-    device, slopes = first.input.device, operands.slopes
-    adds_first = operands.residual is not None or bool(others)
-    if (recomputes and (adds_first or scale is not None)) or (
-        adds_first and operands.post_add is not None
-    ):
-        return False
+def _fit_together(config: ConvNormConfig, operands: Operands) -> bool:
+    """True if the other operands have the shapes, dtypes and device that the input implies."""
+    (first, *others), addend = [branch.input for branch in operands.branches], operands.addend
+    scale, slopes = operands.sample_scale, operands.slopes
+    batch, filters, *sides = config.window.output_shape(first.shape)
+    addend_shape = batch, filters, *(side / config.upsample for side in sides)
+    dtypes = config.dtype, torch.float32 if config.is_float32 else config.dtype
     return (
-        all(
-            (other.device, len(other), other.shape[2:]) == (device, shape[0], shape[2:])
-            for other, *_ in others
-        )
-        and (
-            addend is None
-            or (
-                (*addend.shape[:2], *(side * unit.enlarges for side in addend.shape[2:])) == shape
-                and addend.dtype in (unit.dtype, torch.float32 if unit.is_widened else unit.dtype)
-                and addend.device == device
-            )
-        )
-        and (scale is None or (scale.numel(), scale.device) == (shape[0], device))
-        and (slopes is None or (slopes.numel() in (1, shape[1]) and slopes.device == device))
+        all(x is None or x.device == first.device for x in (*others, addend, scale, slopes))
+        and all((len(other), *other.shape[2:]) == (batch, *sides) for other in others)
+        and (addend is None or (addend.shape == addend_shape and addend.dtype in dtypes))
+        and (scale is None or scale.numel() == batch)
+        and (slopes is None or slopes.numel() in (1, filters))
     )
 
 
-def _step_by_step(unit: Unit, operands: Operands) -> tuple[Any, ...]:
-    residual, has_consumer = operands.residual, operands.follower is not None
+def _step_by_step(config: ConvNormConfig, operands: Operands) -> tuple[Any, ...]:
+    residual, has_consumer = operands.residual, operands.consumer_weight is not None
     residual = residual.joined() if isinstance(residual, SplitResidual) else residual
-    convolved = [unit.window.convolve(x, weight, bias) for x, weight, bias, _ in operands.branches]
-    input, residual, *_ = *(x.float() if unit.is_widened else x for x in convolved), residual
-    norms = tuple(branch.norm for branch in operands.branches)
-    twin = unit.narrow + bool(unit.second) + (has_consumer and not unit.is_widened) > 1
-    call = input, residual, norms, unit.activation, None, twin, False
-    steps = Steps(operands.sample_scale, operands.post_add, operands.slopes)
-    if unit.enlarges > 1:
-        first = second = input + F.interpolate(residual, scale_factor=unit.enlarges)
+    convolved = [
+        config.window.convolve(x, weight, bias) for x, weight, bias, _ in operands.branches
+    ]
+    input, residual, *_ = *(x.float() if config.is_float32 else x for x in convolved), residual
+    has_two_readers = len(config.outputs) == 2 or (has_consumer and not config.is_float32)
+    if config.upsample > 1:
+        results: tuple[Tensor, ...] = (
+            input + F.interpolate(residual, scale_factor=config.upsample),
+        )
     else:
-        has_steps = any(each is not None for each in steps)
-        results = joins.normalize(*call, steps) if has_steps else routing.normalize(*call)
-        first, second = results if twin else (results, results)
-    first = first.to(unit.dtype) if unit.is_widened and unit.narrow else first
-    outputs = [first] * unit.narrow + [every((unit.spread,) * 2, second)] * bool(unit.second)
+        norms = tuple(branch.norm for branch in operands.branches)
+        call = Call(
+            input, residual, norms, config.activation, outlets=TWICE if has_two_readers else ONCE
+        )
+        steps = Steps(operands.sample_scale, operands.post_add, operands.slopes)
+        results = routing.run_norm(call.with_steps(steps))
+    first = results[0].to(config.outputs[0]) if config.is_float32 else results[0]
+    outputs = (first, every((config.second_stride,) * 2, results[-1]))[: len(config.outputs)]
     if not has_consumer:
-        return tuple(outputs)
-    return *outputs, first if unit.second or unit.is_widened else second, None
+        return outputs
+    return *outputs, first if config.outputs[1:] or config.is_float32 else results[-1], None
 
 
 def subsampled(stride: tuple[int, int], images: Tensor) -> Tensor:
@@ -217,7 +207,9 @@ def subsampled(stride: tuple[int, int], images: Tensor) -> Tensor:
     return run(SubsamplingOp(stride, images.shape), (images,))[0]
 
 
-def follow(proxy: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def convolve_as_consumer(
+    proxy: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
     """A 1x1 consumer convolution, which leaves its input's gradient to the op before it."""
     if proxy is None:
         return torch.conv2d(input, weight, bias)

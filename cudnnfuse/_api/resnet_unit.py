@@ -10,7 +10,7 @@ from .._kernels.gemm.matrices import CHUNK, ELEMENTS
 from .._ops import Activation, Norm, Window, is_channels_last
 from .._ops.conv import rules
 from .._ops.conv.problem import describe
-from .._ops.conv_norm.passes import Operands, Unit
+from .._ops.conv_norm.passes import ConvNormConfig, Operands
 from .._ops.conv_norm.problem import Branch, is_pointwise
 from .._planning import current_settings, prepare
 from .._torch_private import check_input_rank
@@ -57,7 +57,7 @@ def resnet_unit(
 
     norms = [read_norm(module) for module in modules]
     _check_ahead(conv, input, residual if residual_conv is None else None, norms)
-    if gram := _as_gram_unit((conv, residual_conv), (input, residual), norms, fused):
+    if gram := _for_gram_route((conv, residual_conv), (input, residual), norms, fused):
         for module in modules:
             check_input_rank(module, input)
         return finish(convolve_and_normalize(*gram)[0], unfused)
@@ -71,10 +71,10 @@ def resnet_unit(
     return finish(routing.normalize(output, residual, tuple(norms), fused), unfused)
 
 
-def _as_gram_unit(
+def _for_gram_route(
     convs: tuple[Any, Any], inputs: tuple[Tensor, Any], norms: list[Norm], activation: Activation
-) -> tuple[Unit, Operands] | None:
-    """If each convolution is 1x1 and has a norm in training, and the Gram route pays."""
+) -> tuple[ConvNormConfig, Operands] | None:
+    """The fused op's arguments, if each convolution is 1x1 with a training norm, and it pays."""
     input, residual = inputs
     if len(norms) != 1 + (convs[1] is not None) or routing.route(*inputs) != "plans":
         return None
@@ -105,7 +105,7 @@ def _as_gram_unit(
         for window, conv, images, norm in zip(windows, convs, inputs, norms, strict=False)
     )
     operands = Operands(branches, residual if len(branches) == 1 else None)
-    return Unit(windows[0], dtype, activation), operands
+    return ConvNormConfig(windows[0], dtype, activation, (dtype,)), operands
 
 
 def _check_convolution(name: str, conv: object) -> None:

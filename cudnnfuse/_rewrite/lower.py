@@ -108,15 +108,15 @@ def _conv_norm(op: ops.ConvNorm, node: Node) -> Lowered:
         "slopes": op.slopes,
         "post_add": op.post_add,
         "concat_buffer": op.concat_buffer,
-        "tap": convolutions[0].tap,
-        "follower": op.consumer_weight,
+        "proxy": convolutions[0].proxy,
+        "consumer_weight": op.consumer_weight,
     }
-    unit = op.unit
-    assert unit is not None
+    config = op.config
+    assert config is not None
 
     def conv_norm(*branches: Any, **others: Any) -> Any:  # Generated code cannot nest named tuples.
         operands = Operands(tuple(map(Branch._make, branches)), **others)
-        return convolved.convolve_and_normalize(unit, operands)
+        return convolved.convolve_and_normalize(config, operands)
 
     return Lowered(conv_norm, tuple(branches), operands)
 

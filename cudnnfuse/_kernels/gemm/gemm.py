@@ -83,6 +83,8 @@ class Gemm(NamedTuple):
         is_resampled = self.factor > 1 and not self.epilogue.stores_float32
         if max(self.k_sizes) <= (_SMALL_K_IF_RESAMPLED if is_resampled else _SMALL_K):
             width = TileWidth(1)
+        if self.epilogue.sums and self.epilogue.vector:  # one panel's registers cannot hold both
+            width = TileWidth(2)
         all_of_b = width.panels * sum(-(-k // SIDE) for k in self.k_sizes)
         counts = range(_MAX_STAGES[width.panels], MIN_STAGES - 1, -1)
         best_first = (Tiling(width, stages, kept) for kept in (all_of_b, 0) for stages in counts)

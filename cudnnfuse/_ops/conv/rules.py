@@ -1,4 +1,4 @@
-"""Where units are used. The figures behind the thresholds are in docs/performance.md."""
+"""Where the ops that hold a convolution pay. docs/performance.md has the measurements."""
 
 import math
 from collections.abc import Sequence
@@ -11,26 +11,28 @@ from ..._runtime import Refusal
 from ..._runtime.cuda import compiler, driver
 from ..epilogue import IDENTITY, Activation
 
-# What a block's shared memory holds on an H100.
+# The Gram route's kernels fit these sizes into a block's shared memory on an H100.
 MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS = 1024, 4096
 
-# On collinear channels the Gram route has up to 6.5 products of the convolution's size, to stock's
-# three. With more channels than this, those would outweigh the passes over memory that it saves.
-MAX_GRAM_DEPTH = 256
-MAX_DEPTH = 512  # of a product that beats torch's convolution and a pass after it
-MAX_SHARED_DEPTH = 1024  # of one in a sum of two, which saves another pass
-MIN_WIDENING = 2
+# On collinear channels the Gram route runs up to 6.5 GEMMs of the convolution's size, and stock
+# runs three. With more input channels than this, they would outweigh the traffic that it saves.
+MAX_GRAM_K = 256
+MAX_K = 512  # up to here our GEMM beats torch's convolution and a separate epilogue
+MAX_SHORTCUT_K = 1024  # the same for two GEMMs in one accumulator, which save another pass
+MIN_EXPANSION = 2  # the ratio of filters to input channels
 MIN_OUTPUT_BYTES = 32 << 20
-MIN_BYTES_PER_CHANNEL = 384 << 10  # of output, against the algebra on the input's channels
-MIN_STEM_PIXELS = 1 << 20  # in a batch; below, the launches cost the host more than the GPU saves
-MIN_PASS_BYTES = 2 << 20  # the same for a pass of ours round torch's convolution
-MIN_COPY_EPILOGUE_BYTES = 16 << 20  # and for one that leaves a CUDA graph
+MIN_BYTES_PER_CHANNEL = 384 << 10  # of output, to pay for the algebra on the input's channels
+
+# Below these sizes, our launches cost the host more time than they save the GPU.
+MIN_STEM_PIXELS = 1 << 20  # in a batch
+MIN_PASS_BYTES = 2 << 20  # for a pass of ours before or after torch's convolution
+MIN_COPY_EPILOGUE_BYTES = 16 << 20  # for one in the copy out of a CUDA graph
 
 _AMPERE, _HOPPER = (8, 0), (9, 0)
 
 
 def capability(device: torch.device) -> tuple[int, int]:
-    """Zeros where the kernels cannot run."""
+    """The compute capability, or (0, 0) if our kernels cannot run on the device."""
     if device.type != "cuda" or torch.version.hip:
         return 0, 0
     try:
@@ -41,13 +43,13 @@ def capability(device: torch.device) -> tuple[int, int]:
     return found
 
 
-def has_products(device: torch.device) -> bool:
+def has_gemm_kernels(device: torch.device) -> bool:
     return capability(device) >= _AMPERE
 
 
-def product_pays(device: torch.device, depth: int, most: int = MAX_DEPTH) -> bool:
-    """Only Hopper is measured."""
-    return depth % CHUNK == 0 and depth <= most and capability(device) == _HOPPER
+def gemm_pays(device: torch.device, k_size: int, most: int = MAX_K) -> bool:
+    """It has been measured only on Hopper."""
+    return k_size % CHUNK == 0 and k_size <= most and capability(device) == _HOPPER
 
 
 def stem_pays(device: torch.device, shape: Sequence[int]) -> bool:
@@ -56,23 +58,21 @@ def stem_pays(device: torch.device, shape: Sequence[int]) -> bool:
 
 
 def pass_pays(like: Tensor, shape: Sequence[int]) -> bool:
-    """Over channels-last images of that shape."""
-    is_served = like.dtype in ELEMENTS and shape[1] % CHUNK == 0 and has_products(like.device)
+    """True if a streaming pass over channels-last images of that shape pays."""
+    is_served = like.dtype in ELEMENTS and shape[1] % CHUNK == 0 and has_gemm_kernels(like.device)
     return is_served and 2 * math.prod(shape) >= MIN_PASS_BYTES
 
 
 def can_run_gram(activation: Activation, has_other_terms: bool, has_slopes: bool = False) -> bool:
-    """Without a mask, backward computes the product again, and would need those terms too."""
+    """Without a mask, backward computes the GEMM again, and would need any add or scale too."""
     has_mask = activation.row.passes is not None and not has_slopes
     return activation == IDENTITY or has_mask or not has_other_terms
 
 
 def gram_pays(device: torch.device, rows: int, channels: Sequence[int], filters: int) -> bool:
-    """`channels` has those of each branch."""
+    """`channels` has the input channels of each branch."""
     return (
-        all(
-            type(count) is int and product_pays(device, count, MAX_GRAM_DEPTH) for count in channels
-        )
-        and MIN_WIDENING * max(channels) <= filters <= MAX_GRAM_FILTERS
+        all(type(count) is int and gemm_pays(device, count, MAX_GRAM_K) for count in channels)
+        and MIN_EXPANSION * max(channels) <= filters <= MAX_GRAM_FILTERS
         and bool(2 * rows * filters >= max(MIN_OUTPUT_BYTES, MIN_BYTES_PER_CHANNEL * max(channels)))
     )

@@ -36,7 +36,7 @@ def _has_choice(problem: ConvNormForward) -> bool:
 def _uses_gemm(problem: ConvNormForward, knobs: Knobs | None) -> bool:
     if not _has_choice(problem):
         return bool(problem.shortcut_channels)
-    return bool((knobs or {}).get("gemm", rules.product_pays(problem.device, problem.channels)))
+    return bool((knobs or {}).get("gemm", rules.gemm_pays(problem.device, problem.channels)))
 
 
 def _pack_weight(weight: Tensor) -> tuple[int, ...]:

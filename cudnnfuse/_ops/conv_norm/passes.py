@@ -39,33 +39,26 @@ def _problem(kind: Any, *data: object, **fields: object) -> Any:
     return kind(*data, **fields)
 
 
-class Unit(NamedTuple):
-    """All of a call but its tensors. It has one or two outputs, for different readers."""
+class ConvNormConfig(NamedTuple):
+    """All of a call but its tensors."""
 
     window: Window
     dtype: torch.dtype
-    activation: Activation = IDENTITY
-    is_widened: bool = False  # the norm's result is fp32
-    narrow: bool = True  # there is a first output, in `dtype`
-    second: Literal["narrow", "wide"] | None = None  # a second output, in `dtype` or in fp32
-    spread: int = 1  # the stride of the pixels that the second output has
-    enlarges: int = 1  # the factor by which the residual is upsampled
-    carries: bool = False  # the fp32 output is a SplitResidual, as only a later call adds it
+    activation: Activation
+    # One or two, for different readers. The second may be LOW_PART if only a later call adds it.
+    outputs: tuple[torch.dtype, ...]
+    is_float32: bool = False  # the norm computes in fp32, as one that is written out does
+    second_stride: int = 1  # the second output has only the pixels that such a stride reads
+    upsample: int = 1  # the residual's scale factor
     concat_offset: int = 0  # the result's first channel in the concatenation buffer
-
-    def stored_dtypes(self, concat: bool) -> tuple[torch.dtype, ...]:
-        """Two 16-bit outputs share their memory, unless the first lies in a concatenation."""
-        if self.second != "wide":
-            return (self.dtype,) * (2 if concat and self.second else 1)
-        return *[self.dtype] * self.narrow, LOW_PART if self.carries else torch.float32
 
 
 class Operands(NamedTuple):
     branches: tuple[Branch, ...]
     residual: Any = None  # a tensor or a SplitResidual
     sample_scale: Tensor | None = None
-    tap: Tensor | None = None  # the proxy output of the call whose consumer this one is
-    follower: Tensor | None = None  # the weight of this call's consumer convolution
+    proxy: Tensor | None = None  # the proxy output of the call whose consumer this one is
+    consumer_weight: Tensor | None = None  # of this call's consumer convolution
     slopes: Tensor | None = None  # a PReLU's
     post_add: Tensor | None = None  # is added after the activation, and goes with no residual
     concat_buffer: Tensor | None = None  # the first output is written to a slice of it
@@ -82,7 +75,7 @@ class Operands(NamedTuple):
         The consumer's weight is left out. Otherwise autograd would run this op's backward whenever
         that weight's gradient is asked for.
         """
-        flat = [self.addend, self.tap, self.slopes]
+        flat = [self.addend, self.proxy, self.slopes]
         for input, weight, bias, norm in self.branches:
             flat += (
                 input,
@@ -135,19 +128,19 @@ def _grouped(flat: Tensors, head: Any, each: Any) -> tuple[Any, list[Any]]:
 class ConvNormOp(Op):
     """Its operands have been checked. Its norms are all in training, or all frozen."""
 
-    def __init__(self, unit: Unit, operands: Operands, settings: Settings) -> None:
-        self.unit, self.settings, self._operands = unit, settings, operands
-        branches, addend, consumer = operands.branches, operands.addend, operands.follower
+    def __init__(self, config: ConvNormConfig, operands: Operands, settings: Settings) -> None:
+        self.config, self.settings, self._operands = config, settings, operands
+        branches, addend, consumer = operands.branches, operands.addend, operands.consumer_weight
         self.norms = tuple(branch.norm for branch in branches)
         self.is_frozen = self.can_skip_gradients = self.norms[0].source != "batch"
         self._needs = self._wanted = list(map(needs_gradient, operands.differentiable()))
         self._shapes = [(each.input.shape, each.weight.shape) for each in branches]
         self._late_bytes = [
-            late_bytes(unit.window, each.weight, each.bias, is_frozen=True)
+            late_bytes(config.window, each.weight, each.bias, is_frozen=True)
             for each in branches
             if self.is_frozen
         ]
-        self._is_consumer = self.is_frozen and operands.tap is not None
+        self._is_consumer = self.is_frozen and operands.proxy is not None
         self.consumer_filters = 0 if consumer is None else len(consumer)
         self._branches_learn = any(self._needs[len(_Own._fields) :])
 
@@ -156,21 +149,22 @@ class ConvNormOp(Op):
         self.problem = problem = _problem(
             ConvNormForward,
             tuple(input.shape),
-            unit.dtype,
+            config.dtype,
             input.device,
-            window=unit.window,
-            activation=unit.activation,
+            window=config.window,
+            activation=config.activation,
             learned_slope=operands.slopes is not None,
             sample_scale=operands.sample_scale is not None,
             concat=concat,
-            factor=unit.enlarges,
-            outputs=unit.stored_dtypes(concat),
+            factor=config.upsample,
+            # Two outputs of one dtype share their memory, unless the first is in a concatenation.
+            outputs=config.outputs if concat else tuple(dict.fromkeys(config.outputs)),
             shortcut_channels=branches[1].input.shape[1] if branches[1:] else 0,
             residual=LOW_PART if isinstance(operands.residual, SplitResidual) else residual,
             post_add=operands.post_add is not None,
             saves=self._what_to_save(operands) if any(self._needs) else None,
         )
-        kind, filters = (unit.dtype, input.device), unit.window.filters
+        kind, filters = (config.dtype, input.device), config.window.filters
         self._per_filter = _problem(ConvNormBackward, problem.output_shape, *kind)
         self.grams = [
             _problem(gram.GramForward, tuple(shape), *kind, filters=filters)
@@ -179,13 +173,13 @@ class ConvNormOp(Op):
 
     def _what_to_save(self, operands: Operands) -> Literal["mask", "convolution"] | None:
         """Without a mask, backward reads the convolution's output, or recomputes a cheap one."""
-        activation, input = self.unit.activation, operands.branches[0].input
+        activation, input = self.config.activation, operands.branches[0].input
         if activation.row.passes and operands.slopes is None:
             return "mask"
         if activation == IDENTITY or not self.is_frozen:
             return None
-        is_gemm = self.unit.window._replace(filters=0) == POINTWISE and self._branches_learn
-        is_small = rules.product_pays(input.device, input.shape[1], rules.MAX_GRAM_DEPTH)
+        is_gemm = self.config.window._replace(filters=0) == POINTWISE and self._branches_learn
+        is_small = rules.gemm_pays(input.device, input.shape[1], rules.MAX_GRAM_K)
         return None if is_gemm and is_small else "convolution"
 
     def prepare(self) -> None:
@@ -195,7 +189,7 @@ class ConvNormOp(Op):
 
     def forward(self, _: Tensors) -> Sequence[Any]:
         """The plan's `Results`, then each training norm's reserve."""
-        operands, filters, branches, reserves = self._operands, self.unit.window.filters, [], []
+        operands, filters, branches, reserves = self._operands, self.config.window.filters, [], []
         for at, (input, weight, bias, norm) in enumerate(operands.branches):
             input, weight = in_chunks(input), aligned_dense(weight)
             if self.is_frozen:
@@ -217,29 +211,30 @@ class ConvNormOp(Op):
             named["residual"] = aligned_dense(operands.addend)
         if operands.concat_buffer is not None:
             # To autograd this is no view: each slice of the buffer has its own history and version.
-            start = self.unit.concat_offset
+            start = self.config.concat_offset
             named["output"] = operands.concat_buffer[:, start : start + filters].data
         return [prepare(self.problem, self.settings).run(tuple(branches), named), *reserves]
 
     def outputs(self, results: Tensors) -> tuple[Tensor, ...]:
-        """The unit's one or two, any proxy for a consumer, and any low part."""
-        unit, (first, second, *_) = self.unit, results[0]
-        last, outputs = first if second is None else second, [first] * unit.narrow
-        if unit.carries:
+        """The config's one or two, any proxy for a consumer, and any low part."""
+        config, (first, second, *_) = self.config, results[0]
+        outputs, is_split = [first], LOW_PART in config.outputs
+        if is_split:
             outputs.append(_proxy(first, first.shape, torch.float32))
-        elif unit.second:
-            outputs.append(every((unit.spread,) * 2, last).detach())
+        elif config.outputs[1:]:
+            whole = first if second is None else second
+            outputs.append(every((config.second_stride,) * 2, whole).detach())
         if self.consumer_filters:
             shape = len(first), self.consumer_filters, *first.shape[2:]
-            outputs.append(_proxy(first, shape, unit.dtype))
-        return *outputs, *[last] * unit.carries
+            outputs.append(_proxy(first, shape, config.dtype))
+        return *outputs, *[second] * is_split
 
     def saved(self, _: Tensors, results: Tensors) -> Tensors:
         """A `_Saved`, then a `_SavedBranch` for each branch, as one sequence."""
         operands, (own, *reserves) = self._operands, results
         del self._operands  # autograd keeps the op, and must be able to free these
         vectors = operands.sample_scale, operands.slopes
-        saved = list(_Saved(own.mask, own.saved_conv, *vectors, snapshot(operands.follower)))
+        saved = list(_Saved(own.mask, own.saved_conv, *vectors, snapshot(operands.consumer_weight)))
         # Stock computes a shortcut's or a PReLU's gradients without the other layers' parameters.
         is_shared = len(self.norms) == 2 or self.problem.learned_slope
         kept = snapshot if is_shared else lambda parameter: parameter
@@ -292,17 +287,17 @@ class ConvNormOp(Op):
         return _grouped(checked, _Saved, _SavedBranch)
 
     def _backward_problem(self, grads: Sequence[Tensor]) -> tuple[ConvNormBackward, list[Tensor]]:
-        """The problem, and those gradients of the unit's own outputs that are present."""
-        forward, unit, count = self.problem, self.unit, self.unit.narrow + bool(self.unit.second)
+        """The problem, and those gradients of the config's outputs that are present."""
+        forward, config, count = self.problem, self.config, len(self.config.outputs)
         is_present = [grad is not None for grad in grads]
         incoming = [grad for grad in grads[:count] if grad is not None]
-        factor = unit.spread if unit.second and is_present[count - 1] else 1
+        factor = config.second_stride if count == 2 and is_present[1] else 1
         consumer_filters = self.consumer_filters and self.consumer_filters * is_present[count]
         addend_learns = _Own(*self._needs[: len(_Own._fields)]).addend
         residual_learns = addend_learns and not forward.post_add
-        result_dtype = torch.float32 if unit.is_widened else unit.dtype
+        result_dtype = torch.float32 if config.is_float32 else config.dtype
         is_scaled = self.is_frozen and (self._branches_learn or not residual_learns)
-        preactivation: torch.dtype | None = unit.dtype
+        preactivation: torch.dtype | None = config.dtype
         if (self.is_frozen or forward.sample_scale) and not forward.shortcut_channels:
             preactivation = result_dtype if residual_learns else None
         is_sum = len(incoming) != 1 or factor > 1 or consumer_filters
@@ -310,7 +305,7 @@ class ConvNormOp(Op):
         return _problem(
             ConvNormBackward,
             *(forward.output_shape, forward.dtype, forward.device),
-            activation=unit.activation,
+            activation=config.activation,
             learned_slope=forward.learned_slope,
             sample_scale=forward.sample_scale,
             concat=forward.concat and is_present[0],
@@ -337,7 +332,7 @@ class ConvNormOp(Op):
         if problem.frozen_norms == 2:
             tensors["shortcut_scale"] = first.reserve.view(4, -1)[2]
         if problem.consumer_filters:
-            proxy_grad = grads[self.unit.narrow + bool(self.unit.second)]
+            proxy_grad = grads[len(self.config.outputs)]
             tensors |= {"input": proxy_grad, "weight": own.consumer_weight}
         elif problem.input_channels:
             tensors |= {"input": first.input, "weight": first.weight}
@@ -366,7 +361,7 @@ class ConvNormOp(Op):
             old = self.grams[0].unpack(saved.reserve)
             beta = old.shift + old.scale * (saved.weight.detach().flatten(1) * old.means).sum(1)
             return as_images(centred * scale + beta + _history(self.norms[0].bias), saved.input)
-        conv = reference.convolve(saved.input, saved.weight, self.unit.window)
+        conv = reference.convolve(saved.input, saved.weight, self.config.window)
         conv = conv if stored is None else stored + _history(conv)
         scale, shift = saved.reserve.view(2, -1)
         return ((conv.movedim(1, -1) + _history(saved.bias)) * scale + shift).movedim(-1, 1)
@@ -377,7 +372,8 @@ class ConvNormOp(Op):
         grad = found.of_branch(at)
         if not is_planned:
             return gram.gradients(grad, saved.input, saved.weight, *self._statistics(at, saved)[1:])
-        run = prepare(self.grams[at].backward, self.settings).run
+        problem: gram.GramBackward = self.grams[at].backward
+        run = prepare(problem, self.settings).run
         return run(grad, in_chunks(saved.input), aligned_dense(saved.weight), saved.reserve)
 
     def _through_frozen(
@@ -399,7 +395,7 @@ class ConvNormOp(Op):
         plans_bias = for_bias and rules.pass_pays(grad, grad.shape)
         has_gaps = at > 0 and not input.is_contiguous(memory_format=_LAST)
         settings = self.settings, plans_bias, self._late_bytes[at], has_gaps
-        find = ConvGradients(self.unit.window, needs, *settings)
+        find = ConvGradients(self.config.window, needs, *settings)
         input, weight, bias = (find.planned if is_planned else find.in_torch)(grad, input, weight)
         return _PerBranch(input, weight, None, bias if for_bias else found.bias_grad)
 

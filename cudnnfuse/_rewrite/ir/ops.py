@@ -11,7 +11,7 @@ from typing_extensions import dataclass_transform
 from ..._api.blocks import MeanLayout
 from ..._ir import Expr
 from ..._ops import IDENTITY, Activation, Norm, Source, Window
-from ..._ops.conv_norm import Unit
+from ..._ops.conv_norm import ConvNormConfig
 from ..._ops.epilogue import Steps
 from ..._ops.norm.call import traced_problem
 from ..._ops.norm.joined import Outlets, Span
@@ -153,7 +153,7 @@ class Convolution(Unary):
     window: Window | None = None  # only for batched 2-D convolutions with constant settings
     is_inlined: bool = False  # it runs inside the `ConvNorm` that reads it
     is_subsampled: bool = False  # its input holds only the pixels that its stride picks
-    tap: Node | None = None  # the `ConvNorm` before it computes its input gradient, through this
+    proxy: Node | None = None  # the `ConvNorm` before it computes its input gradient, through this
     saved_slice: tuple[Node, int] | None = None  # a tensor and channel where its input also lies
 
     @property
@@ -302,7 +302,7 @@ class ConvNorm(FusedNorm):
     """The input of each norm is an inlined `Convolution`."""
 
     residual_upsampling: int = 1
-    unit: Unit | None = None  # the outputs, once the readers have been looked at
+    config: ConvNormConfig | None = None  # set once the readers have been looked at
     consumer_weight: Node | None = None  # of the 1x1 convolution whose input gradient it computes
 
 

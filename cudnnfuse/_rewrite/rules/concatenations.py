@@ -112,7 +112,7 @@ def finish(node: Node, op: ops.Concatenate) -> None:
     convolutions = {
         each
         for each in set(op.inputs) - upsampled
-        if len(each.users) == 1 and (own := nodes.match(each, ops.Convolution)) and not own.tap
+        if len(each.users) == 1 and (own := nodes.match(each, ops.Convolution)) and not own.proxy
     }
     biases = {
         each: bias

@@ -1,14 +1,15 @@
 """Chooses the outputs of a convolution and its norm, so that no pass casts or adds between them."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
 from ..._api import convolved
+from ..._kernels.gemm.epilogue import LOW_PART
 from ..._kernels.gemm.matrices import CHUNK
 from ..._ops.conv import rules as limits
-from ..._ops.conv_norm import POINTWISE, Unit
+from ..._ops.conv_norm import POINTWISE, ConvNormConfig
 from ..dynamo import example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
 from ..ir.nodes import needs_gradient
@@ -41,24 +42,18 @@ def assign_outputs(node: Node, op: ops.ConvNorm) -> None:
         input = nodes.op_of(op.input, ops.Convolution).input
         nodes.update(node, concat_buffer=slot.buffer(node, input, window_of(op.input)))
     values = [nodes.as_dtype(node, dtype)] * chosen.has_16_bit
-    second: Literal["narrow", "wide"] | None = None
     if chosen.second or not chosen.has_16_bit:
-        second = "wide" if is_fp32 and chosen.stride == 1 else "narrow"
-        values.append(example(node) if second == "wide" else values[0])
-    unit = Unit(
-        *(window_of(op.input), dtype, op.activation, is_fp32, chosen.has_16_bit, second),
-        *(
-            chosen.stride,
-            op.residual_upsampling,
-            chosen.is_high_and_low,
-            slot.offset if slot else 0,
-        ),
+        values.append(example(node) if is_fp32 and chosen.stride == 1 else values[0])
+    outputs = (dtype, LOW_PART) if chosen.is_high_and_low else tuple(x.dtype for x in values)
+    config = ConvNormConfig(
+        *(window_of(op.input), dtype, op.activation, outputs),
+        *(is_fp32, chosen.stride, op.residual_upsampling, slot.offset if slot else 0),
     )
     weight = chosen.consumer and nodes.op_of(chosen.consumer, ops.Convolution).weight
     if weight and weight > node and (casts := grouped_cast(weight)):
         for each in (casts, *sorted(casts.users)):
             op.input.prepend(each)
-    nodes.update(node, unit=unit, consumer_weight=weight)
+    nodes.update(node, config=config, consumer_weight=weight)
     readers = set(node.users)
     results = nodes.split(node, [*values, values[0], ()] if chosen.consumer else values)
     if slot:
@@ -68,7 +63,7 @@ def assign_outputs(node: Node, op: ops.ConvNorm) -> None:
         index = len(values) - 1 if reader in chosen.second else 0
         nodes.redirect(reader, node, results[-2 if reader is chosen.consumer else index])
     if chosen.consumer:
-        nodes.update(chosen.consumer, tap=results[-1])
+        nodes.update(chosen.consumer, proxy=results[-1])
     if chosen.stride > 1:
         nodes.update(chosen.second[0], is_subsampled=True)
 
@@ -137,7 +132,7 @@ def _can_consume(node: Node, op: ops.ConvNorm, convolution: Node) -> bool:
         and has_mask(op.activation)
         and op.slopes is None
         and (later is None or later.norms[0].source != "batch")
-        and limits.product_pays(example(node).device, window.filters)
+        and limits.gemm_pays(example(node).device, window.filters)
         and (weight < node or grouped_cast(weight) is not None)
         and stands_for_plain_tensor(example(weight))
         and _is_near(node, convolution, weight)

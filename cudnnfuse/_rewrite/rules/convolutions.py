@@ -120,7 +120,7 @@ def _is_served(node: Node) -> bool:
         op is not None
         and op.window is not None
         and example(node).dtype in ELEMENTS
-        and limits.has_products(example(node).device)
+        and limits.has_gemm_kernels(example(node).device)
         and all(stands_for_plain_tensor(example(each)) for each in op.parameters)
         and nodes.is_image(node)
         and nodes.is_image(op.input)
@@ -185,13 +185,13 @@ def _is_served_by_a_norm(reader: Node, convolution: Node) -> bool:
     if isinstance(op, ops.Cat):  # A GEMM can fill its slice too, if that starts on a whole vector.
         widths = [example(each).shape[1] for each in op.inputs]
         is_aligned = all(type(width) is int and width % CHUNK == 0 for width in widths)
-        return not (is_aligned and _is_gemm(convolution, limits.MAX_DEPTH))
+        return not (is_aligned and _is_gemm(convolution, limits.MAX_K))
     return isinstance(op, ops.ChannelSplit) or (isinstance(op, ops.MaxPool) and not op.ceil_mode)
 
 
-def _is_gemm(convolution: Node, max_depth: int) -> bool:
-    device, depth = example(convolution).device, _input_channels(convolution)
-    return is_pointwise(window_of(convolution)) and limits.product_pays(device, depth, max_depth)
+def _is_gemm(convolution: Node, max_k: int) -> bool:
+    device, k_size = example(convolution).device, _input_channels(convolution)
+    return is_pointwise(window_of(convolution)) and limits.gemm_pays(device, k_size, max_k)
 
 
 def _can_share_gemm(first: Node, second: Node) -> bool:
@@ -199,7 +199,7 @@ def _can_share_gemm(first: Node, second: Node) -> bool:
     return (
         window_of(first).stride == (1, 1)
         and nodes.op_of(second, ops.Convolution).bias is None
-        and all(_is_gemm(each, limits.MAX_SHARED_DEPTH) for each in (first, second))
+        and all(_is_gemm(each, limits.MAX_SHORTCUT_K) for each in (first, second))
     )
 
 
@@ -240,15 +240,15 @@ def replace_lone(node: Node, op: ops.Convolution) -> None:
         return
     operands = op.input, op.weight, op.bias
     plans_bias, source = _plans_bias(node, op), _saved_slice(node, op)
-    if op.tap:
-        nodes.rewrite(node, ops.Call(convolved.follow, (op.tap, *operands)))
+    if op.proxy:
+        nodes.rewrite(node, ops.Call(convolved.convolve_as_consumer, (op.proxy, *operands)))
     elif plans_bias or source.tensor or grouped_cast(op.weight):
         args = *operands, op.window, plans_bias, source
         nodes.rewrite(node, ops.Call(convolved.convolve, args))
 
 
 def _plans_bias(node: Node, op: ops.Convolution) -> bool:
-    is_plain = op.window is not None and op.window.groups == 1 and not (op.is_inlined or op.tap)
+    is_plain = op.window is not None and op.window.groups == 1 and not (op.is_inlined or op.proxy)
     return is_plain and op.bias is not None and is_large(node)
 
 

@@ -1,4 +1,4 @@
-"""Runs one unit and its backward beside stock torch, in fp64 and in the unit's own dtype."""
+"""Runs a convolution with its norm, both ways, beside stock torch in fp64 and in 16 bits."""
 
 import copy
 from collections.abc import Callable
@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
-from cudnnfuse._api.convolved import convolve_and_normalize, follow
+from cudnnfuse._api.convolved import convolve_and_normalize, convolve_as_consumer
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._api.resnet_unit import window_of
+from cudnnfuse._kernels.gemm.epilogue import LOW_PART
 from cudnnfuse._ops import Norm, parse_activation
-from cudnnfuse._ops.conv_norm.passes import Operands, Unit
+from cudnnfuse._ops.conv_norm.passes import ConvNormConfig, Operands
 from cudnnfuse._ops.conv_norm.problem import Branch
 from cudnnfuse._ops.conv_norm.split import SplitResidual, low_part
 from cudnnfuse._ops.epilogue import PRELU
@@ -35,15 +36,14 @@ class Case:
     convolution: tuple = (1,)  # the size, then the stride, padding, dilation and groups
     bias: bool = False
     residual: bool = False
-    enlarges: int = 1  # with 2 it is a lateral, which has no norm
+    upsample: int = 1  # with 2 it is a lateral, which has no norm
     projection: int = 0
     sample_scale: bool = False
-    widened: bool = False
-    narrow: bool = True
-    second: str | None = None
-    spread: int = 1
-    follower: int = 0
-    carries: bool = False  # the residual and the wide output are in halves
+    is_float32: bool = False
+    in_16_bits: bool = True
+    second: str | None = None  # "16-bit", "fp32", or "split", where the residual is split too
+    second_stride: int = 1
+    consumer: int = 0
     slopes: int = 0  # the number of a PReLU's, which replaces the activation
     post_add: bool = False
     concat: tuple = ()  # the channels of the concatenation before and after the result
@@ -67,7 +67,7 @@ class Setup:
         modules = self.modules = nn.ModuleDict()
         modules["conv"] = nn.Conv2d(case.shape[1], filters, *case.convolution, bias=case.bias)
         modules["norm"] = random_norm(4, filters, "cpu", not case.frozen)
-        if case.enlarges > 1:
+        if case.upsample > 1:
             modules["norm"] = nn.Identity()
         shape = window_of(modules.conv).output_shape(case.shape)
         self.inputs = {"input": case.data(case.shape)}
@@ -79,7 +79,7 @@ class Setup:
             self.inputs["shortcut"] = like_relu((shape[0], case.projection, *shape[2:]))
         if case.residual:
             self.inputs["residual"] = torch.randn(
-                *shape[:2], *(n // case.enlarges for n in shape[2:])
+                *shape[:2], *(n // case.upsample for n in shape[2:])
             )
         if case.post_add:
             self.inputs["post_add"] = torch.randn(shape)
@@ -87,8 +87,8 @@ class Setup:
             modules["prelu"] = nn.PReLU(case.slopes)
             slopes = (torch.randn(case.slopes) / 2).to(case.dtype).float()
             modules.prelu.weight.data = slopes.abs() if case.frozen else slopes
-        if case.follower:
-            modules["follower"] = nn.Conv2d(filters, case.follower, 1)
+        if case.consumer:
+            modules["consumer"] = nn.Conv2d(filters, case.consumer, 1)
         if case.frozen:
             for name in {"norm", "second_norm"} & modules.keys():
                 modules[name].requires_grad_(False)
@@ -107,7 +107,7 @@ class Setup:
             modules.double()
         inputs = {}
         for name, value in self.inputs.items():
-            own = self._wide(dtype) if name in ("residual", "post_add") else dtype
+            own = self._result_dtype(dtype) if name in ("residual", "post_add") else dtype
             inputs[name] = laid_out(value.to(device, own), True).requires_grad_()
         outputs = forward(modules, **inputs)
         generator = torch.Generator().manual_seed(1)
@@ -126,24 +126,26 @@ class Setup:
             **dict(modules.named_buffers()),
         }
 
-    def _wide(self, dtype):
-        return torch.promote_types(dtype, torch.float32) if self.case.widened else dtype
+    def _result_dtype(self, dtype):
+        return torch.promote_types(dtype, torch.float32) if self.case.is_float32 else dtype
 
     def fused(self, modules, input, shortcut=None, residual=None, post_add=None):
         case, conv = self.case, modules.conv
-        norm = Norm("given") if case.enlarges > 1 else read_norm(modules.norm)
+        norm = Norm("given") if case.upsample > 1 else read_norm(modules.norm)
         branches = [Branch(input, conv.weight, conv.bias, norm)]
         if case.projection:
             norm = read_norm(modules.second_norm)
             branches.append(Branch(shortcut, modules.projection.weight, None, norm))
         activation = PRELU if case.slopes else parse_activation(case.activation)
-        facts = case.widened, case.narrow, case.second, case.spread, case.enlarges
-        if case.carries and case.residual:
+        second = {"16-bit": case.dtype, "fp32": torch.float32, "split": LOW_PART}
+        outputs = (case.dtype,) * case.in_16_bits + ((second[case.second],) if case.second else ())
+        facts = outputs, case.is_float32, case.second_stride, case.upsample, *case.concat[:1]
+        if case.second == "split" and case.residual:
             residual = SplitResidual(
                 residual + torch.nan, residual.detach().bfloat16(), low_part(residual)
             )
         scale = self.scale.to(input) if case.sample_scale else None
-        weight = modules.follower.weight if case.follower else None
+        weight = modules.consumer.weight if case.consumer else None
         slopes, buffer = modules.prelu.weight if case.slopes else None, None
         if case.concat:
             batch, _, *sides = window_of(conv).output_shape(input.shape)
@@ -151,21 +153,21 @@ class Setup:
                 input.new_full((batch, case.filters + sum(case.concat), *sides), 7), True
             )
         outputs = convolve_and_normalize(
-            Unit(window_of(conv), case.dtype, activation, *facts, case.carries, *case.concat[:1]),
+            ConvNormConfig(window_of(conv), case.dtype, activation, *facts),
             Operands(tuple(branches), residual, scale, None, weight, slopes, post_add, buffer),
         )
         outputs = [x.joined() if isinstance(x, SplitResidual) else x for x in outputs]
         saved = outputs[0].grad_fn.saved_tensors
         self.masks = [x for x in saved if x is not None and x.dtype == torch.uint8]
         self.result = outputs[
-            -1 if case.widened and case.second and not case.follower else 0
+            -1 if case.is_float32 and case.second and not case.consumer else 0
         ].detach()
         if case.concat:
             outputs[0] = self._in_buffer(outputs[0], buffer)
-        if not case.follower:
+        if not case.consumer:
             return outputs
-        *outputs, own_input, tap = outputs
-        return *outputs, follow(tap, own_input, weight, modules.follower.bias)
+        *outputs, own_input, proxy = outputs
+        return *outputs, convolve_as_consumer(proxy, own_input, weight, modules.consumer.bias)
 
     def _in_buffer(self, output, buffer):
         """A copy of the output, whose gradient is a slice. The buffer is then overwritten."""
@@ -180,14 +182,14 @@ class Setup:
 
     def stock(self, modules, input, shortcut=None, residual=None, post_add=None):
         case = self.case
-        value = modules.norm(modules.conv(input).to(self._wide(input.dtype)))
+        value = modules.norm(modules.conv(input).to(self._result_dtype(input.dtype)))
         if case.sample_scale:
             value = value * self.scale.to(value)
         if case.projection:
             value = value + modules.second_norm(modules.projection(shortcut).to(value.dtype))
-        if case.enlarges > 1:
+        if case.upsample > 1:
             residual = torch.kron(
-                residual.contiguous(), residual.new_ones(1, 1, *[case.enlarges] * 2)
+                residual.contiguous(), residual.new_ones(1, 1, *[case.upsample] * 2)
             )
         value = value + residual if case.residual else value
         if case.slopes and case.frozen:  # the slopes are positive, so the result shows the side
@@ -198,14 +200,16 @@ class Setup:
         else:
             result = self._activated(value)
         result = result + post_add if case.post_add else result
-        narrow = result.to(input.dtype)
-        outputs = [F.pad(narrow, (0, 0, 0, 0, *case.concat), value=7) if case.concat else narrow]
-        outputs *= case.narrow
-        outputs += [result[:, :, :: case.spread, :: case.spread]] * bool(case.second)
-        return outputs + ([modules.follower(narrow)] if case.follower else [])
+        in_16_bits = result.to(input.dtype)
+        outputs = [
+            F.pad(in_16_bits, (0, 0, 0, 0, *case.concat), value=7) if case.concat else in_16_bits
+        ]
+        outputs *= case.in_16_bits
+        outputs += [result[:, :, :: case.second_stride, :: case.second_stride]] * bool(case.second)
+        return outputs + ([modules.consumer(in_16_bits)] if case.consumer else [])
 
     def _activated(self, value):
-        """With the unit's own gate, since a value at a kink may fairly fall on either side."""
+        """With the op's own mask, since a value at a kink may fairly fall on either side."""
         result, own = stock_activation(value, self.case.activation), self.result.to(value.device)
         slopes = {
             "relu": lambda: ~(own <= 0) | self._passed_and_vanished(value),
@@ -261,7 +265,7 @@ def check_case(case, target):
     with cudnnfuse.record() as plans:
         actual = setup.run(setup.fused, target.device, case.dtype)
     target.assert_ran(plans)
-    others = ["gram"] * (not case.frozen) + ["lateral"] * (case.enlarges > 1)
+    others = ["gram"] * (not case.frozen) + ["lateral"] * (case.upsample > 1)
     assert {plan.op for plan in plans} == {"conv_norm_act", *others}
     exact = setup.run(setup.stock, target.device, torch.float64)
     stock = setup.run(setup.stock, target.device, case.dtype)
@@ -272,53 +276,58 @@ def check_case(case, target):
     return plans, actual, exact
 
 
-lateral = partial(Case, activation=None, frozen=True, bias=True, residual=True, enlarges=2)
-carrying = partial(Case, frozen=True, widened=True, second="wide", carries=True)
+lateral = partial(Case, activation=None, frozen=True, bias=True, residual=True, upsample=2)
+with_split_output = partial(Case, frozen=True, is_float32=True, second="split")
 GRAM = [
     Case(),
-    Case((5, 72, 9, 7), 200, residual=True, follower=40, second="narrow", spread=2),
-    Case((3, 16, 8, 5), 40, torch.float16, projection=72, follower=136, second="narrow"),
+    Case((5, 72, 9, 7), 200, residual=True, consumer=40, second="16-bit", second_stride=2),
+    Case((3, 16, 8, 5), 40, torch.float16, projection=72, consumer=136, second="16-bit"),
     Case(projection=8, sample_scale=True),
-    Case(residual=True, sample_scale=True, second="narrow"),
+    Case(residual=True, sample_scale=True, second="16-bit"),
     Case(activation="silu", filters=144),
     Case(activation=None, residual=True),
     Case((2, 8, 1, 3), 16, activation="relu6"),
 ]
 FROZEN = [
-    lateral((2, 8, 6, 10), 24, widened=True, second="wide"),
-    Case(frozen=True, bias=True, residual=True, follower=16),
+    lateral((2, 8, 6, 10), 24, is_float32=True, second="fp32"),
+    Case(frozen=True, bias=True, residual=True, consumer=16),
     Case(
-        frozen=True, convolution=(1, 2), widened=True, narrow=False, second="wide", activation=None
+        frozen=True,
+        convolution=(1, 2),
+        is_float32=True,
+        in_16_bits=False,
+        second="fp32",
+        activation=None,
     ),
-    Case(frozen=True, residual=True, widened=True, second="wide", follower=24),
-    Case(frozen=True, convolution=(3, 2, 1), widened=True, follower=8),
+    Case(frozen=True, residual=True, is_float32=True, second="fp32", consumer=24),
+    Case(frozen=True, convolution=(3, 2, 1), is_float32=True, consumer=8),
     Case((2, 3, 9, 9), 16, torch.float16, "leaky_relu", True, (3, 1, 2, 2), bias=True),
-    Case(frozen=True, convolution=(3, 1, 1, 1, 24), second="narrow"),
-    lateral((3, 16, 14, 6), 40, widened=True),
-    Case(frozen=True, bias=True, projection=40, widened=True, second="wide", follower=8),
-    Case(frozen=True, projection=8, second="narrow", spread=2),
-    lateral((2, 8, 4, 6), 264, torch.float16, second="narrow"),
-    lateral((1, 8, 2, 2), 8, widened=True, narrow=False, second="wide", bias=False),
-    carrying(residual=True, follower=24),
-    carrying(convolution=(3, 1, 1), residual=True),
-    carrying(projection=40),
+    Case(frozen=True, convolution=(3, 1, 1, 1, 24), second="16-bit"),
+    lateral((3, 16, 14, 6), 40, is_float32=True),
+    Case(frozen=True, bias=True, projection=40, is_float32=True, second="fp32", consumer=8),
+    Case(frozen=True, projection=8, second="16-bit", second_stride=2),
+    lateral((2, 8, 4, 6), 264, torch.float16, second="16-bit"),
+    lateral((1, 8, 2, 2), 8, is_float32=True, in_16_bits=False, second="fp32", bias=False),
+    with_split_output(residual=True, consumer=24),
+    with_split_output(convolution=(3, 1, 1), residual=True),
+    with_split_output(projection=40),
 ]
 frozen_3x3 = partial(Case, frozen=True, convolution=(3, 1, 1))
 COMBINED = [
     Case(concat=(16, 8)),
-    Case(concat=(8, 0), activation="silu", filters=144, second="narrow"),
+    Case(concat=(8, 0), activation="silu", filters=144, second="16-bit"),
     Case(concat=(0, 24), activation=None),
-    Case(concat=(8, 8), residual=True, frozen=True, second="narrow", spread=2),
-    frozen_3x3(concat=(40, 16), widened=True, second="wide"),
+    Case(concat=(8, 8), residual=True, frozen=True, second="16-bit", second_stride=2),
+    frozen_3x3(concat=(40, 16), is_float32=True, second="fp32"),
     Case(slopes=72),
-    Case((5, 72, 9, 7), 200, torch.float16, slopes=1, second="narrow"),
+    Case((5, 72, 9, 7), 200, torch.float16, slopes=1, second="16-bit"),
     Case(slopes=72, frozen=True, bias=True),
     frozen_3x3((5, 8, 9, 7), slopes=72, bias=True),
     Case(post_add=True),
     Case(post_add=True, activation=None),
-    Case(post_add=True, activation="silu", second="narrow"),
-    Case(post_add=True, activation="leaky_relu", frozen=True, follower=16),
-    frozen_3x3(post_add=True, widened=True, second="wide"),
-    Case(slopes=72, post_add=True, concat=(8, 16), second="narrow"),
+    Case(post_add=True, activation="silu", second="16-bit"),
+    Case(post_add=True, activation="leaky_relu", frozen=True, consumer=16),
+    frozen_3x3(post_add=True, is_float32=True, second="fp32"),
+    Case(slopes=72, post_add=True, concat=(8, 16), second="16-bit"),
     frozen_3x3(activation="silu", post_add=True, concat=(8, 16), dtype=torch.float16),
 ]

@@ -1,4 +1,4 @@
-"""The unit on every backend, and who takes over."""
+"""The op on every backend, and who takes over."""
 
 import copy
 
@@ -8,7 +8,7 @@ from torch import nn
 
 import cudnnfuse
 from cudnnfuse._ops.conv import rules
-from cudnnfuse._ops.conv_norm import cudnn as unit_cudnn
+from cudnnfuse._ops.conv_norm import cudnn as on_cudnn
 from cudnnfuse._runtime import Refusal
 from tests.ops.test_cudnn_graphs import validated
 from tests.ops.units.cases import COMBINED, FROZEN, GRAM, Case, Setup, assert_near, check_case
@@ -25,7 +25,7 @@ def backends(plans):
     return [plan.backend for plan in plans if plan.op == "conv_norm_act"]
 
 
-ON_CUDNN = Case((4, 64, 14, 14), 256, residual=True, follower=64)
+ON_CUDNN = Case((4, 64, 14, 14), 256, residual=True, consumer=64)
 
 
 @pytest.mark.gpu
@@ -59,7 +59,7 @@ def test_the_kernel_takes_over_after_an_injected_refusal(monkeypatch, fresh_plan
     def refuse(*_):
         raise Refusal("CUDNN_STATUS_NOT_SUPPORTED", about_machine=True)
 
-    monkeypatch.setattr(unit_cudnn, "Engine", refuse)
+    monkeypatch.setattr(on_cudnn, "Engine", refuse)
     with cudnnfuse.use_backend("cudnn"):
         assert backends(check_case(ON_CUDNN, CUDNN)[0]) == ["cuda", "cuda"]
 
@@ -75,26 +75,30 @@ def test_cudnn_has_a_valid_graph_or_a_reason(case):
     setup = Setup(case)
     with cudnnfuse.record() as plans:
         setup.run(setup.fused, "cpu", case.dtype)
-    is_beyond = case.projection or case.sample_scale or case.carries or case.concat or case.slopes
+    is_beyond = (
+        case.projection or case.sample_scale or case.second == "split" or case.concat or case.slopes
+    )
     for problem in (plan._problem for plan in plans if plan.op == "conv_norm_act"):
         if problem.direction == "backward":
-            is_beyond = is_beyond or case.activation == "silu" or case.spread > 1 or case.widened
+            is_beyond = (
+                is_beyond or case.activation == "silu" or case.second_stride > 1 or case.is_float32
+            )
         try:
             tensors = validated(problem).tensors.values()
         except Refusal as refusal:
-            assert (is_beyond or case.enlarges > 1) and "graph" in str(refusal), problem
+            assert (is_beyond or case.upsample > 1) and "graph" in str(refusal), problem
         else:
             assert all(each.is_virtual or each.uid > 2**32 for each in tensors), problem
 
 
 def test_cudnn_compiles_for_few_shapes_of_one_convolution(monkeypatch):
-    monkeypatch.setattr(unit_cudnn, "_shapes", type(unit_cudnn._shapes)(set))
-    monkeypatch.setattr(unit_cudnn, "Engine", lambda *_: type("Built", (), {"from_disk": False}))
+    monkeypatch.setattr(on_cudnn, "_shapes", type(on_cudnn._shapes)(set))
+    monkeypatch.setattr(on_cudnn, "Engine", lambda *_: type("Built", (), {"from_disk": False}))
     problem = next(plan._problem for plan in check_case(FROZEN[1], TORCH)[0])
-    for batch in (*range(1, unit_cudnn.MAX_SHAPES + 1), 1):
-        unit_cudnn._engine(problem.replace(shape=(batch, *problem.shape[1:])), None)
+    for batch in (*range(1, on_cudnn.MAX_SHAPES + 1), 1):
+        on_cudnn._engine(problem.replace(shape=(batch, *problem.shape[1:])), None)
     with pytest.raises(Refusal, match="keeps changing"):
-        unit_cudnn._engine(problem.replace(shape=(99, *problem.shape[1:])), None)
+        on_cudnn._engine(problem.replace(shape=(99, *problem.shape[1:])), None)
 
 
 @pytest.mark.parametrize(
@@ -155,8 +159,8 @@ def test_resnet_unit_takes_the_gram_route_where_it_pays(target, stride, pays_at_
         torch.randn(4, 16, 5 * stride, 5 * stride).bfloat16(),
     )
 
-    def run(forward, wide=False):
-        own = copy.deepcopy(modules).to(target.device, *[torch.float64] * wide)
+    def run(forward, in_fp64=False):
+        own = copy.deepcopy(modules).to(target.device, *[torch.float64] * in_fp64)
         inputs = [laid_out(x.to(own[0].weight), True).requires_grad_() for x in tensors]
         output = forward(*own, *inputs)
         output.backward(
@@ -179,5 +183,5 @@ def test_resnet_unit_takes_the_gram_route_where_it_pays(target, stride, pays_at_
         "gram",
         "conv+bn+conv+bn+add",
     ]
-    for at, values in enumerate(zip(actual, run(stock), run(stock, wide=True), strict=True)):
+    for at, values in enumerate(zip(actual, run(stock), run(stock, in_fp64=True), strict=True)):
         assert_near(*values, str(at))

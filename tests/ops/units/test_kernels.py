@@ -1,4 +1,4 @@
-"""The product and the Gram route, on the emulator and on the GPU."""
+"""The GEMM and the Gram route, on the emulator and on the GPU."""
 
 import random
 from dataclasses import replace
@@ -102,9 +102,9 @@ def random_case(rng):
         frozen=frozen,
         residual=shortcut == "residual",
         projection=8 * rng.randint(1, 20) * (shortcut == "projection" and not frozen),
-        follower=8 * rng.randint(0, 20),
-        second="narrow",
-        spread=rng.randint(1, 3),
+        consumer=8 * rng.randint(0, 20),
+        second="16-bit",
+        second_stride=rng.randint(1, 3),
     )
 
 

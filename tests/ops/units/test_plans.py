@@ -15,7 +15,7 @@ from cudnnfuse._planning.backends import sample_operands
 from cudnnfuse._warmup.manifest import read_manifest
 from cudnnfuse._warmup.rows import problems_of
 from cudnnfuse._warmup.warm import warm
-from tests.ops.units.cases import COMBINED, FROZEN, GRAM, Case, Setup, carrying
+from tests.ops.units.cases import COMBINED, FROZEN, GRAM, Case, Setup, with_split_output
 
 CPU = torch.device("cpu")
 STEM = StemForward(
@@ -90,10 +90,10 @@ def test_a_wrong_row_names_its_cause(op, changes, complaint):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [Case, partial(Case, frozen=True), carrying])
+@pytest.mark.parametrize("kind", [Case, partial(Case, frozen=True), with_split_output])
 def test_tuning_rejects_no_candidate(kind, tmp_path, monkeypatch, fresh_plans):
     monkeypatch.setenv("CUDNNFUSE_CACHE_DIR", str(tmp_path))
-    case = kind((8, 64, 14, 14), 256, residual=True, follower=64)
+    case = kind((8, 64, 14, 14), 256, residual=True, consumer=64)
     for problem in filter(lambda problem: problem.is_tunable, problems_in(case)):
         warmed = warm(problem.replace(device=torch.device("cuda", 0)), tune=True)
         assert not warmed.tuning.rejected

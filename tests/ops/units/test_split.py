@@ -5,7 +5,7 @@ import torch
 import cudnnfuse
 from cudnnfuse._api.convolved import convolve_and_normalize
 from cudnnfuse._ops import IDENTITY, Norm
-from cudnnfuse._ops.conv_norm.passes import Operands, Unit
+from cudnnfuse._ops.conv_norm.passes import ConvNormConfig, Operands
 from cudnnfuse._ops.conv_norm.problem import POINTWISE, Branch
 from cudnnfuse._ops.conv_norm.split import SplitResidual, low_part
 
@@ -40,11 +40,13 @@ def test_through_two_calls_that_add_nothing(kernels, guards):
     zeros = torch.zeros_like(values, dtype=torch.bfloat16, device=device)
     branch = Branch(zeros, zeros.new_zeros(16, 16, 1, 1), None, Norm("given"))
     window = POINTWISE._replace(filters=16)
-    unit = Unit(window, torch.bfloat16, IDENTITY, is_widened=True, second="wide", carries=True)
+    config = ConvNormConfig(
+        window, torch.bfloat16, IDENTITY, (torch.bfloat16, torch.int16), is_float32=True
+    )
     residual = values.to(device)
     with cudnnfuse.record() as plans:
         for _ in range(2):
-            _, residual = convolve_and_normalize(unit, Operands((branch,), residual))
+            _, residual = convolve_and_normalize(config, Operands((branch,), residual))
             assert isinstance(residual, SplitResidual)
             assert_holds(residual, values)
     kernels.assert_ran(plans)

@@ -13,11 +13,19 @@ from tests.support.oracle import assert_rounded_once, laid_out
 
 
 def check_stem(
-    target, shape, size, padding, filters=8, stride=2, dtype=torch.bfloat16, wide=True, change=None
+    target,
+    shape,
+    size,
+    padding,
+    filters=8,
+    stride=2,
+    dtype=torch.bfloat16,
+    is_float32=True,
+    change=None,
 ):
     images = torch.randn(shape, device=target.device).to(dtype)
     weight = torch.randn(filters, shape[1], *size, device=target.device).to(dtype).requires_grad_()
-    images = (change or (lambda x: laid_out(x, True)))(images.float() if wide else images)
+    images = (change or (lambda x: laid_out(x, True)))(images.float() if is_float32 else images)
     exact_weight = weight.detach().double().cpu().requires_grad_()
     expected = torch.conv2d(images.double().cpu(), exact_weight, None, stride, padding)
     grad = torch.randn(expected.shape).to(dtype)
@@ -73,11 +81,11 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(kernels):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
 @pytest.mark.parametrize(
-    ("dtype", "wide"), [(torch.bfloat16, True), (torch.float16, False)], ids=str
+    ("dtype", "is_float32"), [(torch.bfloat16, True), (torch.float16, False)], ids=str
 )
-def test_a_large_batch(kernels, dtype, wide):
-    check_stem(kernels, (8, 3, 224, 224), (7, 7), (3, 3), 64, 2, dtype, wide)
-    check_stem(kernels, (2, 3, 224, 224), (3, 3), (1, 1), 64, 1, dtype, wide)
+def test_a_large_batch(kernels, dtype, is_float32):
+    check_stem(kernels, (8, 3, 224, 224), (7, 7), (3, 3), 64, 2, dtype, is_float32)
+    check_stem(kernels, (2, 3, 224, 224), (3, 3), (1, 1), 64, 1, dtype, is_float32)
 
 
 def test_the_reference_on_every_small_geometry():

@@ -142,7 +142,7 @@ def test_fp16_keeps_its_residuals_whole(device):
 
 
 def test_a_deep_shortcut_is_a_unit_of_its_own(device, monkeypatch):
-    monkeypatch.setattr(rules, "MAX_SHARED_DEPTH", 16)
+    monkeypatch.setattr(rules, "MAX_SHORTCUT_K", 16)
     plans = check(bottlenecks(FrozenBatchNorm2d), images(device))
     assert units(plans) == FORWARD | {
         "conv+bn+conv+bn+add+relu": 1,
