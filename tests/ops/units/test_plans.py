@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import cudnnfuse
+from cudnnfuse._formats.migration import migrate_row
 from cudnnfuse._formats.spelling import InputError
 from cudnnfuse._ops import Window
 from cudnnfuse._ops.stem import StemForward
@@ -52,6 +53,38 @@ def test_a_manifest_opens_whole(tmp_path):
     file = tmp_path / "units.toml"
     cudnnfuse.save_manifest([prepare(problem, Settings()).info for problem in every_kind()], file)
     assert set(read_manifest(file, CPU)) == set(every_kind())
+
+
+POINTWISE = {"convolution": {"size": 1, "filters": 72}}
+VERSION_1 = [
+    (
+        GRAM[1],
+        {"convolution": {"size": 1, "filters": 200}, "residual": "narrow"},
+        {"first": True, "second": "narrow", "spread": 2, "follower": 40, "gated": "narrow"},
+    ),
+    (
+        FROZEN[-3],
+        {**POINTWISE, "residual": "halves", "outputs": "halves"},
+        {"first": True, "second": "wide", "follower": 24, "gated": "wide", "channel_scale": True},
+    ),
+    (
+        FROZEN[8],
+        {**POINTWISE, "projection": 40, "outputs": "both"},
+        {"first": True, "second": "wide", "follower": 8, "gated": "narrow"}
+        | {"channel_scale": True, "second_scale": True},
+    ),
+]
+
+
+@pytest.mark.parametrize(("case", "forward", "backward"), VERSION_1)
+def test_rows_of_version_1_give_the_problems_that_a_call_poses(case, forward, backward):
+    posed = [problem for problem in problems_in(case) if problem.op == "conv_norm_act"]
+    common = {"op": "conv_norm_act", "dtype": "bfloat16", "memory_format": "channels_last"}
+    rows = (
+        {"direction": "forward", "shape": list(case.shape), "mask": True, **forward},
+        {"direction": "backward", "shape": list(posed[0].output_shape), **backward},
+    )
+    assert [problems_of(*migrate_row(common | row), CPU)[0] for row in rows] == posed
 
 
 def test_sampled_operands_run():
