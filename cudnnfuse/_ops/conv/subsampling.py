@@ -22,16 +22,11 @@ class SubsamplingOp(Op):
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         return ()
 
-    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        whole = self._zeros(grads[0])
-        copy_pixels(every(self._stride, whole), grads[0])
+    def backward(self, grads: Sequence[Tensor], saved: Tensors, is_planned: bool = True) -> Tensors:
+        batch, channels, *sides = self._shape
+        whole = grads[0].new_zeros((batch, *sides, channels)).permute(0, 3, 1, 2)
+        (copy_pixels if is_planned else Tensor.copy_)(every(self._stride, whole), grads[0])
         return (whole,)
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        whole = self._zeros(grads[0])
-        every(self._stride, whole).copy_(grads[0])
-        return (whole,)
-
-    def _zeros(self, grad: Tensor) -> Tensor:
-        batch, channels, *sides = self._shape
-        return grad.new_zeros((batch, *sides, channels)).permute(0, 3, 1, 2)
+        return self.backward(grads, saved, is_planned=False)

@@ -297,10 +297,12 @@ class ConvNormOp(Op):
         residual_learns = addend_learns and not forward.post_add
         result_dtype = torch.float32 if config.is_float32 else config.dtype
         is_scaled = self.is_frozen and (self._branches_learn or not residual_learns)
+        # The Gram route reads this gradient unless it is scaled, and a shortcut always reads it.
         preactivation: torch.dtype | None = config.dtype
         if (self.is_frozen or forward.sample_scale) and not forward.shortcut_channels:
             preactivation = result_dtype if residual_learns else None
         is_sum = len(incoming) != 1 or factor > 1 or consumer_filters
+        stores_sum = forward.post_add and addend_learns and is_sum
         recomputes = forward.needs_preactivation and not forward.saves
         return _problem(
             ConvNormBackward,
@@ -315,9 +317,7 @@ class ConvNormOp(Op):
             input_channels=forward.channels if recomputes else 0,
             frozen_norms=len(self.norms) if is_scaled else 0,
             preactivation_gradient=preactivation,
-            summed_gradient=forward.residual
-            if forward.post_add and addend_learns and is_sum
-            else None,
+            summed_gradient=forward.residual if stores_sum else None,
         ), incoming
 
     def _through_epilogue(
@@ -325,6 +325,7 @@ class ConvNormOp(Op):
     ) -> Gradients:
         (problem, incoming), first = self._backward_problem(grads), branches[0]
         if problem.gradients == (problem.dtype,) and problem.factor == 1 and not problem.pattern:
+            # The epilogue would only copy the one gradient.
             grad = in_chunks(incoming[0]) if is_planned else incoming[0]
             return Gradients(preactivation_grad=grad, summed_grad=grad)
         tensors = own._asdict() | dict(zip(("grad", "second_grad"), incoming, strict=False))

@@ -43,7 +43,7 @@ def _built(name, level, sources, *arguments):
 
 @cache
 def _library(variant):
-    level = "-O1" if "Matrix" in variant.checks or "Cross" in variant.checks else "-O0"
+    level = "-O1" if "Matrix" in variant.checks else "-O0"
     stand_ins = {path.name: path.read_bytes() for path in _HERE.glob("*.cuh")}
     entry = _ENTRY.format(stub=variant.stub, kernel=variant.kernel).encode()
     sources = {**compiler.headers(), **stand_ins, "entry.cpp": entry}
