@@ -20,7 +20,6 @@ from .._ops.conv.subsampling import SubsamplingOp
 from .._ops.conv_norm.passes import ConvNormConfig, ConvNormOp, Operands
 from .._ops.conv_norm.problem import POINTWISE, Branch
 from .._ops.conv_norm.split import SplitResidual
-from .._ops.epilogue import Steps
 from .._ops.lateral import LateralOp
 from .._ops.norm.call import Call
 from .._ops.norm.joined import ONCE, TWICE
@@ -181,18 +180,18 @@ def _step_by_step(config: ConvNormConfig, operands: Operands) -> tuple[Any, ...]
         config.window.convolve(x, weight, bias) for x, weight, bias, _ in operands.branches
     ]
     input, residual, *_ = *(x.float() if config.is_float32 else x for x in convolved), residual
-    has_two_readers = len(config.outputs) == 2 or (has_consumer and not config.is_float32)
+    is_shared = len(config.outputs) == 2 or (has_consumer and not config.is_float32)
     if config.upsample > 1:
         results: tuple[Tensor, ...] = (
             input + F.interpolate(residual, scale_factor=config.upsample),
         )
     else:
         norms = tuple(branch.norm for branch in operands.branches)
-        call = Call(
-            input, residual, norms, config.activation, outlets=TWICE if has_two_readers else ONCE
-        )
-        steps = Steps(operands.sample_scale, operands.post_add, operands.slopes)
-        results = routing.run_norm(call.with_steps(steps))
+        call = Call(input, residual, norms, config.activation, None, TWICE if is_shared else ONCE)
+        call = call._replace(sample_scale=operands.sample_scale, slopes=operands.slopes)
+        if operands.post_add is not None:
+            call = call._replace(residual=operands.post_add, position="after_activation")
+        results = routing.run_norm(call)
     first = results[0].to(config.outputs[0]) if config.is_float32 else results[0]
     outputs = (first, every((config.second_stride,) * 2, results[-1]))[: len(config.outputs)]
     if not has_consumer:

@@ -13,7 +13,9 @@ from cudnnfuse._api.modules import read_norm
 from cudnnfuse._api.resnet_unit import window_of
 from cudnnfuse._ops import RELU, Activation
 from cudnnfuse._ops.conv_norm import Branch, ConvNormConfig, Operands
+from cudnnfuse._ops.conv_norm.passes import ConvNormOp
 from cudnnfuse._ops.epilogue import PRELU
+from cudnnfuse._runtime.store import CacheMiss
 from tests.ops.units.cases import assert_near
 from tests.support.oracle import assert_rounded_once, laid_out, random_norm
 
@@ -72,6 +74,21 @@ def test_a_prelu_after_an_add_runs_apart(training):
     stock, exact = (
         F.prelu(each.stock(input) + residual, each.slopes.to(each.conv.weight))
         for each in (layer, copy.deepcopy(layer).double())
+    )
+    assert_near(output, stock, exact, "output")
+
+
+def test_the_separate_steps_add_after_the_activation(monkeypatch):
+    def miss(op):
+        raise CacheMiss("not stored")
+
+    monkeypatch.setattr(ConvNormOp, "prepare", miss)
+    layer, input, addend = Layer(), images(8), images(16)
+    with cudnnfuse.record() as plans, pytest.warns(UserWarning, match="run apart"):
+        output = layer.fused(input, RELU, post_add=addend)
+    assert [plan.pattern for plan in plans] == ["bn+relu+add"]
+    stock, exact = (
+        each.stock(input).relu() + addend for each in (layer, copy.deepcopy(layer).double())
     )
     assert_near(output, stock, exact, "output")
 
