@@ -1,4 +1,4 @@
-"""Where the Gram route pays: a widening 1x1 convolution and its norm, as one unit and apart.
+"""Where the Gram route pays: an expanding 1x1 convolution and its norm, fused and apart.
 
 A step is forward and backward in bf16, with the narrowing 1x1 convolution that follows in a
 bottleneck. The tests check the values; this only times them.
@@ -56,7 +56,7 @@ def apart(modules, activation, input, residual):
     return results[:1] if residual is None else (results[0], consumer(results[1]))
 
 
-def as_one_unit(modules, activation, input, residual):
+def as_one_op(modules, activation, input, residual):
     conv, bn, consumer = modules
     config = ConvNormConfig(window_of(conv), input.dtype, activation, (input.dtype,))
     branches = (Branch(input, conv.weight, None, read_norm(bn)),)
@@ -90,7 +90,7 @@ def measure(layer, device, shows_kernels):
         for _ in range(min(copies, 8))
     ]
     times = []
-    for forward in (apart, as_one_unit):
+    for forward in (apart, as_one_op):
         steps = [partial(step, forward, *each) for each in operands]
         steps[0]()
         times.append(timing.device_time(steps, device)[0])
@@ -123,8 +123,8 @@ def main(arguments=None):
         rows = layer.batch * layer.side**2
         pays = rules.gram_pays(device, rows, [layer.channels], layer.filters)
         figures = *map(report.number, times), report.number(times[0] / times[1], 2)
-        lines.append([str(layer), *figures, "unit" if pays else "apart"])
-    report.print_table("us a step", ["", "apart", "unit", "ratio", "the rule takes"], lines)
+        lines.append([str(layer), *figures, "fused" if pays else "apart"])
+    report.print_table("us a step", ["", "apart", "fused", "ratio", "the rule takes"], lines)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,9 @@ from cudnnfuse._formats.spelling import InputError
 from cudnnfuse._ops import Window
 from cudnnfuse._ops.stem import StemForward
 from cudnnfuse._planning import Settings, prepare
-from cudnnfuse._planning.backends import sample_operands
+from cudnnfuse._planning.backends import build, sample_operands
+from cudnnfuse._planning.tuning import is_right, results_of
+from cudnnfuse._runtime import BuildOptions
 from cudnnfuse._warmup.manifest import read_manifest
 from cudnnfuse._warmup.rows import problems_of
 from cudnnfuse._warmup.warm import warm
@@ -120,6 +122,15 @@ def test_a_wrong_row_names_its_cause(op, changes, complaint):
     row = next(problem for problem in every_kind() if problem.op == op).fields()
     with pytest.raises(InputError, match=complaint):
         problems_of(row | changes, CPU)
+
+
+@pytest.mark.parametrize("case", [FROZEN[9], COMBINED[1], COMBINED[8]], ids=str)
+def test_the_tuner_accepts_the_kernels_results(case, kernels):
+    problems = [problem for problem in problems_in(case) if problem.is_tunable]
+    device = torch.device("cuda", 0) if kernels.device == "cuda" else CPU
+    for problem in (each.replace(device=device) for each in problems):
+        plans = (build(problem, backend, BuildOptions()) for backend in ("cuda", "torch"))
+        assert is_right(*(results_of(plan, problem) for plan in plans)), problem
 
 
 @pytest.mark.gpu
