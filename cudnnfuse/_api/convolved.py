@@ -22,7 +22,7 @@ from .._ops.conv_norm.problem import POINTWISE, Branch
 from .._ops.conv_norm.split import SplitResidual
 from .._ops.lateral import LateralOp
 from .._ops.norm.call import Call
-from .._ops.norm.joined import ONCE, TWICE
+from .._ops.norm.outputs import ONE_OUTPUT, TWO_ALIASES
 from .._ops.stem import StemForward, StemOp, is_stem
 from .._planning import current_settings
 from .._runtime.copy_epilogues import set_copy_epilogue
@@ -187,7 +187,14 @@ def _step_by_step(config: ConvNormConfig, operands: Operands) -> tuple[Any, ...]
         )
     else:
         norms = tuple(branch.norm for branch in operands.branches)
-        call = Call(input, residual, norms, config.activation, None, TWICE if is_shared else ONCE)
+        call = Call(
+            input,
+            residual,
+            norms,
+            config.activation,
+            None,
+            TWO_ALIASES if is_shared else ONE_OUTPUT,
+        )
         call = call._replace(sample_scale=operands.sample_scale, slopes=operands.slopes)
         if operands.post_add is not None:
             call = call._replace(residual=operands.post_add, position="after_activation")

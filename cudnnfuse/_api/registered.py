@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from .._autograd.library import REVISION, Registered
 from .._ops import Activation, Norm, Window, running
 from .._ops.norm.call import Call, traced_problem
-from .._ops.norm.joined import Outlets
+from .._ops.norm.outputs import NormOutputs
 from .._ops.norm.passes import NormOp
 from .._ops.norm.traced import PureNorm
 from .._ops.stats import PureStats, StatsOp
@@ -31,21 +31,21 @@ def run_norm(call: Call) -> tuple[Tensor, ...]:
 
     An operator's results cannot alias, so ranges of channels are views and no buffer is written.
     """
-    input, norms, wanted = call.input, call.norms, call.outlets
+    input, norms, wanted = call.input, call.norms, call.outputs
     if is_dynamo_compiling() and not (call.epilogue.has_steps or wanted.pool_input):
         output = FUSED_NORM(*pack(input, call.residual, norms, call.activation, call.pool))
         return wanted.from_output(output, None)
-    outlets = Outlets(pool_input=wanted.pool_input, twice=wanted.twice)
-    call = call._replace(outlets=outlets, concat_buffer=None)
+    own = NormOutputs(pool_input=wanted.pool_input, two_aliases=wanted.two_aliases)
+    call = call._replace(outputs=own, concat_buffer=None)
     plain = traced_problem(input, call.residual is not None, norms, call.activation, call.pool)
-    op = NormOp(call.problem(plain, is_traced=True), current_settings(), norms, outlets)
+    op = NormOp(call.problem(plain, is_traced=True), current_settings(), norms, own)
     operands = op.operands(input, call.residual, call.extra_operands())
     outputs, results = _NORMALIZE.run(op, operands, *PureNorm.of(op, operands))
     for norm, statistics in zip(norms, results[2].unbind(), strict=True):
         if norm.source == "batch":
             mean, var = statistics.unbind()
             count_batch(norm, mean, var, norm.group is not None or bool(input.numel() == 0))
-    return wanted.from_output(outputs[0], None) if wanted.readers else outputs
+    return wanted.from_output(outputs[0], None) if wanted.spans else outputs
 
 
 def moments(input: Tensor) -> tuple[Tensor, ...]:

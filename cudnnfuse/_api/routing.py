@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._autograd import run
-from .._kernels.layout import fits_both_formats
+from .._kernels.layout import fits_both_formats, gap_of
 from .._ops import IDENTITY, Activation, Norm, Window, is_channels_last, running
-from .._ops.epilogue.description import MAX_WINDOW_PLACES
+from .._ops.epilogue import MAX_WINDOW_PLACES
 from .._ops.norm import reference
-from .._ops.norm.call import Call, describe, has_outside_moments, recall
-from .._ops.norm.joined import ONCE, TWICE
+from .._ops.norm.call import Call, Position, describe, has_outside_moments, recall
+from .._ops.norm.outputs import ONE_OUTPUT, TWO_ALIASES, NormOutputs
 from .._ops.norm.passes import NormOp
 from .._ops.norm.problem import Extras
 from .._ops.op import Tensors
@@ -54,29 +54,71 @@ def normalize(
     norms: tuple[Norm, ...],
     activation: Activation,
     pool: Window | None = None,
-    twin: bool = False,
-    undisturbed: bool = False,
+    two_aliases: bool = False,
+    saves_without_copy: bool = False,
+    sample_scale: Tensor | None = None,
+    post_add: Tensor | None = None,
+    slopes: Tensor | None = None,
     input_activation: Activation = IDENTITY,
+    outputs: NormOutputs | None = None,
+    concat_buffer: Tensor | None = None,
 ) -> Any:
-    """`run_norm` for a call with one output, or with two aliases of it if `twin` is set."""
-    outlets = TWICE if twin else ONCE
-    # Most calls are like an earlier one that `run_norm` sent to the plans, and can skip its tests.
-    is_ordinary = not is_dynamo_compiling() and input_activation is IDENTITY and is_ordinary_call()
-    known = recall(input, residual, norms, activation, pool) if is_ordinary else None
-    if known and known[0].sources != _BATCH_THEN_RUNNING:
-        op = NormOp(known[0], current_settings(), norms, outlets, undisturbed, known[1])
-        outputs = _run_plans(op, input, residual)
+    """The result, or a tuple if the call has `two_aliases` or `outputs`.
+
+    `post_add` is added after the activation, and goes with no residual. `Call` describes the rest.
+    """
+    wanted = outputs or (TWO_ALIASES if two_aliases else ONE_OUTPUT)
+    is_plain = outputs is None and sample_scale is post_add is slopes is None
+    # Most calls are like an earlier one that `run_norm` sent to the plans, and skip its tests.
+    if (
+        is_plain
+        and not is_dynamo_compiling()
+        and input_activation is IDENTITY
+        and is_ordinary_call()
+        and (known := recall(input, residual, norms, activation, pool))
+        and known[0].sources != _BATCH_THEN_RUNNING
+    ):
+        op = NormOp(known[0], current_settings(), norms, wanted, saves_without_copy, known[1])
+        results = _run_plans(op, input, residual)
     else:
-        call = Call(
-            input, residual, norms, activation, pool, outlets, undisturbed, input_activation
-        )
-        outputs = run_norm(call)
-    return outputs if twin else outputs[0]
+        position: Position = "before_activation" if post_add is None else "after_activation"
+        addend = residual if post_add is None else post_add
+        extras = input_activation, position, sample_scale, slopes, concat_buffer
+        call = Call(input, addend, norms, activation, pool, wanted, saves_without_copy, *extras)
+        results = run_norm(call)
+    return results if two_aliases or outputs else results[0]
+
+
+def normalize_sum(
+    left: Tensor, right: Tensor, norm: Norm, activation: Activation, two_aliases: bool
+) -> tuple[Tensor, Any]:
+    """`left + right`, and what `normalize` makes of that.
+
+    The sum gets only its other consumers' gradient, so nobody may hook it.
+    """
+    runs_on_plans = route(left, right, norm.weight) == "plans" and norm.group is None
+    if not (runs_on_plans and _have_one_format(left, right)):
+        total = left + right
+        return total, normalize(total, None, (norm,), activation, None, two_aliases)
+    outputs = TWO_ALIASES if two_aliases else ONE_OUTPUT
+    call = Call(left, right, (norm,), activation, None, outputs, position="before_norm")
+    total, *results = _run_norm_on_plans(call)
+    return total, tuple(results) if two_aliases else results[0]
+
+
+def _have_one_format(left: Tensor, right: Tensor) -> bool:
+    """True if there is no doubt about the memory format that torch would give their sum."""
+    if (left.shape, left.dtype, left.device) != (right.shape, right.dtype, right.device):
+        return False
+    if fits_both_formats(left.shape) or not left.numel():
+        return False
+    channels_last = is_channels_last(left)
+    return all(gap_of(x.shape, x.stride(), channels_last) is not None for x in (left, right))
 
 
 def run_norm(call: Call) -> tuple[Tensor, ...]:
     """The call's outputs. Torch operations do whatever steps the plans cannot take."""
-    input, residual, norms, outlets = call.input, call.residual, call.norms, call.outlets
+    input, residual, norms, outputs = call.input, call.residual, call.norms, call.outputs
     chosen = route(
         input, residual, norms[0].weight, norms[-1].weight, call.sample_scale, call.slopes
     )
@@ -98,23 +140,17 @@ def run_norm(call: Call) -> tuple[Tensor, ...]:
         first = _full_size(call._replace(residual=None, norms=norms[:1], activation=IDENTITY))
         output = normalize(residual, first, norms[1:], call.activation)
     else:
-        return run_norm_on_plans(call)
-    return outlets.from_output(output, call.pool)
+        return _run_norm_on_plans(call)
+    return outputs.from_output(output, call.pool)
 
 
-def run_norm_on_plans(call: Call) -> tuple[Tensor, ...]:
+def _run_norm_on_plans(call: Call) -> tuple[Tensor, ...]:
     """For a call that the plans can take whole."""
+    norms, options = call.norms, (call.outputs, call.saves_without_copy)
     plain, is_plain, input, residual = describe(
-        call.input, call.residual, call.norms, call.activation, call.pool
+        call.input, call.residual, norms, call.activation, call.pool
     )
-    op = NormOp(
-        call.problem(plain),
-        current_settings(),
-        call.norms,
-        call.outlets,
-        call.undisturbed,
-        is_plain,
-    )
+    op = NormOp(call.problem(plain), current_settings(), norms, *options, is_plain)
     return _run_plans(op, input, residual, call.extra_operands())
 
 
@@ -129,9 +165,8 @@ def _run_plans(
 
 def _full_size(call: Call) -> Tensor:
     """The one result before any pool. Torch's code goes on to use it, and may overwrite it."""
-    return run_norm(call._replace(pool=None, outlets=ONCE, undisturbed=False, concat_buffer=None))[
-        0
-    ]
+    single = call._replace(pool=None, outputs=ONE_OUTPUT, concat_buffer=None)
+    return run_norm(single._replace(saves_without_copy=False))[0]
 
 
 def _can_activate_input(call: Call, chosen: Route) -> bool:
@@ -147,22 +182,21 @@ def _can_activate_input(call: Call, chosen: Route) -> bool:
 
 def _can_write_outputs(call: Call) -> bool:
     """A captured graph has only predicted the memory format, and may not know the sizes."""
-    input, pool, outlets, buffer = call.input, call.pool, call.outlets, call.concat_buffer
+    input, pool, outputs, buffer = call.input, call.pool, call.outputs, call.concat_buffer
     if pool is not None and (
         call.epilogue.has_steps
         or not can_fuse_pool(input, call.residual, call.norms[0], pool)
-        or (outlets.pool_input and not pool.tiles(input.shape))
+        or (outputs.pool_input and not pool.tiles(input.shape))
     ):
         return False
-    if not (outlets.readers or outlets.pool_input or outlets.place is not None):
+    if not (outputs.spans or outputs.pool_input or outputs.concat_offset is not None):
         return True
     if fits_both_formats(input.shape) or not (input.numel() and is_channels_last(input)):
         return False
-    return buffer is None or (buffer.shape, buffer.dtype, buffer.device) == (
-        (len(input), buffer.shape[1], *input.shape[2:]),
-        input.dtype,
-        input.device,
-    )
+    if buffer is None:
+        return True
+    shape = len(input), buffer.shape[1], *input.shape[2:]
+    return (buffer.shape, buffer.dtype, buffer.device) == (shape, input.dtype, input.device)
 
 
 def promoted(input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """One folder an op, and beside them what the ops share."""
 
+from .._ir.activations import IDENTITY, RELU, Activation, parse_activation
 from .._kernels.layout import as_dense, is_channels_last
-from .epilogue import IDENTITY, RELU, Activation, Epilogue, Window, parse_activation
+from .epilogue import Epilogue, Window
 from .operands import Norm, Source
 
 __all__ = [

@@ -14,8 +14,8 @@ from .._ir import Expr, Operator
 from .._kernels.stream import SHAPE, Load, Pass, image
 from .._planning.encoding import Fields
 from .._planning.problem import Choice
+from . import masks as max_pooling
 from .epilogue import Window
-from .epilogue import reference as max_pooling
 from .pointwise import Pointwise
 
 MOST_AVERAGED = 16  # pixels in a window, all of which a thread holds in registers

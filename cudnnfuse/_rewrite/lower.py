@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._api import blocks, convolved, joins, routing, streaming
+from .._api import blocks, convolved, routing, streaming
 from .._ops import IDENTITY, RELU
 from .._ops.conv_norm import Branch, Operands
 from .dynamo import example
@@ -77,12 +77,13 @@ def _normalize(op: ops.Normalize, node: Node) -> Lowered:
     norms = tuple(norm.as_norm() for norm in op.norms)
     if op.addend:
         args: tuple[Any, ...] = op.input, op.addend, *norms, op.activation, op.has_two_aliases
-        return Lowered(joins.normalize_sum, args)
+        return Lowered(routing.normalize_sum, args)
     args = op.input, op.residual, norms, op.activation, op.pool, op.has_two_aliases
     args += (_can_save_without_copy(op, node),)
-    kwargs = {} if op.input_activation == IDENTITY else {"input_activation": op.input_activation}
-    if op.has_steps or op.outputs:
-        return Lowered(joins.normalize, (*args, op.steps, op.outputs, op.concat_buffer), kwargs)
+    optional = "sample_scale", "post_add", "slopes", "outputs", "concat_buffer"
+    kwargs = {name: getattr(op, name) for name in optional if getattr(op, name)}
+    if op.input_activation != IDENTITY:
+        kwargs["input_activation"] = op.input_activation
     return Lowered(routing.normalize, args, kwargs)
 
 

@@ -18,13 +18,13 @@ from .._formats.spelling import (
     words,
 )
 from .._formats.table import Table
+from .._ir.activations import PRELU
 from .._kernels.gemm.epilogue import LOW_PART
 from .._kernels.gemm.matrices import CHUNK, ELEMENTS, MAX_ROWS
 from .._ops import Window
 from .._ops.conv.problem import ConvForward
 from .._ops.conv.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
 from .._ops.conv_norm.problem import ConvNormBackward, ConvNormForward, is_pointwise
-from .._ops.epilogue import PRELU
 from .._ops.gram import GramForward
 from .._ops.stem import MAX_CHANNELS, MAX_SIZES, StemForward, is_stem
 from .._planning import Problem

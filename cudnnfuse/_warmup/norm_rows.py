@@ -13,11 +13,11 @@ from .._formats.spelling import (
     words,
 )
 from .._formats.table import Table
+from .._ir.activations import PRELU
 from .._ops import IDENTITY, Epilogue, Window
-from .._ops.epilogue import PRELU
-from .._ops.epilogue.description import MAX_WINDOW_PLACES
+from .._ops.epilogue import MAX_WINDOW_PLACES
 from .._ops.finalize import FinalizeBackward, FinalizeForward
-from .._ops.norm.problem import MOST_PARTS, MOST_PIECES, NormForward
+from .._ops.norm.problem import MAX_EXTRA_OUTPUTS, MAX_SPLITS, NormForward
 from .._ops.stats import StatsBackward, StatsForward
 from .._planning import Problem
 from .table import WINDOW_KEYS, Data, check_window, take_activation
@@ -75,9 +75,9 @@ def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Proble
     require(
         backward.outputs == outputs
         and outputs != ["slice"]
-        and forward.extra_outputs <= MOST_PIECES,
-        f"outputs must be 'full' once or twice; 'full' and up to {MOST_PIECES} of 'slice', or of "
-        f"'pool_input' with a max_pool; or 2 to {MOST_PARTS} of 'slice'",
+        and forward.extra_outputs <= MAX_EXTRA_OUTPUTS,
+        f"outputs must be 'full' once or twice; 'full' and up to {MAX_EXTRA_OUTPUTS} of "
+        f"'slice', or of 'pool_input' with a max_pool; or 2 to {MAX_SPLITS} of 'slice'",
     )
     _check_norm(forward, direction)
     _check_outputs(forward, direction)
@@ -157,8 +157,8 @@ def _check_outputs(problem: NormForward, direction: str) -> None:
 
 
 def _parse_outputs(value: object) -> list[str]:
-    if not (isinstance(value, list) and 0 < len(value) <= MOST_PARTS):
-        raise InputError(f"expected a list of 1 to {MOST_PARTS} outputs, got {shown(value)}")
+    if not (isinstance(value, list) and 0 < len(value) <= MAX_SPLITS):
+        raise InputError(f"expected a list of 1 to {MAX_SPLITS} outputs, got {shown(value)}")
     return list(map(_OUTPUTS, value))
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
+from cudnnfuse._ir.activations import PRELU
 from cudnnfuse._ops import IDENTITY, RELU, Activation, Epilogue, Window
-from cudnnfuse._ops.epilogue import PRELU
 from cudnnfuse._warmup.rows import problems_of
 from tests.support.fakes import CPU, problem
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._ir.activations import IDENTITY, Activation
 from ..._kernels.gemm.matrices import CHUNK, ELEMENTS
 from ..._runtime import Refusal
 from ..._runtime.cuda import compiler, driver
-from ..epilogue import IDENTITY, Activation
 
 # The Gram route's kernels fit these sizes into a block's shared memory on an H100.
 MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS = 1024, 4096

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._ir.activations import IDENTITY, Activation
 from ..._kernels.gemm.epilogue import LOW_PART
 from ..._kernels.gemm.matrices import aligned_dense, as_images, every, in_chunks
 from ..._kernels.layout import MAX_REMEMBERED, check_operand, fitted_vector, gap_of
@@ -22,7 +23,7 @@ from ..._planning.problem import VECTOR_BYTES
 from .. import gram, running
 from ..conv import rules
 from ..conv.passes import ConvGradients, late_bytes, needs_gradient
-from ..epilogue import IDENTITY, Activation, Window
+from ..epilogue import Window
 from ..formulas import scale_of
 from ..op import Op, Tensors, snapshot
 from ..operands import VECTOR_NAMES, Norm

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._ir import Expr, fma, gradients
-from ..._ir.activations import SLOPE
+from ..._ir.activations import IDENTITY, SLOPE, Activation
 from ..._kernels.gemm.epilogue import (
     ACCUMULATOR,
     LOW_PART,
@@ -25,7 +25,7 @@ from ..._planning.encoding import Fields
 from ..._planning.problem import Choice
 from ..._runtime.plan import Run
 from ..conv.problem import GemmProblem, WindowProblem
-from ..epilogue import IDENTITY, Activation, Epilogue, Window
+from ..epilogue import Epilogue, Window
 from ..operands import Norm
 from .split import join
 

@@ -12,8 +12,8 @@ from ..._kernels.gemm.epilogue import ACCUMULATOR, LOW_PART, SCALE, SECOND_SHIFT
 from ..._kernels.gemm.matrices import every, rounded_images
 from ..._runtime import BuildOptions, Plan
 from ..epilogue import Window
-from ..epilogue.reference import pack_mask, unpack_mask
 from ..formulas import channel_sum, scale_of
+from ..masks import pack_mask, unpack_mask
 from ..samples import Sampler
 from .problem import (
     MASK,

@@ -11,13 +11,14 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._ir.activations import IDENTITY, Activation
 from ..._kernels.layout import MAX_REMEMBERED, check_operand, is_channels_last, placed, readable
 from ..._planning.cache import LruCache
 from .. import running
-from ..epilogue import IDENTITY, Activation, Epilogue, Residual, Window
+from ..epilogue import Epilogue, Residual, Window
 from ..memo import Memo
 from ..operands import Norm
-from .joined import ONCE, Outlets
+from .outputs import ONE_OUTPUT, NormOutputs
 from .problem import NormForward
 
 Position = Literal["before_norm", "before_activation", "after_activation"]
@@ -33,8 +34,8 @@ class Call(NamedTuple):
     norms: tuple[Norm, ...]
     activation: Activation
     pool: Window | None = None
-    outlets: Outlets = ONCE
-    undisturbed: bool = False  # nobody will overwrite the residual or the output before backward
+    outputs: NormOutputs = ONE_OUTPUT
+    saves_without_copy: bool = False  # nobody overwrites the residual or output before backward
     input_activation: Activation = IDENTITY  # backward reads the input, and recomputes this
     # A residual with no norm may be added elsewhere. A sum before the norm is the first output.
     position: Position = "before_activation"
@@ -60,7 +61,7 @@ class Call(NamedTuple):
         if is_traced:  # symbolic sizes must not be cached
             return self._problem(plain, channels)
         absent = self.sample_scale is None, self.slopes is None
-        key = plain.key, self.outlets, self.input_activation, self.position, absent, channels
+        key = plain.key, self.outputs, self.input_activation, self.position, absent, channels
         return _problems.find(key) or _problems.make(key, partial(self._problem, plain, channels))
 
     def _problem(self, plain: NormForward, buffer_channels: int) -> NormForward:
@@ -69,7 +70,7 @@ class Call(NamedTuple):
             pre_add=self.position == "before_norm",
             input_activation=self.input_activation,
         )
-        return self.outlets.problem(single, buffer_channels)
+        return self.outputs.problem(single, buffer_channels)
 
     def extra_operands(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """The scale, the slopes and the buffer, as plans take them. Differentiable."""

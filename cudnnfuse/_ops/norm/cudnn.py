@@ -26,7 +26,7 @@ def candidates(problem: Either, options: BuildOptions) -> list[Knobs]:
 def _norm_operands(problem: Either, index: int, norm: Norm, statistics: Tensor) -> Operands:
     mean, invstd = statistics
     operands: Operands = {f"mean{index}": mean, f"invstd{index}": invstd}
-    if problem.direction == "forward" or problem.gate == "input":
+    if problem.direction == "forward" or problem.gradient_from == "input":
         operands[f"bias{index}"] = aligned(problem, norm.bias)
     if is_fused(problem, index):
         operands[f"weight{index}"] = aligned(problem, norm.weight, 1.0)
@@ -50,7 +50,7 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
         output = new_tensor(problem, problem.shape) if out is None else out
         reserve = layout.allocate()
         operands: Operands = {"input0": input, "input1": residual, "output": output}
-        if problem.gate == "mask":
+        if problem.gradient_from == "mask":
             operands["mask"] = layout.mask(reserve)
         # The buffers are updated last: if cuDNN refuses the call, the kernel will update them.
         updates: list[Callable[[], None]] = []
@@ -88,7 +88,7 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
     ) -> list[Tensor]:
         reserve, weights = saved.reserve, (saved.weight, saved.residual_weight)
         grad = grads[0] + grads[1] if problem.two_gradients else grads[0]
-        is_unchanged = problem.epilogue.residual == "plain" and problem.gate == "open"
+        is_unchanged = problem.epilogue.residual == "plain" and problem.gradient_from == "nothing"
         results = [
             grad if index and is_unchanged else new_tensor(problem, problem.shape)
             for index in range(problem.tensor_gradients)
@@ -96,10 +96,10 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
         operands: Operands = {"input0": saved.input, "input1": saved.residual}
         operands |= {"grad": grad, "output": saved.output}
         operands |= {f"input_grad{index}": result for index, result in enumerate(results)}
-        if problem.gate == "mask":
+        if problem.gradient_from == "mask":
             operands["mask"] = layout.mask(reserve)
         for index, statistics in enumerate(layout.statistics(reserve)):
-            bias = layout.biases(reserve)[index] if problem.gate == "input" else None
+            bias = layout.biases(reserve)[index] if problem.gradient_from == "input" else None
             norm = Norm(problem.sources[index], weights[index], bias)
             operands |= _norm_operands(problem, index, norm, statistics)
             for row, name in enumerate(("weight_grad", "bias_grad"), 2 * index):

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from ... import _ir
 from ..._ir import Expr, cpp, fma
 from ..._ir.activations import PRELU, SLOPE, Activation, X
-from ..epilogue import Epilogue, Gate
+from ..epilogue import Epilogue
+from .reserve import GradientFrom
 
 # RESIDUAL has been through its own norm, if it has one. In the epilogue, X is the preactivation.
 NORMALIZED, RESIDUAL, SAMPLE_SCALE = map(_ir.symbol, ("normalized", "residual", "sample_scale"))
@@ -20,12 +21,12 @@ class Formula(NamedTuple):
     preactivation: Expr
     output: Expr
 
-    def preactivation_grad(self, gate: Gate) -> Expr:
+    def preactivation_grad(self, gradient_from: GradientFrom) -> Expr:
         """From the output's gradient. A mask or the output may stand in for X."""
-        if gate == "mask":
+        if gradient_from == "mask":
             return self.activation.masked(GRAD, MASK, SLOPE)
         (grad,) = _ir.gradients(self.output, GRAD, [X])
-        return _ir.substitute(grad, {X: OUTPUT}) if gate == "output" else grad
+        return _ir.substitute(grad, {X: OUTPUT}) if gradient_from == "output" else grad
 
     @property
     def slope_grad(self) -> Expr:
@@ -66,13 +67,15 @@ def _with_norms(preactivation: Expr, has_two_norms: bool) -> Expr:
     return _ir.substitute(preactivation, {NORMALIZED: first, RESIDUAL: residual})
 
 
-def cpp_methods(epilogue: Epilogue, gate: Gate, input_activation: Activation) -> list[str]:
+def cpp_methods(
+    epilogue: Epilogue, gradient_from: GradientFrom, input_activation: Activation
+) -> list[str]:
     """The functions that epilogue.cuh lists."""
     formula, has_two_norms = formula_of(epilogue), epilogue.residual not in (None, "plain")
     results = {
         "float preactivation": _with_norms(formula.preactivation, has_two_norms),
         "float output": formula.output,
-        "float preactivation_grad": formula.preactivation_grad(gate),
+        "float preactivation_grad": formula.preactivation_grad(gradient_from),
         "float slope_grad": formula.slope_grad,
         "float normalized_grad": formula.normalized_grad,
     }

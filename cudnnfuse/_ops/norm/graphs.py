@@ -41,7 +41,7 @@ def graph(problem: Either) -> Graph:
     mask = OUTPUT > 0  # cuDNN's fused pattern compares a ReLU's output
     if row.passes and not (row.selects and row.output_passes):
         mask = row.passes(X)
-    roots = formula.output, formula.preactivation_grad(problem.gate), mask
+    roots = formula.output, formula.preactivation_grad(problem.gradient_from), mask
     own = _Epilogue(*(substitute(root, slope) for root in roots))
     is_backward = problem.direction == "backward"
     reduces = is_backward and problem.stage != "apply" and not _is_all_fused(problem)
@@ -100,20 +100,20 @@ def _forward(problem: Either, epilogue: _Epilogue, b: Builder) -> None:
     known = {X: _preactivation(problem, b, _batch_norm)}
     known[OUTPUT] = add_nodes(b, epilogue.output, known)
     b.tensor_result("output", known[OUTPUT])
-    if problem.gate == "mask":
+    if problem.gradient_from == "mask":
         b.tensor_result("mask", add_nodes(b, epilogue.mask, known), b.cudnn.data_type.BOOLEAN)
 
 
 def _preactivation_grad(problem: Either, epilogue: _Epilogue, b: Builder) -> Node:
     g, known = b.graph, {GRAD: b.tensor("grad")}
-    if problem.gate == "mask":
+    if problem.gradient_from == "mask":
         known[MASK] = b.tensor("mask", b.cudnn.data_type.BOOLEAN)
-    elif problem.gate == "output":
+    elif problem.gradient_from == "output":
         known[OUTPUT] = b.tensor("output")
-    elif problem.gate == "input":
+    elif problem.gradient_from == "input":
         known[X] = _preactivation(problem, b, _batch_norm_again)
-    selects = problem.gate != "open" and problem.epilogue.activation.row.selects
-    if not (selects and problem.gate == "mask"):
+    selects = problem.gradient_from != "nothing" and problem.epilogue.activation.row.selects
+    if not (selects and problem.gradient_from == "mask"):
         grad = add_nodes(b, epilogue.preactivation_grad, known)
     elif _is_all_fused(problem):  # only in this fused pattern does inf times a clear bit give 0
         grad = g.mul(known[GRAD], known[MASK])
@@ -125,7 +125,11 @@ def _preactivation_grad(problem: Either, epilogue: _Epilogue, b: Builder) -> Nod
 
 def _backward(problem: Either, epilogue: _Epilogue, b: Builder) -> None:
     g, grad = b.graph, _preactivation_grad(problem, epilogue, b)
-    if problem.epilogue.residual == "plain" and problem.gate != "open" and problem.stage != "sums":
+    if (
+        problem.epilogue.residual == "plain"
+        and problem.gradient_from != "nothing"
+        and problem.stage != "sums"
+    ):
         # Nodes that follow an output see it rounded, so an inexact one gets a node of its own.
         is_exact = problem.epilogue.activation.row.selects
         b.tensor_result("input_grad1", grad if is_exact else g.identity(grad))

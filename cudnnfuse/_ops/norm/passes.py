@@ -26,8 +26,7 @@ from ..op import Op, Tensors, snapshot
 from ..operands import Norm
 from ..stats import run_moments
 from . import collectives, reference
-from .call import traced_problem as traced_problem
-from .joined import ONCE, TWICE, Outlets
+from .outputs import ONE_OUTPUT, TWO_ALIASES, NormOutputs
 from .problem import NO_EXTRAS, ChannelRange, Extras, NormBackward, NormForward, Saved, aligned_to
 
 _backward_problems: Memo[NormBackward] = Memo()
@@ -49,12 +48,16 @@ class NormOp(Op):
         problem: NormForward,
         settings: Settings,
         norms: tuple[Norm, ...],
-        outlets: Outlets = ONCE,
-        undisturbed: bool = False,
+        outputs: NormOutputs = ONE_OUTPUT,
+        saves_without_copy: bool = False,
         is_plain: bool = False,
     ) -> None:
         self.problem, self.settings, self.norms = problem, settings, norms
-        self.outlets, self.undisturbed, self.is_plain = outlets, undisturbed, is_plain
+        self.norm_outputs, self.saves_without_copy, self.is_plain = (
+            outputs,
+            saves_without_copy,
+            is_plain,
+        )
         self.is_synchronised = not (norms[0].group is norms[-1].group is None)
 
     def operands(self, input: Tensor, residual: Tensor | None, extras: Tensors = ()) -> Tensors:
@@ -74,7 +77,9 @@ class NormOp(Op):
         if problem.takes_extra_operands:
             sample_scale, slopes, buffer = operands[-3:]
             has_ranges = problem.concat or problem.extra_outputs or problem.splits
-            out, ranges = self.outlets.destinations(problem, buffer) if has_ranges else (None, ())
+            out, ranges = (
+                self.norm_outputs.destinations(problem, buffer) if has_ranges else (None, ())
+            )
             total = new_tensor(problem, problem.shape) if problem.pre_add else None
             extras = Extras(sample_scale, slopes, ranges, total)
         more = [each.tensor for each in extras.ranges] if extras.sum is None else [extras.sum]
@@ -96,11 +101,13 @@ class NormOp(Op):
         return norm._replace(moments=moments[None])
 
     def outputs(self, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        output, outlets = results[0], self.outlets
-        if outlets is ONCE or outlets is TWICE:  # the usual cases, spelled out for speed
-            outputs: tuple[Tensor, ...] = (output, output.detach()) if outlets.twice else (output,)
+        output, wanted = results[0], self.norm_outputs
+        if wanted is ONE_OUTPUT or wanted is TWO_ALIASES:  # the usual cases, spelled out for speed
+            outputs: tuple[Tensor, ...] = (
+                (output, output.detach()) if wanted.two_aliases else (output,)
+            )
         else:
-            outputs = outlets.from_results(output, results[2:])
+            outputs = wanted.from_results(output, results[2:])
         return (results[-1], *outputs) if self.problem.pre_add else outputs
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
@@ -111,8 +118,8 @@ class NormOp(Op):
         elif not input.requires_grad:
             input, weight = _kept(input, self.norms[0])
         residual = operands[1] if problem.keeps_residual else None
-        output: Any = results[0] if problem.gate == "output" else None
-        if problem.keeps_more_than_torch and not self.undisturbed:
+        output: Any = results[0] if problem.gradient_from == "output" else None
+        if problem.keeps_more_than_torch and not self.saves_without_copy:
             with torch.enable_grad():  # a second derivative reaches the residual through its copy
                 if problem.keeps_more_than_torch == "residual":
                     residual = operands[1].clone()
@@ -137,7 +144,7 @@ class NormOp(Op):
 
     def _output_shapes(self, count: int) -> list[tuple[int, ...]]:
         problem = self.problem
-        spans = self.outlets.gradient_ranges(problem.channels)
+        spans = self.norm_outputs.gradient_ranges(problem.channels)
         ranges = [problem.shape_with(channels) for _, channels in spans]
         return [problem.output_shape] * (count - len(ranges)) + ranges
 
@@ -146,7 +153,7 @@ class NormOp(Op):
         problem = self.problem
         if all(grad is None for grad in grads):  # other ranks still wait for this one's sums
             return [torch.zeros_like(Saved(*saved).input)] if self.is_synchronised else []
-        if not self.outlets.gradient_ranges(problem.channels):
+        if not self.norm_outputs.gradient_ranges(problem.channels):
             of_sum, others = grads[: problem.pre_add], grads[problem.pre_add :]
             return [*of_sum, *(grad for grad in others if grad is not None)]
         return [
@@ -159,7 +166,7 @@ class NormOp(Op):
         problem = self.problem
         full = grads[problem.pre_add :]
         ranges: list[ChannelRange] = []
-        for first, _ in reversed(self.outlets.gradient_ranges(problem.channels)):
+        for first, _ in reversed(self.norm_outputs.gradient_ranges(problem.channels)):
             *full, grad = full
             ranges.insert(0, ChannelRange(grad, first))
         of_sum = grads[0] if problem.pre_add else None
@@ -189,7 +196,7 @@ class NormOp(Op):
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> list[Tensor]:
         if self.problem.pre_add and len(grads) == 1:  # only the sum has a gradient
             return list(grads)
-        own, key = Saved(*saved), (self.problem.key, self.outlets, len(grads))
+        own, key = Saved(*saved), (self.problem.key, self.norm_outputs, len(grads))
         data = *grads, own.input, own.residual, own.output
         others = own.reserve, own.weight, own.residual_weight, own.sample_scale, own.slopes
         problem = _backward_problems.get(key, data, others)

@@ -8,21 +8,21 @@ from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
+from ..._ir.activations import IDENTITY, RELU, Activation
 from ..._kernels.layout import P, fits_both_formats
 from ..._kernels.norm.structs import MAX_RANGES
 from ..._planning import Problem
 from ..._planning.encoding import Fields
 from ..._runtime.plan import Run
-from ..epilogue import IDENTITY, RELU, Activation, Epilogue, Gate
+from ..epilogue import Epilogue
 from ..operands import Norm, Source
-from .reserve import ReserveLayout
+from .reserve import GradientFrom, ReserveLayout
 
 Stage = Literal["whole", "sums", "apply"]
 """A pass is split into "sums" and "apply" when its per-channel sums come from elsewhere."""
 
 
-MOST_PIECES = 2  # extra outputs
-MOST_PARTS = MAX_RANGES  # split outputs
+MAX_EXTRA_OUTPUTS, MAX_SPLITS = 2, MAX_RANGES
 
 
 class ChannelRange(NamedTuple):
@@ -147,25 +147,41 @@ class NormProblem(Problem[Run]):
         return (self.source,) if second is None or second == "plain" else (self.source, second)
 
     @cached_property
-    def gate(self) -> Gate:
-        return self.epilogue.gate(self.shape, self.channels_last)
+    def gradient_from(self) -> GradientFrom:
+        """It depends on the problem alone, so any backend's backward can follow any forward."""
+        epilogue, activation = self.epilogue, self.epilogue.activation
+        if activation == IDENTITY:
+            return "nothing"
+        if epilogue.residual is None or epilogue.learned_slope or not activation.row.passes:
+            return "input"
+        # A residual with a norm is saved anyway, so backward can recompute the preactivation. With
+        # a scale for each sample too, that would spill registers.
+        is_plain = epilogue.residual == "plain"
+        if self.channels_last and self.channels % 8 == 0 and (is_plain or epilogue.sample_scale):
+            return "mask"
+        output_tells = is_plain and activation.row.output_passes and activation.slope >= 0
+        return "output" if output_tells else "input"
 
     @cached_property
     def keeps_residual(self) -> bool:
         """Whether backward reads the residual. It always reads the input, and the reserve."""
-        return len(self.sources) == 2 or (self.gate == "input" and bool(self.epilogue.residual))
+        return len(self.sources) == 2 or (
+            self.gradient_from == "input" and bool(self.epilogue.residual)
+        )
 
     @cached_property
     def keeps_more_than_torch(self) -> Literal["residual", "output"] | None:
         """A tensor that backward reads, and that a stock program may overwrite before then."""
-        if self.gate == "output":
+        if self.gradient_from == "output":
             return None if self.epilogue.activation == RELU else "output"
         return "residual" if self.keeps_residual and len(self.sources) == 1 else None
 
     @cached_property
     def reserve(self) -> ReserveLayout:
         pools = self.epilogue.pool is not None
-        return ReserveLayout(self, len(self.sources), self.gate, pools, not self.keeps_pool_input)
+        return ReserveLayout(
+            self, len(self.sources), self.gradient_from, pools, not self.keeps_pool_input
+        )
 
     @property
     def reserve_bytes(self) -> int:
@@ -232,7 +248,7 @@ class NormBackward(NormProblem[Gradient]):
         """The input's, and the residual's unless that is the incoming one unchanged."""
         epilogue = self.epilogue
         skips_activation = epilogue.post_add or (
-            epilogue.residual == "plain" and self.gate == "open"
+            epilogue.residual == "plain" and self.gradient_from == "nothing"
         )
         is_unchanged = skips_activation and not (self.two_gradients or self.extra_outputs)
         return 0 if self.stage == "sums" else 2 if epilogue.adds and not is_unchanged else 1

@@ -14,9 +14,8 @@ from ..._ir.activations import IDENTITY, SLOPE, X
 from ..._kernels.layout import new_tensor
 from ..._runtime import BuildOptions, Plan
 from ..._torch_private import is_plain_tensor
-from .. import formulas, running
+from .. import formulas, masks, running
 from ..epilogue import Epilogue
-from ..epilogue import reference as encodings
 from ..formulas import channel_sum, per_channel, widened
 from ..operands import Norm
 from ..samples import Sampler
@@ -150,10 +149,10 @@ def _normalize(
     for saved, pair in zip(layout.statistics(reserve), statistics, strict=True):
         saved.copy_(torch.stack(pair))
     layout.keep_biases(reserve, norms)
-    if problem.gate == "mask" and (passes := epilogue.activation.row.passes):
-        layout.mask(reserve).copy_(encodings.pack_mask(passes(values[X])))
+    if problem.gradient_from == "mask" and (passes := epilogue.activation.row.passes):
+        layout.mask(reserve).copy_(masks.pack_mask(passes(values[X])))
     if epilogue.pool:
-        result, winners, places = encodings.max_pool(result, input, epilogue.pool)
+        result, winners, places = masks.max_pool(result, input, epilogue.pool)
         if not problem.keeps_pool_input:
             layout.winners(reserve).copy_(winners)
         layout.places(reserve).copy_(places)
@@ -174,7 +173,7 @@ def _output_grad(
         return widened(torch.cat([each.tensor for each in extras.ranges], 1))
     grad = widened(grads[0] + grads[1] if problem.two_gradients else grads[0])
     if pool := problem.epilogue.pool:
-        grad = encodings.unpool(grad, problem.reserve.places(saved.reserve), saved.input, pool)
+        grad = masks.unpool(grad, problem.reserve.places(saved.reserve), saved.input, pool)
     for tensor, before in extras.ranges:
         after = problem.channels - before - tensor.shape[1]
         grad = grad + F.pad(tensor, [0, 0] * (tensor.dim() - 2) + [before, after])
@@ -194,7 +193,9 @@ def gradient(
     formula, input = formula_of(epilogue), _activated_input(problem, saved.input)
     tensors = [widened(x) for x in (input, saved.residual)[: len(problem.sources)] if x is not None]
     statistics = [(mean, invstd) for mean, invstd in layout.statistics(reserve)]
-    biases: list[Any] = list(layout.biases(reserve)) if problem.gate == "input" else [None] * 2
+    biases: list[Any] = (
+        list(layout.biases(reserve)) if problem.gradient_from == "input" else [None] * 2
+    )
     if norms and torch.is_grad_enabled():
         statistics = list(map(_attached, norms, tensors, statistics))
         biases = [_standing_for(n.bias, bias) for n, bias in zip(norms, biases, strict=False)]
@@ -202,13 +203,13 @@ def gradient(
 
     output_grad = _output_grad(problem, grads, saved, extras)
     values = {GRAD: output_grad, OUTPUT: saved.output, **_vector_values(epilogue, extras, input)}
-    if problem.gate == "mask":
-        values[MASK] = encodings.unpack_mask(layout.mask(reserve), input)
-    elif problem.gate == "input":
+    if problem.gradient_from == "mask":
+        values[MASK] = masks.unpack_mask(layout.mask(reserve), input)
+    elif problem.gradient_from == "input":
         values |= _forward_values(
             epilogue, *_branches(input, saved.residual, norms, statistics), extras
         )
-    grad = evaluate(formula.preactivation_grad(problem.gate), values).expand_as(input)
+    grad = evaluate(formula.preactivation_grad(problem.gradient_from), values).expand_as(input)
 
     vectors: list[Tensor] = []
     results: list[Tensor] = []
@@ -286,7 +287,13 @@ def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
     residual = residual if problem.keeps_residual else None
     return (
         tuple(sampler.data(problem.output_shape, 0.5) for _ in range(1 + problem.two_gradients)),
-        Saved(reserve, input, residual, output if problem.gate == "output" else None, *weights),
+        Saved(
+            reserve,
+            input,
+            residual,
+            output if problem.gradient_from == "output" else None,
+            *weights,
+        ),
         sampler.vector(2 * len(norms)) if problem.stage == "apply" else None,
         *rest,
     )

@@ -1,14 +1,16 @@
 """Reserve space: the one byte tensor that forward hands to backward."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ..._planning.problem import VECTOR_BYTES, Problem
-from ..epilogue import Gate
 from ..operands import Norm
+
+GradientFrom = Literal["nothing", "input", "mask", "output"]
+"""What backward derives the activation's gradient from. With "input" it recomputes the norm."""
 
 
 def _aligned(size: int) -> int:
@@ -26,13 +28,18 @@ class ReserveLayout:
     """
 
     def __init__(
-        self, problem: Problem[Any], norms: int, gate: Gate, pools: bool, has_winners: bool = True
+        self,
+        problem: Problem[Any],
+        norms: int,
+        gradient_from: GradientFrom,
+        pools: bool,
+        has_winners: bool = True,
     ) -> None:
-        self._problem, self._norms, self._has_biases = problem, norms, gate == "input"
+        self._problem, self._norms, self._has_biases = problem, norms, gradient_from == "input"
         vector_bytes = _aligned(problem.channels * problem.compute_dtype.itemsize)
         self.statistics_bytes = 2 * norms * vector_bytes
         self.vectors_bytes = (2 + self._has_biases) * norms * vector_bytes
-        mask_bytes = problem.numel // 8 if gate == "mask" else 0
+        mask_bytes = problem.numel // 8 if gradient_from == "mask" else 0
         windows = math.prod(problem.output_shape) if pools else 0
         winners_bytes = windows * problem.dtype.itemsize if has_winners else 0
         self.places_offset = self.vectors_bytes + winners_bytes

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._ir.activations import IDENTITY, Activation
 from ..._kernels.layout import MAX_REMEMBERED, new_tensor, new_vector
 from ..._planning import Settings
 from ..._torch_private import group_named
 from .. import running
-from ..epilogue import IDENTITY, Activation, Window
+from ..epilogue import Window
 from ..op import Tensors
 from ..operands import Norm
 from .call import describe, traced_problem
-from .joined import Outlets
+from .outputs import NormOutputs
 from .passes import NormOp
 from .problem import NormForward, Saved
 
@@ -99,8 +100,8 @@ class PureNorm(NamedTuple):
             for index, norm in enumerate(norms)
         )
         problem, is_plain, *operands = describe(input, tensors[1], norms, *self._fusion())
-        problem, outlets = _extended(self, problem), Outlets(pool_input=self.pool_input)
-        op = NormOp(problem, settings, norms, outlets, is_plain=is_plain)
+        problem, outputs = _extended(self, problem), NormOutputs(pool_input=self.pool_input)
+        op = NormOp(problem, settings, norms, outputs, is_plain=is_plain)
         results = op.forward((*operands, *tensors[-3:]))
         return [*results[:2], statistics, *results[2:]]
 
@@ -115,7 +116,7 @@ class PureNorm(NamedTuple):
     def backward(self, grads: Tensors, saved: Tensors, settings: Settings) -> list[Tensor]:
         input = Saved(*saved).input
         problem = _forward_problem(self, input.shape, input.device)
-        op = NormOp(problem, settings, self._norms(), Outlets(pool_input=self.pool_input))
+        op = NormOp(problem, settings, self._norms(), NormOutputs(pool_input=self.pool_input))
         op.needs_gradient = self.needs_gradient
         return op.backward(grads, saved)
 

@@ -25,7 +25,7 @@ _BRANCHES = {
 def tiling_of(problem: NormProblem[Any]) -> Tiling:
     return tiling_for(
         problem,
-        has_mask=problem.gate == "mask",
+        has_mask=problem.gradient_from == "mask",
         indexes_pixels=bool(problem.epilogue.pool or problem.extra_outputs or problem.splits),
         indexes_samples=problem.epilogue.sample_scale,
     )
@@ -39,7 +39,12 @@ def work_of(problem: NormProblem[Any]) -> Work:
     rows = math.prod(problem.output_shape) // problem.channels if by_windows else tiling.rows
     if isinstance(problem, NormBackward):
         held, written = 2 + problem.keeps_residual, problem.tensor_gradients
-        read = held + problem.two_gradients + problem.extra_outputs + (problem.gate == "output")
+        read = (
+            held
+            + problem.two_gradients
+            + problem.extra_outputs
+            + (problem.gradient_from == "output")
+        )
     else:
         held, read = batch_norms, 1 + epilogue.adds
         written = (problem.stage != "sums") + problem.extra_outputs + problem.pre_add
@@ -50,7 +55,7 @@ def work_of(problem: NormProblem[Any]) -> Work:
         norms=len(problem.sources),
         learns_slope=epilogue.learned_slope,
         slope=epilogue.activation.slope,
-        has_mask=problem.gate == "mask",
+        has_mask=problem.gradient_from == "mask",
         has_late_read=epilogue.adds and not is_backward,
         sums=problem.stage != "apply" and (is_backward or batch_norms > 0),
         summed_rows=rows if is_backward else tiling.rows,
@@ -67,7 +72,7 @@ def _fusion_members(problem: NormProblem[Any]) -> list[str]:
     enums = {
         "Input": f"Branch::k{_BRANCHES[problem.source]}",
         "Residual": f"Branch::k{_BRANCHES[epilogue.residual]}",
-        "GradientFrom": f"GradientFrom::k{problem.gate.replace('open', 'nothing').title()}",
+        "GradientFrom": f"GradientFrom::k{problem.gradient_from.title()}",
         "Stage": f"Stage::k{problem.stage.title()}",
     }
     numbers = {
@@ -86,7 +91,7 @@ def _fusion_members(problem: NormProblem[Any]) -> list[str]:
         f"using Pool = MaxPool<{window}>;" if pool else "using Pool = NoPool;",
         *(f"static constexpr auto k{name} = {value};" for name, value in enums.items()),
         *(f"static constexpr int k{name} = {value:d};" for name, value in numbers.items()),
-        *cpp_methods(epilogue, problem.gate, problem.input_activation),
+        *cpp_methods(epilogue, problem.gradient_from, problem.input_activation),
     ]
 
 

@@ -12,9 +12,8 @@ from ..._api.blocks import MeanLayout
 from ..._ir import Expr
 from ..._ops import IDENTITY, Activation, Norm, Source, Window
 from ..._ops.conv_norm import ConvNormConfig
-from ..._ops.epilogue import Steps
 from ..._ops.norm.call import traced_problem
-from ..._ops.norm.joined import Outlets, Span
+from ..._ops.norm.outputs import NormOutputs, Span
 from ..._ops.norm.problem import NormForward
 from ..._ops.pool import Pooling
 from ..dynamo import example
@@ -255,12 +254,8 @@ class FusedNorm(NormOp, Fused):
     concat_buffer: Node | None = None  # its first full-size result is written into this
 
     @property
-    def steps(self) -> Steps:
-        return Steps(self.sample_scale, self.post_add, self.slopes)
-
-    @property
     def has_steps(self) -> bool:
-        return any(operand is not None for operand in self.steps)
+        return any((self.sample_scale, self.post_add, self.slopes))
 
     @property
     def normalised(self) -> list[Node]:
@@ -272,7 +267,7 @@ class Normalize(FusedNorm):
     pool: Window | None = None
     input_activation: Activation = IDENTITY
     addend: Node | None = None  # it is added to the input first, and the sum is a result too
-    outputs: Outlets | None = None
+    outputs: NormOutputs | None = None
     has_two_aliases: bool = False  # backward adds the gradients of two aliases of the result
 
     @property
@@ -295,7 +290,12 @@ class Normalize(FusedNorm):
         norms = tuple(norm.as_norm() for norm in self.norms)
         has_residual = self.residual is not None
         plain = traced_problem(example(self.input), has_residual, norms, self.activation, self.pool)
-        return plain.replace(epilogue=plain.epilogue.with_steps(self.steps))
+        epilogue = plain.epilogue._replace(
+            sample_scale=bool(self.sample_scale),
+            post_add=bool(self.post_add),
+            learned_slope=bool(self.slopes),
+        )
+        return plain.replace(epilogue=epilogue)
 
 
 class ConvNorm(FusedNorm):

@@ -10,7 +10,7 @@ from torch.fx import Node
 from ..._api import joins
 from ..._ops import Window
 from ..._ops.concat import Entry
-from ..._ops.norm.joined import Span
+from ..._ops.norm.outputs import Span
 from ..dynamo import example, set_example
 from ..ir import effects, nodes, ops
 from .convolutions import channel_bias, dtype_read_by_convolutions

@@ -5,8 +5,8 @@ from dataclasses import replace
 from torch.fx import Node
 
 from ..._api import routing
+from ..._ir.activations import PRELU
 from ..._ops import IDENTITY, RELU, is_channels_last
-from ..._ops.epilogue import PRELU
 from ..dynamo import example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
 from ..ir.nodes import name, needs_gradient, sole_reader
@@ -108,9 +108,11 @@ def _check_saved_tensors(op: ops.Normalize, activation: Node) -> None:
     if op.residual is None or not needs_gradient(activation):
         return
     problem, saved = op.problem(), None
-    if problem.gate == "output" and op.activation != RELU:  # Torch's ReLU saves its output too.
+    if (
+        problem.gradient_from == "output" and op.activation != RELU
+    ):  # Torch's ReLU saves its output too.
         saved = activation
-    elif problem.gate == "input" and len(op.norms) == 1:
+    elif problem.gradient_from == "input" and len(op.norms) == 1:
         saved = op.residual
     require(
         saved is None or not effects.may_change_after(activation, saved),

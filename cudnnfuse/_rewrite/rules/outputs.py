@@ -11,8 +11,8 @@ from torch.fx import Node
 
 from ..._kernels.layout import fits_both_formats
 from ..._ops import IDENTITY
-from ..._ops.norm.joined import Outlets, Span
-from ..._ops.norm.problem import MOST_PARTS, MOST_PIECES
+from ..._ops.norm.outputs import NormOutputs, Span
+from ..._ops.norm.problem import MAX_EXTRA_OUTPUTS, MAX_SPLITS
 from ..._planning.problem import VECTOR_BYTES
 from ..dynamo import example
 from ..ir import effects, nodes, ops
@@ -52,7 +52,7 @@ def _plan(node: Node, op: ops.Normalize, views: Views) -> _Plan | None:
     are_whole = all(use.span == whole for use in uses)
     # Backward must not read the output from a concatenation, which the program may overwrite.
     slot = find_slot(node, views.spans)
-    slot = slot if slot and op.problem().gate != "output" else None
+    slot = slot if slot and op.problem().gradient_from != "output" else None
     unserved = [use for use in uses if not (slot and slot.serves(use.reader, use.view))]
     for use in uses if are_whole and len(uses) > 1 else ():
         if _can_pool_beside(node, op, use.reader):
@@ -63,10 +63,14 @@ def _plan(node: Node, op: ops.Normalize, views: Views) -> _Plan | None:
             return _Plan([pooled, _Output(whole, others)], None, use.reader)
     has_two_norms = len(op.norms) == 2  # Their backward has no registers left for more gradients.
     if slot and (are_whole or not has_two_norms):
-        most = 1 if has_two_norms else MOST_PIECES
+        most = 1 if has_two_norms else MAX_EXTRA_OUTPUTS
         if len(outputs := _grouped(unserved, most)) <= most:
             return _Plan([_Output(whole, []), *outputs], slot)
-    if are_whole and not has_two_norms and len(outputs := _grouped(uses, 1 + MOST_PIECES)) > 2:
+    if (
+        are_whole
+        and not has_two_norms
+        and len(outputs := _grouped(uses, 1 + MAX_EXTRA_OUTPUTS)) > 2
+    ):
         return _Plan(outputs)
     parts = sorted(_grouped(uses, 0), key=lambda output: output.span)
     return _Plan(parts, is_split=True) if _can_split(node, op, parts) else None
@@ -89,7 +93,7 @@ def _can_split(node: Node, op: ops.Normalize, parts: list[_Output]) -> bool:
     value, ends = example(node), [sum(part.span) for part in parts]
     return (
         op.residual is op.post_add is None
-        and 1 < len(parts) <= MOST_PARTS
+        and 1 < len(parts) <= MAX_SPLITS
         and [0, *ends] == [*(part.span[0] for part in parts), value.shape[1]]
         and all(end * value.itemsize % (VECTOR_BYTES // 2) == 0 for end in ends)
     )
@@ -114,7 +118,8 @@ def _apply(node: Node, op: ops.Normalize, views: Views, plan: _Plan) -> None:
     buffer, offset = (slot.buffer(node, op.input), slot.offset) if slot else (None, None)
     spans = () if pool else tuple(output.span for output in (outputs if is_split else outputs[1:]))
     window = nodes.op_of(pool, ops.MaxPool).window if pool else None
-    nodes.update(node, pool=window, outputs=Outlets(spans, offset, is_split), concat_buffer=buffer)
+    wanted = NormOutputs(spans, offset, is_split, pool_input=window is not None)
+    nodes.update(node, pool=window, outputs=wanted, concat_buffer=buffer)
     dtype, values = example(node).dtype, [example(node).narrow(1, *each.span) for each in outputs]
     results = nodes.split(node, [pool, *values[1:]] if pool else values)
     if slot:

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ... import _ir
 from ..._api import blocks, streaming
 from ..._ops import IDENTITY, RELU
-from ..._ops.epilogue.description import MAX_WINDOW_PLACES
+from ..._ops.epilogue import MAX_WINDOW_PLACES
 from ..._ops.pool import MOST_AVERAGED, Pooling
 from ..._ops.upsample_add import MOST_TERMS, upsample_add
 from ..dynamo import example, set_example

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from ..._ops.norm.joined import Span
+from ..._ops.norm.outputs import Span
 from ..dynamo import example
 from ..ir import effects, nodes, ops
 

@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 
 import cudnnfuse
-from cudnnfuse._api import joins
+from cudnnfuse._api import joins, routing
 from cudnnfuse._api.modules import read_norm
+from cudnnfuse._ir.activations import PRELU
 from cudnnfuse._ops import Window, parse_activation
 from cudnnfuse._ops.concat import Entry
-from cudnnfuse._ops.epilogue import PRELU, Steps
 from cudnnfuse._ops.norm import cuda as plans
 from cudnnfuse._ops.norm import variant
-from cudnnfuse._ops.norm.joined import Outlets
+from cudnnfuse._ops.norm.outputs import NormOutputs
 from cudnnfuse._planning import backends, clear_plans, tuning
 from cudnnfuse._rewrite.rules.concatenations import new_buffer
 from cudnnfuse._runtime import BuildOptions
@@ -124,19 +124,19 @@ def check(join, target):
         for _ in range(join.words.count("bn"))
     ]
     tensors = [join.sample(device).requires_grad_() for _ in range(1 + ("add" in join.words))]
-    scale = slopes = room = None
+    scale = slopes = buffer = None
     if "mul" in join.words:
         scale = (torch.arange(batch, device=device) % 3 * 0.75).view(-1, 1, *[1] * len(sides))
     if "prelu" in join.words:
         slopes = torch.randn(channels, device=device, requires_grad=True)
     if join.place is not None:
-        room = new_buffer(tensors[0], None, channels + 16, tensors[0].dtype).fill_(UNTOUCHED)
+        buffer = new_buffer(tensors[0], None, channels + 16, tensors[0].dtype).fill_(UNTOUCHED)
 
     stock = copy.deepcopy(torch.nn.ModuleList(modules)).double()
     leaves = [*tensors, *([] if slopes is None else [slopes])]
     wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
     expected, safe = stock_results(join, stock, wide, scale, None if slopes is None else wide[-1])
-    gap = 8 * (room is not None or "split" in join.words)
+    gap = 8 * (buffer is not None or "split" in join.words)
     # Quarters, whose sums need no rounding. Those that a concatenation sends are slices.
     grads = [join.sample(device, each.shape, gap) for each in expected]
     grads = [grad.mul_(4).round_().div_(4).mul_(ok) for grad, ok in zip(grads, safe, strict=True)]
@@ -146,11 +146,13 @@ def check(join, target):
     residual, post_add = (None, addend) if join.adds_late else (addend, None)
     activation = parse_activation(join.activation) if slopes is None else PRELU
     pool = Window(join.window, join.window, (0, 0)) if "maxpool" in join.words else None
-    outlets = Outlets(join.readers, join.place, "split" in join.words)
-    outlets = outlets if join.readers or pool else None
+    outputs = NormOutputs(join.readers, join.place, "split" in join.words, bool(pool))
+    outputs = outputs if join.readers or pool else None
     call = tensors[0], residual, tuple(map(read_norm, modules)), activation, pool, join.twin, False
     with cudnnfuse.record() as ran:
-        results = joins.normalize(*call, Steps(scale, post_add, slopes), outlets, room)
+        results = routing.normalize(
+            *call, scale, post_add, slopes, outputs=outputs, concat_buffer=buffer
+        )
         results = results if isinstance(results, tuple) else [results]
         torch.autograd.backward(results, grads)
     target.assert_ran(ran)
@@ -158,8 +160,8 @@ def check(join, target):
 
     for result, wanted in zip(results, expected, strict=True):
         assert_rounded_once(result, wanted, "output")
-    if room is not None:
-        before, own, after = room.tensor_split([join.place, join.place + channels], 1)
+    if buffer is not None:
+        before, own, after = buffer.tensor_split([join.place, join.place + channels], 1)
         assert own.data_ptr() == results[bool(pool)].data_ptr()
         assert (before == UNTOUCHED).all() and (after == UNTOUCHED).all()
     for leaf, wanted in zip(leaves, wide, strict=True):

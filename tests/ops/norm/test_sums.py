@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cudnnfuse
-from cudnnfuse._api import joins
+from cudnnfuse._api import routing
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._ops import parse_activation
 from cudnnfuse._ops.norm import cuda as plans
@@ -41,7 +41,7 @@ def check(join, target, gap=0):
 
     with cudnnfuse.record() as ran:
         activation = parse_activation(join.activation)
-        total, outputs = joins.normalize_sum(*addends, read_norm(norm), activation, join.twin)
+        total, outputs = routing.normalize_sum(*addends, read_norm(norm), activation, join.twin)
         results = [total, *(outputs if join.twin else [outputs])]
         torch.autograd.backward(results, grads)
     target.assert_ran(ran)

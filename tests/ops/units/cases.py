@@ -13,12 +13,12 @@ import cudnnfuse
 from cudnnfuse._api.convolved import convolve_and_normalize, convolve_as_consumer
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._api.resnet_unit import window_of
+from cudnnfuse._ir.activations import PRELU
 from cudnnfuse._kernels.gemm.epilogue import LOW_PART
 from cudnnfuse._ops import Norm, parse_activation
 from cudnnfuse._ops.conv_norm.passes import ConvNormConfig, Operands
 from cudnnfuse._ops.conv_norm.problem import Branch
 from cudnnfuse._ops.conv_norm.split import SplitResidual, low_part
-from cudnnfuse._ops.epilogue import PRELU
 from tests.support.oracle import assert_rounded_once, laid_out, random_norm, stock_activation
 
 

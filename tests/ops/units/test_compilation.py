@@ -5,10 +5,10 @@ import re
 import pytest
 import torch
 
+from cudnnfuse._ir.activations import PRELU
 from cudnnfuse._ops import RELU, Activation
 from cudnnfuse._ops.conv_norm import POINTWISE
 from cudnnfuse._ops.conv_norm.problem import ConvNormBackward, ConvNormForward
-from cudnnfuse._ops.epilogue import PRELU
 from cudnnfuse._ops.gram import GramBackward, GramForward
 from cudnnfuse._ops.stem import StemBackward, StemForward
 from cudnnfuse._planning.backends import build

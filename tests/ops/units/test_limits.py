@@ -11,10 +11,10 @@ import cudnnfuse
 from cudnnfuse._api.convolved import convolve_and_normalize
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._api.resnet_unit import window_of
+from cudnnfuse._ir.activations import PRELU
 from cudnnfuse._ops import RELU, Activation
 from cudnnfuse._ops.conv_norm import Branch, ConvNormConfig, Operands
 from cudnnfuse._ops.conv_norm.passes import ConvNormOp
-from cudnnfuse._ops.epilogue import PRELU
 from cudnnfuse._runtime.store import CacheMiss
 from tests.ops.units.cases import assert_near
 from tests.support.oracle import assert_rounded_once, laid_out, random_norm

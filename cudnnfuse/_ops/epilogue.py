@@ -1,20 +1,20 @@
-"""The one description of an epilogue, and its forms in patterns and in stored files."""
+"""The optional steps that end an op, and their forms in patterns and in stored files.
+
+`pool(activation(sample_scale * value + residual) + post_add)`
+"""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._ir.activations import IDENTITY, Activation
-from ..._planning.encoding import Fields
-from ..operands import Source
+from .._ir.activations import IDENTITY, Activation
+from .._planning.encoding import Fields
+from .operands import Source
 
 Residual = Literal["plain"] | Source
 """What is added before the activation: a tensor as it is, or one with a norm of its own."""
-
-Gate = Literal["open", "input", "mask", "output"]
-"""What the activation's gradient is derived from."""
 
 MAX_WINDOW_PLACES = 256  # a place in a pool's window is kept in one byte
 
@@ -56,17 +56,6 @@ class Window(NamedTuple):
         return is_even and self.size == self.stride and self.padding == (0, 0)
 
 
-class Steps(NamedTuple):
-    """The operands of the steps that only `fuse` asks for: tensors, or a graph's nodes."""
-
-    sample_scale: Any = None  # one value for each sample; it gets no gradient
-    post_add: Any = None
-    slopes: Any = None  # a PReLU's: one, or one for each channel
-
-
-NO_STEPS = Steps()
-
-
 class Epilogue(NamedTuple):
     residual: Residual | None = None
     activation: Activation = IDENTITY
@@ -75,9 +64,6 @@ class Epilogue(NamedTuple):
     post_add: bool = False  # there is then no residual, and plans take the addend in its place
     learned_slope: bool = False
 
-    def with_steps(self, steps: Steps) -> "Epilogue":
-        return Epilogue(*self[:3], *(operand is not None for operand in steps))
-
     @property
     def has_steps(self) -> bool:
         return self.sample_scale or self.post_add or self.learned_slope
@@ -85,22 +71,6 @@ class Epilogue(NamedTuple):
     @property
     def adds(self) -> bool:
         return self.residual is not None or self.post_add
-
-    def gate(self, shape: Sequence[int], channels_last: bool) -> Gate:
-        """It depends on the problem alone, so any backend's backward can follow any forward."""
-        row = self.activation.row
-        if self.activation == IDENTITY:
-            return "open"
-        if self.residual is None or self.learned_slope or not row.passes:
-            return "input"
-        fits_mask = channels_last and shape[1] % 8 == 0
-        # A residual with a norm is saved anyway, so backward can recompute the preactivation. With
-        # a scale for each sample too, that would spill registers.
-        if self.residual != "plain":
-            return "mask" if fits_mask and self.sample_scale else "input"
-        if fits_mask:
-            return "mask"
-        return "output" if row.output_passes and self.activation.slope >= 0 else "input"
 
     def words(self) -> list[str]:
         steps = (

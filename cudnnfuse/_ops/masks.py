@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .description import Window
+from .epilogue import Window
 
 
 def _bit_values(device: torch.device) -> Tensor:
