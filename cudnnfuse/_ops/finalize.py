@@ -245,7 +245,8 @@ class FinalizeOp(Op):
         return results
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
-        return operands[0], results[2], operands[2]
+        (mean, _, weight, _), (_, _, invstd) = operands, results
+        return mean, invstd, weight
 
     def _fitted(self, saved: Tensors) -> Any:
         return map(fitted_vector, ("mean", "invstd", "weight"), saved, [self.problem] * 3)
@@ -260,5 +261,6 @@ class FinalizeOp(Op):
         return fold_gradient(grads, *self._fitted(saved))
 
     def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
-        weight_grad = None if self.norm.weight is None else results[2]
-        return results[0], results[1], weight_grad, None if self.norm.bias is None else grads[1]
+        (mean_grad, var_grad, weight_grad), (_, bias_grad, _) = results, grads
+        weight_grad = None if self.norm.weight is None else weight_grad
+        return mean_grad, var_grad, weight_grad, None if self.norm.bias is None else bias_grad

@@ -38,7 +38,12 @@ def max_pool(
     """Each window's maximum, the input value that gave it, and its place in the window."""
     # Channels-last on a GPU, torch names the image's first pixel for a window that is all -inf.
     pooled, index = F.max_pool2d(
-        activated.contiguous(), *window[:3], ceil_mode=ceil_mode, return_indices=True
+        activated.contiguous(),
+        window.size,
+        window.stride,
+        window.padding,
+        ceil_mode=ceil_mode,
+        return_indices=True,
     )
     winners = input.flatten(2).gather(2, index.flatten(2)).view(index.shape)
     top, left = _corners(window, pooled)

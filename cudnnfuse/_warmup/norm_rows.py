@@ -43,12 +43,12 @@ def _take_stats(table: Table, op: str, direction: str, data: Data) -> list[Probl
 
 
 def _take_finalize(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
-    forward = FinalizeForward(*data[:3])
+    forward = FinalizeForward(data.shape, data.dtype, data.device)
     require(
         forward.shape == (1, forward.channels) and forward.dtype == forward.compute_dtype,
         "bn_finalize needs the shape [1, channels] and the dtype float32 or float64",
     )
-    return [forward, FinalizeBackward(*data[:3])]
+    return [forward, FinalizeBackward(**forward.values())]
 
 
 def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:

@@ -136,10 +136,12 @@ def _backward(problem: Either, epilogue: _Epilogue, b: Builder) -> None:
     for index, source in enumerate(problem.sources):
         if is_fused(problem, index):
             vectors = (b.vector(f"{name}{index}") for name in ("weight", "mean", "invstd"))
-            results = g.batchnorm_backward(grad, b.tensor(f"input{index}"), *vectors)
-            b.tensor_result(f"input_grad{index}", results[0])
-            b.vector_result(f"weight_grad{index}", results[1])
-            b.vector_result(f"bias_grad{index}", results[2])
+            input_grad, weight_grad, bias_grad = g.batchnorm_backward(
+                grad, b.tensor(f"input{index}"), *vectors
+            )
+            b.tensor_result(f"input_grad{index}", input_grad)
+            b.vector_result(f"weight_grad{index}", weight_grad)
+            b.vector_result(f"bias_grad{index}", bias_grad)
             continue
         if problem.stage != "apply" or source == "batch":
             unit = g.mul(_centred(b, index), b.vector(f"invstd{index}"))

@@ -229,8 +229,8 @@ class NormOp(Op):
             means.append(
                 torch.stack(tuple(pair)).div_(problem.per_channel if count is None else count)
             )
-        joined = means[0] if len(means) == 1 else torch.cat(means[::-1])
-        return prepare(applying, self.settings).run(grads, saved, joined) + sums
+        all_means = means[0] if len(means) == 1 else torch.cat(means[::-1])
+        return prepare(applying, self.settings).run(grads, saved, all_means) + sums
 
     def _fitted_grads(self, grads: Tensors) -> list[Tensor]:
         problem, shapes = self.problem, self._output_shapes(len(grads))
