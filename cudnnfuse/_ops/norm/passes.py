@@ -80,7 +80,9 @@ class NormOp(Op):
             out, ranges = (
                 self.norm_outputs.destinations(problem, buffer) if has_ranges else (None, ())
             )
-            total = new_tensor(problem, problem.shape) if problem.pre_add else None
+            total = None
+            if problem.pre_add:
+                total = input.new_empty_strided(problem.shape, problem.dense_strides)
             extras = Extras(sample_scale, slopes, ranges, total)
         more = [each.tensor for each in extras.ranges] if extras.sum is None else [extras.sum]
         may_be_empty = self.is_synchronised or not problem.numel

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 from torch import Tensor
 
 from ..._ir.activations import IDENTITY, RELU, Activation
-from ..._kernels.layout import P, fits_both_formats
+from ..._kernels.layout import P, fits_both_formats, strides_of
 from ..._kernels.norm.structs import MAX_RANGES
 from ..._planning import Problem
 from ..._planning.encoding import Fields
@@ -219,6 +219,10 @@ class NormForward(NormProblem[Normalize]):
 
     def own_fields(self) -> Fields:
         return super().own_fields() | ({"concat": True} if self.concat else {})
+
+    @cached_property
+    def dense_strides(self) -> tuple[int, ...]:
+        return strides_of(self, self.shape)
 
     @cached_property
     def takes_extra_operands(self) -> bool:
