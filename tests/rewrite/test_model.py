@@ -170,7 +170,7 @@ def test_hooks_added_and_removed_after_the_first_call():
             net.a.register_forward_hook(lambda module, inputs, output: seen.append(output)),
             net.b.register_forward_hook(lambda module, inputs, output: output * 3),
         ]
-    assert patterns(twins.check(sample())) == {"bn": 2}
+    assert patterns(twins.check(sample())) == {"bn": 1, "bn+add+relu": 1}
     stock_output, output = seen
     assert_close(output, stock_output)
     for handle in handles:
@@ -239,7 +239,7 @@ def test_subclasses_keep_their_forward():
             return super().forward(x) * 2
 
     net = Net(block, a=Doubling(CHANNELS), b=BatchNormAct2d(CHANNELS, act_layer=nn.SiLU))
-    assert patterns(Twins(net).check(sample())) == {"bn": 1, "bn+silu+add": 1}
+    assert patterns(Twins(net).check(sample())) == {"bn+relu": 1, "bn+silu+add": 1}
 
 
 def through_pickle(net):

@@ -32,7 +32,10 @@ def fold_affine_step(node: Node, op: ops.Normalize) -> Node | None:
         return None
     may_swap = step.name in ("mul", "add") and not step.in_place
     data, factor = step.args[::-1] if may_swap and step.args[1] is node else step.args
-    if data is not node or not is_per_channel(factor, node) or activation_after(node):
+    if data is not node or not is_per_channel(factor, node):
+        return None
+    # The step may begin an activation that is written out, and goes on after any declared one.
+    if (written := activation_after(node)) and not nodes.match(written.last, ops.Activate):
         return None
     require(has_layout_of(reader, op.input), f"`{step.name}` changes the memory format")
     check_move(node, op, reader)
