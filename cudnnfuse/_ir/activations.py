@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from . import autodiff, cpp, text
 from .expr import Expr, Operator, constant, substitute, symbol
 from .interpreter import evaluate
-from .operators import erf, exp, fast_div, fma, sigmoid, tanh, where
+from .operators import erf, exp, expm1, fast_div, fma, sigmoid, tanh, where
 
 X, SLOPE, _GRAD, _PASSES = map(symbol, ("x", "slope", "grad", "passes"))
 
@@ -195,6 +195,11 @@ def _mish_gradient(grad: Expr, x: Expr) -> Expr:
 def mish(x: Expr) -> Expr:
     *_, n = _mish_terms(x)
     return x * fast_div(n, n + 2)
+
+
+@activation(nn.ELU, F.elu)
+def elu(x: Expr, alpha: Any = 1.0) -> Expr:
+    return where(x > 0, x, alpha * expm1(x))
 
 
 activation(

@@ -107,13 +107,8 @@ class Reference:
 
     def _gradient_scales(self, grad):
         size, axes = grad.nan_to_num(0, 0, 0).abs(), channel_axes(grad)
-        if parse_activation(self._activation).name in (
-            "silu",
-            "hardswish",
-            "gelu",
-            "gelu_tanh",
-            "mish",
-        ):
+        activation = parse_activation(self._activation)
+        if activation.name != "identity" and activation.row.passes is None:
             size = size * (1 + self._value_scale)  # their slopes inherit the value's noise
         scales = defaultdict(float)
         for tensor in self._tensors[len(self._norms) :]:

@@ -27,8 +27,8 @@ def test_every_graph_validates(dtype, channels_last):
     for each in [*every_fusion(), *every_stage()]:
         if each.op != "bn_finalize":
             each = each.replace(dtype=dtype, channels_last=channels_last)
-        if each.pattern.endswith("mish"):
-            with pytest.raises(Refusal, match="no node for fast_div"):
+        if each.pattern.endswith(("+mish", "+elu")):
+            with pytest.raises(Refusal, match=r"no node for (fast_div|expm1)"):
                 validated(each)
             continue
         graph = validated(each)

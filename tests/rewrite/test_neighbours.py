@@ -45,6 +45,7 @@ def swish_in_place(y):
 WRITTEN_OUT = {
     "sigmoid": torch.sigmoid,
     "tanh": nn.Tanh(),
+    "elu": nn.ELU(),
     "silu": lambda y: y.sigmoid() * y,
     "mul+sigmoid": lambda y: y * torch.sigmoid(1.702 * y),
     "mul+sigmoid+div": swish_in_place,

@@ -185,7 +185,6 @@ APART = [
     pytest.param(lambda n, x: torch.add(n.a(x), x, alpha=2), id="alpha"),
     pytest.param(lambda n, x: (x.contiguous() + n.a(x)).view(-1), id="format of the left operand"),
     pytest.param(lambda n, x: n.a(x).sin(), id="sin"),
-    pytest.param(lambda n, x: F.elu(n.a(x)), id="elu"),
 ]
 
 

@@ -24,6 +24,7 @@ ACTIVATIONS = [
     "mish",
     "sigmoid",
     "tanh",
+    "elu",
 ]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
