@@ -13,7 +13,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from cudnnfuse._api import routing
-from cudnnfuse._api.convolved import convolve_and_normalize, convolve_as_consumer
+from cudnnfuse._api.conv_norm import convolve_and_normalize, convolve_as_consumer
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._api.resnet_unit import window_of
 from cudnnfuse._ops import parse_activation

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .._ops import Norm, Source, finalize, is_channels_last
+from .._ops.common.memo import problem_for
 from .._ops.conv.problem import describe as describe_convolution
-from .._ops.memo import problem_for
 from .._ops.norm.call import describe
 from .._ops.stats import StatsBackward, StatsForward
 from .._planning import PlanInfo, Problem, current_settings, prepare

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._autograd.library import REVISION, Registered
-from .._ops import Activation, Norm, Window, running
+from .._ops import Activation, Norm, Window
+from .._ops.common import running
 from .._ops.norm.call import Call, traced_problem
 from .._ops.norm.outputs import NormOutputs
 from .._ops.norm.passes import NormOp

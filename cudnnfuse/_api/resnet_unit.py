@@ -16,7 +16,7 @@ from .._planning import current_settings, prepare
 from .._torch_private import check_input_rank
 from . import checks, routing
 from .activations import ActivationLike, finish, is_customised, split_activation
-from .convolved import as_autocast, can_convolve, convolve_and_normalize, subsampled
+from .conv_norm import as_autocast, can_convolve, convolve_and_normalize, subsampled
 from .functional import check_call
 from .modules import PREFIXES, all_stock, apply_bn, checked_modules, read_norm
 

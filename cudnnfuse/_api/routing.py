@@ -8,14 +8,15 @@ from torch.compiler import is_dynamo_compiling
 
 from .._autograd import run
 from .._kernels.layout import fits_both_formats, gap_of
-from .._ops import IDENTITY, Activation, Norm, Window, is_channels_last, running
-from .._ops.epilogue import MAX_WINDOW_PLACES
+from .._ops import IDENTITY, Activation, Norm, Window, is_channels_last
+from .._ops.common import running
+from .._ops.common.epilogue import MAX_WINDOW_PLACES
+from .._ops.common.op import Tensors
 from .._ops.norm import reference
 from .._ops.norm.call import Call, Position, describe, has_outside_moments, recall
 from .._ops.norm.outputs import ONE_OUTPUT, TWO_ALIASES, NormOutputs
 from .._ops.norm.passes import NormOp
 from .._ops.norm.problem import Extras
-from .._ops.op import Tensors
 from .._planning import current_settings
 from .._torch_private import (
     has_dispatch_mode,

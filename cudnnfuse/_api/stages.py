@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .._autograd import run
-from .._ops import Norm, formulas, is_channels_last, running
+from .._ops import Norm, is_channels_last
+from .._ops.common import formulas, running
 from .._ops.finalize import FinalizeOp, fold
 from .._ops.stats import StatsOp
 from .._planning import current_settings

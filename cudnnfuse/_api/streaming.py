@@ -18,7 +18,7 @@ from .._ir import Expr, evaluate, is_printable, symbol, symbols
 from .._kernels.layout import MAX_REMEMBERED, fits_both_formats, is_channels_last
 from .._kernels.stream import MAX_PIXELS, Operand, operand_of, upsampling
 from .._ops import IDENTITY, Norm, Source, pointwise, pool
-from .._ops.formulas import widened
+from .._ops.common.formulas import widened
 from .._ops.norm_pointwise import INPUT, NormPointwise, NormPointwiseOp
 from .._ops.pointwise import Pointwise, PointwiseOp
 from .._ops.pool import Pool, Pooling
@@ -32,7 +32,7 @@ OUTPUT = symbol("output")
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def are_maps(tensor: Tensor) -> bool:
+def is_channels_last_image(tensor: Tensor) -> bool:
     """True for images that are channels-last and in no other format. They may be fake."""
     return (
         tensor.dim() == 4
@@ -43,7 +43,7 @@ def are_maps(tensor: Tensor) -> bool:
 
 
 def plans_take(images: Tensor, *others: Tensor | None) -> bool:
-    if not (_are_plain(images, *others) and are_maps(images)):
+    if not (_are_plain(images, *others) and is_channels_last_image(images)):
         return False
     return _has_kernel_sizes(images.shape)
 
@@ -162,7 +162,7 @@ _pool_problem = lru_cache(MAX_REMEMBERED)(Pool.of)
 def _pooled(kind: Any, input: Tensor, pooling: Pooling) -> Tensor | None:
     if plans_take(input):
         problem = _pool_problem(kind, pooling, tuple(input.shape), input.dtype, input.device)
-        if min(problem.output_shape) > 0 and problem.most_pixels <= MAX_PIXELS:
+        if min(problem.output_shape) > 0 and problem.max_pixels <= MAX_PIXELS:
             return run(PointwiseOp(problem, current_settings()), (input,))[0]
     return None
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops.op import Op, Tensors
+from .._ops.common.op import Op, Tensors
 from .._torch_private import direct_apply, is_plain_tensor, materialised, tree_leaves
 from . import history
 

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._ops.op import Op, PureOp, Tensors
+from .._ops.common.op import Op, PureOp, Tensors
 from .._planning import Settings, current_settings
 from .._runtime import source
 from . import function

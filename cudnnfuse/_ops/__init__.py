@@ -1,9 +1,9 @@
-"""One folder an op, and beside them what the ops share."""
+"""One file or folder for each op. `common` holds what they share."""
 
 from .._ir.activations import IDENTITY, RELU, Activation, parse_activation
 from .._kernels.layout import as_dense, is_channels_last
-from .epilogue import Epilogue, Window
-from .operands import Norm, Source
+from .common.epilogue import Epilogue, Window
+from .common.operands import Norm, Source
 
 __all__ = [
     "IDENTITY",

@@ -18,9 +18,9 @@ from .._planning import Settings, prepare_if_allowed
 from .._planning.encoding import Fields
 from .._planning.problem import VECTOR_BYTES
 from .._runtime.side_stream import SideStream
-from .formulas import channel_sum
-from .formulas import per_channel as over_channels
-from .op import Op, Tensors
+from .common.formulas import channel_sum
+from .common.formulas import per_channel as over_channels
+from .common.op import Op, Tensors
 from .pointwise import Pointwise
 
 

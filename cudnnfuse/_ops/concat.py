@@ -14,7 +14,7 @@ from .._kernels.layout import MAX_REMEMBERED, copy_pixels, gap_of, is_sliced, re
 from .._kernels.stream import MAX_PIXELS, Arguments, image, per_channel, upsample
 from .._planning import Settings, prepare_if_allowed
 from .._planning.problem import VECTOR_BYTES
-from .op import Op, Tensors
+from .common.op import Op, Tensors
 from .pointwise import Pointwise
 
 

@@ -18,7 +18,7 @@ from .._kernels.layout import new_tensor
 from .._kernels.stream import COUNT, Arguments, Pass, image, rows
 from .._planning import Settings
 from .._planning.encoding import Fields
-from .affine import (
+from .common.affine import (
     BATCH_MEAN,
     BATCH_VAR,
     BIAS_GRAD,
@@ -31,8 +31,8 @@ from .affine import (
     parameter_gradients,
     vector,
 )
-from .op import Op, Tensors
-from .operands import Norm
+from .common.op import Op, Tensors
+from .common.operands import Norm
 
 # `joined` is the concatenation so far, and `total` is the gradient that has reached it so far.
 _JOINED, _TOTAL = image("joined"), image("total")

@@ -23,12 +23,12 @@ from .._runtime.cuda.structs import CStruct, addresses
 from .._runtime.cudnn.builder import Builder
 from .._runtime.cudnn.engines import Engine, Graph
 from .._runtime.plan import BuildOptions, Plan, Run
-from . import formulas, running
-from .cuda import pack_norm
-from .cudnn import Buffers, aligned
-from .op import Op, Tensors
-from .operands import Norm
-from .samples import Sampler
+from .common import formulas, running
+from .common.cuda import pack_norm
+from .common.cudnn import Buffers, aligned
+from .common.op import Op, Tensors
+from .common.operands import Norm
+from .common.samples import Sampler
 
 Finalize = Callable[[Tensor, Tensor, int, Norm], Sequence[Tensor]]
 """From mean, variance and count to scale, folded bias and inverse standard deviation."""

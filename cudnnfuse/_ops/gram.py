@@ -26,11 +26,11 @@ from .._runtime.cuda.compiler import Variant
 from .._runtime.cuda.driver import Grid, Launch
 from .._runtime.cuda.structs import CStruct, addresses
 from .._runtime.plan import Run
-from . import running
+from .common import running
+from .common.cuda import pack_norm
+from .common.formulas import scale_of
+from .common.operands import Norm
 from .conv.problem import KernelOnlyProblem
-from .cuda import pack_norm
-from .formulas import scale_of
-from .operands import Norm
 
 
 def _pointers(*names: str) -> dict[str, str]:

@@ -14,7 +14,7 @@ from .._ir import Expr, substitute
 from .._kernels.stream import Arguments, Pass, image
 from .._planning import Settings
 from .._planning.encoding import Fields
-from .affine import (
+from .common.affine import (
     SAVED,
     TABLE,
     differentiable_table,
@@ -22,8 +22,8 @@ from .affine import (
     norm_arguments,
     parameter_gradients,
 )
-from .op import Tensors
-from .operands import Norm, Source
+from .common.op import Tensors
+from .common.operands import Norm, Source
 from .pointwise import Pointwise, PointwiseOp
 
 INPUT, _INPUT_GRAD = image("a"), image("input_grad")

@@ -31,7 +31,7 @@ from .._kernels.stream import (
 )
 from .._planning import Settings
 from .._planning.encoding import Fields
-from .op import Op, Tensors
+from .common.op import Op, Tensors
 
 NAMES = "abcdef"  # of the operands. With more, their loads would not fit in registers.
 

@@ -14,11 +14,11 @@ from .._ir import Expr, Operator
 from .._kernels.stream import SHAPE, Load, Pass, image
 from .._planning.encoding import Fields
 from .._planning.problem import Choice
-from . import masks as max_pooling
-from .epilogue import Window
+from .common import masks as max_pooling
+from .common.epilogue import Window
 from .pointwise import Pointwise
 
-MOST_AVERAGED = 16  # pixels in a window, all of which a thread holds in registers
+MAX_AVERAGED_PIXELS = 16  # pixels in a window, all of which a thread holds in registers
 
 
 class Pooling(NamedTuple):
@@ -110,7 +110,7 @@ class Pool(Pointwise):
         return self.pooling.output_shape(self.shape)
 
     @property
-    def most_pixels(self) -> int:
+    def max_pixels(self) -> int:
         return max(self.numel, math.prod(self.output_shape)) // self.channels
 
     def rule(self) -> Choice:

@@ -31,7 +31,7 @@ from .._kernels.stream import (
 )
 from .._planning import Settings
 from .._planning.encoding import Fields
-from .affine import (
+from .common.affine import (
     BIAS_GRAD,
     SAVED,
     WEIGHT_GRAD,
@@ -41,9 +41,9 @@ from .affine import (
     norm_arguments,
     parameter_gradients,
 )
-from .epilogue import Epilogue
-from .op import Op, Tensors
-from .operands import Norm
+from .common.epilogue import Epilogue
+from .common.op import Op, Tensors
+from .common.operands import Norm
 
 _INPUT, _RESIDUAL, _INPUT_GRAD = image("input"), image("residual"), image("input_grad")
 _PRODUCT_GRAD = image("product_grad", is_optional=True)
@@ -200,10 +200,15 @@ class ExciteOp(Op):
     """
 
     def __init__(
-        self, problem: Excite, settings: Settings, norm: Norm, twin: bool, out: Tensor | None
+        self, problem: Excite, settings: Settings, norm: Norm, two_aliases: bool, out: Tensor | None
     ) -> None:
-        """`twin` returns two aliases whose gradients backward adds, after an outer activation."""
-        self.problem, self.settings, self.norm, self.twin = problem, settings, norm, twin
+        """With `two_aliases`, backward adds two gradients. That needs an outer activation."""
+        self.problem, self.settings, self.norm, self.two_aliases = (
+            problem,
+            settings,
+            norm,
+            two_aliases,
+        )
         self._given = {} if out is None else {"output": out}
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
@@ -214,7 +219,7 @@ class ExciteOp(Op):
         return [self.problem.run(self.settings, arguments)["output"]]
 
     def outputs(self, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return (results[0], results[0].detach()) if self.twin else (results[0],)
+        return (results[0], results[0].detach()) if self.two_aliases else (results[0],)
 
     def completed(self, grads: Tensors, saved: Tensors) -> Sequence[Tensor]:
         return [grad for grad in grads if grad is not None]

@@ -14,13 +14,13 @@ from .._planning import Problem, Settings, prepare
 from .._runtime.cudnn import engines
 from .._runtime.cudnn.builder import Builder
 from .._runtime.plan import BuildOptions, Plan, Run
-from . import formulas
-from .memo import problem_for
+from .common import formulas
+from .common.memo import problem_for
+from .common.op import Op, Tensors
+from .common.operands import Norm
 from .norm import cuda as norm_kernels
 from .norm.copies import copying_slices, copying_slices_on_a_miss, unpitched
 from .norm.problem import Normalize, NormForward
-from .op import Op, Tensors
-from .operands import Norm
 
 Moments = Callable[[Tensor], Tensor]
 """From the input to (3, C): count, mean and biased variance."""

@@ -39,9 +39,9 @@ from .._runtime.cuda.compiler import Variant
 from .._runtime.cuda.driver import Grid
 from .._runtime.cuda.structs import CStruct
 from .._runtime.plan import Run
+from .common.epilogue import Window
+from .common.op import Op, Tensors
 from .conv.problem import KernelOnlyProblem, WindowProblem
-from .epilogue import Window
-from .op import Op, Tensors
 
 MAX_CHANNELS = 4
 MAX_SIZES = {(1, 1): 3, (2, 2): 16}  # by stride

@@ -7,7 +7,7 @@ from .._ir.activations import Activation
 from .._ir.operators import add
 from .._kernels.stream import upsample
 
-MOST_TERMS = 4
+MAX_TERMS = 4
 
 
 @cache

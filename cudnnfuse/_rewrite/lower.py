@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._api import blocks, convolved, routing, streaming
+from .._api import dense_layer, routing, squeeze_excite, streaming
 from .._ops import IDENTITY, RELU
 from .._ops.conv_norm import Branch, Operands
 from .dynamo import example
@@ -117,7 +117,7 @@ def _conv_norm(op: ops.ConvNorm, node: Node) -> Lowered:
 
     def conv_norm(*branches: Any, **others: Any) -> Any:  # Generated code cannot nest named tuples.
         operands = Operands(tuple(map(Branch._make, branches)), **others)
-        return convolved.convolve_and_normalize(config, operands)
+        return conv_norm.convolve_and_normalize(config, operands)
 
     return Lowered(conv_norm, tuple(branches), operands)
 
@@ -136,15 +136,17 @@ def _norm_expression(op: ops.NormExpression, node: Node) -> Lowered:
 @_lowered.register
 def _dense_layer(op: ops.DenseLayer, node: Node) -> Lowered:
     args = op.block, op.input, op.norms[0].as_norm(), op.activation, op.capacity, op.prepends
-    return Lowered(blocks.dense_layer, args)
+    return Lowered(dense_layer.add_layer, args)
 
 
 @_lowered.register
 def _squeeze(op: ops.Squeeze, node: Node) -> Lowered:
-    return Lowered(blocks.squeeze, (op.input, op.norms[0].as_norm(), op.activation, op.layout))
+    return Lowered(
+        squeeze_excite.squeeze, (op.input, op.norms[0].as_norm(), op.activation, op.layout)
+    )
 
 
 @_lowered.register
 def _excite(op: ops.Excite, node: Node) -> Lowered:
     args = op.squeezed, op.scale, op.residual, op.activation, op.has_two_aliases
-    return Lowered(blocks.excite, (*args, op.concat_buffer, op.concat_offset))
+    return Lowered(squeeze_excite.excite, (*args, op.concat_buffer, op.concat_offset))

@@ -15,7 +15,7 @@ from .._formats.spelling import (
 from .._formats.table import Table
 from .._ir.activations import PRELU
 from .._ops import IDENTITY, Epilogue, Window
-from .._ops.epilogue import MAX_WINDOW_PLACES
+from .._ops.common.epilogue import MAX_WINDOW_PLACES
 from .._ops.finalize import FinalizeBackward, FinalizeForward
 from .._ops.norm.problem import MAX_EXTRA_OUTPUTS, MAX_SPLITS, NormForward
 from .._ops.stats import StatsBackward, StatsForward

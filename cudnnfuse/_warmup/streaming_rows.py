@@ -128,7 +128,7 @@ def _take_pool(table: Table, op: str, data: Data) -> StreamProblem:
         pooling = Pooling(window.size, window.stride, window.padding, ceil_mode)
         problem = Pool.of(pool.max_pool, pooling, *data)
     require(min(problem.output_shape) > 0, "the window is larger than the padded input")
-    require(problem.most_pixels <= MAX_PIXELS, f"{op} takes fewer than 2**31 pixels")
+    require(problem.max_pixels <= MAX_PIXELS, f"{op} takes fewer than 2**31 pixels")
     return problem
 
 
@@ -142,7 +142,10 @@ def _parse_pooling(value: object) -> Pooling:
         table.take("ceil_mode", parse_boolean, False),
         table.take("count_include_pad", parse_boolean, True),
     )
-    require(math.prod(size) <= pool.MOST_AVERAGED, f"size has over {pool.MOST_AVERAGED} places")
+    require(
+        math.prod(size) <= pool.MAX_AVERAGED_PIXELS,
+        f"size has over {pool.MAX_AVERAGED_PIXELS} places",
+    )
     require(
         all(2 * margin <= side for margin, side in zip(pooling.padding, size, strict=True)),
         "padding is more than half the size",

@@ -1,4 +1,4 @@
-"""Expressions in torch and as text. tests/ops/test_pointwise.py runs their kernels."""
+"""Expressions in torch and as text. tests/ops/streaming/test_pointwise.py runs their kernels."""
 
 import random
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cudnnfuse._ops.memo import Memo
+from cudnnfuse._ops.common.memo import Memo
 
 
 class Subclass(torch.Tensor):

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cudnnfuse
 from benchmarks import networks
-from cudnnfuse._api import joins, routing, streaming
+from cudnnfuse._api import concat, routing, streaming
 from cudnnfuse._warmup import manifest
 
 from .test_checkpoints import MODES, checkpointed, twins_of
@@ -296,7 +296,7 @@ def test_on_each_backend_as_the_sizes_change(target, training):
 
 
 def test_a_format_other_than_the_predicted_one(monkeypatch):
-    for module in (joins, routing, streaming):
+    for module in (concat, routing, streaming):
         monkeypatch.setattr(module, "is_channels_last", lambda tensor: False)
     assert patterns(Twins(Net(everything)).check(sample(SHAPE))) == {
         "bn+silu": 2,

@@ -9,9 +9,9 @@ from torch import nn
 
 import cudnnfuse
 
+from .conv_norm import mixed
 from .test_patterns import check
 from .twins import CHANNELS, Net, Twins, assert_ran_on, patterns, sample
-from .units import mixed
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import cudnnfuse
-from tests.ops.units.cases import assert_near
-from tests.ops.units.test_cancellation import of_squares
+from tests.ops.conv_norm.cases import assert_near
+from tests.ops.conv_norm.test_cancellation import of_squares
 
 pytestmark = pytest.mark.gpu
 

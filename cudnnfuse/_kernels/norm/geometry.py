@@ -6,10 +6,10 @@ from ..._runtime import Knobs, Refusal
 from ..._runtime.cuda.driver import Grid, Limits
 from ..._runtime.cuda.structs import CStruct
 from ..structs import divider
-from .tiling import MOST_THREADS, WARP
+from .tiling import MAX_THREADS, WARP
 from .work import Work, ceil_div, round_up
 
-MOST_CLUSTER_BLOCKS = 8
+MAX_CLUSTER_BLOCKS = 8
 
 _PAIR_BYTES = 8
 COEFFICIENTS = 6
@@ -40,7 +40,7 @@ class Schedule(NamedTuple):
     group_size: int  # the blocks that share a slice
     # How a group's blocks wait for each other. With "launch", each phase is a launch of its own.
     barrier: Literal["none", "cluster", "grid", "launch"]
-    threads: int = MOST_THREADS
+    threads: int = MAX_THREADS
     shared_kb: int = 0  # for each block; whatever the sums do not need holds rows
     prefetch_steps: int = 0
     evict_first: bool = False  # L2 evicts the second phase's reads first
@@ -143,13 +143,13 @@ def _check(work: Work, schedule: Schedule, limits: Limits) -> None:
         and type(evict_first) is bool
         and 0 < slice_channels <= (1 if tiling.is_planar else work.problem.channels)
         and slice_channels % tiling.slice_unit == 0
-        and max(tiling.width(slice_channels), slice_channels) <= threads <= MOST_THREADS
+        and max(tiling.width(slice_channels), slice_channels) <= threads <= MAX_THREADS
         and group_size > 0
         and (barrier == "none") == (group_size == 1 or not work.sums)
         and (
             barrier in ("none", "launch")
             or (barrier == "grid" and limits.cooperative and group_size <= limits.sms)
-            or (barrier == "cluster" and limits.clusters and group_size <= MOST_CLUSTER_BLOCKS)
+            or (barrier == "cluster" and limits.clusters and group_size <= MAX_CLUSTER_BLOCKS)
         )
     )
     if not fits:

@@ -11,12 +11,12 @@ from contextlib import suppress
 from ..._runtime import Refusal
 from ..._runtime.cuda.driver import Limits
 from .geometry import Geometry, Schedule
-from .tiling import MOST_THREADS
+from .tiling import MAX_THREADS
 from .work import Work, ceil_div, round_up
 
-_MOST_SLICE_CHANNELS = 256  # every block reads each other one's total for each of them
+_MAX_SLICE_CHANNELS = 256  # every block reads each other one's total for each of them
 _SLICE_BYTES = (32, 64, 128, 256, 512, 1024, 2048)
-_MOST_ROUNDS = 64
+_MAX_ROUNDS = 64
 _TUNED_SHAPES = 8
 
 # With no more than this to read, a block of 256 threads adds up about 1 µs sooner than one of 512.
@@ -52,7 +52,7 @@ def alternatives(work: Work, limits: Limits) -> list[Schedule]:
     found = list(ranked)
     for schedule in ranked[:2]:
         found += (
-            schedule._replace(threads=256 if schedule.threads > 256 else MOST_THREADS),
+            schedule._replace(threads=256 if schedule.threads > 256 else MAX_THREADS),
             schedule._replace(shared_kb=max(schedule.shared_kb - _L1_KB, 0)),
             schedule._replace(prefetch_steps=0 if schedule.prefetch_steps else _PREFETCH_STEPS),
             schedule._replace(evict_first=not schedule.evict_first),
@@ -75,7 +75,7 @@ def _slice_sizes(work: Work) -> list[int]:
     if tiling.is_planar:
         return [1]
     channel_bytes = tiling.plane * tiling.fold * work.problem.dtype.itemsize
-    wanted = (min(ceil_div(size, channel_bytes), _MOST_SLICE_CHANNELS) for size in _SLICE_BYTES)
+    wanted = (min(ceil_div(size, channel_bytes), _MAX_SLICE_CHANNELS) for size in _SLICE_BYTES)
     return sorted({min(round_up(count, tiling.slice_unit), channels) for count in wanted})
 
 
@@ -88,7 +88,7 @@ def _shapes(work: Work, limits: Limits) -> Iterator[Schedule]:
         shared_kb -= _L1_KB
     for size in _slice_sizes(work):
         slices, width = work.slices(size), work.tiling.width(size)
-        threads = 256 if is_small and max(width, size) <= 256 else MOST_THREADS
+        threads = 256 if is_small and max(width, size) <= 256 else MAX_THREADS
         most_blocks = ceil_div(work.tiling.rows * width, threads)  # with a step for each
         if not work.sums:  # blocks are independent: one wave of them, or enough to even out
             wanted = (
@@ -100,7 +100,7 @@ def _shapes(work: Work, limits: Limits) -> Iterator[Schedule]:
         yield Schedule(size, 1, "none", threads, shared_kb)
         yield Schedule(size, 2, "cluster", threads, shared_kb)  # larger ones leave SMs unused
         # Several rounds help only by keeping rows on chip, which needs a cooperative grid.
-        most_rounds = min(slices, _MOST_ROUNDS) if work.held_tensors and limits.cooperative else 1
+        most_rounds = min(slices, _MAX_ROUNDS) if work.held_tensors and limits.cooperative else 1
         groups = {ceil_div(slices, rounds) for rounds in range(1, most_rounds + 1)}
         for blocks in sorted({min(limits.sms // count, most_blocks) for count in groups} - {0, 1}):
             yield Schedule(

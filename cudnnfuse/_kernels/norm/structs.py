@@ -5,7 +5,7 @@ from struct import Struct
 from ..._runtime.cuda.structs import CStruct
 from ..structs import NORM
 from .geometry import COEFFICIENTS, GEOMETRY
-from .tiling import MOST_THREADS
+from .tiling import MAX_THREADS
 
 MAX_RANGES = 4
 
@@ -63,5 +63,5 @@ def operand_packer(direction: str, has_extras: bool) -> Struct:
 
 def static_checks(direction: str) -> str:
     structs = GEOMETRY, NORM, _IMAGE, _RANGE, DIVISOR, _EXTRAS, _OPERANDS[direction]
-    constants = f"kMostThreads == {MOST_THREADS} && kCoefficients == {COEFFICIENTS}"
+    constants = f"kMostThreads == {MAX_THREADS} && kCoefficients == {COEFFICIENTS}"
     return "".join(each.checks for each in structs) + f"static_assert({constants});\n"

@@ -5,12 +5,12 @@ from typing import Any, Literal, NamedTuple
 
 from ..._planning import Problem
 
-MOST_THREADS = 512
+MAX_THREADS = 512
 WARP = 32
 
-_MOST_FOLDED_CHANNELS = 256  # a folded row is one slice, whose table must fit in shared memory
+_MAX_FOLDED_CHANNELS = 256  # a folded row is one slice, whose table must fit in shared memory
 _FEWEST_PLANE_VECTORS = 32  # below a warp's worth, neighbouring channels make the longer runs
-_MOST_GATHERED_LANES = 4  # each takes a register, and a vector has four
+_MAX_GATHERED_LANES = 4  # each takes a register, and a vector has four
 
 
 class Tiling(NamedTuple):
@@ -59,7 +59,7 @@ def _channels_last(
             "Columns", lanes, channels // lanes, rows, slice_unit=8 if has_mask else lanes
         )
     fold = lanes // math.gcd(channels, lanes)
-    if not may_fold or rows % fold or channels > _MOST_FOLDED_CHANNELS:
+    if not may_fold or rows % fold or channels > _MAX_FOLDED_CHANNELS:
         return None
     return Tiling("Interleaved", lanes, fold * channels // lanes, rows // fold, 1, fold, channels)
 
@@ -69,11 +69,11 @@ def _channels_first(
 ) -> Tiling | None:
     batch, channels = problem.shape[:2]
     if plane % lanes == 0 and plane // lanes >= _FEWEST_PLANE_VECTORS:
-        images = math.gcd(batch, _MOST_GATHERED_LANES)
+        images = math.gcd(batch, _MAX_GATHERED_LANES)
         if lanes == 1 and images > 1 and may_gather:
             return Tiling("OddPlanes", images, plane, batch // images * plane)
         return Tiling("Planes", lanes, plane // lanes, batch * plane // lanes)
     unit = lanes // math.gcd(plane, lanes)
-    if channels % unit or unit * plane > MOST_THREADS * lanes:
+    if channels % unit or unit * plane > MAX_THREADS * lanes:
         return None
     return Tiling("Interleaved", lanes, channels * plane // lanes, batch, plane, 1, unit)

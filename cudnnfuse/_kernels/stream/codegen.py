@@ -29,7 +29,7 @@ from .declaration import (
 )
 from .tiling import MERGE, RESIDENT, SIDES, THREADS, TILING
 
-_MOST_RESIDENT_FLOATS = 56  # of a thread's 128 registers, those that live across its loop
+_MAX_RESIDENT_FLOATS = 56  # of a thread's 128 registers, those that live across its loop
 
 _FORMATS = {"Rows": "2Q", "Slice": "2Q2I", "float": "f"}
 _ELEMENTS = ELEMENTS | {torch.uint8: "UInt8"}
@@ -116,7 +116,7 @@ class Source:
         widest = max((self._dtype_of(each.precision).itemsize for each in images), default=1)
         lanes = self._pass.lanes(min(lanes, 16 // widest))
         resident = len(self.coefficients) + len(self.sums) + len(self._windows)
-        while lanes > 1 and lanes * resident > _MOST_RESIDENT_FLOATS:
+        while lanes > 1 and lanes * resident > _MAX_RESIDENT_FLOATS:
             lanes //= 2
         return lanes
 

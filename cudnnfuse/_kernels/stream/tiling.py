@@ -10,7 +10,7 @@ RESIDENT = 2  # blocks on a multiprocessor
 _LEAST_WIDTH = 8  # in vectors, since narrower slices waste DRAM's bursts
 _WIDTH_UNIT = 4  # so that slices meet on the boundary of a pair of sectors
 _BLOCK_OVERHEAD = 8  # the cost of a block's coefficients and sums, in steps of its loop
-_MOST_THREADS_A_SUM = 32  # so that a warp still writes a whole sector of outputs
+_MAX_THREADS_A_SUM = 32  # so that a warp still writes a whole sector of outputs
 _TERMS_A_THREAD = 4
 
 
@@ -67,7 +67,7 @@ class Merge(NamedTuple):
     @classmethod
     def of(cls, outputs: int, entries: int) -> "Merge":
         threads = 1 << (_ceil_div(entries, _TERMS_A_THREAD) - 1).bit_length()
-        return cls(outputs, entries, min(threads, _MOST_THREADS_A_SUM))
+        return cls(outputs, entries, min(threads, _MAX_THREADS_A_SUM))
 
     @property
     def blocks(self) -> int:

@@ -11,9 +11,9 @@ from ..._kernels.layout import as_dense, is_channels_last
 from ..._planning import Settings
 from ..._runtime.side_stream import SideStream, may_be_late
 from .. import bias as biases
+from ..common.epilogue import Window
+from ..common.op import Op, Tensors
 from ..concat import dense_copy
-from ..epilogue import Window
-from ..op import Op, Tensors
 
 # A weight gradient runs on the side stream only if its input and gradient are at most this large.
 # Beside larger work, the blocks of a norm in training wait longer at their barrier than the overlap

@@ -15,8 +15,8 @@ from ..._planning.encoding import Fields
 from ..._planning.problem import Choice, Problem
 from ..._runtime import BuildOptions, Plan, Refusal
 from ..._runtime.plan import Run
-from ..epilogue import Window
-from ..memo import problem_for
+from ..common.epilogue import Window
+from ..common.memo import problem_for
 from . import rules
 
 

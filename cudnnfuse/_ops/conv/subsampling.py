@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._kernels.gemm.matrices import every
 from ..._kernels.layout import copy_pixels
-from ..op import Op, Tensors
+from ..common.op import Op, Tensors
 
 
 class SubsamplingOp(Op):

@@ -10,8 +10,8 @@ from ..._kernels.gemm.launch import Kernels
 from ..._kernels.gemm.matrices import CHUNK, aligned_dense, every, pack_dense, pack_images
 from ..._kernels.layout import gap_of
 from ..._runtime import BuildOptions, Knobs, Plan
+from ..common.cuda import pack_norm
 from ..conv import rules
-from ..cuda import pack_norm
 from .problem import (
     Branch,
     ConvNormBackward,

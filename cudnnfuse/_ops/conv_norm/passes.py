@@ -20,13 +20,14 @@ from ..._kernels.gemm.matrices import aligned_dense, as_images, every, in_chunks
 from ..._kernels.layout import MAX_REMEMBERED, check_operand, fitted_vector, gap_of
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
-from .. import gram, running
+from .. import gram
+from ..common import running
+from ..common.epilogue import Window
+from ..common.formulas import scale_of
+from ..common.op import Op, Tensors, snapshot
+from ..common.operands import VECTOR_NAMES, Norm
 from ..conv import rules
 from ..conv.passes import ConvGradients, late_bytes, needs_gradient
-from ..epilogue import Window
-from ..formulas import scale_of
-from ..op import Op, Tensors, snapshot
-from ..operands import VECTOR_NAMES, Norm
 from . import reference
 from .problem import POINTWISE, Branch, ConvNormBackward, ConvNormForward, Gradients, Named
 from .split import SplitResidual

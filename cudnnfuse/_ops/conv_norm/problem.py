@@ -24,9 +24,9 @@ from ..._kernels.gemm.epilogue import (
 from ..._planning.encoding import Fields
 from ..._planning.problem import Choice
 from ..._runtime.plan import Run
+from ..common.epilogue import Epilogue, Window
+from ..common.operands import Norm
 from ..conv.problem import GemmProblem, WindowProblem
-from ..epilogue import Epilogue, Window
-from ..operands import Norm
 from .split import join
 
 POINTWISE = Window((1, 1), (1, 1), (0, 0))

@@ -11,10 +11,10 @@ from ..._ir.activations import SLOPE
 from ..._kernels.gemm.epilogue import ACCUMULATOR, LOW_PART, SCALE, SECOND_SHIFT, SHIFT, Operand
 from ..._kernels.gemm.matrices import every, rounded_images
 from ..._runtime import BuildOptions, Plan
-from ..epilogue import Window
-from ..formulas import channel_sum, scale_of
-from ..masks import pack_mask, unpack_mask
-from ..samples import Sampler
+from ..common.epilogue import Window
+from ..common.formulas import channel_sum, scale_of
+from ..common.masks import pack_mask, unpack_mask
+from ..common.samples import Sampler
 from .problem import (
     MASK,
     POINTWISE,

@@ -14,10 +14,10 @@ from torch import Tensor
 from ..._ir.activations import IDENTITY, Activation
 from ..._kernels.layout import MAX_REMEMBERED, check_operand, is_channels_last, placed, readable
 from ..._planning.cache import LruCache
-from .. import running
-from ..epilogue import Epilogue, Residual, Window
-from ..memo import Memo
-from ..operands import Norm
+from ..common import running
+from ..common.epilogue import Epilogue, Residual, Window
+from ..common.memo import Memo
+from ..common.operands import Norm
 from .outputs import ONE_OUTPUT, NormOutputs
 from .problem import NormForward
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..operands import Norm
+from ..common.operands import Norm
 
 _ROUND_TRIP_ULPS = 4  # lost from var + eps on the way to invstd and back
 

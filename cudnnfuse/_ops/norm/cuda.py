@@ -17,8 +17,8 @@ from ..._kernels.structs import NO_NORM, divider
 from ..._runtime.cuda import driver
 from ..._runtime.cuda.structs import addresses
 from ..._runtime.plan import BuildOptions, Knobs, Plan, Run
-from ..cuda import pack_norm
-from ..operands import Norm
+from ..common.cuda import pack_norm
+from ..common.operands import Norm
 from .copies import copying_slices_on_a_miss
 from .problem import (
     NO_EXTRAS,

@@ -10,9 +10,9 @@ from ..._kernels.layout import new_tensor, new_vector
 from ..._runtime import BuildOptions, Knobs, Plan
 from ..._runtime.cudnn import engines
 from ..._runtime.cudnn.engines import Engine, Operands
-from .. import formulas, running
-from ..cudnn import Buffers, aligned
-from ..operands import Norm
+from ..common import formulas, running
+from ..common.cudnn import Buffers, aligned
+from ..common.operands import Norm
 from .copies import copying_slices, unpitched
 from .graphs import Either, graph, is_fused
 from .problem import NO_EXTRAS, Extras, Gradient, Normalize, NormBackward, NormForward, Saved

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ... import _ir
 from ..._ir import Expr, cpp, fma
 from ..._ir.activations import PRELU, SLOPE, Activation, X
-from ..epilogue import Epilogue
+from ..common.epilogue import Epilogue
 from .reserve import GradientFrom
 
 # RESIDUAL has been through its own norm, if it has one. In the epilogue, X is the preactivation.

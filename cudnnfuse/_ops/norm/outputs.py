@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._kernels.layout import new_tensor
-from ..epilogue import Window
+from ..common.epilogue import Window
 from .problem import ChannelRange, NormForward, aligned_to
 
 Span = tuple[int, int]

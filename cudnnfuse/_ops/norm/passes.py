@@ -20,10 +20,10 @@ from ..._kernels.layout import (
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
 from ..._torch_private import is_plain_tensor
-from .. import running
-from ..memo import Memo
-from ..op import Op, Tensors, snapshot
-from ..operands import Norm
+from ..common import running
+from ..common.memo import Memo
+from ..common.op import Op, Tensors, snapshot
+from ..common.operands import Norm
 from ..stats import run_moments
 from . import collectives, reference
 from .outputs import ONE_OUTPUT, TWO_ALIASES, NormOutputs

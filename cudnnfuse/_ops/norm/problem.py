@@ -14,8 +14,8 @@ from ..._kernels.norm.structs import MAX_RANGES
 from ..._planning import Problem
 from ..._planning.encoding import Fields
 from ..._runtime.plan import Run
-from ..epilogue import Epilogue
-from ..operands import Norm, Source
+from ..common.epilogue import Epilogue
+from ..common.operands import Norm, Source
 from .reserve import GradientFrom, ReserveLayout
 
 Stage = Literal["whole", "sums", "apply"]

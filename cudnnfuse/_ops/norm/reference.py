@@ -14,11 +14,11 @@ from ..._ir.activations import IDENTITY, SLOPE, X
 from ..._kernels.layout import new_tensor
 from ..._runtime import BuildOptions, Plan
 from ..._torch_private import is_plain_tensor
-from .. import formulas, masks, running
-from ..epilogue import Epilogue
-from ..formulas import channel_sum, per_channel, widened
-from ..operands import Norm
-from ..samples import Sampler
+from ..common import formulas, masks, running
+from ..common.epilogue import Epilogue
+from ..common.formulas import channel_sum, per_channel, widened
+from ..common.operands import Norm
+from ..common.samples import Sampler
 from .formula import GRAD, MASK, NORMALIZED, OUTPUT, RESIDUAL, SAMPLE_SCALE, formula_of
 from .problem import (
     NO_EXTRAS,

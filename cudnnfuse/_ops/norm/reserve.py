@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._planning.problem import VECTOR_BYTES, Problem
-from ..operands import Norm
+from ..common.operands import Norm
 
 GradientFrom = Literal["nothing", "input", "mask", "output"]
 """What backward derives the activation's gradient from. With "input" it recomputes the norm."""

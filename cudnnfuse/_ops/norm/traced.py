@@ -11,10 +11,10 @@ from ..._ir.activations import IDENTITY, Activation
 from ..._kernels.layout import MAX_REMEMBERED, new_tensor, new_vector
 from ..._planning import Settings
 from ..._torch_private import group_named
-from .. import running
-from ..epilogue import Window
-from ..op import Tensors
-from ..operands import Norm
+from ..common import running
+from ..common.epilogue import Window
+from ..common.op import Tensors
+from ..common.operands import Norm
 from .call import describe, traced_problem
 from .outputs import NormOutputs
 from .passes import NormOp

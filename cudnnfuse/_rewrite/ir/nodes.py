@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..._api.streaming import are_maps
+from ..._api.streaming import is_channels_last_image
 from ..dynamo import example, fake_mode_of, set_example, stands_for_plain_tensor
 from . import ops
 
@@ -105,7 +105,7 @@ def needs_gradient(node: Node | None) -> bool:
 
 def is_image(node: Node) -> bool:
     """True for a batch of floating-point images that are channels-last and not also contiguous."""
-    return stands_for_plain_tensor(example(node)) and are_maps(example(node))
+    return stands_for_plain_tensor(example(node)) and is_channels_last_image(example(node))
 
 
 def has_fixed_channels(node: Node) -> bool:

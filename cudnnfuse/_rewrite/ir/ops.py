@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node, map_arg
 from typing_extensions import dataclass_transform
 
-from ..._api.blocks import MeanLayout
+from ..._api.squeeze_excite import MeanLayout
 from ..._ir import Expr
 from ..._ops import IDENTITY, Activation, Norm, Source, Window
 from ..._ops.conv_norm import ConvNormConfig

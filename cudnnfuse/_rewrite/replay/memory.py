@@ -10,9 +10,9 @@ import torch
 from . import allocator
 
 # These are shares of what the process can get.
-MOST_FOR_GRAPHS = 0.25
-MOST_IN_ALL = 0.8  # the graphs, and on top of them the most that the job has ever needed
-MOST_BETWEEN_STEPS = 0.1  # graph memory that the allocator cannot take back
+MAX_GRAPH_FRACTION = 0.25
+MAX_TOTAL_FRACTION = 0.8  # the graphs, and on top of them the most that the job has ever needed
+MAX_RETAINED_FRACTION = 0.1  # graph memory that the allocator cannot take back
 
 _peaks: defaultdict[torch.device, int] = defaultdict(int)
 
@@ -33,13 +33,13 @@ def capacity(device: torch.device) -> float:
 def has_memory_for(device: torch.device, graph_bytes: int) -> bool:
     most = capacity(device)
     needed = graph_bytes + _peaks[device]
-    return graph_bytes <= MOST_FOR_GRAPHS * most and needed <= MOST_IN_ALL * most
+    return graph_bytes <= MAX_GRAPH_FRACTION * most and needed <= MAX_TOTAL_FRACTION * most
 
 
 def may_keep(device: torch.device, grown_bytes: int) -> bool:
     """True if existing graphs still fit after the job has grown. The peak already counts them."""
-    return _peaks[device] + max(grown_bytes, 0) <= MOST_IN_ALL * capacity(device)
+    return _peaks[device] + max(grown_bytes, 0) <= MAX_TOTAL_FRACTION * capacity(device)
 
 
 def may_hold_between_steps(device: torch.device, nbytes: int) -> bool:
-    return nbytes <= MOST_BETWEEN_STEPS * capacity(device)
+    return nbytes <= MAX_RETAINED_FRACTION * capacity(device)

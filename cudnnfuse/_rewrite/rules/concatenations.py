@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..._api import joins
+from ..._api import concat
 from ..._ops import Window
 from ..._ops.concat import Entry
 from ..._ops.norm.outputs import Span
@@ -126,4 +126,4 @@ def finish(node: Node, op: ops.Concatenate) -> None:
         for input, factors in zip(op.inputs, op.factors, strict=True)
     )
     args = op.inputs, tuple(map(biases.get, op.inputs)), entries, op.buffer
-    nodes.rewrite(node, ops.Call(joins.concatenate, args))
+    nodes.rewrite(node, ops.Call(concat.concatenate, args))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from ..._api import convolved
+from ..._api import conv_norm
 from ..._kernels.gemm.epilogue import LOW_PART
 from ..._kernels.gemm.matrices import CHUNK
 from ..._ops.conv import rules as limits
@@ -34,7 +34,7 @@ def assign_outputs(node: Node, op: ops.ConvNorm) -> None:
     for shortcut in op.normalised[1:]:  # The kernel takes a shortcut with no stride.
         own = nodes.op_of(shortcut, ops.Convolution)
         if not own.is_subsampled:
-            pixels = ops.Call(convolved.subsampled, (window_of(shortcut).stride, own.input))
+            pixels = ops.Call(conv_norm.subsampled, (window_of(shortcut).stride, own.input))
             nodes.update(shortcut, input=nodes.insert(op.input, pixels), is_subsampled=True)
     dtype, views = example(op.input).dtype, views_of(node)
     chosen, is_fp32 = _choose(node, op, views), example(node).dtype != dtype

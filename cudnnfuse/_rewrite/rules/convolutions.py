@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..._api import convolved
+from ..._api import conv_norm
 from ..._kernels.gemm.matrices import CHUNK, ELEMENTS
 from ..._ops import IDENTITY, Activation, Window, is_channels_last
 from ..._ops.conv import rules as limits
@@ -68,7 +68,7 @@ def fuse_stem(node: Node, op: ops.Convolution) -> None:
         require(not images.requires_grad, "the images need a gradient")
         pays = limits.stem_pays(output.device, decisive_sizes(images.shape))
         require(pays, "it pays only on Hopper, for a large batch")
-        nodes.rewrite(node, ops.Call(convolved.stem, (op.input, op.weight, op.window)))
+        nodes.rewrite(node, ops.Call(conv_norm.stem, (op.input, op.weight, op.window)))
 
 
 def fuse_with_norm(node: Node, op: ops.Normalize) -> None:
@@ -231,7 +231,7 @@ def bias_in_copy(node: Node, op: ops.Convolution) -> None:
         value = example(node)
         if usual(value.numel()) * value.itemsize >= limits.MIN_COPY_EPILOGUE_BYTES:
             args = op.input, op.weight, op.bias, op.window, _saved_slice(node, op)
-            nodes.rewrite(node, ops.Call(convolved.convolve_last, args))
+            nodes.rewrite(node, ops.Call(conv_norm.convolve_last, args))
 
 
 def replace_lone(node: Node, op: ops.Convolution) -> None:
@@ -241,10 +241,10 @@ def replace_lone(node: Node, op: ops.Convolution) -> None:
     operands = op.input, op.weight, op.bias
     plans_bias, source = _plans_bias(node, op), _saved_slice(node, op)
     if op.proxy:
-        nodes.rewrite(node, ops.Call(convolved.convolve_as_consumer, (op.proxy, *operands)))
+        nodes.rewrite(node, ops.Call(conv_norm.convolve_as_consumer, (op.proxy, *operands)))
     elif plans_bias or source.tensor or grouped_cast(op.weight):
         args = *operands, op.window, plans_bias, source
-        nodes.rewrite(node, ops.Call(convolved.convolve, args))
+        nodes.rewrite(node, ops.Call(conv_norm.convolve, args))
 
 
 def _plans_bias(node: Node, op: ops.Convolution) -> bool:
@@ -252,11 +252,11 @@ def _plans_bias(node: Node, op: ops.Convolution) -> bool:
     return is_plain and op.bias is not None and is_large(node)
 
 
-def _saved_slice(node: Node, op: ops.Convolution) -> convolved.Source:
+def _saved_slice(node: Node, op: ops.Convolution) -> conv_norm.Source:
     saves_input = needs_gradient(node) and needs_gradient(op.weight)
     if op.saved_slice and saves_input and is_large(op.input):
-        return convolved.Source(*op.saved_slice)
-    return convolved.NO_SOURCE
+        return conv_norm.Source(*op.saved_slice)
+    return conv_norm.NO_SOURCE
 
 
 def is_large(node: Node) -> bool:

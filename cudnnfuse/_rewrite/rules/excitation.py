@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from ..._api import blocks
+from ..._api import squeeze_excite
 from ..._ops import IDENTITY
 from ..dynamo import example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
@@ -117,7 +117,7 @@ def fuse_sample_scale(node: Node, op: ops.Excite) -> Node | None:
         return None
     _check_growth(node, op, found.nodes)
     last, factor = found.nodes[-1], scales.take_scale(node, found, squeeze_of(op).input)
-    scale = nodes.compute(last, blocks.scaled_gate, op.scale, factor)
+    scale = nodes.compute(last, squeeze_excite.scaled_excitation, op.scale, factor)
     return nodes.rewrite(last, replace(op, scale=scale), [node, *found.nodes])
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..._ops import running
+from ..._ops.common import running
 from ..._torch_private import is_recomputing
 from ..dynamo import example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops

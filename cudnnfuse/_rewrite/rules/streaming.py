@@ -11,11 +11,11 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ... import _ir
-from ..._api import blocks, streaming
+from ..._api import squeeze_excite, streaming
 from ..._ops import IDENTITY, RELU
-from ..._ops.epilogue import MAX_WINDOW_PLACES
-from ..._ops.pool import MOST_AVERAGED, Pooling
-from ..._ops.upsample_add import MOST_TERMS, upsample_add
+from ..._ops.common.epilogue import MAX_WINDOW_PLACES
+from ..._ops.pool import MAX_AVERAGED_PIXELS, Pooling
+from ..._ops.upsample_add import MAX_TERMS, upsample_add
 from ..dynamo import example, set_example
 from ..ir import effects, nodes, ops
 from .activations import activation_after
@@ -98,7 +98,7 @@ def fuse_max_pool(node: Node, op: ops.MaxPool) -> None:
 
 def fuse_average_pool(node: Node, op: ops.AveragePool) -> None:
     if nodes.is_image(op.input):
-        _check_pool(node, op.input, op.window.size, MOST_AVERAGED)
+        _check_pool(node, op.input, op.window.size, MAX_AVERAGED_PIXELS)
         nodes.rewrite(node, ops.Call(streaming.average_pool, (op.input, op.window)))
 
 
@@ -113,7 +113,9 @@ def fuse_global_average_pool(node: Node, op: ops.Unary) -> None:
     if mean and nodes.needs_gradient(op.input) and (layout := mean_layout(mean[-1], op.input)):
         if mean[1:]:
             refuse_for(effects.obstacle(node, mean[-1], effects.reading(op.input)))
-        nodes.rewrite(mean[-1], ops.Call(blocks.global_average_pool, (op.input, layout)), mean)
+        nodes.rewrite(
+            mean[-1], ops.Call(squeeze_excite.global_average_pool, (op.input, layout)), mean
+        )
 
 
 def spatial_mean(node: Node, images: Node) -> list[Node]:
@@ -137,7 +139,7 @@ def spatial_mean(node: Node, images: Node) -> list[Node]:
     return [node, second[0]] if len(rest) == 1 and second[1].axes == rest else []
 
 
-def mean_layout(mean: Node, images: Node) -> blocks.MeanLayout | None:
+def mean_layout(mean: Node, images: Node) -> squeeze_excite.MeanLayout | None:
     value = example(mean)
     if value.dtype != example(images).dtype or value.dim() == 3:
         return None
@@ -188,7 +190,7 @@ def _sum_at(end: Node, has_relu: bool, can_wait: Callable[[Node], bool]) -> _Sum
     if not (parts := addends(last)) or (has_relu and not is_inner(last)):
         return None
     inner = [last]
-    while len(parts) < MOST_TERMS and parts.count(first := parts[0]) == 1:
+    while len(parts) < MAX_TERMS and parts.count(first := parts[0]) == 1:
         if not (addends(first) and is_inner(first)):
             break
         parts[:1] = addends(first)

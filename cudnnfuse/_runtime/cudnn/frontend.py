@@ -14,7 +14,7 @@ from ..._torch_private import current_stream
 from ..plan import Refusal
 
 _NOT_SUPPORTED = "CUDNN_STATUS_NOT_SUPPORTED"
-_MOST_REASON_CHARACTERS = 200
+_MAX_REASON_CHARACTERS = 200
 
 # cuDNN loads most of itself on demand, so a broken install shows only once a graph needs the part.
 _BROKEN_INSTALL = re.compile(
@@ -69,7 +69,7 @@ def cause_in(text: str) -> str:
     """The gist of a message that lists every engine's objection."""
     reasons = [reason.strip() for reason in re.findall(r"Reason: *([^;\n]+)", text)]
     telling = [reason for reason in reasons if "finalize_internal()" not in reason]
-    return " ".join((telling or reasons or [text])[0].split())[:_MOST_REASON_CHARACTERS]
+    return " ".join((telling or reasons or [text])[0].split())[:_MAX_REASON_CHARACTERS]
 
 
 class Handle:

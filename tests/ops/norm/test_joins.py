@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import cudnnfuse
-from cudnnfuse._api import joins, routing
+from cudnnfuse._api import concat, routing
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._ir.activations import PRELU
 from cudnnfuse._ops import Window, parse_activation
@@ -234,7 +234,7 @@ def check_concatenation(target, factors, channels):
     expected = torch.cat([wide[0], F.interpolate(wide[1], scale_factor=factors)], 1)
     grad, entries = sample(target.device, expected.shape), [Entry(1, 1, True), Entry(*factors)]
     with cudnnfuse.record() as ran:
-        joined = joins.concatenate([large, small], [None] * 2, entries, None)
+        joined = concat.concatenate([large, small], [None] * 2, entries, None)
         actual = torch.autograd.grad(joined, [large, small], grad)
     target.assert_ran(ran)
     assert [plan.pattern for plan in ran] == ["cat", "upsample+cat"] * 2
@@ -271,7 +271,7 @@ def check_bias(target, shape, dtype):
     expected = torch.cat([wide[0], wide[1] + wide[2][:, None, None]], 1)
     grad, entries = sample(device, expected.shape), [Entry(), Entry(1, 1, True)]
     with cudnnfuse.record() as ran:
-        joined = joins.concatenate(leaves[:2], [None, leaves[2]], entries, None)
+        joined = concat.concatenate(leaves[:2], [None, leaves[2]], entries, None)
         actual = torch.autograd.grad(joined, leaves, grad)
     target.assert_ran(ran)
     assert [plan.pattern for plan in ran] == ["cat", "bias+cat", "bias+cat"]

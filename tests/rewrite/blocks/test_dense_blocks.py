@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import cudnnfuse
-from cudnnfuse._api import blocks
+from cudnnfuse._api import dense_layer
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._ops import RELU
 
@@ -205,8 +205,8 @@ def test_a_layer_is_not_tied_to_the_parameters_of_those_before():
     net = network(None)
     net.norms[1].requires_grad_(False)
     x = sample()
-    _, block = blocks.dense_layer(None, x, read_norm(net.norms[0]), RELU, 16, False)
-    output, _ = blocks.dense_layer(block, x, read_norm(net.norms[1]), RELU, 16, False)
+    _, block = dense_layer.add_layer(None, x, read_norm(net.norms[0]), RELU, 16, False)
+    output, _ = dense_layer.add_layer(block, x, read_norm(net.norms[1]), RELU, 16, False)
     assert not output.requires_grad
 
 
@@ -221,7 +221,9 @@ def test_a_feature_that_the_graph_did_not_predict_is_concatenated(second, prepen
     block, joined = None, []
     for norm, feature in zip(net.norms, features, strict=False):
         with cudnnfuse.record() as plans:
-            output, block = blocks.dense_layer(block, feature, read_norm(norm), RELU, 24, prepends)
+            output, block = dense_layer.add_layer(
+                block, feature, read_norm(norm), RELU, 24, prepends
+            )
         joined.insert(0 if prepends else len(joined), feature)
     expected = net.norms[2].to(output.dtype)(torch.cat(joined, 1)).relu()
     assert fused_patterns(plans) == {"bn+relu": 1}

@@ -1,0 +1,104 @@
+"""Runs squeeze-and-excitation for a captured graph.
+
+A graph has only predicted its operands. Where no plan takes them, the steps run one by one.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from .._autograd import run
+from .._kernels.layout import MAX_REMEMBERED
+from .._ops import Activation, Norm
+from .._ops.squeeze_excite import Excite, ExciteOp, Squeeze, SqueezeOp
+from .._planning import current_settings
+from .._planning.problem import VECTOR_BYTES
+from . import routing
+from .streaming import plans_take
+
+MeanLayout = Literal["flat", "contiguous", "channels_last"]
+"""(N, C), or (N, C, 1, 1) with the strides of either format."""
+
+# A problem works out its passes once, so the same object must serve every call.
+_squeeze, _excite = map(lru_cache(MAX_REMEMBERED), (Squeeze, Excite))
+
+
+class Squeezed(NamedTuple):
+    """Stands for a norm's activation. Only one excitation may see it."""
+
+    op: SqueezeOp
+    operands: tuple[Any, ...]
+
+
+def squeeze(
+    input: Tensor, norm: Norm, activation: Activation, layout: MeanLayout
+) -> tuple[Tensor, Squeezed | Tensor]:
+    """The spatial mean of `activation(norm(input))`, and what `excite` needs of that."""
+    if not plans_take(input, norm.weight):
+        activated = routing.normalize(input, None, (norm,), activation)
+        return _laid_out(activated.mean((2, 3)), layout), activated
+    data = tuple(input.shape), input.dtype, input.device
+    op = SqueezeOp(
+        _squeeze(*data, source=norm.source, activation=activation), current_settings(), norm
+    )
+    operands = input, norm.weight, norm.bias
+    means, link, averages, table = run(op, operands)
+    return _laid_out(means, layout), Squeezed(op, (table.detach(), link, averages, *operands))
+
+
+def _laid_out(means: Tensor, layout: MeanLayout) -> Tensor:
+    if layout == "channels_last":
+        return means.view(len(means), 1, 1, means.shape[1]).permute(0, 3, 1, 2)
+    return means if layout == "flat" else means.view(*means.shape, 1, 1)
+
+
+def excite(
+    squeezed: Squeezed | Tensor,
+    excitation: Tensor,
+    residual: Tensor | None,
+    outer: Activation,
+    two_aliases: bool = False,
+    concat_buffer: Tensor | None = None,
+    concat_offset: int = 0,
+) -> Any:
+    """`outer(squeezed * excitation + residual)`, for an excitation of shape (N, C, 1, 1).
+
+    With `two_aliases` it returns that twice. Given a concatenation's buffer, it writes to the
+    slice that starts at `concat_offset` if it can.
+    """
+    if isinstance(squeezed, Tensor):
+        product = squeezed * excitation
+        output = outer.apply(product if residual is None else product + residual)
+        return (output, output) if two_aliases else output
+    earlier, first = squeezed.op, squeezed.op.problem
+    out = None if concat_buffer is None else _slice_for(first, concat_buffer, concat_offset)
+    problem = _excite(
+        *(first.shape, first.dtype, first.device),
+        activation=first.activation,
+        adds=residual is not None,
+        outer=outer,
+        concat=out is not None,
+    )
+    op = ExciteOp(problem, earlier.settings, earlier.norm, two_aliases, out)
+    outputs = run(op, (excitation.flatten(1), residual, *squeezed.operands))
+    return outputs if two_aliases else outputs[0]
+
+
+def _slice_for(problem: Squeeze, buffer: Tensor, offset: int) -> Tensor | None:
+    """None unless it has the problem's shape, and its rows start on the boundary of a vector."""
+    # It is no view to autograd, so each slice of the buffer has its own history and version.
+    own = buffer[:, offset : offset + problem.channels].data
+    lanes = math.gcd(VECTOR_BYTES // own.itemsize, problem.channels)
+    fits = (own.shape, own.dtype, own.device) == (problem.shape, problem.dtype, problem.device)
+    return own if fits and offset % lanes == buffer.shape[1] % lanes == 0 else None
+
+
+def scaled_excitation(excitation: Tensor, scale: Tensor) -> Tensor:
+    return (excitation * scale).to(excitation.dtype)
+
+
+def global_average_pool(input: Tensor, layout: MeanLayout) -> Tensor:
+    """Spelled so that the input's gradient is channels-last. Torch's own must be transposed."""
+    return _laid_out(input.permute(0, 2, 3, 1).mean((1, 2)), layout)

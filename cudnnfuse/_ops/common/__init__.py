@@ -1,0 +1,1 @@
+"""What several ops share. Everything else in `_ops` is an op."""
