@@ -122,6 +122,7 @@ NEIGHBOUR_STAGES = (
     Stage(
         "streaming ops",
         [
+            Rule("gated activation", ops.Pointwise, streaming.fuse_gated_activation, _BOTH),
             Rule("global average pool", ops.Unary, streaming.fuse_global_average_pool, _BOTH),
             Rule("average pool", ops.AveragePool, streaming.fuse_average_pool, _BOTH),
             Rule("max-pool", ops.MaxPool, streaming.fuse_max_pool, _BOTH),

@@ -14,6 +14,7 @@ from ... import _ir
 from ..._api import squeeze_excite, streaming
 from ..._ops import IDENTITY, RELU
 from ..._ops.common.epilogue import MAX_WINDOW_PLACES
+from ..._ops.gated_activation import gated_activation
 from ..._ops.pool import MAX_AVERAGED_PIXELS, Pooling
 from ..._ops.upsample_add import MAX_TERMS, upsample_add
 from ..dynamo import example, set_example
@@ -86,6 +87,26 @@ def fuse_bias_and_activation(node: Node, op: ops.Convolution | ops.Add) -> None:
 def as_channels(bias: Tensor, is_saved: bool) -> Tensor:
     """Stock's backward does not save a bias, so the program may change it. Ours saves a copy."""
     return (bias.clone() if is_saved else bias).reshape(-1, 1, 1)
+
+
+def fuse_gated_activation(node: Node, op: ops.Pointwise) -> None:
+    """A product of two images, of which one or both have just been activated."""
+    factors = [each for each in op.args if isinstance(each, Node)]
+    if not (op.name == "mul" and len(set(factors)) == 2 and is_large(node)):
+        return
+    steps = {x: own for x in factors if (own := nodes.match(x, ops.Activate)) and len(x.users) == 1}
+    images = [steps[x].args[0] if x in steps else x for x in factors]
+    if not (steps and all(nodes.is_image(x) and nodes.are_alike(x, node) for x in images)):
+        return
+    require(
+        not any(map(effects.has_visible_write, (node, *steps))),
+        "a step overwrites a tensor that others can see",
+    )
+    for step, own in steps.items():
+        refuse_for(effects.obstacle(step, node, effects.reading(*own.args)))
+    formula = gated_activation(*(steps[x].activation if x in steps else IDENTITY for x in factors))
+    check_saved(node, formula, images, [own.args[0] for own in steps.values()])
+    nodes.rewrite(node, expression_call(formula, images, example(node).dtype), steps)
 
 
 def fuse_max_pool(node: Node, op: ops.MaxPool) -> None:
