@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from .._api import dense_layer, routing, squeeze_excite, streaming
+from .._api.conv_norm import convolve_and_normalize
 from .._ops import IDENTITY, RELU
 from .._ops.conv_norm import Branch, Operands
 from .dynamo import example
@@ -117,7 +118,7 @@ def _conv_norm(op: ops.ConvNorm, node: Node) -> Lowered:
 
     def conv_norm(*branches: Any, **others: Any) -> Any:  # Generated code cannot nest named tuples.
         operands = Operands(tuple(map(Branch._make, branches)), **others)
-        return conv_norm.convolve_and_normalize(config, operands)
+        return convolve_and_normalize(config, operands)
 
     return Lowered(conv_norm, tuple(branches), operands)
 
