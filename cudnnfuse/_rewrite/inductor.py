@@ -27,6 +27,7 @@ class Leftovers:
         every = [nodes.facts(node) for node in filter(nodes.is_live, graph.nodes)]
         self._positions = {id(facts): at for at, facts in enumerate(every)}
         self._last_writes = {x: at for at, facts in enumerate(every) for x in facts.effects.writes}
+        self._results_fed = _results_fed(graph)
 
     def _is_overwritten_later(self, run: list[Node]) -> bool:
         """Inductor may save any input or result of the run, also those that stock does not."""
@@ -37,7 +38,7 @@ class Leftovers:
     def compiled(self, module: GraphModule) -> GraphModule:
         """A module that computes the same, and calls compiled code where that may pay."""
         graph, values = Graph(), dict[Node, Node]()
-        for run in _runs(module.graph):
+        for run in _runs(module.graph, self._results_fed):
             if sum(map(_launches_kernel, run)) >= MIN_KERNELS and not self._is_overwritten_later(
                 run
             ):
@@ -50,10 +51,27 @@ class Leftovers:
         return GraphModule(module, graph)
 
 
-def _runs(graph: Graph) -> Iterator[list[Node]]:
-    """All the nodes in order. Each one that Inductor may not have is a run by itself."""
-    run, made, nbytes = list[Node](), set[object](), 0
+def _results_fed(graph: Graph) -> dict[int, frozenset[Node]]:
+    """The graph's results that can send each node a gradient, by the `id` of the node's facts."""
+    fed: dict[Node, frozenset[Node]] = {}
+    for node in filter(nodes.needs_gradient, reversed(graph.nodes)):
+        found = ({node} if user.op == "output" else fed.get(user, ()) for user in node.users)
+        fed[node] = frozenset().union(*found)
+    return {id(nodes.facts(node)): each for node, each in fed.items() if nodes.is_live(node)}
+
+
+def _runs(graph: Graph, results_fed: dict[int, frozenset[Node]]) -> Iterator[list[Node]]:
+    """All the nodes in order. Each one that Inductor may not have is a run by itself.
+
+    A run is one node to autograd, so all of it must feed the same results. Otherwise an unused
+    head would get zeros for gradients, and no result could be differentiated by an earlier one.
+    """
+    run, made, nbytes, fed = list[Node](), set[object](), 0, None
     for node in graph.nodes:
+        own = results_fed.get(id(nodes.facts(node))) if nodes.is_live(node) else None
+        if own and own != fed:
+            yield run
+            run, made, nbytes, fed = [], set(), 0, own
         # A write stays inside the run only if the run has made its target.
         if _is_leftover(node) and effects.of(node).writes <= made:
             run.append(node)
@@ -69,10 +87,14 @@ def _runs(graph: Graph) -> Iterator[list[Node]]:
 
 
 def _is_leftover(node: Node) -> bool:
-    """Convolutions stay cuDNN's, and random draws stay eager so that they give stock's numbers."""
+    """Convolutions stay cuDNN's, and random draws stay eager so that they give stock's numbers.
+
+    Many functions draw inside, as attention does, so only those that replay knows are trusted.
+    """
     return (
         node.op.startswith("call_")
         and operators.is_torch_call(node)
+        and operators.is_capturable(node)
         and not (effects.has_hidden_effects(node) or operators.draws(node))
         and not nodes.match(node, ops.Convolution)
         and bool(nodes.yields_tensors(node) or nodes.match(node, ops.Metadata))

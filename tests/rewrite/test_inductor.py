@@ -69,6 +69,11 @@ LEFTOVERS = {
         lambda n, x: F.dropout(n.a(x).sin().cos(), 0.5).cos().sin(),
         [["sin", "cos"], ["cos", "sin"]],
     ),
+    "a random slope": (lambda n, x: F.rrelu(n.a(x).sin().cos(), training=True), [["sin", "cos"]]),
+    "attention with dropout": (
+        lambda n, x: F.scaled_dot_product_attention(n.a(x).sin().cos(), x, x, dropout_p=0.5),
+        [["sin", "cos"]],
+    ),
     "a write": (writes_inside_and_outside, [["sin", "mul_", "cos"]]),
     "a later write": (changes_an_input_later, []),
     "a switch of mode": (switches_grad_mode, [["sin", "cos"], ["sin", "cos"]]),
@@ -119,3 +124,23 @@ def test_a_capture_s_stand_ins_for_parameters_cause_no_new_compilation():
     function(weight)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(function(weight.data.requires_grad_()), weight.sin())
+
+
+def test_one_result_can_be_differentiated_by_another():
+    net = with_inductor(Net(lambda n, x: (features := n.a(x).sin().cos(), features.sin() * 2)))
+    features, scores = net(sample())
+    torch.testing.assert_close(torch.autograd.grad(scores.sum(), features)[0], 2 * features.cos())
+
+
+def test_a_head_that_the_loss_leaves_out_gets_no_gradient():
+    """An optimiser would decay its weights if it got zeros."""
+
+    def body(n, x):
+        y = n.a(x)
+        main, spare = n.main(y), n.spare(y)
+        return main.sin(), spare.sin()
+
+    net = with_inductor(Net(body, main=nn.Linear(5, 5), spare=nn.Linear(5, 5)))
+    net(sample())[0].sum().backward()
+    assert net.main.weight.grad is not None
+    assert net.spare.weight.grad is None
