@@ -53,7 +53,6 @@ WRITTEN_OUT = {
     "add+relu6+div": nn.Hardsigmoid(),
     "mul+div+erf+add": lambda y: y * 0.5 * (1 + torch.erf(y / 2**0.5)),
     "le+ge+where": nn.Hardtanh(-0.5, 2, inplace=True),
-    "clamp": lambda y: y.clamp(min=0.1),
     "gt+mul+where": lambda y: torch.where(y > 0.5, y, y * y),
     "mul+gt+where+exp+log1p+div": nn.Softplus(30),
     "mul+add+rsqrt": lambda y: y * (y.pow(2) + 1).rsqrt(),
@@ -213,3 +212,29 @@ def activation_is_seen_through_a_view(n, x):
 )
 def test_other_activations_before_the_norm_stay_apart(body):
     check(body, {"bn": 1})
+
+
+@pytest.mark.parametrize("bounds", [(0, None), (None, 1), (0, 1), (0, 6), (-1, 6)], ids=str)
+def test_a_clamp_has_torch_s_gradient_at_its_bounds(device, bounds):
+    """A norm whose weight starts at zero puts every value of a channel on its bias."""
+    net = Net(lambda n, x: n.a(x).clamp(*bounds).sin()).to(device)
+    net.a.weight.data[:4] = 0
+    net.a.bias.data[:4] = torch.tensor([-1, 0, 1, 6])
+    assert "bn" not in patterns(Twins(net).check(sample(device=device)))
+
+
+@pytest.mark.parametrize("relu", [lambda y: torch.where(y <= 0, 0, y), lambda y: y.clamp(min=0)])
+def test_the_result_of_a_written_out_relu_may_be_changed(relu):
+    twins = Twins(Net(lambda n, x: relu(n.a(x) + x.sin()).mul_(n.b(x).detach())))
+    twins.check(sample(channels_last=False))
+
+
+@pytest.mark.parametrize("step", [lambda y: y / 0, lambda y: y * float("inf")])
+def test_an_infinite_scale_is_not_folded(step):
+    with torch.no_grad():
+        Twins(Net(lambda n, x: step(n.a(x)).sigmoid().sin() + step(n.b(x)).sign())).check(sample())
+
+
+def test_a_pooled_sample_is_not_its_own_shift():
+    twins = Twins(Net(lambda n, x: (y := n.a(x)) + y).eval())
+    assert patterns(twins.check(sample((1, CHANNELS, 1, 1)))) == {"bn": 1}

@@ -98,6 +98,19 @@ def check_one_synchronised_norm_of_two(rank, device, compiled):
         assert_close(ours.grad, theirs.grad.chunk(RANKS)[rank])
 
 
+def check_a_scale_that_differs_between_ranks(rank, device):
+    """As a drop-path's does, if it makes one draw for a rank's whole batch."""
+    torch.manual_seed(0)
+    net = Net(lambda n, x, scale: scale.clone() * n.a(x)).to(device)
+    stock = copy.deepcopy(net).double()
+    x, grad = (sample((2 * RANKS, CHANNELS, 3, 2), device) for _ in range(2))
+    scales = torch.arange(1.0, RANKS + 1, device=device).view(-1, 1, 1, 1)
+    wide, own = x.double().requires_grad_(), x.chunk(RANKS)[rank].clone().requires_grad_()
+    stock(wide, scales.repeat_interleave(2, 0)).backward(grad.double())
+    cudnnfuse.fuse(convert(net))(own, scales[rank]).backward(grad.chunk(RANKS)[rank])
+    assert_close(own.grad, wide.grad.chunk(RANKS)[rank])
+
+
 def run_rank(rank, device, store):
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
@@ -110,6 +123,7 @@ def run_rank(rank, device, store):
     check(lambda net: convert(fuse(net), dist.new_group()), [(1, 1)])
     check(lambda net: whole_graph(convert(net)), [(3, 2)], with_the_api)
     check_one_synchronised_norm_of_two(rank, device, whole_graph)
+    check_a_scale_that_differs_between_ranks(rank, device)
     check_ddp(rank, device, lambda net: DistributedDataParallel(fuse(net)))
     check_ddp(rank, device, lambda net: fuse(DistributedDataParallel(net)))
     check_ddp(

@@ -6,8 +6,10 @@ Each has the parameters of torch's function, and gives None for arguments that i
 import math
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
+
+import torch
 
 from ... import _ir
 from ..._ir import Expr, where
@@ -17,7 +19,21 @@ from ..._ir.activations import relu6
 def _clamp(input: Expr, min: Any = None, max: Any = None) -> Expr | None:
     low, high = -math.inf if min is None else min, math.inf if max is None else max
     are_numbers = not (isinstance(low, Expr) or isinstance(high, Expr))
-    return _ir.clamp(input, low, high) if are_numbers and low < high else None
+    if not (are_numbers and low < high):
+        return None
+    if _clamp_has_gradient_at_bounds():
+        return _ir.clamp(input, low, high)
+    capped = input if max is None else where(input >= max, max, input)
+    return capped if min is None else where(input <= min, min, capped)
+
+
+@cache
+def _clamp_has_gradient_at_bounds() -> bool:
+    """Versions of torch differ in this. Calling the node directly starts no autograd threads."""
+    with torch.inference_mode(False), torch.enable_grad():
+        clamped = torch.zeros((), device="cpu", requires_grad=True).clamp(min=0)
+        backward: Any = clamped.grad_fn
+        return bool(backward(torch.ones_like(clamped)))
 
 
 def _hardtanh(input: Expr, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Expr:

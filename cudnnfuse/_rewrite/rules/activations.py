@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from ... import _ir
 from ..._ir import Expr
-from ..._ir.activations import Activation, X
+from ..._ir.activations import RELU, Activation, X
 from ..dynamo import example
 from ..ir import effects, nodes, ops
 from ..lift.formulas import FORMULAS
@@ -35,6 +35,11 @@ def activation_after(value: Node) -> FoundActivation | None:
         return FoundActivation(found[1].activation, [found[0]])
     for formula, steps in reversed(list(_formulas_after(value))):
         if not _is_affine(formula) and (activation := Activation.of(formula)):
+            # A ReLU's backward may read its result, as torch's does. A written-out one's must not.
+            last = steps[-1]
+            is_saved = activation == RELU and nodes.needs_gradient(last)
+            if is_saved and effects.may_change_after(last, last):
+                activation = Activation(repr(formula))
             return FoundActivation(activation, steps)
     return None
 

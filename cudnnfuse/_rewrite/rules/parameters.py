@@ -32,11 +32,18 @@ def fold_affine_step(node: Node, op: ops.Normalize) -> Node | None:
         return None
     may_swap = step.name in ("mul", "add") and not step.in_place
     data, factor = step.args[::-1] if may_swap and step.args[1] is node else step.args
-    if data is not node or not is_per_channel(factor, node):
+    if data is not node or factor is node or not is_per_channel(factor, node):
         return None
     # The step may begin an activation that is written out, and goes on after any declared one.
     if (written := activation_after(node)) and not nodes.match(written.last, ops.Activate):
         return None
+    if step.name in _SCALINGS:
+        # The ranks add up their gradients before the weight applies, and after the scale does.
+        require(not op.is_synchronised, "a scale for each channel needs a norm with no other ranks")
+        number = example(factor)
+        if isinstance(number, (int, float)):  # An infinite weight and bias would cancel to NaN.
+            is_finite = math.isfinite(number) and (number != 0 or step.name == "mul")
+            require(is_finite, "the scale is not finite")
     require(has_layout_of(reader, op.input), f"`{step.name}` changes the memory format")
     check_move(node, op, reader)
     if isinstance(factor, Node):
@@ -85,7 +92,7 @@ def folded_parameters(
     factor = factor.reshape(-1) if isinstance(factor, Tensor) else factor
     if step in _SHIFTS:
         return torch.stack([weight, _SHIFTS[step](bias, factor).to(dtype)]).unbind()
-    return torch.unbind(_SCALINGS[step](torch.stack([weight, bias]), factor))
+    return torch.unbind(_SCALINGS[step](torch.stack([weight, bias]), factor).to(dtype))
 
 
 def fold_bias(node: Node, op: ops.FusedNorm) -> None:
