@@ -238,3 +238,13 @@ def test_an_infinite_scale_is_not_folded(step):
 def test_a_pooled_sample_is_not_its_own_shift():
     twins = Twins(Net(lambda n, x: (y := n.a(x)) + y).eval())
     assert patterns(twins.check(sample((1, CHANNELS, 1, 1)))) == {"bn": 1}
+
+
+def test_a_divisor_that_holds_a_zero():
+    stock = Net(lambda n, x, divisor: n.a(x) / divisor)
+    model, input = cudnnfuse.fuse(copy.deepcopy(stock)), sample()
+    divisor = torch.arange(float(CHANNELS))[:, None, None]
+    with cudnnfuse.record() as plans:
+        actual = model(input, divisor)
+    assert patterns(plans) == {"bn": 1}
+    torch.testing.assert_close(actual, stock(input, divisor))

@@ -44,6 +44,8 @@ def fold_affine_step(node: Node, op: ops.Normalize) -> Node | None:
         if isinstance(number, (int, float)):  # An infinite weight and bias would cancel to NaN.
             is_finite = math.isfinite(number) and (number != 0 or step.name == "mul")
             require(is_finite, "the scale is not finite")
+        else:
+            require(step.name == "mul", "the divisor is a tensor, which may hold a zero")
     require(has_layout_of(reader, op.input), f"`{step.name}` changes the memory format")
     check_move(node, op, reader)
     if isinstance(factor, Node):
