@@ -6,7 +6,11 @@ import pytest
 import torch
 
 import cudnnfuse
-from tests.support.backends import TARGETS
+from cudnnfuse._planning import Problem, clear_plans
+from cudnnfuse._planning.problem import Choice
+from cudnnfuse._runtime.cuda import driver
+from tests.support import emulator
+from tests.support.backends import CUDA, TARGETS, Target
 
 
 def pytest_configure(config):
@@ -53,3 +57,25 @@ def target(request):
     """Each backend in turn, in force for the test, with the device to put tensors on."""
     with cudnnfuse.use_backend(request.param.backend):
         yield request.param
+
+
+@pytest.fixture
+def fresh_plans():
+    clear_plans()
+    yield
+    clear_plans()
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernels(request, monkeypatch, fresh_plans):
+    """The CUDA backend, in force for the test: on the CPU emulator, then on the GPU."""
+    target = CUDA
+    if request.param == "emulated":
+        if not emulator.IS_AVAILABLE:
+            pytest.skip("the emulator needs g++")
+        monkeypatch.setattr(driver, "gpu", lambda device: emulator.EmulatedGpu())
+        wide = {torch.float64: Choice("torch", "fp64 runs on torch")}
+        monkeypatch.setattr(Problem, "torch_only", lambda problem: wide.get(problem.dtype))
+        target = Target("cuda", "cpu")
+    with cudnnfuse.use_backend("cuda"):
+        yield target

@@ -30,7 +30,7 @@ def batch_norm_act(
     Args:
         residual: a tensor of the input's shape, added before the activation.
         activation: None, "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu", "gelu_tanh",
-            "mish", "sigmoid", "tanh", or the matching `torch.nn` module.
+            "mish", "sigmoid", "tanh", "elu", or the matching `torch.nn` module.
         num_batches_tracked: a counter that goes up by one in training. `momentum=None`, the
             cumulative average, needs it.
     """

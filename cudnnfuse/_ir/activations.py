@@ -197,7 +197,7 @@ def mish(x: Expr) -> Expr:
     return x * fast_div(n, n + 2)
 
 
-@activation(nn.ELU, F.elu)
+@activation(nn.ELU, F.elu, in_place=(F.elu_,))
 def elu(x: Expr, alpha: Any = 1.0) -> Expr:
     return where(x > 0, x, alpha * expm1(x))
 

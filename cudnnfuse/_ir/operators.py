@@ -65,7 +65,8 @@ where: Operator = Operator(
     lambda g, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
 )
 
-# As in torch, NaN comes through, and the gradient passes at the bounds, which get none.
+# NaN comes through, and the gradient passes at the bounds. Not every torch passes it there, so
+# `lift` uses this operator only where the installed one does.
 clamp = Operator(
     "clamp",
     gradient=lambda g, x, low, high: (where((x >= low) & (x <= high), g, 0), None, None),

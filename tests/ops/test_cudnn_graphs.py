@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from cudnnfuse._ir import nodes
+from cudnnfuse._ir.activations import ROWS, X, parse_activation
 from cudnnfuse._planning.backends import backend_of
 from cudnnfuse._runtime import Refusal
 from cudnnfuse._runtime.cudnn import engines, frontend
@@ -21,14 +23,21 @@ def validated(problem):
     )
 
 
+def lacks_a_node(name):
+    if name not in ROWS or (applied := parse_activation(name)(X)).op.cudnn or not applied.args:
+        return False
+    formula = applied.definition if applied.op.definition else applied
+    return any(node.op.name in ("fast_div", "expm1", "log1p") for node in nodes(formula))
+
+
 @pytest.mark.parametrize("channels_last", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_every_graph_validates(dtype, channels_last):
     for each in [*every_fusion(), *every_stage()]:
         if each.op != "bn_finalize":
             each = each.replace(dtype=dtype, channels_last=channels_last)
-        if each.pattern.endswith(("+mish", "+elu")):
-            with pytest.raises(Refusal, match=r"no node for (fast_div|expm1)"):
+        if lacks_a_node(each.pattern.rpartition("+")[2]):
+            with pytest.raises(Refusal, match=r"no node for (fast_div|expm1|log1p)"):
                 validated(each)
             continue
         graph = validated(each)

@@ -33,6 +33,12 @@ def test_it_is_fused(device, body, pattern):
     assert patterns(plans)[pattern] == patterns(plans, "backward")[pattern] == 1
 
 
+def test_its_kernels(kernels):
+    plans = Twins(Net(halves).to(kernels.device)).check(sample(device=kernels.device))
+    kernels.assert_ran(plans)
+    assert patterns(plans)["gelu+mul"] == patterns(plans, "backward")["gelu+mul"] == 1
+
+
 def changed_between(n, x):
     before = x.cos() * 1
     gate = before.sigmoid()

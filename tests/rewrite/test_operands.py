@@ -15,7 +15,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cudnnfuse
 from tests.api.reference import through_stages
-from tests.ops.conftest import fresh_plans, kernels  # noqa: F401
 from tests.support.bystanders import WatchesOps
 
 from .twins import CHANNELS, Net, Twins, assert_close, assert_same_state, patterns, sample
@@ -103,7 +102,7 @@ def test_operands_that_change_between_calls_give_stocks_values(target, route):
         assert_same_state(ours[0], stock)
 
 
-def test_the_kernels_never_see_an_operand_that_has_changed(kernels):  # noqa: F811
+def test_the_kernels_never_see_an_operand_that_has_changed(kernels):
     """They read raw memory, where the torch backend would follow any strides and dtype."""
     test_operands_that_change_between_calls_give_stocks_values(kernels, "plans")
     for change in HARMLESS:
@@ -376,7 +375,7 @@ def test_outputs_have_stocks_strides_where_both_formats_fit(target, shape, layou
     assert_close(output, expected)
 
 
-def test_a_grey_image_can_be_viewed_flat_after_the_next_convolution(kernels):  # noqa: F811
+def test_a_grey_image_can_be_viewed_flat_after_the_next_convolution(kernels):
     layers = nn.BatchNorm2d(1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(1, 4, 3, padding=1)
     net = Net(lambda n, x: n.layers(x).view(len(x), -1), layers=nn.Sequential(*layers))
     plans = Twins(net.to(kernels.device)).check(torch.randn(4, 1, 6, 6, device=kernels.device))

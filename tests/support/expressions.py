@@ -34,7 +34,10 @@ UNARY = [
     (lambda x: _ir.log1p(x * x), lambda x: (x * x).log1p()),
     (lambda x: _ir.sqrt(_positive(x)), lambda x: _positive(x).sqrt()),
     (lambda x: _ir.rsqrt(_positive(x)), lambda x: _positive(x).rsqrt()),
-    (lambda x: _ir.clamp(x, -0.3, 0.7), lambda x: x.clamp(-0.3, 0.7)),
+    (
+        lambda x: _ir.clamp(x, -0.3, 0.7),
+        lambda x: x.where((x >= -0.3) & (x <= 0.7), x.detach().clamp(-0.3, 0.7)),
+    ),
 ]
 BINARY = [
     *map(_same, (operator.add, operator.sub, operator.mul, lambda a, b: a / _positive(b))),

@@ -28,7 +28,7 @@ ACTIVATIONS = [
 ]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
-_KINKS = {"relu": (0,), "leaky_relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
+_KINKS = {"relu": (0,), "leaky_relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3), "elu": (0,)}
 _NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 
 # What fp32 arithmetic may add to the one rounding, as a share of the terms that make up a result.

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from torch import nn
 
+from cudnnfuse._ir.activations import ROWS
 from cudnnfuse._ops import Window
 from tests.support.oracle import ACTIVATIONS, DTYPES, Case, check_case
 
@@ -58,8 +58,9 @@ def test_misaligned_operands(target, dtype, offset, residual, channels_last):
 @formats
 @residuals
 @pytest.mark.parametrize("slope", [0.2, -0.5])
-def test_leaky_relu_takes_the_modules_slope(target, slope, residual, channels_last):
-    case = Case(activation=nn.LeakyReLU(slope), residual=residual, channels_last=channels_last)
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.slope_name])
+def test_an_activation_takes_the_modules_parameter(target, name, slope, residual, channels_last):
+    case = Case(activation=ROWS[name].module(slope), residual=residual, channels_last=channels_last)
     check_case(case, target)
 
 
