@@ -46,7 +46,7 @@ class FakeDriver:
         return self.load_status, None
 
     def cuFuncSetAttribute(self, function, attribute, value):
-        self.most_shared_bytes = value
+        self.max_shared_bytes = value
         return (0,)
 
     def cuFuncGetAttribute(self, attribute, function):
@@ -74,7 +74,7 @@ def test_limits_are_the_devices_own(card):
     assert gpu.limits == driver.Limits(40, 64 << 10, 4 << 20, True, False, 320_000 / 40)
     gpu.kernel(FINALIZE, "")
     assert card.api.image.startswith(b"\x7fELF")
-    assert card.api.most_shared_bytes == 64 << 10
+    assert card.api.max_shared_bytes == 64 << 10
 
 
 def test_a_driver_need_not_report_the_memory_clock(card):

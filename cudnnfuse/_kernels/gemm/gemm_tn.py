@@ -37,8 +37,8 @@ class GemmTnLauncher:
         m, n, k = sizes
         width = TileWidth.covering(n)
         tiles, all_steps = -(-m // TILE_ROWS) * -(-n // width.columns), -(-k // SIDE)
-        most_splits = max(width.blocks_per_sm * kernels.sms // tiles, 1)
-        steps = max(-(-all_steps // most_splits), _MIN_STEPS)
+        max_splits = max(width.blocks_per_sm * kernels.sms // tiles, 1)
+        steps = max(-(-all_steps // max_splits), _MIN_STEPS)
         self.splits, stage_bytes = -(-all_steps // steps), (2 + width.panels) * PANEL_BYTES
         fitting = width.shared_limit(kernels.gpu.limits.shared_bytes) // stage_bytes
         stages = min(max(fitting, MIN_STAGES), _MAX_STAGES)

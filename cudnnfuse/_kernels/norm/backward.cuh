@@ -408,7 +408,7 @@ class Backward {
 };
 
 template <class Op>
-__global__ void __launch_bounds__(kMostThreads, 1)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     backward(const __grid_constant__ Geometry g, const __grid_constant__ BackwardOperands io) {
   for_each_slice(g, [&](int slice) { Backward<Op>(g, io, slice).run(); });
 }

@@ -259,7 +259,7 @@ class Forward {
 };
 
 template <class Op>
-__global__ void __launch_bounds__(kMostThreads, 1)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     forward(const __grid_constant__ Geometry g, const __grid_constant__ ForwardOperands io) {
   for_each_slice(g, [&](int slice) { Forward<Op>(g, io, slice).run(); });
 }

@@ -42,4 +42,4 @@ struct Op : Fusion {
   }
 };
 
-constexpr int kMostThreads = 512;
+constexpr int kMaxThreads = 512;

@@ -89,20 +89,20 @@ def _shapes(work: Work, limits: Limits) -> Iterator[Schedule]:
     for size in _slice_sizes(work):
         slices, width = work.slices(size), work.tiling.width(size)
         threads = 256 if is_small and max(width, size) <= 256 else MAX_THREADS
-        most_blocks = ceil_div(work.tiling.rows * width, threads)  # with a step for each
+        max_blocks = ceil_div(work.tiling.rows * width, threads)  # with a step for each
         if not work.sums:  # blocks are independent: one wave of them, or enough to even out
             wanted = (
                 2 * limits.sms // slices if slices < limits.sms / 4 else 16 * limits.sms // slices
             )
-            blocks = max(min(wanted, most_blocks), 1)
+            blocks = max(min(wanted, max_blocks), 1)
             yield Schedule(size, blocks, "none", max(256, width, size))
             continue
         yield Schedule(size, 1, "none", threads, shared_kb)
         yield Schedule(size, 2, "cluster", threads, shared_kb)  # larger ones leave SMs unused
         # Several rounds help only by keeping rows on chip, which needs a cooperative grid.
-        most_rounds = min(slices, _MAX_ROUNDS) if work.held_tensors and limits.cooperative else 1
-        groups = {ceil_div(slices, rounds) for rounds in range(1, most_rounds + 1)}
-        for blocks in sorted({min(limits.sms // count, most_blocks) for count in groups} - {0, 1}):
+        max_rounds = min(slices, _MAX_ROUNDS) if work.held_tensors and limits.cooperative else 1
+        groups = {ceil_div(slices, rounds) for rounds in range(1, max_rounds + 1)}
+        for blocks in sorted({min(limits.sms // count, max_blocks) for count in groups} - {0, 1}):
             yield Schedule(
                 size, blocks, "grid" if limits.cooperative else "launch", threads, shared_kb
             )

@@ -63,5 +63,5 @@ def operand_packer(direction: str, has_extras: bool) -> Struct:
 
 def static_checks(direction: str) -> str:
     structs = GEOMETRY, NORM, _IMAGE, _RANGE, DIVISOR, _EXTRAS, _OPERANDS[direction]
-    constants = f"kMostThreads == {MAX_THREADS} && kCoefficients == {COEFFICIENTS}"
+    constants = f"kMaxThreads == {MAX_THREADS} && kCoefficients == {COEFFICIENTS}"
     return "".join(each.checks for each in structs) + f"static_assert({constants});\n"

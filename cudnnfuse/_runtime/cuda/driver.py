@@ -143,11 +143,11 @@ class Gpu:
             architecture = compiler.architecture_for(self.capability)
             api, cubin = driver(), compiler.cubin_for(variant, architecture, purpose)
             asked = api.CUfunction_attribute
-            most_shared = asked.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            max_shared = asked.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.current():
                 module = checked(api.cuModuleLoadData(cubin.image))
                 function = checked(api.cuModuleGetFunction(module, cubin.symbol.encode()))
-                checked(api.cuFuncSetAttribute(function, most_shared, self.limits.shared_bytes))
+                checked(api.cuFuncSetAttribute(function, max_shared, self.limits.shared_bytes))
                 version = checked(
                     api.cuFuncGetAttribute(asked.CU_FUNC_ATTRIBUTE_PTX_VERSION, function)
                 )

@@ -152,13 +152,13 @@ DEVICE u32 grid_arrive() {
 }
 
 DEVICE void grid_wait(u32 ticket) {
-  constexpr u32 kMostPolls = 1 << 25;  // many seconds: an error is better than a hung GPU
+  constexpr u32 kMaxPolls = 1 << 25;  // many seconds: an error is better than a hung GPU
   if (threadIdx.x == 0) {
     u32 now, polls = 0;
     do {
       asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
                    : "=r"(now) : "l"(grid_counter()) : "memory");
-      if (++polls == kMostPolls) __trap();
+      if (++polls == kMaxPolls) __trap();
     } while (((now ^ ticket) & 0x80000000u) == 0);
   }
   __syncthreads();
