@@ -120,7 +120,7 @@ def test_a_problem_is_a_row_of_a_manifest(problem):
         ({"op": "squeeze", "pitched": True}, "pitched does not apply"),
         ({"op": "squeeze", "added": 8}, "added does not apply"),
         ({"op": "excite", "after_gate": {"residual": "batch"}}, "unknown residual"),
-        ({"op": "avg_pool", "window": {"size": 5}}, "over 16 pixels"),
+        ({"op": "avg_pool", "window": {"size": 5}}, "over 16 places"),
         ({"op": "avg_pool", "window": {"size": [1, 7]}}, "larger than the padded input"),
         ({"op": "avg_pool", "window": {"size": 2, "padding": 2}}, "more than half"),
         ({"op": "pointwise"}, "computes is missing"),
