@@ -1,6 +1,6 @@
 """Runs the layers of a dense block for a captured graph.
 
-A graph has only predicted its operands. Where no plan takes them, the steps run one by one.
+The real tensors may differ from the traced ones. If no plan supports them, the steps run unfused.
 """
 
 import math
@@ -56,7 +56,8 @@ def add_layer(
     )
     earlier, moments, buffer = block or (None, None, new_tensor(problem, (batch, capacity, *sides)))
     assert buffer is not None
-    # With a version of its own: what earlier layers have saved does not change.
+    # `.data` gives the slice its own version counter, so writing it does not invalidate the slices
+    # that earlier layers saved for backward.
     concat_slice = buffer.narrow(1, capacity - channels if prepends else 0, channels).data
     op = DenseLayerOp(problem, current_settings(), norm, concat_slice)
     output, *links = run(op, (earlier, moments, feature, norm.weight, norm.bias))

@@ -1,6 +1,6 @@
 """Runs squeeze-and-excitation for a captured graph.
 
-A graph has only predicted its operands. Where no plan takes them, the steps run one by one.
+The real tensors may differ from the traced ones. If no plan supports them, the steps run unfused.
 """
 
 import math
@@ -88,7 +88,7 @@ def excite(
 
 def _slice_for(problem: Squeeze, buffer: Tensor, offset: int) -> Tensor | None:
     """None unless it has the problem's shape, and its rows start on the boundary of a vector."""
-    # It is no view to autograd, so each slice of the buffer has its own history and version.
+    # `.data` hides the view from autograd, so each slice has its own history and version counter.
     own = buffer[:, offset : offset + problem.channels].data
     lanes = math.gcd(VECTOR_BYTES // own.itemsize, problem.channels)
     fits = (own.shape, own.dtype, own.device) == (problem.shape, problem.dtype, problem.device)

@@ -1,7 +1,7 @@
 """Runs the streaming ops for a captured graph.
 
-A graph has only predicted its operands, so torch runs whatever no plan takes. Dispatch modes make
-no difference here, because a checkpoint must save the same tensors when it recomputes.
+The real tensors may differ from the traced ones, so torch runs whatever no plan supports. Dispatch
+modes make no difference here, because a checkpoint must save the same tensors when it recomputes.
 """
 
 import math

@@ -127,7 +127,7 @@ def _conv_norm(op: ops.ConvNorm, node: Node) -> Lowered:
 def _norm_expression(op: ops.NormExpression, node: Node) -> Lowered:
     formula = op.formula
 
-    def norm_expression(*args: Any) -> Tensor:  # Generated code cannot spell an expression.
+    def norm_expression(*args: Any) -> Tensor:  # FX's generated code cannot hold an Expr.
         return streaming.normalize(formula, *args)
 
     args = (op.input, *op.others), op.norms[0].as_norm(), example(node).dtype

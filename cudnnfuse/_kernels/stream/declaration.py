@@ -204,6 +204,6 @@ class Pass:
         return math.gcd(most, self.shape[1], *edges)
 
     def is_wanted(self, arguments: Mapping[str, Any]) -> bool:
-        """False if the caller has declined all of its outputs."""
+        """False if the caller passed None for all of its outputs, or `runs_if` says no."""
         writes = any(arguments.get(name, True) is not None for name in self.output_names)
         return writes and (self.runs_if is None or self.runs_if(arguments))

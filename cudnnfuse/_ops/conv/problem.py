@@ -38,7 +38,7 @@ class WindowProblem(Problem[Run]):
 
 class GemmProblem(Problem[Run]):
     def torch_only(self) -> Choice | None:
-        """A manifest may list the problem for a GPU on which no call would pose it."""
+        """A manifest may list the problem even on a GPU where no call would use it."""
         if self.device.type == "cuda" and not rules.has_gemm_kernels(self.device):
             return Choice("torch", "the GEMM kernels cannot run on this GPU")
         return super().torch_only()

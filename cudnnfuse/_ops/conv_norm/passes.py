@@ -212,7 +212,7 @@ class ConvNormOp(Op):
         elif self.problem.residual:
             named["residual"] = aligned_dense(operands.addend)
         if operands.concat_buffer is not None:
-            # To autograd this is no view: each slice of the buffer has its own history and version.
+            # Autograd sees no view here, so each slice has its own history and version counter.
             start = self.config.concat_offset
             named["output"] = operands.concat_buffer[:, start : start + filters].data
         return [prepare(self.problem, self.settings).run(tuple(branches), named), *reserves]

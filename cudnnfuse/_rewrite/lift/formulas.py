@@ -1,6 +1,6 @@
 """Torch's pointwise functions as expressions, apart from the declared activations.
 
-Each has the parameters of torch's function, and gives None for arguments that it cannot spell.
+Each has the parameters of torch's function, and gives None for arguments that no expression covers.
 """
 
 import math

@@ -35,7 +35,8 @@ def activation_after(value: Node) -> FoundActivation | None:
         return FoundActivation(found[1].activation, [found[0]])
     for formula, steps in reversed(list(_formulas_after(value))):
         if not _is_affine(formula) and (activation := Activation.of(formula)):
-            # A ReLU's backward may read its result, as torch's does. A written-out one's must not.
+            # Our ReLU saves its output for backward, as torch's does. Stock does not save the
+            # output of a written-out one, so keep the formula if that output may be overwritten.
             last = steps[-1]
             is_saved = activation == RELU and nodes.needs_gradient(last)
             if is_saved and effects.may_change_after(last, last):

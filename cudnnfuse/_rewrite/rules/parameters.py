@@ -34,11 +34,12 @@ def fold_affine_step(node: Node, op: ops.Normalize) -> Node | None:
     data, factor = step.args[::-1] if may_swap and step.args[1] is node else step.args
     if data is not node or factor is node or not is_per_channel(factor, node):
         return None
-    # The step may begin an activation that is written out, and goes on after any declared one.
+    # A step that starts a written-out activation belongs to that activation, and is not folded.
     if (written := activation_after(node)) and not nodes.match(written.last, ops.Activate):
         return None
     if step.name in _SCALINGS:
-        # The ranks add up their gradients before the weight applies, and after the scale does.
+        # SyncBatchNorm all-reduces gradients that include the scale but not the weight. Folding
+        # the scale into the weight would be wrong if it differed between ranks.
         require(not op.is_synchronised, "a scale for each channel needs a norm with no other ranks")
         number = example(factor)
         if isinstance(number, (int, float)):  # An infinite weight and bias would cancel to NaN.

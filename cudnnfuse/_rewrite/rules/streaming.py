@@ -30,7 +30,7 @@ def expression_call(
 ) -> ops.Call:
     """The op for an expression. The tensors are in the order of its symbols."""
 
-    def call(*tensors: Tensor) -> Tensor:  # Generated code cannot spell an expression.
+    def call(*tensors: Tensor) -> Tensor:  # FX's generated code cannot hold an Expr.
         return streaming.apply(formula, tensors, dtype, name)
 
     call.__name__ = name
