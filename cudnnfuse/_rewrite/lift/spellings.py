@@ -26,6 +26,7 @@ BATCH_NORMS: dict[Any, tuple[str, ...]] = {
     F.batch_norm: ("input", "mean", "var", "weight", "bias", "training", "momentum", "eps"),
     torch.batch_norm: ("input", "weight", "bias", "mean", "var", "training", "momentum", "eps"),
 }
+SAMPLE_NORMS = (F.group_norm, torch.group_norm, F.instance_norm, torch.instance_norm)
 DROPOUTS = (
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
     *(torch.dropout, torch.feature_dropout, torch.alpha_dropout, torch.feature_alpha_dropout),
@@ -88,7 +89,7 @@ def asks_for_in_place(node: Node) -> bool:
 def is_norm(node: Node) -> bool:
     """True for a norm of any kind, lifted or not. One makes a graph worth keeping, if only to
     replay it."""
-    is_call = node.target in BATCH_NORMS or node.target is registered.FUSED_NORM
+    is_call = node.target in (*BATCH_NORMS, *SAMPLE_NORMS, registered.FUSED_NORM)
     return is_call or bool(nodes.match(node, ops.NormOp)) or is_stored_deviation(node)
 
 
