@@ -4,12 +4,14 @@ import random
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torchvision import models
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
 
-from .networks import Detector, UNet
-from .training import FeatureMaps, Job, Segmentation
+from . import tasks
+from .networks import ECAPA, Autoencoder, Detector, DiffusionUNet, PlainConvUNet, UNet
+from .training import Job
 
 
 def from_timm(name, **settings):
@@ -19,6 +21,8 @@ def from_timm(name, **settings):
 
 
 drop_path_resnet50 = partial(from_timm, "resnet50", drop_path_rate=0.05, zero_init_last=False)
+cspdarknet53 = partial(from_timm, "cspdarknet53", zero_init_last=False)
+deeplabv3 = partial(models.segmentation.deeplabv3_resnet50, weights=None, weights_backbone=None)
 
 
 def frozen_fpn():
@@ -32,21 +36,87 @@ TEN_JOBS = {
     "resnet50-32": Job(models.resnet50, 32, (224,), searches_convolutions=True, peak_gb=2.5),
     "drop-path": Job(drop_path_resnet50, 128, (224,), peak_gb=6.5),
     # Untrained frozen norms do not normalise, so a usual learning rate would end in NaN.
-    "frozen-fpn": Job(frozen_fpn, 4, (800,), FeatureMaps(), learning_rate=1e-9, peak_gb=4),
-    "detector-32": Job(Detector, 32, (640,), FeatureMaps(), peak_gb=5.5),
-    "detector-8": Job(Detector, 8, (640,), FeatureMaps(), peak_gb=2),
-    "unet": Job(partial(UNet, Segmentation.CLASSES), 8, (512,), Segmentation(), peak_gb=7),
+    "frozen-fpn": Job(frozen_fpn, 4, (800,), tasks.FeatureMaps(), learning_rate=1e-9, peak_gb=4),
+    "detector-32": Job(Detector, 32, (640,), tasks.FeatureMaps(), peak_gb=5.5),
+    "detector-8": Job(Detector, 8, (640,), tasks.FeatureMaps(), peak_gb=2),
+    "unet": Job(
+        partial(UNet, 2), 8, (512,), tasks.Segmentation(2), peak_gb=7, on_cpu={"sizes": (16,)}
+    ),
     "efficientnet_b0": Job(models.efficientnet_b0, 128, (224,), peak_gb=4.5),
     "mobilenet_v2": Job(models.mobilenet_v2, 128, (224,), peak_gb=4),
     "densenet121": Job(models.densenet121, 128, (224,), peak_gb=9),
+}
+# Training scripts leave a model channels-first by default, and most of them use fp16.
+as_written = partial(Job, channels_last=False, precision=torch.float16)
+AS_WRITTEN_JOBS = {
+    "resnet50-fp16": as_written(models.resnet50, 128, (224,), peak_gb=6.5),
+    "resnet50-fp32": as_written(models.resnet50, 64, (224,), precision=torch.float32, peak_gb=6.5),
+    "mobilenet_v2-fp16": as_written(models.mobilenet_v2, 128, (224,), peak_gb=5),
+    "unet-fp16": replace(TEN_JOBS["unet"], **as_written.keywords, peak_gb=8),
+    "r2plus1d": as_written(
+        models.video.r2plus1d_18,
+        16,
+        (112,),
+        tasks.VideoClassification(400),
+        peak_gb=6,
+        on_cpu={"batch": 4, "sizes": (16,), "task": tasks.VideoClassification(400, frames=2)},
+    ),
+    "ecapa": as_written(
+        ECAPA,
+        128,
+        (200,),
+        tasks.SpeakerClassification(7205),
+        fuse_options={"inductor": True},
+        peak_gb=6,
+        on_cpu={"model": partial(ECAPA, 64)},
+    ),
+}
+GROUP_NORM_JOBS = {
+    "nnunet": as_written(
+        PlainConvUNet,
+        2,
+        (128,),
+        tasks.VolumeSegmentation(),
+        peak_gb=6,
+        on_cpu={
+            "model": partial(PlainConvUNet, widths=(8, 16, 16)),
+            "batch": 2,
+            "sizes": (8,),
+            "task": tasks.VolumeSegmentation(scales=2),
+        },
+    ),
+    # These two are usually trained with Adam, and a small rate keeps SGD from diverging.
+    "diffusion-unet": as_written(
+        DiffusionUNet,
+        64,
+        (64,),
+        tasks.Denoising(),
+        learning_rate=1e-4,
+        precision=torch.bfloat16,
+        peak_gb=9,
+        on_cpu={"model": partial(DiffusionUNet, (32, 64), (1,)), "batch": 2, "sizes": (8,)},
+    ),
+    "autoencoder": as_written(
+        Autoencoder,
+        4,
+        (256,),
+        tasks.Autoencoding(),
+        learning_rate=1e-4,
+        precision=torch.bfloat16,
+        peak_gb=8.5,
+        on_cpu={
+            "model": partial(Autoencoder, (32, 64)),
+            "batch": 2,
+            "sizes": (8,),
+            "task": tasks.Autoencoding(stride=2),
+        },
+    ),
 }
 CHANGING_SIZES = tuple(random.Random(0).sample(range(144, 304, 4), 40))
 UNTUNED_JOBS = {  # no kernel or rule was chosen by their times
     "regnet_y_800mf": Job(models.regnet_y_800mf, 128, (224,), peak_gb=4),
     "mobilenet_v3_large": Job(models.mobilenet_v3_large, 128, (224,), peak_gb=3),
-    "cspdarknet53": Job(
-        partial(from_timm, "cspdarknet53", zero_init_last=False), 64, (256,), peak_gb=5
-    ),
+    "cspdarknet53-256": Job(cspdarknet53, 64, (256,), peak_gb=5),
     "repvgg_a2": Job(partial(from_timm, "repvgg_a2"), 128, (224,), peak_gb=3),
     "resnetv2_50": Job(
         partial(from_timm, "resnetv2_50", zero_init_last=False), 64, (224,), peak_gb=3.5
@@ -54,13 +124,20 @@ UNTUNED_JOBS = {  # no kernel or rule was chosen by their times
 }
 JOBS = {
     **TEN_JOBS,
+    **AS_WRITTEN_JOBS,
+    **GROUP_NORM_JOBS,
     **UNTUNED_JOBS,
+    "deeplabv3": Job(
+        deeplabv3, 8, (480,), tasks.Segmentation(21), peak_gb=6, on_cpu={"sizes": (16,)}
+    ),
+    "regnet_y_1_6gf": Job(models.regnet_y_1_6gf, 128, (224,), peak_gb=6.5),
+    "cspdarknet53": Job(cspdarknet53, 64, (224,), peak_gb=4),
     "changing-sizes": Job(models.resnet50, 32, CHANGING_SIZES, peak_gb=6),
     "resnet50-inference": Job(models.resnet50, 256, (224,), trains=False, peak_gb=2),
 }
+GROUPS = {"ten": TEN_JOBS, "as-written": AS_WRITTEN_JOBS, "group-norm": GROUP_NORM_JOBS}
 
 
 def shrunk(job):
     """For a CPU, where a run only shows that the benchmark works."""
-    sizes = (16,) if isinstance(job.task, Segmentation) else (32, 28, 24)
-    return replace(job, batch=8, sizes=sizes[: len(job.sizes)])
+    return replace(job, **{"batch": 8, "sizes": (32, 28, 24)[: len(job.sizes)], **job.on_cpu})

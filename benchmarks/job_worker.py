@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .timing import default_device
-from .training import INDUCTOR_PEERS, Figures, Job, Trainer, attempt, measure_kernels
+from .training import Figures, Job, Trainer, attempt, measure_kernels
 from .yardstick import Yardstick, check_plans
 
 # GPU memory to ask for, as multiples of a job's usual peak.
@@ -58,7 +58,7 @@ class Peer:
         link.with_memory(share * self.job.peak_gb, lambda: self._start(result))
 
     def _start(self, result):
-        trainer = Trainer(self.job, result.peer, self.yardstick.device)
+        trainer = Trainer(self.job, result.peer, self.yardstick.device, self.yardstick.loss_scale)
         with trainer.watching_memory():
             result.first_step_s, plans, outputs = trainer.first_step()
         self.first_values = self.yardstick.values(trainer, outputs)
@@ -73,7 +73,7 @@ class Peer:
     def check_first_step(self, result):
         result.errors = self.yardstick.errors(self.first_values)
         del self.first_values
-        has_eagers_masks = result.peer not in INDUCTOR_PEERS
+        has_eagers_masks = self.job.has_eagers_masks(result.peer)
         note_if_wrong(result, "first step", self.yardstick.check, result.errors, has_eagers_masks)
 
     def warm_up(self, result):

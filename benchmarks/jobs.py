@@ -1,9 +1,10 @@
-"""Ten training jobs: `fuse` beside eager, torch.compile and its reduce-overhead mode.
+"""Training jobs: `fuse` beside eager, torch.compile and its reduce-overhead mode.
 
-A step is forward and loss under bf16 autocast, backward, fused SGD and `zero_grad`. Each peer's
-first step, and the same step again after warm-up, is checked against fp32. The clock is the median
-of five rounds of four steps, and GPU time is the sum of the kernels' times. Without a GPU the jobs
-shrink to a size that only shows that the benchmark runs.
+A step is forward and loss in the job's precision, backward, fused SGD and `zero_grad`, with a
+GradScaler in fp16. Each peer's first step, and the same step again after warm-up, is checked
+against a wider precision. The clock is the median of five rounds of four steps, and GPU time is the
+sum of the kernels' times. The lead is torch.compile's GPU time over a peer's clock. Without a GPU
+the jobs shrink to a size that only shows that the benchmark runs.
 """
 
 import argparse
@@ -13,20 +14,27 @@ import os
 import sys
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 
-from .job_list import JOBS, TEN_JOBS, shrunk
+from .job_list import GROUPS, JOBS, shrunk
 from .job_worker import Method, Result, Task, measure
 from .report import describe_machine, number, print_table, without_nan
 from .timing import default_device
-from .training import INDUCTOR_PEERS
+from .training import CHANNELS_LAST_OF_PEER, INDUCTOR_PEERS, kernel_table
 from .workers import DROPPED, Pool
 
-PEERS = ("eager", "compile", "reduce-overhead", "fused", "fused-no-replay")
-SLOWEST_TO_PREPARE = ("densenet121", "resnet50-256", "resnet50-32", "changing-sizes")
+PEERS = ("eager", "compile", "reduce-overhead", "fused", "fused-no-replay", *CHANNELS_LAST_OF_PEER)
+SLOWEST_TO_PREPARE = (
+    "densenet121",
+    "diffusion-unet",
+    "ecapa",
+    "resnet50-256",
+    "resnet50-32",
+    "changing-sizes",
+)
 COMPILE_THREADS = 4  # in each process; Inductor's default is one for every core
 USABLE_MEMORY = 0.95
 
@@ -34,9 +42,9 @@ USABLE_MEMORY = 0.95
 class Board:
     """Every result as it stands, on the screen and in the JSON file."""
 
-    def __init__(self, rows, machine, json_path):
+    def __init__(self, rows, machine, json_path, kernels_path=None):
         self.results = {row: Result(*row) for row in rows}
-        self.machine, self.json_path = machine, json_path
+        self.machine, self.json_path, self.kernels_path = machine, json_path, kernels_path
         self.started = time.monotonic()
         self.to_retry = []
 
@@ -49,7 +57,7 @@ class Board:
             self.say(f"{result}: {figures}; {result.failure or result.wrong or 'checked'}")
         elif result.errors and not before.errors:
             errors = ", ".join(f"{name} {error:.2g}" for name, error in result.errors.items())
-            self.say(f"{result}: first step {result.first_step_s:.1f} s; against fp32: {errors}")
+            self.say(f"{result}: first step {result.first_step_s:.1f} s; errors: {errors}")
         if result.is_finished or result.failure:
             self.save()  # not at every round: the host must be quiet then
 
@@ -72,21 +80,31 @@ class Board:
             figures = [asdict(result, dict_factory=without_nan) for result in self.results.values()]
             text = json.dumps({"machine": self.machine, "results": figures}, indent=1)
             self.json_path.write_text(text)
+        if self.kernels_path:
+            tables = [kernel_table(result) for result in self.results.values() if result.kernels]
+            self.kernels_path.write_text("".join(f"{table}\n\n" for table in tables))
 
     def print_summary(self):
-        def against(result, peer, figure):
+        def of_peer(result, peer, figure):
             other = self.results.get((result.job, peer))
-            return ratio(getattr(other, figure) if other else math.nan, result.clock_ms)
+            return getattr(other, figure) if other else math.nan
+
+        def against(result, peer, figure):
+            return ratio(of_peer(result, peer, figure), result.clock_ms)
 
         columns = {
             "clock, ms": lambda result: number(result.clock_ms, 2),
             "GPU, ms": lambda result: number(result.gpu_ms, 2),
             "clock/GPU": lambda result: ratio(result.clock_ms, result.gpu_ms),
             "x eager": lambda result: against(result, "eager", "clock_ms"),
-            "x compile's GPU": lambda result: against(result, "compile", "gpu_ms"),
+            "lead": lambda result: against(result, "compile", "gpu_ms"),
             "x reduce-overhead": lambda result: against(result, "reduce-overhead", "clock_ms"),
+            "clock/fused": lambda result: ratio(
+                result.clock_ms, of_peer(result, "fused", "clock_ms")
+            ),
             "peak, GB": lambda result: number(result.peak_gb, 2),
             "held, GB": lambda result: number(result.held_gb, 2),
+            "plans": lambda result: str(sum(result.backends.values())),
             "replayed": replayed,
             "check": verdict,
         }
@@ -120,9 +138,13 @@ def plan_tasks(options, on_gpu, folder):
     method = Method() if on_gpu else Method(warm_up_steps=1, rounds=1, steps=1)
     method = method._replace(kernels_shown=options.profile)
     quick, compiled = [], []
+    # A fused peer that uses Inductor is not worth a second wave of processes by itself.
+    has_slow_phase = any(peer in INDUCTOR_PEERS for peer in options.peers)
     for name in sorted(options.jobs, key=lambda name: name not in SLOWEST_TO_PREPARE):
         job, peers = JOBS[name] if on_gpu else shrunk(JOBS[name]), peers_of(name, options.peers)
-        slow = [peer for peer in peers if peer in INDUCTOR_PEERS]
+        if options.layout:
+            job = replace(job, channels_last=options.layout == "channels-last")
+        slow = [peer for peer in peers if has_slow_phase and job.uses_inductor(peer)]
         file = Path(folder, f"{name}.pt") if slow else None
         quick.append(Task(name, job, tuple(p for p in peers if p not in slow), method, file))
         compiled += [Task(name, job, (peer,), method, file) for peer in slow]
@@ -135,11 +157,18 @@ def parse_options(arguments, on_gpu):
     add(
         "--jobs",
         nargs="+",
-        choices=JOBS,
-        default=list(TEN_JOBS),
+        choices=[*GROUPS, *JOBS],
+        default=["ten"],
         metavar="NAME",
-        help=f"{', '.join(TEN_JOBS)}; and only when named, "
-        + ", ".join(name for name in JOBS if name not in TEN_JOBS),
+        help="jobs or groups of them. "
+        + "".join(f"{group}: {', '.join(names)}. " for group, names in GROUPS.items())
+        + "In no group: "
+        + ", ".join(name for name in JOBS if not any(name in group for group in GROUPS.values())),
+    )
+    add(
+        "--layout",
+        choices=("channels-first", "channels-last"),
+        help="of every job's model and inputs, in place of the job's own",
     )
     default_peers = ["eager", "compile", "reduce-overhead"] if on_gpu else ["eager"]
     add("--peers", nargs="+", choices=PEERS, default=[*default_peers, "fused"])
@@ -152,7 +181,9 @@ def parse_options(arguments, on_gpu):
     )
     add("--profile", type=int, nargs="?", const=20, default=0, metavar="N", help="top N kernels")
     add("--json", type=Path, metavar="FILE", help="also write every figure here, as it arrives")
+    add("--kernels", type=Path, metavar="FILE", help="list every kernel of each peer's step here")
     options = parser.parse_args(arguments)
+    options.jobs = [name for chosen in options.jobs for name in GROUPS.get(chosen, [chosen])]
     options.jobs, options.peers = (list(dict.fromkeys(v)) for v in (options.jobs, options.peers))
     if not options.deadline >= 0 or options.profile < 0:
         parser.error("--deadline and --profile must not be negative")
@@ -166,7 +197,7 @@ def main(arguments=None):
     on_gpu = device.type == "cuda"
     options = parse_options(arguments, on_gpu)
     rows = [(name, peer) for name in options.jobs for peer in peers_of(name, options.peers)]
-    board = Board(rows, describe_machine(device), options.json)
+    board = Board(rows, describe_machine(device), options.json, options.kernels)
     board.save()  # a path that cannot be written fails before the work
     board.say(board.machine)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(COMPILE_THREADS))

@@ -22,7 +22,7 @@ import torchvision
 
 from .report import describe_machine, number, print_table, without_nan
 from .timing import default_device
-from .training import INDUCTOR_PEERS, Figures, Job, Trainer, attempt, measure_kernels
+from .training import Figures, Job, Trainer, attempt, measure_kernels
 from .yardstick import Yardstick, check_plans
 
 PEERS = ("eager", "compile", "fused", "fused-untuned", "fused+inductor")
@@ -71,7 +71,7 @@ def first_step_in_fresh_process(result, options, device):
 def start_and_check(result, options, device, yardstick):
     trainer, outputs = start(result, options, device)
     result.errors = yardstick.errors(yardstick.values(trainer, outputs))
-    yardstick.check(result.errors, has_eagers_masks=result.peer not in INDUCTOR_PEERS)
+    yardstick.check(result.errors, trainer.job.has_eagers_masks(result.peer))
     with trainer.watching_memory():
         trainer.step()
     result.peak_gb = trainer.peak_gb

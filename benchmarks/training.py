@@ -1,64 +1,41 @@
-"""A training step as users write it, and its figures: bf16 autocast, channels-last, fused SGD."""
+"""A training step as users write it, and its figures."""
 
 import math
-import sys
+import re
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 import cudnnfuse
 
 from .report import number
+from .tasks import Batch, Classification
 
+# These peers keep their own layout whatever the job's is, so that one run can compare the two.
+CHANNELS_LAST_OF_PEER = {"fused-channels-first": False, "fused-channels-last": True}
 WRAPPERS = {
     "eager": lambda model: model,
     "compile": lambda model: torch.compile(model, dynamic=False),
     "reduce-overhead": lambda model: torch.compile(model, dynamic=False, mode="reduce-overhead"),
-    "fused": lambda model: cudnnfuse.fuse(model),
-    "fused-no-replay": lambda model: cudnnfuse.fuse(model, replay=False),
-    "fused-replay": lambda model: cudnnfuse.fuse(model, replay=True),
-    "fused-untuned": lambda model: cudnnfuse.fuse(model),
-    "fused+inductor": lambda model: cudnnfuse.fuse(model, inductor=True),
+    "fused": cudnnfuse.fuse,
+    "fused-no-replay": partial(cudnnfuse.fuse, replay=False),
+    "fused-replay": partial(cudnnfuse.fuse, replay=True),
+    "fused-untuned": cudnnfuse.fuse,
+    "fused+inductor": partial(cudnnfuse.fuse, inductor=True),
+    **dict.fromkeys(CHANNELS_LAST_OF_PEER, cudnnfuse.fuse),
 }
 INDUCTOR_PEERS = ("compile", "reduce-overhead", "fused+inductor")
+CHANNELS_LAST_OF_RANK = {4: torch.channels_last, 5: torch.channels_last_3d}
 PROFILED_STEPS = 3
-
-
-class Classification:
-    def labels(self, batch, size):
-        return torch.randint(1000, (batch,))
-
-    def outputs(self, returned):
-        return [returned[0] if isinstance(returned, tuple) else returned]  # auxiliary heads
-
-    def loss(self, outputs, labels):
-        return F.cross_entropy(outputs[0], labels)
-
-
-class Segmentation(Classification):
-    CLASSES = 2
-
-    def labels(self, batch, size):
-        return torch.randint(self.CLASSES, (batch, size, size))
-
-
-class FeatureMaps:
-    """Stands in for a detection loss, which would time its own matching and not the network."""
-
-    def labels(self, batch, size):
-        return torch.tensor([])
-
-    def outputs(self, returned):
-        return list(returned.values() if isinstance(returned, dict) else returned)
-
-    def loss(self, outputs, labels):
-        return sum((output.float() - 0.5).square().mean() for output in outputs)
+KERNEL_NAME_LENGTH = 110
+FIRST_LOSS_SCALE = 2.0**16  # GradScaler's default
+MAX_OVERFLOWS = 16  # So many halvings take that scale down to 1.
 
 
 @dataclass(frozen=True)
@@ -69,8 +46,26 @@ class Job:
     task: object = field(default_factory=Classification)
     learning_rate: float = 0.01
     trains: bool = True  # if not, a step is one forward pass in eval under `no_grad`
+    channels_last: bool = True  # whether the model and its inputs are converted by hand
+    precision: torch.dtype = torch.bfloat16  # 16 bits mean autocast, and fp16 a GradScaler too
+    fuse_options: dict = field(default_factory=dict)
     searches_convolutions: bool = False  # cudnn.benchmark
     peak_gb: float = math.nan  # roughly, to plan which jobs fit side by side
+    on_cpu: dict = field(default_factory=dict)  # the fields to replace when the job is shrunk
+
+    def options_for(self, peer):
+        return self.fuse_options if peer.startswith("fused") else {}
+
+    def is_channels_last_for(self, peer):
+        return CHANNELS_LAST_OF_PEER.get(peer, self.channels_last)
+
+    def uses_inductor(self, peer):
+        return peer in INDUCTOR_PEERS or self.options_for(peer).get("inductor", False)
+
+    def has_eagers_masks(self, peer):
+        """Inductor has a generator of its own, and torch draws a mask in memory order."""
+        same_layout = self.is_channels_last_for(peer) == self.channels_last
+        return same_layout and not self.uses_inductor(peer)
 
 
 @dataclass(kw_only=True)
@@ -89,42 +84,68 @@ class Figures:
 class Trainer:
     """A model, its optimiser and its batches, the same for every peer."""
 
-    def __init__(self, job, peer, device, autocast=True):
+    def __init__(self, job, peer, device, loss_scale=FIRST_LOSS_SCALE):
         torch.manual_seed(0)
-        self.task, self.peer, self.device, self.autocast = job.task, peer, device, autocast
+        self.job, self.task, self.peer, self.device = job, job.task, peer, device
         with device:
             self.model = job.model()
-            self.batches = [
-                (
-                    torch.randn(job.batch, size, size, 3).movedim(-1, 1),
-                    job.task.labels(job.batch, size),
-                )
-                for size in job.sizes
-            ]
+            batches = [job.task.draw(job.batch, size) for size in job.sizes]
+        self.batches = [
+            Batch(*(tuple(map(self._converted, tensors)) for tensors in batch)) for batch in batches
+        ]
         self.trains = job.trains
-        self.model.to(memory_format=torch.channels_last).train(job.trains)
+        self.model.train(job.trains)
+        if job.precision == torch.float64:
+            self.model.double()
+        if job.is_channels_last_for(peer):
+            ranks = {parameter.dim() for parameter in self.model.parameters()}
+            for rank in ranks & CHANNELS_LAST_OF_RANK.keys():
+                self.model.to(memory_format=CHANNELS_LAST_OF_RANK[rank])
         self.initial_state = {k: v.clone() for k, v in self.model.state_dict().items()}
         trained = [p for p in self.model.parameters() if p.requires_grad]
         self.optimizer = torch.optim.SGD(trained, job.learning_rate, momentum=0.9, fused=True)
+        self.scaler = torch.amp.GradScaler(
+            device.type, loss_scale, enabled=job.precision == torch.float16
+        )
+        if self.scaler.is_enabled():
+            # Fused SGD leaves its momentum uninitialised if its first step is skipped.
+            for parameter in trained:
+                self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         self.call = None
         self.position = 0
         self.peak_gb = math.nan  # over all the blocks of `watching_memory`
 
-    def step(self):
-        images, labels = self.batches[self.position % len(self.batches)]
+    def _converted(self, tensor):
+        if not tensor.is_floating_point():
+            return tensor
+        if self.job.precision == torch.float64:
+            tensor = tensor.double()
+        if self.job.is_channels_last_for(self.peer) and tensor.dim() in CHANNELS_LAST_OF_RANK:
+            return tensor.contiguous(memory_format=CHANNELS_LAST_OF_RANK[tensor.dim()])
+        return tensor.contiguous()
+
+    def step(self, unscales=False):
+        """With `unscales`, the gradients are left as they would be without a GradScaler."""
+        batch = self.batches[self.position % len(self.batches)]
         self.position += 1
         self.optimizer.zero_grad()
+        precision = self.job.precision
         untuned = self.peer == "fused-untuned"
         with (
             torch.set_grad_enabled(self.trains),
-            torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast),
+            torch.autocast(self.device.type, precision)
+            if precision.itemsize == 2
+            else nullcontext(),
             cudnnfuse.use_backend("auto", tuned=False) if untuned else nullcontext(),
         ):
-            outputs = self.task.outputs(self.call(images))
-            loss = self.task.loss(outputs, labels)
+            outputs = self.task.outputs(self.call(*batch.inputs))
+            loss = self.task.loss(outputs, batch)
         if self.trains:
-            loss.backward()
-            self.optimizer.step()
+            self.scaler.scale(loss).backward()
+            if unscales:
+                self.scaler.unscale_(self.optimizer)
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
         return [output.detach() for output in outputs]
 
     @contextmanager
@@ -140,19 +161,36 @@ class Trainer:
             torch.cuda.synchronize()
         return time.perf_counter()
 
+    def without_overflow(self, work):
+        """Repeats `work()` until GradScaler skips none of its steps. A skip lowers the scale."""
+        for _ in range(MAX_OVERFLOWS + 1):
+            scale = self.scaler.get_scale()
+            result = work()
+            if self.scaler.get_scale() >= scale:
+                return result
+            del result
+        raise FloatingPointError(f"the gradients are not finite even at a loss scale of {scale:g}")
+
     def first_step(self, seed=0):
         """Its seconds, the plans it ran, and its outputs. It can be taken again at any time."""
+        start = self.now()
+        plans, outputs = self.without_overflow(partial(self._step_from_initial_state, seed))
+        return self.now() - start, plans, outputs
+
+    def _step_from_initial_state(self, seed):
         self.model.load_state_dict(self.initial_state)  # in place, so CUDA graphs stay valid
         self.position = 0
         torch.manual_seed(seed)
-        start = self.now()
         if self.call is None:
-            self.call = WRAPPERS[self.peer](self.model)
+            self.call = WRAPPERS[self.peer](self.model, **self.job.options_for(self.peer))
         with cudnnfuse.record() as plans:
-            outputs = self.step()
-        return self.now() - start, plans, outputs
+            outputs = self.step(unscales=True)
+        return plans, outputs
 
     def round_ms(self, steps):
+        return self.without_overflow(partial(self._time_steps, steps))
+
+    def _time_steps(self, steps):
         self.step()  # another peer has had the caches
         start = self.now()
         for _ in range(steps):
@@ -163,7 +201,7 @@ class Trainer:
         """What is allocated now, and is not this trainer's."""
         self.optimizer.zero_grad()
         own = [*self.model.state_dict().values()]
-        own += [tensor for batch in self.batches for tensor in batch]
+        own += [tensor for batch in self.batches for tensor in (*batch.inputs, *batch.targets)]
         own += [state["momentum_buffer"] for state in self.optimizer.state.values()]
         return torch.cuda.memory_allocated() - sum(tensor.nbytes for tensor in own)
 
@@ -194,6 +232,9 @@ class Trainer:
 
     def kernels(self):
         """Operators stand in for them on the CPU."""
+        return self.without_overflow(self._profile_steps)
+
+    def _profile_steps(self):
         on_gpu = self.device.type == "cuda"
         with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as run:
             for _ in range(PROFILED_STEPS):
@@ -217,12 +258,21 @@ def measure_kernels(result, trainer, shown):
     kernels = trainer.kernels()
     if trainer.device.type == "cuda":
         result.gpu_ms = sum(ms for ms, _, _ in kernels)
-    result.kernels = kernels[:shown]
-    launches = sum(count for _, count, _ in kernels)
-    print(f"{result}: GPU time {number(result.gpu_ms, 2)} ms in {launches:.0f} launches")
-    for ms, count, name in result.kernels:
-        print(f"{ms:9.3f} ms {count:5.0f} x {name[:110]}")
-    sys.stdout.flush()
+    result.kernels = [(ms, count, shortened(name)) for ms, count, name in kernels]
+    print(kernel_table(result, shown), flush=True)
+
+
+def shortened(kernel_name):
+    """Without the namespaces, the cut keeps the functor that tells torch's kernels apart."""
+    name = re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", kernel_name)
+    return name[:KERNEL_NAME_LENGTH]
+
+
+def kernel_table(result, shown=None):
+    launches = sum(count for _, count, _ in result.kernels)
+    title = f"{result}: GPU time {number(result.gpu_ms, 2)} ms in {launches:.0f} launches"
+    lines = [f"{ms:9.3f} ms {count:5.0f} x {name}" for ms, count, name in result.kernels[:shown]]
+    return "\n".join([title, *lines])
 
 
 def attempt(result, measure, *arguments):

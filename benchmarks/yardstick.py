@@ -1,6 +1,10 @@
-"""Checks a training step against the same step in fp32, beside eager bf16's own error."""
+"""Checks a training step against the same step in fp32, beside eager's own error.
+
+A job that itself runs in fp32 is checked against fp64.
+"""
 
 from collections import Counter
+from dataclasses import replace
 
 import torch
 from torchvision.ops import FrozenBatchNorm2d
@@ -31,6 +35,7 @@ class Yardstick:
 
     def __init__(self, job, device):
         self.job, self.device = job, device
+        self.precision = torch.float64 if job.precision == torch.float32 else torch.float32
         self.unmasked_buffers = []  # their names; none where nothing is random
 
     def run_eager(self):
@@ -45,6 +50,8 @@ class Yardstick:
 
         hooks = [m.register_forward_pre_hook(note_if_unmasked) for m in trainer.model.modules()]
         outputs = trainer.first_step()[2]
+        # Peers start at this scale, so that they need not repeat their first step to find it.
+        self.loss_scale = trainer.scaler.get_scale()
         for hook in hooks:
             hook.remove()
         is_random = not torch.equal(seeded, random_state(self.device))
@@ -56,10 +63,16 @@ class Yardstick:
             self.eager_values.append(self.values(trainer, trainer.first_step(seed)[2]))
 
     def run_exact(self):
-        trainer = Trainer(self.job, "eager", self.device, autocast=False)
-        torch.backends.cudnn.benchmark = False  # not worth its seconds for one step
-        self.exact = self.values(trainer, trainer.first_step()[2])
-        torch.backends.cudnn.benchmark = self.job.searches_convolutions
+        trainer = Trainer(replace(self.job, precision=self.precision), "eager", self.device)
+        cudnn = torch.backends.cudnn
+        allowed_tf32 = cudnn.allow_tf32
+        cudnn.benchmark = False  # not worth its seconds for one step
+        # TF32 is finer than bf16, but it rounds as coarsely as fp16.
+        cudnn.allow_tf32 = allowed_tf32 and self.job.precision == torch.bfloat16
+        try:
+            self.exact = self.values(trainer, trainer.first_step()[2])
+        finally:
+            cudnn.benchmark, cudnn.allow_tf32 = self.job.searches_convolutions, allowed_tf32
         self.eager_errors = [self.errors(values) for values in self.eager_values]
         del self.eager_values
 
@@ -85,11 +98,14 @@ class Yardstick:
             margin = GRADIENT_NORMS_MARGIN if name == "gradient norms" else MARGIN
             allowed = 2 * max(draw[name] for draw in draws) + margin
             if not error < allowed:
-                raise AssertionError(f"{name} differ from fp32 by {error:.3g}; limit {allowed:.3g}")
+                exact = f"fp{8 * self.precision.itemsize}"
+                raise AssertionError(
+                    f"{name} differ from {exact} by {error:.3g}; limit {allowed:.3g}"
+                )
 
 
 def check_plans(result, trainer, plans):
-    """Every norm that counted the step or is frozen ran fused, and on a GPU not on torch."""
+    """Every batch norm that counted the step or is frozen ran fused, and on a GPU not on torch."""
     result.backends = dict(Counter(plan.backend for plan in plans))
     counters = [b for n, b in trainer.model.named_buffers() if n.endswith("num_batches_tracked")]
     fixed = FrozenBatchNorm2d if trainer.trains else (FrozenBatchNorm2d, torch.nn.BatchNorm2d)
@@ -98,7 +114,7 @@ def check_plans(result, trainer, plans):
     # An excitation names the norm that its squeeze has run.
     forward = [plan for plan in plans if plan.direction == "forward" and plan.op != "excite"]
     fused = sum(plan.pattern.split("+").count("bn") for plan in forward)
-    if fused != (called if trainer.peer.startswith("fused") else 0):
+    if (counters or frozen) and fused != (called if trainer.peer.startswith("fused") else 0):
         raise AssertionError(f"{fused} of {called} batch norms ran fused")
     if trainer.device.type == "cuda" and "torch" in result.backends:
         raise AssertionError(f"plans ran on the torch backend: {result.backends}")

@@ -16,10 +16,12 @@ from torch import nn
 
 import cudnnfuse
 from benchmarks import jobs, step, training, workers
-from benchmarks.job_list import JOBS, TEN_JOBS
+from benchmarks.job_list import AS_WRITTEN_JOBS, GROUP_NORM_JOBS, JOBS, TEN_JOBS, shrunk
 from benchmarks.job_worker import Method, Result, Task, measure
 from benchmarks.networks import Detector, UNet, unit
+from benchmarks.timing import default_device
 from benchmarks.workers import Request
+from benchmarks.yardstick import check_plans
 
 
 def small_network(dropout=0.0):
@@ -27,7 +29,7 @@ def small_network(dropout=0.0):
     return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 1000))
 
 
-def measured(peers, dropout=0.0, file=None):
+def measured(peers, dropout=0.0, file=None, job=None, **settings):
     """A worker's results, with this process as the worker."""
     results, threads = {}, torch.get_num_threads()
     link = SimpleNamespace(
@@ -35,7 +37,7 @@ def measured(peers, dropout=0.0, file=None):
         with_memory=lambda gb, work, searches=False: work(),
         wait_for_quiet=lambda: None,
     )
-    job = training.Job(partial(small_network, dropout), 16, (8,))
+    job = job or training.Job(partial(small_network, dropout), 16, (8,), **settings)
     measure(link, Task("small", job, peers, Method(rounds=3, steps=1), file))
     torch.set_num_threads(threads)
     return results
@@ -55,6 +57,103 @@ def test_changing_sizes_is_outside_the_ten():
     assert len(TEN_JOBS) == 10
     assert jobs.parse_options([], on_gpu=True).jobs == list(TEN_JOBS)
     assert len(set(JOBS["changing-sizes"].sizes)) >= 40
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "input_shape"),
+    [
+        ("r2plus1d", 31_505_325, (16, 3, 16, 112, 112)),
+        ("ecapa", 22_150_912, (128, 200, 80)),
+        ("nnunet", 31_199_796, (2, 4, 128, 128, 128)),
+        ("diffusion-unet", 113_673_219, (64, 3, 64, 64)),
+        ("autoencoder", 83_653_863, (4, 3, 256, 256)),
+    ],
+)
+def test_full_sized_batches_fit_their_networks(name, parameters, input_shape):
+    job = JOBS[name]
+    with torch.device("meta"), torch.no_grad():
+        model, batch = job.model(), job.task.draw(job.batch, *job.sizes)
+        assert job.task.loss(job.task.outputs(model(*batch.inputs)), batch).shape == ()
+    assert batch.inputs[0].shape == input_shape
+    assert sum(p.numel() for p in model.parameters()) == parameters
+
+
+def test_groups_and_layouts_are_chosen_by_name():
+    arguments = ["--jobs", "as-written", "group-norm", "ecapa", "--peers", "compile", "fused"]
+    options = jobs.parse_options(arguments, on_gpu=True)
+    assert options.jobs == [*AS_WRITTEN_JOBS, *GROUP_NORM_JOBS]
+    quick, compiled = jobs.plan_tasks(options, True, "")
+    assert not any(task.job.channels_last for task in quick)
+    assert len(compiled) == 10
+    assert [task.name for task in compiled if task.peers == ("fused",)] == ["ecapa"]
+    quick, _ = jobs.plan_tasks(jobs.parse_options(["--layout=channels-first"], True), True, "")
+    assert [task.job.channels_last for task in quick] == [False] * 10
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [("autoencoder", torch.channels_last), ("nnunet", torch.channels_last_3d)]
+)
+def test_layouts_differ_in_strides_alone(name, layout):
+    def tensors(peer):
+        trainer = training.Trainer(shrunk(JOBS[name]), peer, torch.device("cpu"))
+        return [*trainer.batches[0].inputs, *trainer.model.parameters()]
+
+    for first, last in zip(tensors("fused"), tensors("fused-channels-last"), strict=True):
+        assert torch.equal(first, last)
+        assert first.is_contiguous()
+        assert last.dim() < 4 or last.is_contiguous(memory_format=layout)
+
+
+@pytest.mark.parametrize("precision", [torch.float16, torch.float32])
+def test_other_precisions_pass_but_hide_no_error(monkeypatch, precision):
+    def with_larger_gradients(model):
+        model[0][0].weight.register_hook(lambda grad: 2 * grad)
+        return model
+
+    monkeypatch.setitem(training.WRAPPERS, "compile", with_larger_gradients)
+    results = measured(("compile", "eager", "fused-channels-first"), precision=precision)
+    assert results.pop("compile").wrong.startswith("first step: gradients differ")
+    for result in results.values():
+        assert (result.failure, result.wrong) == ("", "")
+        assert 0 < result.errors["gradients"] < 0.1
+
+
+def test_a_step_that_overflows_is_neither_checked_nor_timed():
+    job = training.Job(small_network, 16, (8,), precision=torch.float16)
+    trainer = training.Trainer(job, "eager", default_device(), loss_scale=2.0**26)
+    trainer.first_step()
+    assert trainer.scaler.get_scale() < 2.0**26
+    assert all(p.grad.abs().max() < 10 for p in trainer.model.parameters())
+    assert trainer.model[0][1].num_batches_tracked == 1
+
+    is_finite = []
+    trainer.optimizer.register_step_post_hook(
+        lambda optimizer, *_: is_finite.append(not optimizer.found_inf)
+    )
+    trainer.scaler.update(new_scale=2.0**26)
+    trainer.round_ms(2)
+    assert (is_finite[0], is_finite[-3:]) == (False, [True] * 3)
+    assert all(p.isfinite().all() for p in trainer.model.parameters())
+
+    trainer.model[0][0].weight.register_hook(lambda grad: grad * math.nan)
+    with pytest.raises(FloatingPointError, match="not finite"):
+        trainer.first_step()
+
+
+def test_a_job_without_batch_norms_needs_no_plans_of_them():
+    trainer = training.Trainer(shrunk(JOBS["nnunet"]), "fused", torch.device("cpu"))
+    result = Result("nnunet", "fused")
+    plan = SimpleNamespace(backend="cuda", direction="forward", op="norm", pattern="bn")
+    check_plans(result, trainer, [plan])
+    assert result.backends == {"cuda": 1}
+
+
+def test_only_fused_peers_get_the_options_for_fuse(monkeypatch):
+    seen = []
+    for peer in ("eager", "fused"):
+        monkeypatch.setitem(training.WRAPPERS, peer, lambda m, **options: seen.append(options) or m)
+    measured(("eager", "fused"), fuse_options={"replay": False})
+    assert [options for options in seen if options] == [{"replay": False}]
 
 
 def test_peers_are_checked_and_timed_though_one_fails(monkeypatch):
@@ -176,14 +275,16 @@ def test_workers_are_timed_alone_and_outlive_each_other(monkeypatch):
 
 @pytest.mark.slow
 def test_the_command(tmp_path):
-    path = tmp_path / "jobs.json"
+    path, kernels = tmp_path / "jobs.json", tmp_path / "kernels.txt"
     options = ["--jobs", "detector-8", "--peers", "eager", "fused", "--profile=3", f"--json={path}"]
+    options.append(f"--kernels={kernels}")
     command, root = [sys.executable, "-m", "benchmarks.jobs", *options], Path(__file__).parents[1]
     run = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stdout + run.stderr
     eager, fused = json.loads(path.read_text())["results"]
     assert sum(fused["backends"].values()) > 100
-    assert len(fused["kernels"]) == 3
+    assert len(fused["kernels"]) > 3
+    assert all(f" x {name}\n" in kernels.read_text() for _, _, name in fused["kernels"])
     assert f"{eager['clock_ms'] / fused['clock_ms']:.3f}" in run.stdout.splitlines()[-1]
 
 

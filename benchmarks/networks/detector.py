@@ -1,41 +1,7 @@
-"""A U-Net and a detector, written as their users write them: nothing here knows of cudnnfuse."""
-
-from itertools import pairwise
+"""A one-stage detector."""
 
 import torch
 from torch import nn
-
-
-def two_convolutions(inputs, outputs):
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
-        nn.BatchNorm2d(outputs),
-        nn.ReLU(inplace=True),
-        nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
-        nn.BatchNorm2d(outputs),
-        nn.ReLU(inplace=True),
-    )
-
-
-class UNet(nn.Module):
-    def __init__(self, classes, widths=(64, 128, 256, 512, 1024)):
-        super().__init__()
-        way_up = list(pairwise(reversed(widths)))
-        self.stem = two_convolutions(3, widths[0])
-        self.pool = nn.MaxPool2d(2)
-        self.encoders = nn.ModuleList(two_convolutions(*pair) for pair in pairwise(widths))
-        self.ups = nn.ModuleList(nn.ConvTranspose2d(*pair, 2, stride=2) for pair in way_up)
-        self.decoders = nn.ModuleList(two_convolutions(*pair) for pair in way_up)
-        self.head = nn.Conv2d(widths[0], classes, 1)
-
-    def forward(self, images):
-        x, skips = self.stem(images), []
-        for encoder in self.encoders:
-            skips.append(x)
-            x = encoder(self.pool(x))
-        for up, decoder in zip(self.ups, self.decoders, strict=True):
-            x = decoder(torch.cat([skips.pop(), up(x)], 1))
-        return self.head(x)
 
 
 def unit(inputs, outputs, kernel=1, stride=1):
