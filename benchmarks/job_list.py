@@ -49,10 +49,32 @@ TEN_JOBS = {
 # Training scripts leave a model channels-first by default, and most of them use fp16.
 as_written = partial(Job, channels_last=False, precision=torch.float16)
 AS_WRITTEN_JOBS = {
-    "resnet50-fp16": as_written(models.resnet50, 128, (224,), peak_gb=6.5),
+    "resnet50-fp16": as_written(
+        models.resnet50,
+        128,
+        (224,),
+        peak_gb=6.5,
+        on_cpu={"model": partial(models.resnet50, width_per_group=8)},
+    ),
     "resnet50-fp32": as_written(models.resnet50, 64, (224,), precision=torch.float32, peak_gb=6.5),
-    "mobilenet_v2-fp16": as_written(models.mobilenet_v2, 128, (224,), peak_gb=5),
-    "unet-fp16": replace(TEN_JOBS["unet"], **as_written.keywords, peak_gb=8),
+    "mobilenet_v2-fp16": as_written(
+        models.mobilenet_v2,
+        128,
+        (224,),
+        peak_gb=5,
+        # A CPU may run an fp16 depthwise convolution one channel at a time.
+        on_cpu={
+            "model": partial(
+                models.mobilenet_v2, inverted_residual_setting=[[1, 16, 1, 2], [2, 24, 2, 2]]
+            )
+        },
+    ),
+    "unet-fp16": replace(
+        TEN_JOBS["unet"],
+        **as_written.keywords,
+        peak_gb=8,
+        on_cpu={"model": partial(UNet, 2, (8, 16, 32)), "sizes": (16,)},
+    ),
     "r2plus1d": as_written(
         models.video.r2plus1d_18,
         16,
