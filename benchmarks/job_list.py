@@ -25,6 +25,13 @@ cspdarknet53 = partial(from_timm, "cspdarknet53", zero_init_last=False)
 deeplabv3 = partial(models.segmentation.deeplabv3_resnet50, weights=None, weights_backbone=None)
 
 
+def shallow_r2plus1d():
+    model = models.video.r2plus1d_18()
+    model.layer2 = model.layer3 = model.layer4 = torch.nn.Identity()
+    model.fc = torch.nn.Linear(64, 400)
+    return model
+
+
 def frozen_fpn():
     return resnet_fpn_backbone(
         backbone_name="resnet50", weights=None, norm_layer=FrozenBatchNorm2d, trainable_layers=3
@@ -54,7 +61,9 @@ AS_WRITTEN_JOBS = {
         128,
         (224,),
         peak_gb=6.5,
-        on_cpu={"model": partial(models.resnet50, width_per_group=8)},
+        on_cpu={
+            "model": partial(models.ResNet, models.resnet.Bottleneck, [1] * 4, width_per_group=8)
+        },
     ),
     "resnet50-fp32": as_written(models.resnet50, 64, (224,), precision=torch.float32, peak_gb=6.5),
     "mobilenet_v2-fp16": as_written(
@@ -81,7 +90,12 @@ AS_WRITTEN_JOBS = {
         (112,),
         tasks.VideoClassification(400),
         peak_gb=6,
-        on_cpu={"batch": 4, "sizes": (16,), "task": tasks.VideoClassification(400, frames=2)},
+        on_cpu={
+            "model": shallow_r2plus1d,
+            "batch": 4,
+            "sizes": (16,),
+            "task": tasks.VideoClassification(400, frames=2),
+        },
     ),
     "ecapa": as_written(
         ECAPA,
