@@ -3,7 +3,7 @@
 import typing as _typing
 from importlib import import_module as _import_module
 
-from ._api.functional import batch_norm_act
+from ._api.functional import batch_norm_act, group_norm_act, instance_norm_act
 from ._api.modules import BatchNormAct, apply_bn
 from ._api.plans import plan_for
 from ._api.resnet_unit import resnet_unit
@@ -22,6 +22,8 @@ __all__ = [
     "cache_info",
     "explain",
     "fuse",
+    "group_norm_act",
+    "instance_norm_act",
     "plan_for",
     "record",
     "resnet_unit",

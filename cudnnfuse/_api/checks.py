@@ -1,7 +1,8 @@
 """Argument checks. All of them run before any launch or buffer update."""
 
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,7 +80,7 @@ def check_norm(
     norm: Norm, channels: int, device: torch.device, prefix: str = "", owner: str = "input"
 ) -> None:
     """Check a "batch" or "running" norm. `prefix` names the module that its operands came from."""
-    source, weight, bias, mean, var, counter, momentum, eps, _, _ = norm
+    source, weight, bias, mean, var, counter, momentum, eps = norm[:8]
     check_vectors(BATCH_NORM_NAMES, (weight, bias, mean, var), channels, device, prefix, owner)
     if (mean is None) != (var is None):
         given = "running_mean" if var is None else "running_var"
@@ -119,12 +120,31 @@ def _check_counter(counter: object, device: torch.device, prefix: str, owner: st
         check_device(name, counter, device, owner)
 
 
+def check_groups(num_groups: object, channels: int) -> None:
+    if not isinstance(num_groups, (Integral, torch.SymInt)) or isinstance(num_groups, bool):
+        raise TypeError(f"num_groups must be an integer, got {num_groups!r}")
+    groups: Any = num_groups
+    if groups <= 0 or channels % groups:
+        raise ValueError(
+            f"num_groups must be positive and divide the {channels} channels of input, got {groups}"
+        )
+
+
+def check_pixels(shape: Sequence[int]) -> None:
+    """An instance norm's variance needs two values."""
+    if all(side == 1 for side in shape[2:]):
+        raise ValueError(
+            f"Expected more than 1 spatial element when training, got input of shape {tuple(shape)}"
+        )
+
+
 def check_batch(norm: Norm, shape: Sequence[int], name: str = "input") -> None:
     """A variance needs two values. Across ranks the others may supply the second."""
     if (
         norm.source == "batch"
         and norm.group is None
         and shape[0] == 1
+        and norm.num_groups in (0, shape[1])
         and all(side == 1 for side in shape[2:])
     ):
         raise ValueError(

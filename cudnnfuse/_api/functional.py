@@ -1,4 +1,4 @@
-"""The fused op on tensors."""
+"""The fused ops on tensors."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -53,6 +53,59 @@ def batch_norm_act(
         if norm.counter is not None:
             norm.counter.add_(1)
         return finish((output if residual is None else output + residual).to(input.dtype), unfused)
+    check_call(input, residual, (norm,))
+    return finish(routing.normalize(input, residual, (norm,), fused), unfused)
+
+
+def group_norm_act(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: ActivationLike = "relu",
+) -> Tensor:
+    """`activation(group_norm(input) + residual)`, rounded once.
+
+    The first five arguments are those of `torch.nn.functional.group_norm`, and the others those of
+    `batch_norm_act`. The output has the input's dtype and memory format, under autocast too.
+    """
+    fused, unfused = split_activation(activation)
+    checks.check_input(input)
+    checks.check_groups(num_groups, input.shape[1])
+    norm = Norm("batch", weight, bias, eps=eps, num_groups=int(num_groups))
+    check_call(input, residual, (norm,))
+    return finish(routing.normalize(input, residual, (norm,), fused), unfused)
+
+
+def instance_norm_act(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: ActivationLike = "relu",
+) -> Tensor:
+    """`activation(instance_norm(input) + residual)`, rounded once.
+
+    The first eight arguments are those of `torch.nn.functional.instance_norm`, and the others those
+    of `batch_norm_act`. The output has the input's dtype and memory format.
+    """
+    fused, unfused = split_activation(activation)
+    checks.check_input(input)
+    if momentum is None:
+        raise TypeError("momentum must be a number, got None")
+    norm = Norm("running", weight, bias, running_mean, running_var, None, momentum, eps)
+    if use_input_stats:
+        checks.check_pixels(input.shape)
+        norm = norm._replace(source="batch", num_groups=input.shape[1])
     check_call(input, residual, (norm,))
     return finish(routing.normalize(input, residual, (norm,), fused), unfused)
 

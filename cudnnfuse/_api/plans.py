@@ -17,6 +17,8 @@ from .resnet_unit import window_of
 
 _OPS = (
     "batch_norm_act",
+    "group_norm_act",
+    "instance_norm_act",
     "apply_bn",
     "resnet_unit",
     "bn_stats",
@@ -34,23 +36,33 @@ def plan_for(
     activation: ActivationLike = "relu",
     training: bool = True,
     conv: nn.Module | None = None,
+    num_groups: int | None = None,
 ) -> PlanInfo:
     """Build the plan that `op` would run on this input, or find it cached, and describe it.
 
     Nothing is computed. `op` names a public function; for "bn_finalize", pass the input whose
     statistics it would get. For "resnet_unit", `conv` selects the convolution's forward plan;
     without it the plan is that of the norm, and `input` stands for the convolution's output.
+    "group_norm_act" needs `num_groups`. For "instance_norm_act", `training` is `use_input_stats`.
     """
     if op not in _OPS:
         raise ValueError(f"op must be one of {', '.join(map(repr, _OPS))}, got {op!r}")
     if direction not in ("forward", "backward"):
         raise ValueError(f"direction must be 'forward' or 'backward', got {direction!r}")
     checks.check_input(input)
+    if num_groups is not None and op != "group_norm_act":
+        raise ValueError(f"num_groups goes with op='group_norm_act', got op={op!r}")
     if conv is not None:
         problem = _convolution_problem(input, conv, op, direction)
     else:
         source: Source = "batch" if training else "running"
         norm = Norm("given" if op == "scale_bias_add_relu" else source)
+        if op == "group_norm_act":
+            checks.check_groups(num_groups, input.shape[1])
+            norm = Norm("batch", num_groups=int(num_groups or 0))
+        elif op == "instance_norm_act" and training:
+            checks.check_pixels(input.shape)
+            norm = Norm("batch", num_groups=input.shape[1])
         problem = _norm_problem(input.detach(), residual, norm, activation, op, direction)
     return prepare(problem, current_settings()).info
 

@@ -34,7 +34,11 @@ def run_norm(call: Call) -> tuple[Tensor, ...]:
     """
     input, norms, wanted = call.input, call.norms, call.outputs
     if is_dynamo_compiling() and not (call.epilogue.has_steps or wanted.pool_input):
-        output = FUSED_NORM(*pack(input, call.residual, norms, call.activation, call.pool))
+        packed = pack(input, call.residual, norms, call.activation, call.pool)
+        if norms[0].num_groups:
+            output = FUSED_GROUP_NORM(*packed, norms[0].num_groups, list(norms[0].shifts))
+        else:
+            output = FUSED_NORM(*packed)
         return wanted.from_output(output, None)
     own = NormOutputs(pool_input=wanted.pool_input, two_aliases=wanted.two_aliases)
     call = call._replace(outputs=own, concat_buffer=None)
@@ -101,7 +105,7 @@ def pack(
 
 
 def _pack_norm(norm: Norm) -> tuple[Any, ...]:
-    source, weight, bias, mean, var, counter, momentum, eps, _, group = norm
+    source, weight, bias, mean, var, counter, momentum, eps, _, group = norm[:10]
     name = "" if group is None else group.group_name
     return source, weight, bias, mean, var, counter, momentum, eps, name
 
@@ -120,6 +124,16 @@ def unpack(
     return input, residual, norms, Activation(name, slope), pool
 
 
+def unpack_group_norm(
+    arguments: Sequence[Any],
+) -> tuple[Any, Any, tuple[Norm, ...], Activation, Window | None]:
+    """From the arguments of `FUSED_GROUP_NORM`: those of `FUSED_NORM`, the groups, the shifts."""
+    *packed, num_groups, shifts = arguments
+    input, residual, norms, activation, pool = unpack(packed)
+    first, *rest = (norm._replace(num_groups=int(num_groups)) for norm in norms)
+    return input, residual, (first._replace(shifts=tuple(shifts)), *rest), activation, pool
+
+
 _library = torch.library.Library("cudnnfuse", "FRAGMENT")
 
 
@@ -132,5 +146,10 @@ def _define(name: str, signature: str, function: Callable[..., Any]) -> Any:
 
 FUSED_NORM = _define(
     "fused_norm", f"({_ARGUMENTS}) -> Tensor", lambda *packed: run_norm(Call(*unpack(packed)))[0]
+)
+FUSED_GROUP_NORM = _define(
+    "fused_group_norm",
+    f"({_ARGUMENTS}, SymInt num_groups, Tensor[] shifts) -> Tensor",
+    lambda *packed: run_norm(Call(*unpack_group_norm(packed)))[0],
 )
 BN_STATS = _define("bn_stats", "(Tensor input) -> (Tensor, Tensor)", moments)

@@ -8,8 +8,9 @@ from torch.compiler import is_dynamo_compiling
 
 from .._autograd import run
 from .._kernels.layout import fits_both_formats, gap_of
+from .._kernels.norm.structs import MAX_SHIFTS
 from .._ops import IDENTITY, Activation, Norm, Window, is_channels_last
-from .._ops.common import running
+from .._ops.common import formulas, running
 from .._ops.common.epilogue import MAX_WINDOW_PLACES
 from .._ops.common.op import Tensors
 from .._ops.norm import reference
@@ -93,18 +94,30 @@ def normalize(
 def normalize_sum(
     left: Tensor, right: Tensor, norm: Norm, activation: Activation, two_aliases: bool
 ) -> tuple[Tensor, Any]:
-    """`left + right`, and what `normalize` makes of that.
+    """`left + right` plus the norm's shifts, and what the norm makes of that.
 
     The sum gets only its other consumers' gradient, so nobody may hook it.
     """
-    runs_on_plans = route(left, right, norm.weight) == "plans" and norm.group is None
-    if not (runs_on_plans and _have_one_format(left, right)):
+    runs_on_plans = route(left, right, norm.weight, *norm.shifts) == "plans" and norm.group is None
+    if not (runs_on_plans and _can_shift(norm) and _have_one_format(left, right)):
         total = left + right
+        total, norm = _shifted(total, norm)
         return total, normalize(total, None, (norm,), activation, None, two_aliases)
     outputs = TWO_ALIASES if two_aliases else ONE_OUTPUT
     call = Call(left, right, (norm,), activation, None, outputs, position="before_norm")
     total, *results = _run_norm_on_plans(call)
     return total, tuple(results) if two_aliases else results[0]
+
+
+def _can_shift(norm: Norm) -> bool:
+    return len(norm.shifts) <= (MAX_SHIFTS if norm.num_groups else 0)
+
+
+def _shifted(input: Tensor, norm: Norm) -> tuple[Tensor, Norm]:
+    """Adds the norm's shifts as a step of its own."""
+    if not norm.shifts:
+        return input, norm
+    return formulas.shifted(input, norm.shifts).to(input.dtype), norm._replace(shifts=())
 
 
 def _have_one_format(left: Tensor, right: Tensor) -> bool:
@@ -120,12 +133,23 @@ def _have_one_format(left: Tensor, right: Tensor) -> bool:
 def run_norm(call: Call) -> tuple[Tensor, ...]:
     """The call's outputs. Torch operations do whatever steps the plans cannot take."""
     input, residual, norms, outputs = call.input, call.residual, call.norms, call.outputs
-    chosen = route(
-        input, residual, norms[0].weight, norms[-1].weight, call.sample_scale, call.slopes
-    )
+    first_norm, last_norm = norms[0], norms[-1]
+    vectors = first_norm.weight, last_norm.weight, call.sample_scale, call.slopes
+    chosen = route(input, residual, *vectors, first_norm.bias, *first_norm.shifts)
     if call.input_activation != IDENTITY and not _can_activate_input(call, chosen):
         activated = call.input_activation.apply(input).to(input.dtype)
         return run_norm(call._replace(input=activated, input_activation=IDENTITY))
+    if not _can_shift(first_norm):
+        input, first_norm = _shifted(input, first_norm)
+        return run_norm(call._replace(input=input, norms=(first_norm, *norms[1:])))
+    if len(norms) == 2 and last_norm.shifts:
+        assert residual is not None
+        residual, last_norm = _shifted(residual, last_norm)
+        return run_norm(call._replace(residual=residual, norms=(first_norm, last_norm)))
+    if first_norm.num_groups != last_norm.num_groups:  # one launch serves one kind of norm
+        assert residual is not None
+        residual = normalize(residual, None, norms[1:], IDENTITY)
+        return run_norm(call._replace(residual=residual, norms=norms[:1]))
     if residual is not None and residual.dtype != input.dtype:
         wide_input, wide_residual = promoted(input, residual)
         output = _full_size(call._replace(input=wide_input, residual=wide_residual)).to(input.dtype)
@@ -176,6 +200,7 @@ def _can_activate_input(call: Call, chosen: Route) -> bool:
         chosen == "torch operations"
         or is_dynamo_compiling()
         or has_outside_moments(call.norms)
+        or not _can_shift(call.norms[0])
         or (residual is not None and residual.dtype != input.dtype)
         or (input.dim() > 3 and fits_both_formats(input.shape))  # the activation picks the strides
     )

@@ -6,6 +6,8 @@ from typing import Any
 from .._formats.spelling import (
     InputError,
     parse_boolean,
+    parse_dtype,
+    parse_integer,
     parse_padding,
     parse_pair,
     require,
@@ -14,10 +16,11 @@ from .._formats.spelling import (
 )
 from .._formats.table import Table
 from .._ir.activations import PRELU
+from .._kernels.norm.structs import MAX_SHIFTS
 from .._ops import IDENTITY, Epilogue, Window
 from .._ops.common.epilogue import MAX_WINDOW_PLACES
 from .._ops.finalize import FinalizeBackward, FinalizeForward
-from .._ops.norm.problem import MAX_EXTRA_OUTPUTS, MAX_SPLITS, NormForward
+from .._ops.norm.problem import MAX_EXTRA_OUTPUTS, MAX_SPLITS, NormForward, Shift
 from .._ops.stats import StatsBackward, StatsForward
 from .._planning import Problem
 from .table import WINDOW_KEYS, Data, check_window, take_activation
@@ -25,8 +28,10 @@ from .table import WINDOW_KEYS, Data, check_window, take_activation
 KEYS = (
     *("statistics", "stage", "sample_scale", "residual", "residual_position"),
     *("activation", "slope", "max_pool", "outputs", "concat", "input_activation", "input_slope"),
+    *("num_groups", "sample_affine", "shifts"),
 )
 
+_PER_SAMPLE_OPS = "group_norm_act", "instance_norm_act"
 _POSITIONS = words("position", "before_activation", "before_norm", "after_activation")
 _OUTPUTS = words("output", "full", "slice", "pool_input")
 _PRELU = words("activation", "prelu")
@@ -34,7 +39,10 @@ _STATISTICS = words("statistics", "batch", "running")
 _RESIDUALS = {
     "batch_norm_act": words("residual", "none", "plain", "batch", "running"),
     "scale_bias_add_relu": words("residual", "none", "plain", "given"),
+    **dict.fromkeys(_PER_SAMPLE_OPS, words("residual", "none", "plain", "batch")),
 }
+_SHIFT_KEYS = words("key", "axes", "dtype")
+_AXES = words("axes", "c", "nc")
 _STAGES = words("stage", "whole", "sums", "apply")
 
 
@@ -53,13 +61,13 @@ def _take_finalize(table: Table, op: str, direction: str, data: Data) -> list[Pr
 
 def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
     """Refuses what no call can ask for."""
-    source: Any = (
-        table.take("statistics", _STATISTICS, "batch") if op == "batch_norm_act" else "given"
-    )
+    source: Any = "given" if op == "scale_bias_add_relu" else "batch"
+    if op == "batch_norm_act":
+        source = table.take("statistics", _STATISTICS, source)
     position = table.take("residual_position", _POSITIONS, "before_activation")
     epilogue = _take_epilogue(table, op, position)
     outputs = table.take("outputs", _parse_outputs, ["full"])
-    stage: Any = table.take("stage", _STAGES, "whole")
+    stage: Any = "whole" if op in _PER_SAMPLE_OPS else table.take("stage", _STAGES, "whole")
     forward = NormForward(
         *data,
         source=source,
@@ -71,6 +79,8 @@ def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Proble
         splits=0 if "full" in outputs else len(outputs),
         concat=table.take("concat", parse_boolean, False),
     )
+    if op in _PER_SAMPLE_OPS:
+        forward = _take_per_sample(table, op, forward)
     backward = forward.backward(outputs == ["full", "full"]).replace(stage=stage)
     require(
         backward.outputs == outputs
@@ -82,6 +92,33 @@ def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Proble
     _check_norm(forward, direction)
     _check_outputs(forward, direction)
     return [forward, backward]
+
+
+def _take_per_sample(table: Table, op: str, problem: NormForward) -> NormForward:
+    channels = problem.channels
+    groups = table.take("num_groups", parse_integer) if op == "group_norm_act" else channels
+    require(channels % groups == 0, f"num_groups must divide the {channels} channels, got {groups}")
+    no_shifts: tuple[Shift, ...] = ()
+    return problem.replace(
+        num_groups=groups,
+        sample_affine=table.take("sample_affine", parse_boolean, False),
+        shifts=table.take("shifts", lambda value: _parse_shifts(value, problem), no_shifts),
+    )
+
+
+def _parse_shifts(value: object, problem: NormForward) -> tuple[Shift, ...]:
+    if not (isinstance(value, list) and len(value) <= MAX_SHIFTS):
+        raise InputError(f"expected a list of up to {MAX_SHIFTS} tables, got {shown(value)}")
+    shifts = []
+    for each in value:
+        table = Table(each, _SHIFT_KEYS)
+        dtype = table.take("dtype", parse_dtype, problem.compute_dtype)
+        require(
+            dtype in (problem.dtype, problem.compute_dtype),
+            f"dtype must be that of the data, or {problem.compute_dtype}",
+        )
+        shifts.append(Shift(table.take("axes", _AXES) == "nc", dtype != problem.compute_dtype))
+    return tuple(shifts)
 
 
 def _take_epilogue(table: Table, op: str, position: str) -> Epilogue:
@@ -104,7 +141,7 @@ def _check_norm(problem: NormForward, direction: str) -> None:
     epilogue, is_whole = problem.epilogue, problem.stage == "whole"
     if problem.stage == "sums":
         require(direction == "backward", "stage 'sums' needs direction 'backward'")
-    if "batch" in problem.sources and is_whole:
+    if "batch" in problem.sources and is_whole and not problem.num_groups:
         require(problem.per_channel > 1, "batch statistics need more than 1 value per channel")
     if problem.has_extras and direction != "forward":
         require(is_whole, "a backward pass in stages takes only a residual and an activation")
@@ -127,7 +164,7 @@ def _check_norm(problem: NormForward, direction: str) -> None:
         )
         require(
             is_alone and is_whole and problem.source != "given" and not problem.concat,
-            "an add before the norm needs a whole batch norm, with at most an activation after it",
+            "an add before the norm needs a whole norm, with at most an activation after it",
         )
 
 
@@ -184,6 +221,7 @@ def parse_max_pool(value: object) -> Window:
 
 READERS = {
     "batch_norm_act": _take_norm,
+    **dict.fromkeys(_PER_SAMPLE_OPS, _take_norm),
     "scale_bias_add_relu": _take_norm,
     "bn_stats": _take_stats,
     "bn_finalize": _take_finalize,

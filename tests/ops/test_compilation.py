@@ -5,11 +5,12 @@ import re
 import pytest
 import torch
 
+from cudnnfuse._kernels.norm import sum_rows
 from cudnnfuse._ops import RELU, finalize, parse_activation
 from cudnnfuse._ops.norm.variant import variant_for
 from cudnnfuse._runtime.cuda import compiler
 from tests.ops.problems import DIRECTIONS, STEM_POOL, every_stage, problem
-from tests.support.problems import JOINED
+from tests.support.problems import JOINED, PER_SAMPLE
 
 pytest.importorskip("cuda.bindings")
 
@@ -66,6 +67,20 @@ def test_compiles_without_warnings(problem, architecture):
         has_three = problem.op == "batch_norm_act" and problem.extra_outputs == 2
         spilled = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", cubin.log))
         assert max(spilled) <= (48 if is_crowded else 8 if has_three else 0)
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    ["sm_90", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sm_80", "sm_100"))],
+)
+@pytest.mark.parametrize("problem", PER_SAMPLE, ids=str)
+def test_group_and_instance_norms_compile_without_warnings(problem, architecture):
+    test_compiles_without_warnings(problem, architecture)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
+def test_the_sum_over_samples_compiles(architecture):
+    assert "warning" not in compiler.compile_variant(sum_rows.VARIANT, architecture).log
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_120"])

@@ -11,7 +11,7 @@ from cudnnfuse._planning.backends import backend_of
 from cudnnfuse._runtime import Refusal
 from cudnnfuse._runtime.cudnn import engines, frontend
 from cudnnfuse._runtime.cudnn.builder import uid_of
-from tests.ops.problems import every_fusion, every_stage, problem
+from tests.ops.problems import DIRECTIONS, every_fusion, every_stage, problem
 
 cudnn = pytest.importorskip("cudnn")
 
@@ -50,6 +50,26 @@ def test_other_ranks_become_four_dimensions(shape):
     input = validated(problem(shape=shape)).find_tensor(uid_of("input0"))
     assert len(input.dim) == 4 and list(input.dim[:2]) == list(shape[:2])
     assert torch.Size(input.dim).numel() == torch.Size(shape).numel()
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize("residual", [None, "plain"])
+@pytest.mark.parametrize("activation", [None, "relu", "leaky_relu"])
+def test_instance_norm_graphs_validate(direction, channels_last, residual, activation):
+    fusion = {"residual": residual, "activation": parse_activation(activation), "num_groups": 16}
+    each = problem("norm", direction, (3, 16, 2, 5, 4), channels_last=channels_last, **fusion)
+    graph = validated(each)
+    assert all(tensor.uid > 2**32 for tensor in graph.tensors.values() if not tensor.is_virtual)
+    for name in ("mean0", "invstd0"):
+        statistic = graph.find_tensor(uid_of(name))
+        assert (list(statistic.dim), list(statistic.stride[:2])) == ([3, 16, 1, 1], [16, 1])
+
+
+@pytest.mark.parametrize("fields", [{"num_groups": 8}, {"num_groups": 64, "sample_affine": True}])
+def test_cudnn_is_not_asked_for_a_group_norm(fields):
+    with pytest.raises(Refusal, match=r"group norm|for each sample"):
+        validated(problem(**fields))
 
 
 def test_scale_and_bias_stay_fp32():

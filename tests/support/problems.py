@@ -4,6 +4,7 @@ import torch
 
 from cudnnfuse._ir.activations import PRELU
 from cudnnfuse._ops import IDENTITY, RELU, Activation, Epilogue, Window
+from cudnnfuse._ops.norm.problem import Shift
 from cudnnfuse._warmup.rows import problems_of
 from tests.support.fakes import CPU, problem
 
@@ -51,6 +52,20 @@ JOINED = [
     *(each.backward() for each in _JOINED),
     _JOINED[2].backward().replace(extra_outputs=2),
 ]
+_GROUPS = problem(shape=(3, 24, 4, 4), num_groups=2, activation=Activation("silu"))
+_PER_SAMPLE = [
+    _GROUPS.replace(shifts=(Shift(False, False), Shift(True, True)), sample_affine=True),
+    _GROUPS.replace(shifts=(Shift(False, False),), pre_add=True),
+    _GROUPS.replace(channels_last=False),
+    problem(
+        shape=(2, 16, 3, 4, 2),
+        dtype=torch.float16,
+        num_groups=16,
+        activation=Activation("leaky_relu", 0.25),
+        residual="plain",
+    ),
+]
+PER_SAMPLE = [*_PER_SAMPLE, *(each.backward() for each in _PER_SAMPLE)]
 
 
 def streaming(op, **keys):
@@ -93,6 +108,7 @@ STREAMING = [
 EVERY_KIND = [
     *TUNABLE,
     *JOINED,
+    *PER_SAMPLE,
     *STREAMING,
     *(
         problem(direction, (1, 8), op="bn_finalize", dtype=torch.float32)

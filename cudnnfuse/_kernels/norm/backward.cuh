@@ -4,7 +4,11 @@
 //   scale * (g - mean(g) - (x - mean) * invstd^2 * mean(g * (x - mean))),
 // which takes the same two phases as forward. A frozen norm's gets scale * g, in one.
 // A scale for each sample multiplies the first norm's g, and not the residual's.
+//
+// In a group norm, the two means are those of weight * g, over a sample's group of channels. The
+// vectors' gradients are then written for each sample, and sum_rows.cuh adds them up.
 #pragma once
+#include "channel_groups.cuh"
 #include "coefficients.cuh"
 #include "extras.cuh"
 #include "group.cuh"
@@ -55,6 +59,9 @@ class Backward {
   // that sum, which is one tensor and not several.
   static constexpr bool kWritesGradSum = Op::kPostAdd && kGradients > 1;
   static constexpr bool kRereadsOwn = kRereadsResidualGrad || kWritesGradSum;
+
+  // The shifts' gradient follows from the first pass's sums, unless the sum's own is part of it.
+  static constexpr bool kSumsInputGrad = Op::kPerSample && Op::kPreAdd;
 
   struct Item {
     Vec tensors[2], raw_input, grads[kGradients], output, sum_grad;
@@ -148,11 +155,12 @@ class Backward {
   DEVICE Saved load_saved() const {
     Saved saved{};
     if (threadIdx.x >= tile.channels) return saved;
-    const int at = tile.first_channel + threadIdx.x;
+    const int at = first_entry(tile, g.channels) + threadIdx.x;
+    const int affine_at = first_entry(tile, io.extras.affine_pitch) + threadIdx.x;
     UNROLL for (int norm = 0; norm < kNorms; ++norm) {
       const float* weight = io.weights[norm];
       saved.norms[norm] = {reserve.mean(norm, at), reserve.invstd(norm, at),
-                           weight ? weight[at] : 1.f,
+                           weight ? weight[affine_at] : 1.f,
                            Reserve<Op>::kHasBiases ? reserve.bias(norm, at) : 0.f};
     }
     return saved;
@@ -164,6 +172,8 @@ class Backward {
     UNROLL for (int norm = 0; norm < kNorms; ++norm) {
       const auto [mean, invstd, weight, bias] = saved.norms[norm];
       set_affine(g, norm, channel, mean, invstd, weight, bias);
+      // Until the slope is known its entry holds the weight, which saves a register.
+      if constexpr (Op::kPerSample) table(g, norm, kGradSlope, channel) = weight;
       if constexpr (Op::kStage == Stage::kApply) {
         const float* means = io.means + 2 * norm * g.channels + tile.first_channel + channel;
         set_correction(norm, channel, means[0], means[g.channels]);
@@ -330,6 +340,10 @@ class Backward {
 
   DEVICE void collect() const {
     UNROLL for (int norm = 0; norm < kNorms; ++norm) {
+      if constexpr (Op::kPerSample) {
+        collect_sample(norm);
+        continue;
+      }
       group.template collect<Kind::kGradient>(norm, [&](int channel, Pair total) {
         const float weight_grad = total.second * table(g, norm, kInvstd, channel);
         const float inverse_count = __fdividef(1.f, g.count);
@@ -341,14 +355,52 @@ class Backward {
     }
     if (Op::kLearnsSlope && tile.rank == 0) {
       group.template collect<Kind::kGradient>(kNorms, [&](int channel, Pair total) {
-        io.norm_grads[1].weight[tile.first_channel + channel] = total.first;
+        io.norm_grads[1].weight[first_entry(tile, g.channels) + channel] = total.first;
       });
     }
+  }
+
+  DEVICE void collect_sample(int norm) const {
+    const int channel = threadIdx.x, at = first_entry(tile, g.channels) + channel;
+    const bool is_own = channel < tile.channels;
+    float* const shift_grads = static_cast<float*>(io.extras.shifts[0].data);
+    const bool has_shift_grad = !kSumsInputGrad && norm == 0 && shift_grads;
+    const float centred_mean = has_shift_grad && is_own ? reserve.centred_mean(at) : 0.f;
+    const float* const weights = io.weights[norm];
+    const auto [of_channel, of_group] = merge_channel_groups<Kind::kGradient>(
+        g, tile, group, norm, is_own ? table(g, norm, kGradSlope, channel) : 0.f, [&](int other) {
+          return weights ? weights[tile.sample * io.extras.affine_pitch + other] : 1.f;
+        });
+    if (!is_own) return;
+    const float invstd = table(g, norm, kInvstd, channel);
+    const float share = __fdividef(-invstd, g.count * g.group_channels);
+    const float slope = of_group.second * invstd * share * invstd, offset = of_group.first * share;
+    table(g, norm, kGradSlope, channel) = slope;
+    table(g, norm, kGradOffset, channel) = offset;
+    if (tile.rank != 0) return;
+    io.norm_grads[norm].weight[at] = of_channel.second * invstd;
+    io.norm_grads[norm].bias[at] = of_channel.first;
+    if (!has_shift_grad) return;
+    // An instance norm subtracts a shift again, so the gradient is exactly 0.
+    const float through_statistics = fmaf(slope, centred_mean, offset) * g.count;
+    const float total = fmaf(table(g, norm, kScale, channel), of_channel.first, through_statistics);
+    shift_grads[at] = g.group_channels == 1 ? 0.f : total;
+  }
+
+  // Each block of the group writes a row of its own, which spares them a second barrier.
+  DEVICE void write_shift_grads(const Pair (&sums)[kOwn]) const {
+    float* const rows = static_cast<float*>(io.extras.shifts[0].data);
+    if (!rows) return;
+    const u64 first = (u64(tile.sample) * g.group_size + tile.rank) * g.channels;
+    group.template merge<Kind::kGradient>(sums, [&](int channel, Pair total) {
+      rows[first + tile.first_channel + channel] = total.first;
+    });
   }
 
   DEVICE void apply(const Coefficients<Op>& coefficients) const {
     const CachePolicy last_use = CachePolicy::keep_if(!g.evict_first);
     auto is_held = [&](int step) { return kTwoPasses && step < g.held_steps; };
+    Pair input_grad_sums[kOwn] = {};
     sweep<batch_for<Vec>(kRereadsOwn ? kTensors + 1 : kReads + Op::kPreAdd), true>(
         tile.steps, tile.own_steps,
         [&](int step) {
@@ -383,12 +435,13 @@ class Backward {
           float grad[kLanes];
           unpack(is_fresh ? incoming(item) : item.grads[0], grad);
           if (!is_preactivation_grad) activation_backward(item, coefficients, grad);
-          write_gradients(tile.at(g, step), item, grad, coefficients);
+          write_gradients(tile.at(g, step), item, grad, coefficients, input_grad_sums);
         });
+    if constexpr (kSumsInputGrad) write_shift_grads(input_grad_sums);
   }
 
   DEVICE void write_gradients(Position at, const Item& item, const float (&grad)[kLanes],
-                              const Coefficients<Op>& c) const {
+                              const Coefficients<Op>& c, Pair* input_grad_sums = nullptr) const {
     UNROLL for (int norm = 0; norm < kNorms; ++norm) {
       float results[kLanes];
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {
@@ -398,6 +451,7 @@ class Backward {
         const float own = normalized_grad(norm, item, grad[lane]);
         results[lane] = fmaf(own, c(norm, kScale, lane), correction);
         if constexpr (Op::kPreAdd) results[lane] += item.sum_grad[lane];
+        if constexpr (kSumsInputGrad) input_grad_sums[lane % kOwn].first += results[lane];
         if (norm == 0) results[lane] = Op::input_grad(results[lane], item.raw_input[lane]);
       }
       Vec::rounded(results).store(io.tensor_grads[norm], at);

@@ -14,12 +14,16 @@ struct Reserve {
   int pitch;
 
   DEVICE Reserve(const Geometry& g, float* bytes)
-      : statistics(bytes), pitch((g.channels + 3) & ~3) {}
+      : statistics(bytes),
+        pitch(((Op::kPerSample ? g.samples * g.channels : g.channels) + 3) & ~3) {}
 
   DEVICE float& mean(int norm, int channel) const { return statistics[2 * norm * pitch + channel]; }
   DEVICE float& invstd(int norm, int channel) const { return mean(norm, channel + pitch); }
   DEVICE float& bias(int norm, int channel) const { return mean(kNorms, norm * pitch + channel); }
-  DEVICE u8* after_vectors() const { return reinterpret_cast<u8*>(&bias(kHasBiases * kNorms, 0)); }
+  DEVICE float& centred_mean(int channel) const { return bias(kHasBiases * kNorms, channel); }
+  DEVICE u8* after_vectors() const {
+    return reinterpret_cast<u8*>(&bias(kHasBiases * kNorms + Op::kPerSample, 0));
+  }
 };
 
 // Backward adds centred * kGradSlope + kGradOffset to the input's gradient.

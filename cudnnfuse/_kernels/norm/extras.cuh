@@ -38,6 +38,17 @@ struct ChannelRange {
   }
 };
 
+// A vector that is added to a group or instance norm's input. `data` may be null.
+struct Shift {
+  void* data;
+  u32 pitch, is_16_bit;  // the pitch is 0 if all samples share it
+};
+
+// One channel of each shift. The bits stay raw until they are needed, so no thread waits for them.
+struct ShiftBits {
+  u32 words[2];
+};
+
 struct Extras {
   const float* sample_scale;
   const float* slopes;
@@ -45,6 +56,28 @@ struct Extras {
   // The extra outputs or the split outputs. In backward, their gradients.
   ChannelRange ranges[4];
   Divisor sample_rows, line_rows;
+  int affine_pitch;  // of the weights and the biases, as for a shift
+  Shift shifts[2];   // in backward, the first gets the partial sums of their gradient
+
+  DEVICE ShiftBits load_shifts(int sample, int channel) const {
+    ShiftBits bits{};
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const auto [data, pitch, is_16_bit] = shifts[i];
+      const u32 at = sample * pitch + channel;
+      if (data && is_16_bit) bits.words[i] = static_cast<const u16*>(data)[at];
+      if (data && !is_16_bit) bits.words[i] = static_cast<const u32*>(data)[at];
+    }
+    return bits;
+  }
+
+  template <class Op>
+  DEVICE float total_shift(const ShiftBits& bits) const {
+    auto value = [&](int i) {
+      return shifts[i].is_16_bit ? Op::Element::get(bits.words + i, 0)
+                                 : __uint_as_float(bits.words[i]);
+    };
+    return value(0) + value(1);
+  }
 
   template <class Op>
   DEVICE const ChannelRange& split_with(u32 column) const {

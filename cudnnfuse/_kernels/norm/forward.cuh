@@ -3,6 +3,7 @@
 // For each slice: sum, keeping what fits in shared memory; wait at the barrier; finalize; then
 // apply, going backwards so that the rows that L2 still holds come first.
 #pragma once
+#include "channel_groups.cuh"
 #include "coefficients.cuh"
 #include "extras.cuh"
 #include "group.cuh"
@@ -29,6 +30,9 @@ class Forward {
   // With an add before the norm, the first phase that runs writes the sum, and any second reads it.
   static constexpr bool kReadsSum = Op::kPreAdd && kSummedNorms;
   static constexpr bool kWritesSum = Op::kPreAdd && !kSummedNorms;
+  // A shift moves each channel's mean and nothing else, unless it must be part of a stored sum.
+  static constexpr bool kShiftsSum = Op::kPerSample && Op::kPreAdd;
+  static constexpr bool kShiftsMoments = Op::kPerSample && !Op::kPreAdd;
   static constexpr int kTensors = 1 + (Op::kHasResidual || Op::kPostAdd || kWritesSum);
 
   const Geometry& g;
@@ -52,11 +56,15 @@ class Forward {
   DEVICE void run() const {
     // These loads are issued now and used after the sums, so that nothing waits for them.
     Parameters parameters[Op::kNorms] = {};
+    ShiftBits shifts{};
     if (Op::kStage != Stage::kSums && threadIdx.x < tile.channels) {
       UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
-        const bool reads_buffers = !Op::is_batch(norm) || tile.rank == 0;
-        parameters[norm] = io.norms[norm].load(tile.first_channel + threadIdx.x, reads_buffers);
+        const bool reads_buffers = !Op::kPerSample && (!Op::is_batch(norm) || tile.rank == 0);
+        const int at = first_entry(tile, io.extras.affine_pitch) + threadIdx.x;
+        parameters[norm] = io.norms[norm].load(at, reads_buffers);
       }
+      if constexpr (kShiftsMoments)
+        shifts = io.extras.load_shifts(tile.sample, tile.first_channel + threadIdx.x);
     }
     if (kSummedNorms && g.sums) {
       UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
@@ -68,8 +76,13 @@ class Forward {
     if constexpr (Op::kStage == Stage::kSums) {
       if (tile.rank == 0) report_moments();
     } else {
-      UNROLL for (int norm = 0; norm < Op::kNorms; ++norm)
-        finalize(norm, parameters[norm]);
+      UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
+        if constexpr (Op::kPerSample) {
+          finalize_sample(norm, parameters[norm], shifts);
+        } else {
+          finalize(norm, parameters[norm]);
+        }
+      }
       const Coefficients<Op> coefficients(g, tile, io.extras.slopes);
       if constexpr (Op::kPools) {
         Pooling<Op>(g, io.image, slice, reserve)
@@ -92,10 +105,11 @@ class Forward {
   }
 
   // The norm sees the rounded sum, as the sum's other consumers do.
-  DEVICE Vec store_sum(const Vec& left, const Vec& right, int step, bool is_reread) const {
+  DEVICE Vec store_sum(const Vec& left, const Vec& right, int step, bool is_reread,
+                       const float* shifts = nullptr) const {
     float sums[kLanes];
     UNROLL for (int lane = 0; lane < kLanes; ++lane)
-      sums[lane] = left[lane] + right[lane];
+      sums[lane] = (kShiftsSum ? left[lane] + shifts[lane % kOwn] : left[lane]) + right[lane];
     const Vec total = Vec::rounded(sums);
     total.store(io.extras.sum, tile.at(g, step), CachePolicy::keep_if(is_reread));
     return total;
@@ -107,6 +121,7 @@ class Forward {
       Vec of[kAddends];
     };
     MomentsAccumulator moments[kOwn];
+    float shifts[kOwn] = {};
     auto is_reread = [&](int step) { return Op::kStage == Stage::kWhole && step >= g.held_steps; };
     sweep<batch_for<Vec>(kAddends)>(
         tile.steps, tile.own_steps,
@@ -121,7 +136,7 @@ class Forward {
           if (!owned) return;
           Vec values = addends.of[0];
           if constexpr (Op::kPreAdd)
-            values = store_sum(values, addends.of[1], step, is_reread(step));
+            values = store_sum(values, addends.of[1], step, is_reread(step), shifts);
           if (step < g.held_steps) stash(step, stash_slot(norm)) = values;
           if (norm == 0) values = Op::activated(values);
           if (step == 0) {
@@ -135,7 +150,15 @@ class Forward {
           UNROLL for (int lane = 0; lane < kLanes; ++lane)
             moments[lane % kOwn].add(values[lane]);
         },
-        Nothing{},
+        [&](int steps_done) {
+          if constexpr (kShiftsSum) {  // loaded only now, along with the first rows
+            if (steps_done > 0 || tile.own_steps == 0) return;
+            UNROLL for (int own = 0; own < kOwn; ++own) {
+              const int channel = tile.first_channel + tile.channel_of(g, own);
+              shifts[own] = io.extras.total_shift<Op>(io.extras.load_shifts(tile.sample, channel));
+            }
+          }
+        },
         [&](int steps_done) {
           float count = float(greater(lesser(steps_done, tile.own_steps), 1)) * (kLanes / kOwn);
           float inverse_count = __fdividef(1.f, count);
@@ -195,7 +218,34 @@ class Forward {
       invstd = rsqrtf(__fdividef(batch.squares, fmaxf(batch.count, 1.f)) + norm.eps);
       if (tile.rank == 0) norm.update_running(at, own, batch);
     }
-    set_affine(g, index, channel, mean, invstd, own.weight, own.bias);
+    keep(index, at, mean, invstd, own);
+  }
+
+  DEVICE void finalize_sample(int index, Parameters own, const ShiftBits& bits) const {
+    const bool is_shifted = kShiftsMoments && index == 0;
+    auto shift_of = [&](const ShiftBits& of) {
+      return is_shifted ? io.extras.total_shift<Op>(of) : 0.f;
+    };
+    const float shift = shift_of(bits);
+    const auto [of_channel, of_group] = merge_channel_groups<Kind::kMoments>(
+        g, tile, group, index, shift,
+        [&](int channel) { return shift_of(io.extras.load_shifts(tile.sample, channel)); });
+    if (threadIdx.x >= tile.channels) return;
+    const Norm& norm = io.norms[index];
+    const int at = first_entry(tile, g.channels) + threadIdx.x;
+    const float count = g.count * g.group_channels;
+    // The input is never shifted, so its mean is. In this form a lone channel's stays exact.
+    const float centred_mean = (of_channel.first + shift) - of_group.first;
+    const float mean = shift == 0.f ? of_group.first : of_channel.first - centred_mean;
+    keep(index, at, mean, rsqrtf(__fdividef(of_group.second, count) + norm.eps), own);
+    if (tile.rank != 0) return;
+    norm.update_running(at, own, {of_group.first, of_group.second, count});
+    if (index == 0) reserve.centred_mean(at) = centred_mean;
+  }
+
+  // Puts the thread's channel into the table, and into entry `at` of the reserve's vectors.
+  DEVICE void keep(int index, int at, float mean, float invstd, Parameters own) const {
+    set_affine(g, index, threadIdx.x, mean, invstd, own.weight, own.bias);
     if (tile.rank == 0) {
       reserve.mean(index, at) = mean;
       reserve.invstd(index, at) = invstd;

@@ -29,6 +29,9 @@ GEOMETRY = CStruct(
     **dict.fromkeys(("table_pitch", "totals_offset", "scratch_offset", "stash_offset"), "i"),
     **dict.fromkeys(("row_sharers", "spread_sharers", "block_sharers"), "i"),
     **dict.fromkeys(("blocks_in_last_step", "count", "slope"), "f"),
+    **dict.fromkeys(("by_height", "by_sample_slices", "by_group_channels"), "2I"),
+    **dict.fromkeys(("samples", "sample_slices", "group_channels", "straddles", "reach"), "i"),
+    channel_sharers="i",
 )
 _BARRIER_CODES = {"none": 0, "launch": 0, "cluster": 1, "grid": 2}
 
@@ -72,6 +75,14 @@ class Geometry:
         self.slices = work.slices(slice_channels)
         is_resident = schedule.barrier == "grid"
         self.groups = min(self.slices, limits.sms // group_size) if is_resident else self.slices
+        self._sample_slices = self.slices // work.samples
+        self._reach = slice_channels
+        if straddles := work.straddles(slice_channels):
+            whole_groups = round_up(slice_channels + work.group_channels - 1, work.group_channels)
+            self._reach = min(whole_groups, work.problem.channels)
+            self.groups -= self.groups % self._sample_slices  # a barrier must cover whole samples
+            if not self.groups:
+                raise Refusal(f"{schedule} leaves part of a sample outside the grid")
 
         # Shared memory: the coefficient table, a lone block's totals, scratch, then the stash.
         self._table_pitch = round_up(slice_channels + slice_channels // 32 * 4, 4)
@@ -79,7 +90,11 @@ class Geometry:
         block_totals_bytes = norms * round_up(slice_channels, 4) * _PAIR_BYTES
         self._scratch_offset = self._totals_offset + block_totals_bytes
         cells = (1 if tiling.is_planar else tiling.lanes) * self.width * (self.height | 1)
-        self._stash_offset = round_up(self._scratch_offset + work.sums * cells * _PAIR_BYTES, 16)
+        scratch_bytes = work.sums * cells * _PAIR_BYTES
+        if work.group_channels:  # channel_groups.cuh reuses the scratch
+            pairs = self._reach + self._reach // work.group_channels
+            scratch_bytes = max(scratch_bytes, pairs * _PAIR_BYTES + 4 * self._reach)
+        self._stash_offset = round_up(self._scratch_offset + scratch_bytes, 16)
         if self._stash_offset > limits.shared_bytes:
             raise Refusal(f"{schedule} needs {self._stash_offset} bytes of shared memory")
         step_bytes = threads * work.stashed_vector_bytes * work.held_tensors
@@ -87,13 +102,17 @@ class Geometry:
         holds = step_bytes > 0 and schedule.barrier != "launch"
         self.held_steps = min(self.steps, max(free_bytes, 0) // step_bytes) if holds else 0
 
+        totals_bytes = self.slices * block_totals_bytes
+        if work.group_channels:
+            totals_bytes = work.samples * norms * round_up(work.problem.channels, 4) * _PAIR_BYTES
+        shares_totals = work.sums and (group_size > 1 or straddles)
         self.grid = Grid(
             self.groups * group_size,
             threads,
             self._stash_offset + self.held_steps * step_bytes,
             is_resident,
             group_size if schedule.barrier == "cluster" else 1,
-            self.slices * group_size * block_totals_bytes if work.sums and group_size > 1 else 0,
+            group_size * totals_bytes if shares_totals else 0,
         )
 
     def launches(self) -> list[bytes]:
@@ -108,6 +127,8 @@ class Geometry:
         step_rows = schedule.group_size * self.height
         channels, spread = schedule.slice_channels, tiling.plane * tiling.fold
         divisors = tiling.row_vectors, self.width, schedule.group_size, tiling.plane, channels
+        samples, group_channels = self._work.samples, self._work.group_channels or 1
+        sample_divisors = self.height, self._sample_slices, group_channels
         return GEOMETRY.packer.pack(
             *(tiling.row_vectors, problem.numel // tiling.lanes),
             *(number for divisor in divisors for number in divider(divisor)),
@@ -122,9 +143,13 @@ class Geometry:
             *(self._table_pitch, self._totals_offset, self._scratch_offset, self._stash_offset),
             self._sharers(channels * spread, self.height),
             self._sharers(channels, spread),
-            self._sharers(channels, schedule.group_size),
+            self._sharers(self._reach, schedule.group_size),
             summed % step_rows / self.height,
-            *(problem.per_channel, self._work.slope),
+            *(problem.per_channel // samples, self._work.slope),
+            *(number for divisor in sample_divisors for number in divider(divisor)),
+            *(samples, self._sample_slices, group_channels),
+            *(self._work.straddles(channels), self._reach),
+            self._sharers(self._reach // group_channels, group_channels),
         )
 
     def _sharers(self, outputs: int, entries: int) -> int:
@@ -137,15 +162,20 @@ def _check(work: Work, schedule: Schedule, limits: Limits) -> None:
     """Schedules come back from files, and a wrong one must never reach a kernel."""
     slice_channels, group_size, barrier, threads, *amounts, evict_first = schedule
     tiling = work.tiling
+    has_one_channel = tiling.is_planar and not work.group_channels
     numbers = (slice_channels, group_size, threads, *amounts)
     fits = (
         all(type(number) is int and 0 <= number < 2**16 for number in numbers)
         and type(evict_first) is bool
-        and 0 < slice_channels <= (1 if tiling.is_planar else work.problem.channels)
+        and 0 < slice_channels <= (1 if has_one_channel else work.problem.channels)
         and slice_channels % tiling.slice_unit == 0
         and max(tiling.width(slice_channels), slice_channels) <= threads <= MAX_THREADS
         and group_size > 0
-        and (barrier == "none") == (group_size == 1 or not work.sums)
+        and (
+            barrier in ("grid", "launch")
+            if work.straddles(slice_channels)
+            else (barrier == "none") == (group_size == 1 or not work.sums)
+        )
         and (
             barrier in ("none", "launch")
             or (barrier == "grid" and limits.cooperative and group_size <= limits.sms)

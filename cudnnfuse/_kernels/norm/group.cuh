@@ -11,11 +11,20 @@ class BlockGroup {
     // A block on its own has no need to go through global memory.
     totals = g.group_size == 1 ? reinterpret_cast<Pair*>(shared_memory() + g.totals_offset)
                               : workspace + u64(slice) * kNorms * pairs_per_norm();
+    if constexpr (Tile::kPerSample) {
+      if (!is_alone()) totals = workspace + u64(tile.sample) * kNorms * pairs_per_norm();
+    }
   }
 
   // Merges every thread's `own` pairs, and leaves the block's totals where the group will look.
   template <Kind kKind>
   DEVICE void publish(int norm, const Pair (&own)[Tile::kChannels]) const {
+    merge<kKind>(own, [&](int channel, Pair total) { total_of(norm, channel, tile.rank) = total; });
+  }
+
+  // Calls announce(channel in the slice, the block's total), on one thread for each channel.
+  template <Kind kKind, class Announce>
+  DEVICE void merge(const Pair (&own)[Tile::kChannels], Announce announce) const {
     Pair* scratch = reinterpret_cast<Pair*>(shared_memory() + g.scratch_offset);
     auto cell = [&](u32 element, int row) -> Pair& {  // ordered and padded against bank conflicts
       const int lane = element % Tile::kChannels, column = element / Tile::kChannels;
@@ -30,7 +39,6 @@ class BlockGroup {
 
     const float edge = g.summed.in_last_step - tile.rank * g.height;
     const Entries rows{g.height, kValuesPerStep, float(g.summed.whole_steps), edge};
-    auto announce = [&](int channel, Pair total) { total_of(norm, channel, tile.rank) = total; };
     if constexpr (Tile::kInterleaved) {
       const int spread = g.plane * g.fold;  // a row is either made of planes or folded, never both
       reduce<kKind, 8>(tile.channels * spread, rows, g.row_sharers, cell,
@@ -62,21 +70,36 @@ class BlockGroup {
   // this for itself, which is cheaper than a second barrier.
   template <Kind kKind, class Finish>
   DEVICE void collect(int norm, Finish finish) const {
+    collect<kKind>(norm, 0, tile.channels, finish);
+  }
+
+  // The same for `count` channels, numbered from the slice's channel `first`. Those of a sample's
+  // other slices can be reached, if the barrier covers them.
+  template <Kind kKind, class Finish>
+  DEVICE void collect(int norm, int first, int count, Finish finish) const {
     const Entries blocks{g.group_size, float(g.height * g.plane * g.fold * kValuesPerStep),
                           float(g.summed.whole_steps), g.blocks_in_last_step};
     reduce<kKind, 9>(
-        tile.channels, blocks, g.block_sharers,
-        [&](int channel, int rank) { return total_of(norm, channel, rank); }, finish);
+        count, blocks, g.block_sharers,
+        [&](int channel, int rank) { return total_of(norm, first + channel, rank); }, finish);
   }
 
  private:
   static constexpr int kValuesPerStep = kLanes / Tile::kChannels;
 
-  DEVICE int pairs_per_norm() const { return ((g.slice_channels + 3) & ~3) * g.group_size; }
+  DEVICE bool is_alone() const { return g.group_size == 1 && !g.straddles; }
+
+  // In the workspace, a sample's slices share one array of totals.
+  DEVICE bool spans_sample() const { return Tile::kPerSample && !is_alone(); }
+
+  DEVICE int pairs_per_norm() const {
+    return (((spans_sample() ? g.channels : g.slice_channels) + 3) & ~3) * g.group_size;
+  }
 
   // Four channels, then the next rank: a block writes whole sectors, and a warp reads whole
   // lines.
   DEVICE Pair& total_of(int norm, int channel, int rank) const {
+    if (spans_sample()) channel += tile.first_channel;
     return (totals +
             (norm * pairs_per_norm() + (channel & ~3) * g.group_size + (channel & 3)))[4 * rank];
   }

@@ -5,14 +5,16 @@
 
 enum class Stage { kWhole, kSums, kApply };
 
-template <class Element, int kLanes_, template <class, int> class Tiling, class Index_,
+template <class Element_, int kLanes_, template <class, int> class Tiling, class Index_,
           bool kPitched, class Fusion>
 struct Op : Fusion {
+  using Element = Element_;
   using Index = Index_;
   using Tile = Tiling<Index, kLanes_>;
   using Vec = typename Tile::template VectorOf<Element>;
 
   static constexpr int kLanes = kLanes_;
+  static constexpr bool kPerSample = Tile::kPerSample;  // a group or instance norm
   static constexpr bool kPools = Fusion::Pool::kPlaces > 0;
   static constexpr bool kKeepsPoolInput = kPools && Fusion::kExtraOutputs;
   static constexpr bool kHasResidual = Fusion::kResidual != Branch::kAbsent;

@@ -3,14 +3,18 @@
 The estimate's constants are fitted to timings of some 3,000 schedules of 170 layers on an H100,
 where its choice averages 2% slower than the best. The unit of cost is the time that one SM takes to
 move one byte. On another GPU, the costs that stand for a wait are scaled by its bandwidth per SM.
+
+A group or instance norm has many more slices, each in one sample. Its schedules may put several
+small blocks on an SM, so that one moves data while another adds up.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ..._runtime import Refusal
 from ..._runtime.cuda.driver import Limits
-from .geometry import Geometry, Schedule
+from .geometry import MAX_CLUSTER_BLOCKS, Geometry, Schedule
 from .tiling import MAX_THREADS
 from .work import Work, ceil_div, round_up
 
@@ -38,6 +42,15 @@ _WASTEFUL_RUN_BYTES = 30  # runs this short move twice their size
 _SECTOR_BYTES = 32
 _SPLIT_MASK_COST = 31  # in tensors, over a slice's channels: mask sectors revisited in each round
 
+# For group and instance norms. These are reasoned from the figures above, and not fitted.
+_BLOCKS_PER_SM = (1, 2, 4)  # registers allow MAX_THREADS threads in all
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
+_MAX_SAMPLE_ROUNDS = 16  # of a grid; with more slices than that, clusters serve better
+_NARROW_UNIT = 64  # slices cut through groups only if whole ones make them wider than this
+_SMALL_BLOCK_SAVING = 1.0 * _MICROSECOND  # from MAX_THREADS threads to half as many
+_EXPOSED_SHARE = {1: 1.0, 2: 0.35, 4: 0.2}  # of a round's adding up, by the blocks on an SM
+_CLUSTER_FILL = {2: 1.0, 4: 0.94, 8: 0.88}  # of the SMs, which clusters of this size can occupy
+
 
 def default_schedule(work: Work, limits: Limits) -> Schedule:
     if not (estimates := _estimates(work, limits)):
@@ -61,7 +74,10 @@ def alternatives(work: Work, limits: Limits) -> list[Schedule]:
 
 
 def _estimates(work: Work, limits: Limits) -> list["_Estimate"]:
-    return [_Estimate(work, limits, each) for each in _valid(work, limits, _shapes(work, limits))]
+    kind, shapes = (
+        (_SampleEstimate, _sample_shapes) if work.group_channels else (_Estimate, _shapes)
+    )
+    return [kind(work, limits, each) for each in _valid(work, limits, shapes(work, limits))]
 
 
 def _valid(work: Work, limits: Limits, schedules: Iterable[Schedule]) -> Iterator[Geometry]:
@@ -108,6 +124,45 @@ def _shapes(work: Work, limits: Limits) -> Iterator[Schedule]:
             )
 
 
+def _sample_slice_sizes(work: Work) -> list[int]:
+    """Sizes that hold whole groups, and that share a sample out evenly where they can."""
+    tiling, channels = work.tiling, work.problem.channels
+    unit = math.lcm(tiling.slice_unit, work.group_channels)
+    largest = min(channels, max(unit, _MAX_SLICE_CHANNELS))
+    wanted = [4**power for power in range(5)] if tiling.is_planar else _slice_sizes(work)
+    sizes = {min(round_up(count, unit), largest // unit * unit) for count in wanted}
+    sizes |= {size for size in range(unit, largest + 1, unit) if channels % size == 0}
+    if unit > _NARROW_UNIT:
+        sizes |= {min(count, channels) for count in wanted}
+    return sorted(size for size in sizes if size <= MAX_THREADS)
+
+
+def _sample_shapes(work: Work, limits: Limits) -> Iterator[Schedule]:
+    """Lone blocks and clusters of every size, and grids that take a few slices at a time."""
+    for size in _sample_slice_sizes(work):
+        slices, width = work.slices(size), work.tiling.width(size)
+        for blocks_per_sm in _BLOCKS_PER_SM:
+            threads = MAX_THREADS // blocks_per_sm
+            if threads < size:
+                continue
+            shared_bytes = (limits.shared_bytes + _RESERVED_SHARED_BYTES) // blocks_per_sm
+            shared_kb = (shared_bytes - _RESERVED_SHARED_BYTES) // 1024
+            max_blocks = ceil_div(work.tiling.rows * width, threads)  # with a step for each
+            yield Schedule(size, 1, "none", threads, shared_kb)
+            for blocks in _CLUSTER_FILL:
+                if blocks <= min(max_blocks, MAX_CLUSTER_BLOCKS):
+                    yield Schedule(size, blocks, "cluster", threads, shared_kb)
+            blocks = min(ceil_div(limits.sms * blocks_per_sm, slices), max_blocks)
+            yield Schedule(size, blocks, "launch", threads)
+        # Where groups straddle slices, a round takes whole samples.
+        together = slices // work.samples if work.straddles(size) else 1
+        rounds = range(1, _MAX_SAMPLE_ROUNDS + 1)
+        groups = {round_up(ceil_div(slices, count), together) for count in rounds}
+        max_blocks = ceil_div(work.tiling.rows * width, MAX_THREADS)
+        for blocks in sorted({min(limits.sms // count, max_blocks) for count in groups} - {0}):
+            yield Schedule(size, blocks, "grid", MAX_THREADS, limits.shared_bytes // 1024)
+
+
 def _relative_bandwidth(limits: Limits) -> float:
     """A multiprocessor's over an H100's. Bounded, as a slice of a GPU may report the whole bus."""
     if not limits.sm_bandwidth:
@@ -119,15 +174,22 @@ class _Estimate:
     def __init__(self, work: Work, limits: Limits, geometry: Geometry) -> None:
         self._work, self._limits, self._geometry = work, limits, geometry
         schedule = geometry.schedule
-        self._resident = min(geometry.grid.blocks, limits.sms)
+        self._resident = min(geometry.grid.blocks, self._slots())
         self._rounds = ceil_div(geometry.slices * schedule.group_size, self._resident)
         self._channels_at_once = self._resident * schedule.slice_channels / schedule.group_size
         # Of the rows that are read twice, `_streamed` is the share that is not in shared memory,
         # and `_missed` the share of those that L2 has evicted by then.
         self._streamed = 1 - geometry.held_steps / geometry.steps
-        in_play = min(self._channels_at_once / work.problem.channels, 1)
+        in_play = min(self._channels_at_once / (work.problem.channels * work.samples), 1)
         streamed_bytes = work.tensor_bytes * work.held_tensors * in_play * self._streamed
         self._missed = max(1 - _L2_SHARE * limits.l2_bytes / max(streamed_bytes, 1), 0)
+
+    def _slots(self) -> int:
+        """The blocks that the GPU holds at once."""
+        return self._limits.sms
+
+    def _busy_blocks(self) -> float:
+        return self._resident
 
     def cost(self) -> float:
         work, geometry, schedule = self._work, self._geometry, self._geometry.schedule
@@ -137,14 +199,22 @@ class _Estimate:
         if work.has_mask and self._rounds > 1 and self._channels_at_once < 256:
             traffic += _SPLIT_MASK_COST / schedule.slice_channels
         bandwidth = _relative_bandwidth(self._limits)
-        busy_sms = min(self._resident / min(_SATURATING_SHARE * bandwidth, 1), self._limits.sms)
+        busy_sms = min(
+            self._busy_blocks() / min(_SATURATING_SHARE * bandwidth, 1), self._limits.sms
+        )
         moving = work.tensor_bytes * traffic * self._waste() / busy_sms
         waiting = self._rounds * geometry.steps * (tensors + work.held_tensors) * _ACCESS_COST
+        return max(moving, waiting * bandwidth) + work.sums * self._adding() * bandwidth
 
+    def _adding(self) -> float:
+        """The time in which memory idles while blocks add up."""
+        return self._rounds * self._adding_once()
+
+    def _adding_once(self) -> float:
+        work, schedule = self._work, self._geometry.schedule
         totals = work.norms * schedule.group_size * schedule.slice_channels
         adding = _ROUND_COST + (schedule.group_size > 1) * totals * _COLLECT_COST
-        adding += _BARRIER_MICROSECONDS[schedule.barrier] * _MICROSECOND
-        return max(moving, waiting * bandwidth) + work.sums * self._rounds * adding * bandwidth
+        return adding + _BARRIER_MICROSECONDS[schedule.barrier] * _MICROSECOND
 
     def _waste(self) -> float:
         """Bytes moved for each one wanted, when a slice is a short run in every row."""
@@ -167,3 +237,45 @@ class _Estimate:
             # This gains up to 3% where L2 can keep most rows, and loses as much where it cannot.
             evict_first=work.held_tensors > 0 and self._missed < 0.6,
         )
+
+
+class _SampleEstimate(_Estimate):
+    """A group or instance norm's blocks may share an SM, and may take many waves."""
+
+    def __init__(self, work: Work, limits: Limits, geometry: Geometry) -> None:
+        grid = geometry.grid
+        by_memory = (limits.shared_bytes + _RESERVED_SHARED_BYTES) // (
+            grid.shared_bytes + _RESERVED_SHARED_BYTES
+        )
+        self._per_sm = 1 if grid.cooperative else min(MAX_THREADS // grid.threads, by_memory)
+        super().__init__(work, limits, geometry)
+        if geometry.schedule.barrier == "launch":  # all samples are summed before any is read again
+            kept = _L2_SHARE * limits.l2_bytes / (work.tensor_bytes * max(work.held_tensors, 1))
+            self._missed = max(1 - kept, 0)
+
+    def _slots(self) -> int:
+        fill = _CLUSTER_FILL.get(self._geometry.grid.cluster, 1)
+        return max(int(self._limits.sms * self._per_sm * fill), 1)
+
+    def _busy_blocks(self) -> float:
+        """The mean over the waves, the last of which may be nearly empty."""
+        return self._geometry.slices * self._geometry.schedule.group_size / self._rounds
+
+    def _adding(self) -> float:
+        """The first round's is never hidden, because all blocks start together."""
+        threads = max(self._geometry.grid.threads, MAX_THREADS // 2)
+        once = self._adding_once() - _SMALL_BLOCK_SAVING * 2 * (1 - threads / MAX_THREADS)
+        exposed = _EXPOSED_SHARE[max(count for count in _BLOCKS_PER_SM if count <= self._per_sm)]
+        return once * (1 + (self._rounds - 1) * exposed)
+
+    def _waste(self) -> float:
+        tiling, geometry = self._work.tiling, self._geometry
+        if geometry.slices == self._work.samples and not tiling.is_planar:
+            return 1
+        if not tiling.is_planar:
+            # A narrow last slice keeps its blocks as long as a whole one would.
+            channels = geometry.slices // self._work.samples * geometry.schedule.slice_channels
+            return super()._waste() * channels / self._work.problem.channels
+        vectors = geometry.height * (geometry.width if geometry.height == tiling.rows else 1)
+        run = vectors * tiling.lanes * self._work.problem.dtype.itemsize
+        return 1 + (_WASTEFUL_RUN_BYTES / run) ** 2

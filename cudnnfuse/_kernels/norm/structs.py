@@ -8,18 +8,22 @@ from .geometry import COEFFICIENTS, GEOMETRY
 from .tiling import MAX_THREADS
 
 MAX_RANGES = 4
+MAX_SHIFTS = 2
 
 _IMAGE = CStruct(
     "Image", places_offset="Q", height="I", width="I", pooled_height="I", pooled_width="I"
 )
 _RANGE = CStruct("ChannelRange", data="Q", pitch="Q", first_channel="I", channels="I")
 DIVISOR = CStruct("Divisor", value="Q", of_32_bits="2I")
+_SHIFT = CStruct("Shift", data="Q", pitch="I", is_16_bit="I")
 _EXTRAS = CStruct(
     "Extras",
     **dict.fromkeys(("sample_scale", "slopes", "sum"), "Q"),
     ranges=MAX_RANGES * _RANGE.format,
     sample_rows=DIVISOR.format,
     line_rows=DIVISOR.format,
+    affine_pitch="i",
+    shifts=MAX_SHIFTS * _SHIFT.format,
 )
 _OPERANDS = {
     "forward": CStruct(
@@ -62,6 +66,6 @@ def operand_packer(direction: str, has_extras: bool) -> Struct:
 
 
 def static_checks(direction: str) -> str:
-    structs = GEOMETRY, NORM, _IMAGE, _RANGE, DIVISOR, _EXTRAS, _OPERANDS[direction]
+    structs = GEOMETRY, NORM, _IMAGE, _RANGE, DIVISOR, _SHIFT, _EXTRAS, _OPERANDS[direction]
     constants = f"kMaxThreads == {MAX_THREADS} && kCoefficients == {COEFFICIENTS}"
     return "".join(each.checks for each in structs) + f"static_assert({constants});\n"

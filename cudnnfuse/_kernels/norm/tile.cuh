@@ -9,6 +9,12 @@
 //                fit, and small channels-first planes.
 //   Planes       Channels-first. A slice is one channel, and its planes are laid end to end.
 //   OddPlanes    The same where no vector fits a plane: the lanes come from different images.
+//
+// A group or instance norm's slice lies in one sample, and has two more:
+//
+//   SampleColumns  Columns, on that sample's rows.
+//   SamplePlanes   Channels-first. A thread keeps to one channel, and its neighbours in the warp
+//                  take the next vectors of that channel's plane.
 #pragma once
 #include "divider.cuh"
 #include "vector.cuh"
@@ -39,18 +45,31 @@ struct Geometry {
   float blocks_in_last_step;
   float count;  // values per channel
   float slope;  // the activation's parameter
+  // Only group and instance norms read the rest.
+  Divider by_height, by_sample_slices, by_group_channels;
+  int samples, sample_slices, group_channels;
+  int straddles;        // a group of channels may lie in several slices
+  int reach;            // the most channels that the groups of one slice have
+  int channel_sharers;  // log2 of the threads that add up a group's channels
 };
 
 // The part of a tile that all tilings share.
 struct TileBase {
+  static constexpr bool kPerSample = false;
   int rank, column, row;  // the block in its group; the thread in its block
   int first_channel, channels;
   int steps, own_steps;  // the block's loop count, and how many of those the thread takes
 
-  DEVICE TileBase(const Geometry& g, int slice, Rows rows, int lanes_per_column) {
+  DEVICE TileBase(const Geometry& g, int slice, Rows rows, int lanes_per_column,
+                  bool rows_first = false) {
     rank = blockIdx.x - g.by_group_size(blockIdx.x) * g.group_size;
     row = g.by_width(threadIdx.x);
     column = threadIdx.x - row * g.width;
+    if (rows_first) {
+      const int quotient = g.by_height(threadIdx.x);
+      row = quotient < g.width ? threadIdx.x - quotient * g.height : g.height;
+      column = lesser(quotient, g.width - 1);
+    }
     first_channel = slice * g.slice_channels;
     channels = slice < g.slices ? lesser(g.slice_channels, g.channels - first_channel) : 0;
     steps = channels ? rows.whole_steps + (rows.in_last_step > 0) : 0;
@@ -129,6 +148,64 @@ struct OddPlanes : Planes<Index, kLanes> {
     return {Planes<Index, kLanes>::at(g, step), Index(g.lane_stride)};
   }
 };
+
+// A tiling of one sample. Slices are numbered through the batch, and so are the rows of `row_at`.
+template <class Tiling, class Index>
+struct InSample : Tiling {
+  static constexpr bool kPerSample = true;
+  int sample;
+  Index first_row;
+
+  template <class... More>
+  DEVICE InSample(const Geometry& g, int slice, Rows rows, More... more)
+      : Tiling(g, slice - (slice < g.slices) * g.by_sample_slices(slice) * g.sample_slices, rows,
+               more...),
+        sample(g.by_sample_slices(slice)),
+        first_row(sample *
+                  (Index(rows.whole_steps) * g.group_size * g.height + rows.in_last_step)) {}
+
+  template <class>
+  DEVICE Index row_at(const Geometry& g, int step) const {
+    return first_row + Tiling::template row_at<Index>(g, step);
+  }
+};
+
+template <class Index, int kLanes>
+struct SampleColumns : InSample<Columns<Index, kLanes>, Index> {
+  DEVICE SampleColumns(const Geometry& g, int slice, Rows rows)
+      : InSample<Columns<Index, kLanes>, Index>(g, slice, rows) {
+    this->origin += this->first_row * Index(g.row_vectors);
+  }
+};
+
+template <class Index, int kLanes>
+struct SamplePlanes : InSample<TileBase, Index> {
+  template <class Element>
+  using VectorOf = Vector<Element, kLanes>;
+  using Position = Index;
+  static constexpr int kChannels = 1;
+  static constexpr bool kInterleaved = false;
+  Index origin;
+
+  DEVICE SamplePlanes(const Geometry& g, int slice, Rows rows)
+      : InSample<TileBase, Index>(g, slice, rows, 1, true) {
+    const Index plane = Index(this->sample) * g.channels + this->first_channel + this->column;
+    origin = plane * Index(g.row_vectors) + this->rank * g.height + this->row;
+  }
+
+  DEVICE Index at(const Geometry& g, int step) const {
+    return origin + Index(step) * (g.group_size * g.height);
+  }
+
+  DEVICE int channel_of(const Geometry&, int) const { return this->column; }
+};
+
+// Where a slice starts in a vector with `pitch` entries for each sample. 0 shares it among them.
+template <class Tile>
+DEVICE int first_entry(const Tile& tile, int pitch) {
+  if constexpr (Tile::kPerSample) return tile.sample * pitch + tile.first_channel;
+  return tile.first_channel;
+}
 
 // One thread in four prefetches: more of them measured no faster.
 DEVICE bool prefetches(const Geometry& g) { return g.prefetch_steps && threadIdx.x % 4 == 0; }

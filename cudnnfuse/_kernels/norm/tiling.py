@@ -7,6 +7,8 @@ from ..._planning import Problem
 
 MAX_THREADS = 512
 WARP = 32
+MAX_GROUP_CHANNELS = 2048  # a block keeps the totals of up to two whole groups in shared memory
+MAX_STATISTICS = 2**27  # of all samples and channels: the reserve's vectors are indexed in 32 bits
 
 _MAX_FOLDED_CHANNELS = 256  # a folded row is one slice, whose table must fit in shared memory
 _FEWEST_PLANE_VECTORS = 32  # below a warp's worth, neighbouring channels make the longer runs
@@ -14,22 +16,22 @@ _MAX_GATHERED_LANES = 4  # each takes a register, and a vector has four
 
 
 class Tiling(NamedTuple):
-    kind: Literal["Columns", "Interleaved", "Planes", "OddPlanes"]
+    kind: Literal["Columns", "Interleaved", "Planes", "OddPlanes", "SampleColumns", "SamplePlanes"]
     lanes: int  # elements in a vector
     row_vectors: int  # for Planes, in a plane
-    rows: int  # after folding; for Planes, a channel's vectors
+    rows: int  # after folding; for Planes, a channel's vectors; for a sample's tiling, its own
     plane: int = 1
     fold: int = 1
     slice_unit: int = 1  # a slice has a multiple of this many channels
 
     @property
     def is_planar(self) -> bool:
-        return self.kind in ("Planes", "OddPlanes")
+        return self.kind in ("Planes", "OddPlanes", "SamplePlanes")
 
     def width(self, slice_channels: int) -> int:
         """Vectors across a slice."""
         if self.is_planar:
-            return 1
+            return slice_channels
         return slice_channels * self.plane * self.fold // self.lanes
 
 
@@ -48,6 +50,19 @@ def tiling_for(
         if tiling:
             return tiling
         lanes //= 2
+
+
+def sample_tiling_for(problem: Problem[Any], *, has_mask: bool, indexes_pixels: bool) -> Tiling:
+    """For a group or instance norm. No vector may span two samples."""
+    channels, plane = problem.channels, math.prod(problem.shape[2:])
+    lanes = max(problem.alignment // problem.dtype.itemsize, 1)
+    is_one_plane = channels == 1 and not (problem.pitched or indexes_pixels)
+    if plane > 1 and (is_one_plane or not problem.channels_last):
+        lanes = math.gcd(lanes, plane)
+        return Tiling("SamplePlanes", lanes, plane // lanes, plane // lanes)
+    lanes = math.gcd(lanes, channels)
+    unit = 8 if has_mask else lanes
+    return Tiling("SampleColumns", lanes, channels // lanes, plane, slice_unit=unit)
 
 
 def _channels_last(

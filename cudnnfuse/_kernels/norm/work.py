@@ -28,6 +28,13 @@ class Work(NamedTuple):
     tensors_read: int
     tensors_written: int
     held_tensors: int  # read in both phases, and so worth holding on chip
+    # For a group or instance norm, the channels in a group. Rows and slices are then one sample's.
+    group_channels: int = 0
+
+    @property
+    def samples(self) -> int:
+        """How many sets of statistics a channel has."""
+        return self.problem.shape[0] if self.group_channels else 1
 
     @property
     def tensor_bytes(self) -> int:
@@ -40,4 +47,8 @@ class Work(NamedTuple):
         return max(self.tiling.lanes * lane_bytes, 4)
 
     def slices(self, slice_channels: int) -> int:
-        return ceil_div(self.problem.channels, slice_channels)
+        return self.samples * ceil_div(self.problem.channels, slice_channels)
+
+    def straddles(self, slice_channels: int) -> bool:
+        """Whether a group of channels lies in several slices."""
+        return self.group_channels > 0 and slice_channels % self.group_channels > 0

@@ -4,7 +4,7 @@ from .operands import Norm
 
 
 def pack_norm(norm: Norm) -> tuple[float, ...]:
-    _, weight, bias, mean, var, counter, momentum, eps, moments, _ = norm
+    _, weight, bias, mean, var, counter, momentum, eps, moments, _, _, _ = norm
     return (
         0 if weight is None else weight.data_ptr(),
         0 if bias is None else bias.data_ptr(),

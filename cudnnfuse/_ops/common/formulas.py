@@ -1,4 +1,7 @@
-"""The mathematics of batch norm, as differentiable torch operations."""
+"""The mathematics of the norms, as differentiable torch operations."""
+
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +14,8 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def per_channel(vector: Tensor, like: Tensor) -> Tensor:
-    return vector.view(vector.shape[0], *[1] * (like.dim() - 2))
+    """A (C,) or (N, C) vector, shaped to broadcast over the pixels."""
+    return vector.view(*vector.shape, *[1] * (like.dim() - 2))
 
 
 def channel_sum(tensor: Tensor) -> Tensor:
@@ -25,6 +29,41 @@ def mean_and_var(input: Tensor) -> tuple[Tensor, Tensor]:
         return channel_sum(input), channel_sum(input)
     var, mean = torch.var_mean(input, [0, *range(2, input.dim())], correction=0)
     return mean, var
+
+
+def pixel_sum(tensor: Tensor) -> Tensor:
+    """(N, C)."""
+    return tensor.sum(list(range(2, tensor.dim()))) if tensor.dim() > 2 else tensor
+
+
+def shifted(input: Tensor, shifts: Sequence[Tensor]) -> Tensor:
+    """The input plus some (C,) or (N, C) vectors, not rounded to the input's dtype."""
+    total = widened(input)
+    for shift in shifts:
+        total = total + per_channel(shift.to(total.dtype), total)
+    return total
+
+
+def _for_each_channel(of_groups: Tensor, channels: int) -> Tensor:
+    batch, groups, _ = of_groups.shape
+    return of_groups.expand(batch, groups, channels // groups).reshape(batch, channels)
+
+
+def group_mean(vectors: Tensor, groups: int) -> Tensor:
+    """(N, C) to (N, C): each entry is replaced by the mean over its group."""
+    batch, channels = vectors.shape
+    grouped = vectors.reshape(batch, groups, channels // groups)
+    return _for_each_channel(grouped.mean(2, keepdim=True), channels)
+
+
+def group_mean_and_var(input: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """Each (N, C): the mean and biased variance of the channel's group; zeros if it is empty."""
+    if input.numel() == 0:
+        return pixel_sum(input), pixel_sum(input)
+    batch, channels = input.shape[:2]
+    grouped = input.reshape(batch, groups, channels // groups * math.prod(input.shape[2:]))
+    var, mean = torch.var_mean(grouped, 2, correction=0, keepdim=True)
+    return _for_each_channel(mean, channels), _for_each_channel(var, channels)
 
 
 def moments(input: Tensor) -> Tensor:

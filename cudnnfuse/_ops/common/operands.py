@@ -21,6 +21,10 @@ class Norm(NamedTuple):
 
     By the time a backend sees a Norm, its vectors are contiguous and in the compute dtype, and
     `momentum` is a number.
+
+    With `num_groups`, a "batch" norm takes its statistics from each sample alone, over each group
+    of channels. It is an instance norm if each channel is a group, and only then may it have
+    buffers. Its weight and bias may be (N, C) as well as (C,).
     """
 
     source: Source
@@ -33,10 +37,12 @@ class Norm(NamedTuple):
     eps: float = 0.0
     moments: Tensor | None = None  # (parts, 3, C) counts, means and variances, found beforehand
     group: "ProcessGroup | None" = None  # the ranks that share the batch
+    num_groups: int = 0
+    shifts: tuple[Tensor, ...] = ()  # (C,) or (N, C): added to the input just before the norm
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.weight, self.bias, self.mean, self.var, self.counter
+        return self.weight, self.bias, self.mean, self.var, self.counter, *self.shifts
 
     @property
     def buffers(self) -> tuple[Tensor | None, ...]:

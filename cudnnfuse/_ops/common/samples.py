@@ -33,8 +33,8 @@ class Sampler:
     def vector(self, *rows: int) -> Tensor:
         return self._filled(new_vector(self._problem, *rows), 0.0)
 
-    def positive_vector(self) -> Tensor:
-        return self.vector().abs() + 0.5
+    def positive_vector(self, *rows: int) -> Tensor:
+        return self.vector(*rows).abs() + 0.5
 
     def norm(self, source: Source) -> Norm:
         norm = Norm(source, self.vector(), self.vector(), self.vector())

@@ -18,8 +18,9 @@ from ..common import running
 from ..common.epilogue import Epilogue, Residual, Window
 from ..common.memo import Memo
 from ..common.operands import Norm
+from . import per_sample
 from .outputs import ONE_OUTPUT, NormOutputs
-from .problem import NormForward
+from .problem import NormForward, Shift
 
 Position = Literal["before_norm", "before_activation", "after_activation"]
 
@@ -108,7 +109,17 @@ def traced_problem(
         source=norms[0].source,
         epilogue=Epilogue(_residual_of(norms, has_residual), activation, pool),
         stage="apply" if has_outside_moments(norms) else "whole",
+        num_groups=norms[0].num_groups,
+        sample_affine=norms[0].num_groups > 0 and any(map(_has_sample_affine, norms)),
+        shifts=tuple(
+            Shift(shift.dim() == 2, shift.dtype == input.dtype and input.itemsize == 2)
+            for shift in norms[0].shifts
+        ),
     )
+
+
+def _has_sample_affine(norm: Norm) -> bool:
+    return any(vector is not None and vector.dim() == 2 for vector in (norm.weight, norm.bias))
 
 
 def has_outside_moments(norms: tuple[Norm, ...]) -> bool:
@@ -140,11 +151,18 @@ def recall(
         sources,
         activation,
         pool,
+        (first.num_groups or last.num_groups or first.shifts or last.shifts)
+        and _per_sample_key(norms),
     )
     vectors = first.tensors if len(norms) == 1 else first.tensors + last.tensors
     if found:
         _forward_problems.put(key, data, vectors, found)
     return _forward_problems.get(key, data, vectors)
+
+
+def _per_sample_key(norms: tuple[Norm, ...]) -> Hashable:
+    """The memo compares only the tensors that are present, so the key says which those are."""
+    return tuple((norm.num_groups, *(x is None for x in norm.tensors)) for norm in norms)
 
 
 def describe(
@@ -169,17 +187,19 @@ def describe(
         return describe(input, residual, norms, activation, pool, channels_last)
     dense = traced_problem(input, residual is not None, norms, activation, pool, channels_last)
     problem = placed(dense, input, residual)
-    found = problem, running.are_plain(norms, problem)
+    found = problem, (per_sample if problem.num_groups else running).are_plain(norms, problem)
     recall(*call, found)
     return *found, input, residual
 
 
 def _check_input(input: Tensor, norms: tuple[Norm, ...]) -> None:
     """The public functions check the input, but a captured graph has only predicted it."""
-    needs_two = any(norm.source == "batch" and norm.group is None for norm in norms)
+    groups = norms[0].num_groups
+    needs_two = not groups and any(norm.source == "batch" and norm.group is None for norm in norms)
     if (
         input.dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64)
         or input.dim() < 2
+        or (groups and input.shape[1] % groups)
         or (needs_two and input.shape[0] * math.prod(input.shape[2:]) == 1)
     ):
         raise RuntimeError(f"input has changed: it is {input.dtype}, of shape {tuple(input.shape)}")

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ..._kernels.layout import gap_of, strides_of
+from ..._kernels.norm import sum_rows
 from ..._kernels.norm.geometry import Geometry, Schedule
 from ..._kernels.norm.schedules import alternatives, default_schedule
-from ..._kernels.norm.structs import MAX_RANGES, operand_packer
+from ..._kernels.norm.structs import MAX_RANGES, MAX_SHIFTS, operand_packer
 from ..._kernels.structs import NO_NORM, divider
 from ..._runtime.cuda import driver
 from ..._runtime.cuda.structs import addresses
@@ -40,6 +41,7 @@ class Launchable(NamedTuple):
     launch: driver.Launch
     workspace_bytes: int
     from_disk: bool
+    group_size: int
 
     def plan(self, run: Run, more_bytes: int = 0) -> Plan[Run]:
         return Plan(self.gpu.selected(run), self.workspace_bytes + more_bytes, self.from_disk)
@@ -62,7 +64,7 @@ def launchable(problem: NormProblem[Any], options: BuildOptions) -> Launchable:
     schedule = Schedule.of(options.knobs) if options.knobs else default_schedule(work, limits)
     geometry = Geometry(work, schedule, limits)
     kernel = gpu.kernel(variant_for(problem), str(problem))
-    packer = operand_packer(problem.direction, problem.has_extras)
+    packer = operand_packer(problem.direction, problem.has_extras or problem.num_groups > 0)
 
     @cache
     def in_two_launches() -> driver.Launch:
@@ -70,7 +72,8 @@ def launchable(problem: NormProblem[Any], options: BuildOptions) -> Launchable:
         return gpu.launcher(kernel, split.grid, split.launches(), packer)
 
     launch = gpu.launcher(kernel, geometry.grid, geometry.launches(), packer, in_two_launches)
-    return Launchable(gpu, launch, geometry.grid.workspace_bytes, kernel.from_disk)
+    workspace_bytes = geometry.grid.workspace_bytes
+    return Launchable(gpu, launch, workspace_bytes, kernel.from_disk, schedule.group_size)
 
 
 def image_of(problem: NormProblem[Any]) -> tuple[int, ...]:
@@ -84,19 +87,28 @@ def gaps_of(*tensors: Tensor | None) -> list[int]:
     return [0 if x is None else (gap_of(x.shape, x.stride()) or 0) * x.itemsize for x in tensors]
 
 
-def _extras_packer(problem: NormProblem[Any]) -> Callable[[Extras], Sequence[int]]:
-    if not problem.has_extras:
-        return lambda extras: ()
-    divisors = tiling_of(problem).rows // problem.shape[0], problem.shape[-1]
+def _extras_packer(
+    problem: NormProblem[Any],
+) -> Callable[[Extras, Sequence[Tensor]], Sequence[int]]:
+    """Its second argument is the shifts, or in backward the partial sums of their gradient."""
+    if not (problem.has_extras or problem.num_groups):
+        return lambda extras, shifts: ()
+    sample_rows = tiling_of(problem).rows // (1 if problem.num_groups else problem.shape[0])
+    divisors = sample_rows, problem.shape[-1]
+    kinds = [(per_sample * problem.channels, is_16_bit) for per_sample, is_16_bit in problem.shifts]
     rest = [0] * 4 * (MAX_RANGES - problem.extra_outputs - problem.splits)
     rest += (number for divisor in divisors for number in (divisor, *divider(divisor)))
+    rest.append(problem.sample_affine * problem.channels)
 
-    def pack(extras: Extras) -> list[int]:
+    def pack(extras: Extras, shifts: Sequence[Tensor]) -> list[int]:
         values = addresses(extras.sample_scale, extras.slopes, extras.sum)
         for tensor, first in extras.ranges:
             channels, (gap,) = tensor.shape[1], gaps_of(tensor)
             values += tensor.data_ptr(), channels * tensor.itemsize + gap, first, channels
-        return values + rest
+        values += rest
+        for shift, kind in zip(shifts, kinds, strict=False):
+            values += shift.data_ptr(), *kind
+        return values + [0, 0, 0] * (MAX_SHIFTS - len(shifts))
 
     return pack
 
@@ -129,7 +141,7 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
             *(pack_norm(norms[1]) if len(norms) == 2 else NO_NORM),
             *image,
             *(gaps_of(input, residual, out) if pitched else (0, 0, 0)),
-            *pack_extras(extras),
+            *pack_extras(extras, norms[0].shifts),
         )
         return output, reserve
 
@@ -140,10 +152,16 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
 def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
     kernel, shape, dtype = launchable(problem, options), problem.shape, problem.dtype
     empty, launch, pitched = kernel.gpu.empty, kernel.launch, problem.pitched
-    tensors, vectors = problem.tensor_gradients, problem.vector_gradients
+    tensors, vectors = problem.tensor_gradients, len(problem.vector_gradients) - len(problem.shifts)
     allocations = [(shape, strides_of(problem, shape), dtype)] * tensors
-    allocations += [((problem.channels,), (1,), torch.float32)] * vectors
+    finish = None
+    if problem.num_groups:
+        finish = _SampleSums(problem, kernel)
+        allocations += finish.partial_sums
+    else:
+        allocations += [((problem.channels,), (1,), torch.float32)] * vectors
     no_tensors, rest = (0,) * (2 - tensors), (0,) * (4 - vectors) + image_of(problem)
+    first_shift = tensors + vectors
     # The kernel reads each pooled gradient several times, so two gradients are added beforehand.
     adds_gradients = problem.epilogue.pool is not None and problem.two_gradients
     pack_extras = _extras_packer(problem)
@@ -170,11 +188,42 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
             0 if means is None else means.data_ptr(),
             0 if saved.weight is None else saved.weight.data_ptr(),
             0 if saved.residual_weight is None else saved.residual_weight.data_ptr(),
-            *map(Tensor.data_ptr, results[tensors:]),
+            *map(Tensor.data_ptr, results[tensors:first_shift]),
             *rest,
             *(gaps_of(grads[0], grads[-1], input, residual, output) if pitched else (0,) * 5),
-            *pack_extras(extras),
+            *pack_extras(extras, results[first_shift:]),
         )
+        if finish:
+            results[tensors:] = finish(results[tensors:])
         return results
 
-    return kernel.plan(run, adds_gradients * math.prod(problem.output_shape) * dtype.itemsize)
+    more_bytes = adds_gradients * math.prod(problem.output_shape) * dtype.itemsize
+    if finish is None:
+        return kernel.plan(run, more_bytes)
+    plan = kernel.plan(run, more_bytes + finish.workspace_bytes)
+    return plan._replace(from_disk=plan.from_disk and finish.from_disk)
+
+
+class _SampleSums:
+    """Makes the vectors' gradients of a group or instance norm from the kernel's partial sums."""
+
+    def __init__(self, problem: NormBackward, kernel: Launchable) -> None:
+        (batch, channels), kinds = problem.shape[:2], problem.vector_gradients
+        rows = [batch] * (len(kinds) - len(problem.shifts))
+        if problem.shifts:  # they share one gradient, of which each block may have a part
+            rows.append(batch * (kernel.group_size if problem.pre_add else 1))
+        self.partial_sums = [((count, channels), (channels, 1), torch.float32) for count in rows]
+        self.workspace_bytes = 4 * channels * sum(rows)
+        self._sources = [min(at, len(rows) - 1) for at in range(len(kinds))]
+        self._results = [(shape, (channels, 1)[-len(shape) :], dtype) for shape, dtype in kinds]
+        jobs = [
+            sum_rows.Job(rows[source], math.prod(shape[:-1]), dtype)
+            for source, (shape, dtype) in zip(self._sources, kinds, strict=True)
+        ]
+        self._empty = kernel.gpu.empty
+        self._launch, self.from_disk = sum_rows.launcher(kernel.gpu, jobs, channels, str(problem))
+
+    def __call__(self, partial_sums: Sequence[Tensor]) -> list[Tensor]:
+        results = list(starmap(self._empty, self._results))
+        self._launch([partial_sums[source] for source in self._sources], results)
+        return results

@@ -55,7 +55,14 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
         # The buffers are updated last: if cuDNN refuses the call, the kernel will update them.
         updates: list[Callable[[], None]] = []
         for index, (norm, saved) in enumerate(zip(norms, layout.statistics(reserve), strict=True)):
-            if is_fused(problem, index):
+            if problem.num_groups:
+                operands[f"eps{index}"] = norm.eps
+                if norm.mean is not None:  # its node keeps no running statistics
+                    mean, var = formulas.group_mean_and_var(
+                        formulas.widened(input), problem.channels
+                    )
+                    updates.append(partial(running.update, norm, mean, var, problem.pixels))
+            elif is_fused(problem, index):
                 buffers = Buffers(problem, norm)
                 operands |= buffers.operands(index)
                 operands |= {f"eps{index}": norm.eps, f"momentum{index}": norm.momentum}

@@ -37,6 +37,8 @@ def graph(problem: Either) -> Graph:
         raise Refusal("its batch-norm graphs cannot end in a max-pool")
     if epilogue.has_steps:
         raise Refusal("its batch-norm graphs take no scale for each sample, late add or PReLU")
+    if problem.num_groups:
+        _check_instance_norm(problem)
     formula, slope = formula_of(epilogue), {SLOPE: constant(epilogue.activation.slope)}
     mask = OUTPUT > 0  # cuDNN's fused pattern compares a ReLU's output
     if row.passes and not (row.selects and row.output_passes):
@@ -49,8 +51,15 @@ def graph(problem: Either) -> Graph:
     return Graph(problem, build, constants(*own), reduces)
 
 
+def _check_instance_norm(problem: Either) -> None:
+    if not problem.is_instance_norm:
+        raise Refusal("it has no graph for a group norm")
+    if problem.shifts or problem.sample_affine or len(problem.sources) > 1:
+        raise Refusal("its instance-norm graphs take one norm, with no vector for each sample")
+
+
 def is_fused(problem: Either, index: int) -> bool:
-    """Whether a norm goes through cuDNN's batch-norm node, and not through pointwise ones."""
+    """Whether a norm goes through one of cuDNN's norm nodes, and not through pointwise ones."""
     return problem.sources[index] == "batch" and problem.stage == "whole"
 
 
@@ -79,6 +88,48 @@ def _batch_norm(b: Builder, index: int) -> Node:
     return value
 
 
+def _sample_vector(b: Builder, name: str) -> Node:
+    return b.tensor(name, b.cudnn.data_type.FLOAT, b.problem.shape[:2])
+
+
+def _instance_norm(b: Builder, index: int) -> Node:
+    value, *vectors = b.graph.instancenorm(
+        norm_forward_phase=b.cudnn.norm_forward_phase.TRAINING,
+        input=b.tensor(f"input{index}"),
+        scale=b.vector(f"weight{index}"),
+        bias=b.vector(f"bias{index}"),
+        epsilon=b.scalar(f"eps{index}"),
+    )
+    batch, channels = b.problem.shape[:2]
+    inner = channels if b.problem.channels_last else 1
+    for name, vector in zip(("mean", "invstd"), vectors, strict=True):
+        b.vector_result(f"{name}{index}", vector)
+        vector.set_dim([batch, channels, 1, 1]).set_stride([channels, 1, inner, inner])
+    return value
+
+
+def _instance_norm_again(b: Builder, index: int) -> Node:
+    """It has no node that takes known statistics."""
+    g = b.graph
+    centred = g.sub(b.tensor(f"input{index}"), _sample_vector(b, f"mean{index}"))
+    unit = g.mul(centred, _sample_vector(b, f"invstd{index}"))
+    return g.add(g.mul(unit, b.vector(f"weight{index}")), b.vector(f"bias{index}"))
+
+
+def _norm_backward(problem: Either, b: Builder, grad: Node, index: int) -> list[Node]:
+    """The gradients of the input, the weight and the bias."""
+    input, weight = b.tensor(f"input{index}"), b.vector(f"weight{index}")
+    names = f"mean{index}", f"invstd{index}"
+    if not problem.num_groups:
+        return list(b.graph.batchnorm_backward(grad, input, weight, *map(b.vector, names)))
+    mean, invstd = (_sample_vector(b, name) for name in names)
+    return list(
+        b.graph.instancenorm_backward(
+            grad=grad, input=input, scale=weight, mean=mean, inv_variance=invstd
+        )
+    )
+
+
 def _batch_norm_again(b: Builder, index: int) -> Node:
     vectors = (b.vector(f"{name}{index}") for name in ("mean", "invstd", "weight", "bias"))
     return b.graph.batchnorm_inference(b.tensor(f"input{index}"), *vectors)
@@ -97,7 +148,7 @@ def _preactivation(problem: Either, b: Builder, fused: Callable[[Builder, int], 
 
 
 def _forward(problem: Either, epilogue: _Epilogue, b: Builder) -> None:
-    known = {X: _preactivation(problem, b, _batch_norm)}
+    known = {X: _preactivation(problem, b, _instance_norm if problem.num_groups else _batch_norm)}
     known[OUTPUT] = add_nodes(b, epilogue.output, known)
     b.tensor_result("output", known[OUTPUT])
     if problem.gradient_from == "mask":
@@ -111,11 +162,13 @@ def _preactivation_grad(problem: Either, epilogue: _Epilogue, b: Builder) -> Nod
     elif problem.gradient_from == "output":
         known[OUTPUT] = b.tensor("output")
     elif problem.gradient_from == "input":
-        known[X] = _preactivation(problem, b, _batch_norm_again)
+        again = _instance_norm_again if problem.num_groups else _batch_norm_again
+        known[X] = _preactivation(problem, b, again)
     selects = problem.gradient_from != "nothing" and problem.epilogue.activation.row.selects
     if not (selects and problem.gradient_from == "mask"):
         grad = add_nodes(b, epilogue.preactivation_grad, known)
-    elif _is_all_fused(problem):  # only in this fused pattern does inf times a clear bit give 0
+    elif _is_all_fused(problem) and not problem.num_groups:
+        # Only in this fused pattern does inf times a clear bit give 0.
         grad = g.mul(known[GRAD], known[MASK])
     else:
         grad = g.relu_backward(known[GRAD], g.identity(known[MASK]))
@@ -135,10 +188,7 @@ def _backward(problem: Either, epilogue: _Epilogue, b: Builder) -> None:
         b.tensor_result("input_grad1", grad if is_exact else g.identity(grad))
     for index, source in enumerate(problem.sources):
         if is_fused(problem, index):
-            vectors = (b.vector(f"{name}{index}") for name in ("weight", "mean", "invstd"))
-            input_grad, weight_grad, bias_grad = g.batchnorm_backward(
-                grad, b.tensor(f"input{index}"), *vectors
-            )
+            input_grad, weight_grad, bias_grad = _norm_backward(problem, b, grad, index)
             b.tensor_result(f"input_grad{index}", input_grad)
             b.vector_result(f"weight_grad{index}", weight_grad)
             b.vector_result(f"bias_grad{index}", bias_grad)

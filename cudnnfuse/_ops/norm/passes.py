@@ -21,11 +21,12 @@ from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
 from ..._torch_private import is_plain_tensor
 from ..common import running
+from ..common.formulas import pixel_sum, widened
 from ..common.memo import Memo
 from ..common.op import Op, Tensors, snapshot
 from ..common.operands import Norm
 from ..stats import run_moments
-from . import collectives, reference
+from . import collectives, per_sample, reference
 from .outputs import ONE_OUTPUT, TWO_ALIASES, NormOutputs
 from .problem import NO_EXTRAS, ChannelRange, Extras, NormBackward, NormForward, Saved, aligned_to
 
@@ -33,8 +34,8 @@ _backward_problems: Memo[NormBackward] = Memo()
 
 
 class NormOp(Op):
-    """Operands: the input, the residual, each norm's weight, bias and any given mean, and then
-    `Call.extra_operands` if the problem takes them.
+    """Operands: the input, the residual, each norm's weight, bias and any given mean or shifts,
+    and then `Call.extra_operands` if the problem takes them.
 
     Results: the output, the reserve, then each synchronised norm's count over all ranks, or the
     ranges of channels that were written, or the sum before the norm. `is_plain` says that a plan
@@ -64,7 +65,7 @@ class NormOp(Op):
         operands: tuple[Any, ...] = input, residual
         for norm in self.norms:
             vectors = norm.weight, norm.bias
-            operands += (*vectors, norm.mean) if norm.source == "given" else vectors
+            operands += (*vectors, norm.mean) if norm.source == "given" else vectors + norm.shifts
         return (*operands, *extras) if extras and self.problem.takes_extra_operands else operands
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
@@ -86,7 +87,8 @@ class NormOp(Op):
             extras = Extras(sample_scale, slopes, ranges, total)
         more = [each.tensor for each in extras.ranges] if extras.sum is None else [extras.sum]
         may_be_empty = self.is_synchronised or not problem.numel
-        ready = nullcontext(norms) if is_ready else running.prepared(norms, problem, may_be_empty)
+        prepared = per_sample.prepared if problem.num_groups else running.prepared
+        ready = nullcontext(norms) if is_ready else prepared(norms, problem, may_be_empty)
         with ready as norms:
             if problem.stage == "apply":
                 norms = tuple(map(self._with_moments, norms, operands))
@@ -262,11 +264,14 @@ class NormOp(Op):
             input=fitted("input", saved.input, problem),
             residual=fitted("residual", saved.residual, problem),
             output=fitted("output", saved.output, problem),
-            weight=fitted_vector("weight", saved.weight, problem),
-            residual_weight=fitted_vector("weight", saved.residual_weight, problem),
+            weight=self._fitted_weight(saved.weight),
+            residual_weight=self._fitted_weight(saved.residual_weight),
             sample_scale=scale,
             slopes=fitted_vector("slopes", saved.slopes, problem),
         )
+
+    def _fitted_weight(self, weight: Tensor | None) -> Any:
+        return per_sample.fitted("weight", weight, self.problem, self.problem.affine_kind)
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> list[Tensor]:
         if self.is_synchronised:
@@ -278,13 +283,18 @@ class NormOp(Op):
         own = self._fitted_saved(Saved(*saved))
         full, extras = self._sorted(grads, own)
         problem = self._dense_backward(full, extras)
-        return reference.gradient(problem, full, own, None, extras, norms=self.norms)
+        # A saved sum includes the shifts, and leads a second derivative to them itself.
+        norms = (self.norms[0]._replace(shifts=()),) if self.problem.pre_add else self.norms
+        return reference.gradient(problem, full, own, None, extras, norms=norms)
 
     def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
         problem = self.problem
         if problem.pre_add and len(grads) == 1:
-            return *grads, *grads, *[None] * 5
-        learns_slope = problem.epilogue.learned_slope
+            shifts = [pixel_sum(widened(grads[0])) for _ in problem.shifts]
+            return *grads, *grads, None, None, *shifts, None, None, None
+        learns_slope, shifts = problem.epilogue.learned_slope, []
+        if problem.shifts:
+            results, shifts = results[: -len(problem.shifts)], list(results[-len(problem.shifts) :])
         at = len(results) - 2 * len(self.norms) - learns_slope  # of the first vector
         if at == 2 or problem.pre_add:
             gradients = [results[0], results[at - 1]]
@@ -297,6 +307,8 @@ class NormOp(Op):
             if norm.source == "given":
                 scale = 1.0 if weight is None else weight
                 gradients.append(None if norm.mean is None else -bias_grad * scale)
+            if norm.shifts:
+                gradients += shifts
             at += 2
         if problem.takes_extra_operands:
             gradients += None, results[-1] if learns_slope else None, None

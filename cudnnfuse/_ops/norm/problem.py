@@ -1,18 +1,22 @@
 """The norm's two problems, and the signatures of their plans."""
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from ..._ir.activations import IDENTITY, RELU, Activation
 from ..._kernels.layout import P, fits_both_formats, strides_of
 from ..._kernels.norm.structs import MAX_RANGES
+from ..._kernels.norm.tiling import MAX_GROUP_CHANNELS, MAX_STATISTICS
 from ..._planning import Problem
 from ..._planning.encoding import Fields
+from ..._planning.problem import Choice
 from ..._runtime.plan import Run
 from ..common.epilogue import Epilogue
 from ..common.operands import Norm, Source
@@ -30,6 +34,18 @@ class ChannelRange(NamedTuple):
 
     tensor: Tensor
     first_channel: int = 0
+
+
+class Shift(NamedTuple):
+    """A vector that is added to the input of a group or instance norm."""
+
+    per_sample: bool  # (N, C), and not (C,)
+    is_16_bit: bool  # in the input's dtype, and not the compute dtype
+
+
+class VectorKind(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Extras(NamedTuple):
@@ -109,14 +125,50 @@ class NormProblem(Problem[Run]):
     # The result, or its gradient, exists only as so many consecutive ranges of channels. A plan
     # gets the first range in place of the whole tensor too, and ignores it there.
     splits: int = 0
+    # Statistics are taken for each sample, over so many groups of channels. 0 is a batch norm.
+    num_groups: int = 0
+    sample_affine: bool = False  # the weights and the biases are (N, C)
+    shifts: tuple[Shift, ...] = ()  # with `pre_add`, they are part of the sum that is written
+
+    @property
+    def is_instance_norm(self) -> bool:
+        return self.num_groups > 0 and self.num_groups == self.channels
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.shape[2:])
+
+    def _kind(self, per_sample: bool, is_16_bit: bool = False) -> VectorKind:
+        shape = self.shape[:2] if per_sample else self.shape[1:2]
+        return VectorKind(shape, self.dtype if is_16_bit else self.compute_dtype)
+
+    @cached_property
+    def affine_kind(self) -> VectorKind:
+        return self._kind(self.sample_affine)
+
+    @cached_property
+    def shift_kinds(self) -> tuple[VectorKind, ...]:
+        return tuple(self._kind(*shift) for shift in self.shifts)
+
+    def torch_only(self) -> Choice | None:
+        if (choice := super().torch_only()) or not self.num_groups:
+            return choice
+        if self.channels // self.num_groups > MAX_GROUP_CHANNELS:
+            return Choice("torch", f"a group has more than {MAX_GROUP_CHANNELS} channels")
+        if self.shape[0] * self.channels > MAX_STATISTICS:
+            return Choice("torch", f"the samples have more than {MAX_STATISTICS} channels in all")
+        return None
 
     @property
     def op(self) -> str:
+        if self.num_groups:
+            return "instance_norm_act" if self.is_instance_norm else "group_norm_act"
         return "scale_bias_add_relu" if self.source == "given" else "batch_norm_act"
 
     @property
     def pattern(self) -> str:
-        norms = ["scale" if source == "given" else "bn" for source in self.sources]
+        word = "in" if self.is_instance_norm else "gn" if self.num_groups else "bn"
+        norms = ["scale" if source == "given" else word for source in self.sources]
         norms[1:1] = ["mul"] * self.epilogue.sample_scale
         before = ["add"] * self.pre_add + Epilogue(activation=self.input_activation).words()
         words = before + norms + self.epilogue.words()
@@ -179,8 +231,9 @@ class NormProblem(Problem[Run]):
     @cached_property
     def reserve(self) -> ReserveLayout:
         pools = self.epilogue.pool is not None
+        norms, has_winners = len(self.sources), not self.keeps_pool_input
         return ReserveLayout(
-            self, len(self.sources), self.gradient_from, pools, not self.keeps_pool_input
+            self, norms, self.gradient_from, pools, has_winners, per_sample=self.num_groups > 0
         )
 
     @property
@@ -195,7 +248,19 @@ class NormProblem(Problem[Run]):
         activation = Epilogue(activation=self.input_activation).fields()
         if self.input_activation != IDENTITY:
             add |= {f"input_{key}": value for key, value in activation.items()}
-        return self.epilogue.fields() | add | frozen | stage | outputs
+        return self._sample_fields() | self.epilogue.fields() | add | frozen | stage | outputs
+
+    def _sample_fields(self) -> Fields:
+        shifts = [
+            {"axes": "nc"[-len(shape) :], "dtype": str(dtype).removeprefix("torch.")}
+            for shape, dtype in self.shift_kinds
+        ]
+        fields = {
+            "num_groups": 0 if self.is_instance_norm else self.num_groups,
+            "sample_affine": self.sample_affine,
+            "shifts": shifts,
+        }
+        return {key: value for key, value in fields.items() if value}
 
     @property
     def outputs(self) -> list[str]:
@@ -206,7 +271,13 @@ class NormProblem(Problem[Run]):
     def remarks(self) -> list[str]:
         stage = [f"{self.stage} alone"] * (self.stage != "whole")
         outputs = [f"outputs {' + '.join(self.outputs)}"] * (len(self.outputs) > 1)
-        return ["frozen"] * ("running" in self.sources) + stage + outputs + super().remarks()
+        own = {
+            "frozen": "running" in self.sources,
+            f"{self.num_groups} groups": self.num_groups and not self.is_instance_norm,
+            "affine for each sample": self.sample_affine,
+            "shifted": self.shifts,
+        }
+        return [text for text, holds in own.items() if holds] + stage + outputs + super().remarks()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -233,7 +304,8 @@ class NormForward(NormProblem[Normalize]):
         """On a GPU, torch's norm and ReLU6 keep the strides of images that fit both formats."""
         steps = (Epilogue(), Epilogue(activation=Activation("relu6")))
         is_image = self.device.type == "cuda" and len(self.shape) > 3 and not self.pitched
-        return is_image and fits_both_formats(self.shape) and self.epilogue in steps
+        is_batch_norm = is_image and not self.num_groups
+        return is_batch_norm and fits_both_formats(self.shape) and self.epilogue in steps
 
     def backward(self, two_gradients: bool = False) -> "NormBackward":
         values = self.replace(stage="whole").values()
@@ -258,9 +330,12 @@ class NormBackward(NormProblem[Gradient]):
         return 0 if self.stage == "sums" else 2 if epilogue.adds and not is_unchanged else 1
 
     @property
-    def vector_gradients(self) -> int:
-        """The weight's and the bias's, for each norm in turn, then any learned slopes'."""
-        return 0 if self.stage == "apply" else 2 * len(self.sources) + self.epilogue.learned_slope
+    def vector_gradients(self) -> list[VectorKind]:
+        """The weight's and the bias's for each norm, any learned slopes', then the shifts'."""
+        if self.stage == "apply":
+            return []
+        slopes = [self._kind(per_sample=False)] * self.epilogue.learned_slope
+        return [*[self.affine_kind] * 2 * len(self.sources), *slopes, *self.shift_kinds]
 
     @cached_property
     def stages(self) -> tuple["NormBackward", "NormBackward"]:

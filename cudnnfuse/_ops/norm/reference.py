@@ -16,7 +16,7 @@ from ..._runtime import BuildOptions, Plan
 from ..._torch_private import is_plain_tensor
 from ..common import formulas, masks, running
 from ..common.epilogue import Epilogue
-from ..common.formulas import channel_sum, per_channel, widened
+from ..common.formulas import channel_sum, per_channel, pixel_sum, widened
 from ..common.operands import Norm
 from ..common.samples import Sampler
 from .formula import GRAD, MASK, NORMALIZED, OUTPUT, RESIDUAL, SAMPLE_SCALE, formula_of
@@ -56,12 +56,25 @@ def _statistics(norm: Norm, input: Tensor, updates: list[Any]) -> Statistics:
     """The buffers are updated last, from `updates`, so running out of memory leaves them alone."""
     if norm.source != "batch":
         return stored_statistics(norm, input)
+    if norm.num_groups:
+        return _sample_statistics(norm, input, updates)
     count: Tensor | int = input.numel() // max(input.shape[1], 1)
     if norm.moments is None:
         mean, var = formulas.mean_and_var(input)
     else:
         count, mean, var = formulas.merge_moments(norm.moments)
     updates.append((norm, mean, var, count))
+    return mean, (var + norm.eps).rsqrt()
+
+
+def _sample_statistics(norm: Norm, input: Tensor, updates: list[Any]) -> Statistics:
+    """(N, C). The mean is the one to subtract from the input without its shifts."""
+    mean, var = formulas.group_mean_and_var(formulas.shifted(input, norm.shifts), norm.num_groups)
+    if norm.mean is not None and input.numel():
+        batch = (mean, var) if norm.mean.dim() == 2 else (mean.mean(0), var.mean(0))
+        updates.append((norm, *batch, math.prod(input.shape[2:])))
+    for shift in norm.shifts:
+        mean = mean - shift.to(mean.dtype)
     return mean, (var + norm.eps).rsqrt()
 
 
@@ -138,7 +151,11 @@ def _normalize(
 ) -> tuple[Tensor, Tensor]:
     layout, epilogue = problem.reserve, problem.epilogue
     if extras.sum is not None:
-        input, residual = extras.sum.copy_(input + residual), None
+        input, residual = (
+            extras.sum.copy_(formulas.shifted(input, norms[0].shifts) + residual),
+            None,
+        )
+        norms = (norms[0]._replace(shifts=()),)
     reserve, tensors = layout.allocate().zero_(), (_activated_input(problem, input), residual)
     updates: list[Any] = []
     statistics = [_statistics(norm, tensors[at], updates) for at, norm in enumerate(norms)]
@@ -146,8 +163,11 @@ def _normalize(
     result = _output(epilogue, values)
     for tensor, first in extras.ranges:
         tensor.copy_(result.narrow(1, first, tensor.shape[1]))
-    for saved, pair in zip(layout.statistics(reserve), statistics, strict=True):
-        saved.copy_(torch.stack(pair))
+    for saved, (mean, invstd) in zip(layout.statistics(reserve), statistics, strict=True):
+        saved[0], saved[1] = mean, invstd
+    if problem.shifts and problem.numel:
+        centred = widened(tensors[0]) - per_channel(statistics[0][0], input)
+        layout.centred_means(reserve).copy_(pixel_sum(centred) / problem.pixels)
     layout.keep_biases(reserve, norms)
     if problem.gradient_from == "mask" and (passes := epilogue.activation.row.passes):
         layout.mask(reserve).copy_(masks.pack_mask(passes(values[X])))
@@ -217,6 +237,11 @@ def gradient(
         mean, invstd = statistics[index]
         unit = (tensor - per_channel(mean, tensor)) * per_channel(invstd, tensor)
         own = grad if index else evaluate(formula.normalized_grad, values | {GRAD: grad})
+        if problem.num_groups:
+            own, sums = _sample_gradients(problem, own, unit, norm.weight)
+            vectors += sums
+            results.append(own * per_channel(invstd, tensor))
+            continue
         if means is None:
             vectors += channel_sum(own * unit), channel_sum(own)
             slope, offset = (total / max(problem.per_channel, 1) for total in vectors[-2:])
@@ -227,12 +252,44 @@ def gradient(
         results.append(own * per_channel(formulas.scale_of(norm, invstd), tensor))
     if epilogue.learned_slope:
         vectors.append(channel_sum(evaluate(formula.slope_grad, values)))
+    if problem.shifts:
+        vectors += _shift_gradients(problem, results[0], extras.sum)
     if problem.input_activation != IDENTITY:
         results[0] = problem.input_activation.gradient(results[0], widened(saved.input))
     if extras.sum is not None:
         results[0] = results[0] + extras.sum
     results = [*results, output_grad if epilogue.post_add else grad][: problem.tensor_gradients]
     return [*(_rounded(problem, result) for result in results), *vectors]
+
+
+def _sample_gradients(
+    problem: NormBackward, grad: Tensor, unit: Tensor, weight: Tensor | None
+) -> tuple[Tensor, list[Tensor]]:
+    """The input's gradient before it is scaled by invstd, and the weight's and the bias's."""
+    sums = [pixel_sum(grad * unit), pixel_sum(grad)]
+    slope, offset = (
+        formulas.group_mean(total if weight is None else total * weight, problem.num_groups)
+        / max(problem.pixels, 1)
+        for total in sums
+    )
+    scaled = grad if weight is None else grad * per_channel(weight, unit)
+    own = scaled - per_channel(offset, unit) - unit * per_channel(slope, unit)
+    return own, sums if problem.sample_affine else [total.sum(0) for total in sums]
+
+
+def _shift_gradients(
+    problem: NormBackward, input_grad: Tensor, sum_grad: Tensor | None
+) -> list[Tensor]:
+    """An instance norm subtracts a shift again, so its own share of the gradient is exactly 0."""
+    total = pixel_sum(input_grad)
+    if problem.is_instance_norm:
+        total = torch.zeros_like(total)
+    if sum_grad is not None:
+        total = total + pixel_sum(widened(sum_grad))
+    return [
+        (total if len(shape) == 2 else total.sum(0)).to(dtype, copy=True)
+        for shape, dtype in problem.shift_kinds
+    ]
 
 
 def _rounded(problem: NormBackward, result: Tensor) -> Tensor:
@@ -245,7 +302,11 @@ def _attached(norm: Norm, tensor: Tensor, saved: Statistics) -> Statistics:
     """The saved statistics, connected to their sources again for a second derivative."""
     if norm.source != "batch":
         return _standing_for(norm.mean, saved[0]), saved[1]
-    return _statistics(Norm("batch", eps=norm.eps), tensor, [])
+    shifts: tuple[Tensor, ...] = ()
+    if norm.shifts:  # their sum and minus the saved mean differ by a constant in each group
+        shifts = -saved[0], *(shift - shift.detach() for shift in norm.shifts)
+    again = Norm("batch", eps=norm.eps, num_groups=norm.num_groups, shifts=shifts)
+    return _statistics(again, tensor, [])
 
 
 def _standing_for(operand: Tensor | None, copy: Any) -> Any:
@@ -260,6 +321,14 @@ def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
     input = sampler.data(problem.shape)
     residual: Any = sampler.data(problem.shape) if epilogue.adds or problem.pre_add else None
     norms = [sampler.norm(source) for source in problem.sources]
+    rows = problem.affine_kind.shape[:-1]
+    if problem.num_groups:
+        plain = Norm("batch", eps=1e-5, num_groups=problem.num_groups)
+        norms = [
+            plain._replace(weight=sampler.vector(*rows), bias=sampler.vector(*rows)) for _ in norms
+        ]
+        shifts = [sampler.vector(*shape[:-1]).to(dtype) for shape, dtype in problem.shift_kinds]
+        norms[0] = norms[0]._replace(shifts=tuple(shifts))
     # Small multiples of a half keep the activation's argument exact.
     halves = (
         torch.arange(problem.shape[0], dtype=problem.compute_dtype, device=input.device) % 3 / 2
@@ -277,7 +346,7 @@ def sample(problem: NormForward | NormBackward) -> tuple[Any, ...]:
                 norms[at] = norms[at]._replace(moments=formulas.moments(tensor)[None])
         return input, residual, tuple(norms), *rest
     # Mean 0 and deviation 1 keep the preactivation exact, and these biases keep it off any kink.
-    weights = [sampler.positive_vector() for _ in norms]
+    weights = [sampler.positive_vector(*rows) for _ in norms]
     given = tuple(Norm("given", weight, torch.full_like(weight, 1 / 256)) for weight in weights)
     values = {key: value for key, value in problem.values().items() if key != "two_gradients"}
     forward = NormForward(**values).replace(splits=0)

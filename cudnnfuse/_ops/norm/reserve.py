@@ -22,9 +22,13 @@ class ReserveLayout:
 
     - the mean and the inverse standard deviation of each norm, each padded to 16 bytes;
     - if backward recomputes the preactivation, each norm's bias, which may be updated before then;
+    - for a group or instance norm, where those vectors are (N, C), one more: the first norm's
+      input's mean over each channel's pixels, less the saved mean. The shifts' gradient needs it;
     - with a mask, one bit per element in memory order, least significant bit first;
     - with a max-pool, the input value behind each maximum, then a byte for its place in the window.
       Where backward reads the whole input anyway, only the places.
+
+    The saved mean is the one to subtract from the input as it is stored, so it excludes any shifts.
     """
 
     def __init__(
@@ -34,11 +38,14 @@ class ReserveLayout:
         gradient_from: GradientFrom,
         pools: bool,
         has_winners: bool = True,
+        per_sample: bool = False,
     ) -> None:
         self._problem, self._norms, self._has_biases = problem, norms, gradient_from == "input"
-        vector_bytes = _aligned(problem.channels * problem.compute_dtype.itemsize)
+        self._shape = problem.shape[:2] if per_sample else problem.shape[1:2]
+        vector_bytes = _aligned(math.prod(self._shape) * problem.compute_dtype.itemsize)
         self.statistics_bytes = 2 * norms * vector_bytes
-        self.vectors_bytes = (2 + self._has_biases) * norms * vector_bytes
+        self._biases_end = (2 + self._has_biases) * norms * vector_bytes
+        self.vectors_bytes = self._biases_end + per_sample * vector_bytes
         mask_bytes = problem.numel // 8 if gradient_from == "mask" else 0
         windows = math.prod(problem.output_shape) if pools else 0
         winners_bytes = windows * problem.dtype.itemsize if has_winners else 0
@@ -48,16 +55,22 @@ class ReserveLayout:
     def allocate(self) -> Tensor:
         return torch.empty(self.total_bytes, dtype=torch.uint8, device=self._problem.device)
 
+    def _vectors(self, part: Tensor, *rows: int) -> Tensor:
+        values = part.view(self._problem.compute_dtype)
+        padded = values.view(*rows, len(values) // math.prod(rows))
+        return padded[..., : math.prod(self._shape)].view(*rows, *self._shape)
+
     def statistics(self, reserve: Tensor) -> Tensor:
         """(norms, 2, C): the means and inverse standard deviations."""
-        vectors = reserve[: self.statistics_bytes].view(self._problem.compute_dtype)
-        return vectors.view(self._norms, 2, -1)[..., : self._problem.channels]
+        return self._vectors(reserve[: self.statistics_bytes], self._norms, 2)
 
     def biases(self, reserve: Tensor) -> Tensor:
         """(norms, C), if backward recomputes the preactivation."""
-        biases = reserve[self.statistics_bytes : self.vectors_bytes]
-        rows = biases.view(self._problem.compute_dtype).view(self._norms, -1)
-        return rows[:, : self._problem.channels]
+        return self._vectors(reserve[self.statistics_bytes : self._biases_end], self._norms)
+
+    def centred_means(self, reserve: Tensor) -> Tensor:
+        """(N, C), for a group or instance norm."""
+        return self._vectors(reserve[self._biases_end : self.vectors_bytes])
 
     def keep_biases(self, reserve: Tensor, norms: tuple[Norm, ...]) -> None:
         if self._has_biases:

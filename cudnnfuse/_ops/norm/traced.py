@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._ir.activations import IDENTITY, Activation
-from ..._kernels.layout import MAX_REMEMBERED, new_tensor, new_vector
+from ..._kernels.layout import MAX_REMEMBERED, new_tensor
 from ..._planning import Settings
 from ..._torch_private import group_named
 from ..common import running
@@ -18,12 +18,12 @@ from ..common.operands import Norm
 from .call import describe, traced_problem
 from .outputs import NormOutputs
 from .passes import NormOp
-from .problem import NormForward, Saved
+from .problem import NormForward, Saved, Shift
 
 
 class PureNorm(NamedTuple):
-    """Tensors: the input, the residual, each norm's weight, bias, mean and variance, and then
-    `Call.extra_operands` if the problem takes them.
+    """Tensors: the input, the residual, each norm's weight, bias, mean and variance, the shifts,
+    and then `Call.extra_operands` if the problem takes them.
     """
 
     dtype: str
@@ -38,6 +38,10 @@ class PureNorm(NamedTuple):
     learned_slope: bool = False
     input_activation: Sequence[Any] = IDENTITY
     pool_input: bool = False
+    num_groups: int = 0
+    sample_affine: bool = False
+    shifts: Sequence[Any] = ()
+    reports_statistics: bool = True  # for a group or instance norm that takes further launches
 
     @classmethod
     def of(cls, op: NormOp, operands: Tensors) -> tuple["PureNorm", Tensors]:
@@ -46,6 +50,7 @@ class PureNorm(NamedTuple):
         for norm in op.norms:
             buffers = (None, None) if norm.source == "batch" else (norm.mean, norm.var)
             tensors += norm.weight, norm.bias, *buffers
+        tensors += op.norms[0].shifts
         return cls(
             str(problem.dtype).removeprefix("torch."),
             problem.channels_last,
@@ -59,6 +64,10 @@ class PureNorm(NamedTuple):
             epilogue.learned_slope,
             problem.input_activation,
             problem.keeps_pool_input,
+            int(problem.num_groups),
+            problem.sample_affine,
+            problem.shifts,
+            not problem.num_groups or any(norm.mean is not None for norm in op.norms),
         ), [*tensors, *(operands[-3:] if problem.takes_extra_operands else ())]
 
     def _norms(self, vectors: Tensors = (None,) * 8) -> tuple[Norm, ...]:
@@ -66,7 +75,7 @@ class PureNorm(NamedTuple):
         return tuple(
             Norm(
                 source, weight, bias, mean, var, None, 1.0, eps, None, group and group_named(group)
-            )
+            )._replace(num_groups=self.num_groups)
             for (source, eps, group), (weight, bias, mean, var) in norms
         )
 
@@ -87,28 +96,39 @@ class PureNorm(NamedTuple):
         )
         activation, extra_outputs = Activation(*self.input_activation), int(self.pool_input)
         return plain.replace(
-            epilogue=epilogue, input_activation=activation, extra_outputs=extra_outputs
+            epilogue=epilogue,
+            input_activation=activation,
+            extra_outputs=extra_outputs,
+            sample_affine=self.sample_affine,
+            shifts=tuple(Shift(*shift) for shift in self.shifts),
         )
 
     def forward(self, tensors: Tensors, settings: Settings) -> list[Tensor]:
         """`NormOp`'s results. Third among them is (norms, 2, C): means and unbiased variances."""
         input, norms = tensors[0].to(getattr(torch, self.dtype)), self._norms(tensors[2:])
-        dtype = torch.promote_types(input.dtype, torch.float32)
-        statistics = input.new_full((len(norms), 2, input.shape[1]), running.NO_BATCH, dtype=dtype)
-        norms = tuple(
-            running.with_stand_in(norm, statistics[index]) if norm.source == "batch" else norm
-            for index, norm in enumerate(norms)
-        )
+        statistics = self._new_statistics(input).fill_(running.NO_BATCH)
+        if self.reports_statistics:
+            norms = tuple(
+                running.with_stand_in(norm, statistics[index]) if norm.source == "batch" else norm
+                for index, norm in enumerate(norms)
+            )
+        if self.shifts:
+            shifts = tensors[2 + 4 * len(norms) :][: len(self.shifts)]
+            norms = norms[0]._replace(shifts=tuple(shifts)), *norms[1:]
         problem, is_plain, *operands = describe(input, tensors[1], norms, *self._fusion())
         problem, outputs = _extended(self, problem), NormOutputs(pool_input=self.pool_input)
         op = NormOp(problem, settings, norms, outputs, is_plain=is_plain)
         results = op.forward((*operands, *tensors[-3:]))
         return [*results[:2], statistics, *results[2:]]
 
+    def _new_statistics(self, input: Tensor) -> Tensor:
+        shape = len(self.norms), 2, input.shape[1] if self.reports_statistics else 0
+        return input.new_empty(shape, dtype=torch.promote_types(input.dtype, torch.float32))
+
     def empty_forward(self, tensors: Tensors) -> list[Tensor]:
         problem = self._problem(tensors[0])
         output = new_tensor(problem, problem.output_shape)
-        statistics = new_vector(problem, len(self.norms), 2)
+        statistics = self._new_statistics(output)
         counts = [statistics.new_empty(()) for _, _, group in self.norms if group]
         skips = [new_tensor(problem, problem.shape) for _ in range(problem.extra_outputs)]
         return [output, problem.reserve.allocate(), statistics, *counts, *skips]
@@ -124,7 +144,8 @@ class PureNorm(NamedTuple):
         two_gradients = len(grads) == 2 and not self.pool_input
         problem = self._problem(Saved(*saved).input).backward(two_gradients)
         tensors = [new_tensor(problem, problem.shape) for _ in range(problem.tensor_gradients)]
-        return tensors + [new_vector(problem) for _ in range(problem.vector_gradients)]
+        vectors = problem.vector_gradients
+        return tensors + [grads[0].new_empty(shape, dtype=dtype) for shape, dtype in vectors]
 
 
 _extended = lru_cache(MAX_REMEMBERED)(PureNorm._extended)

@@ -6,7 +6,7 @@ from typing import Any
 from ..._ir import cpp
 from ..._ir.activations import IDENTITY
 from ..._kernels.norm.structs import static_checks
-from ..._kernels.norm.tiling import Tiling, tiling_for
+from ..._kernels.norm.tiling import Tiling, sample_tiling_for, tiling_for
 from ..._kernels.norm.work import Work
 from ..._kernels.structs import ELEMENTS
 from ..._runtime.cuda.compiler import Variant
@@ -23,10 +23,14 @@ _BRANCHES = {
 
 
 def tiling_of(problem: NormProblem[Any]) -> Tiling:
+    has_mask = problem.gradient_from == "mask"
+    indexes_pixels = bool(problem.epilogue.pool or problem.extra_outputs or problem.splits)
+    if problem.num_groups:
+        return sample_tiling_for(problem, has_mask=has_mask, indexes_pixels=indexes_pixels)
     return tiling_for(
         problem,
-        has_mask=problem.gradient_from == "mask",
-        indexes_pixels=bool(problem.epilogue.pool or problem.extra_outputs or problem.splits),
+        has_mask=has_mask,
+        indexes_pixels=indexes_pixels,
         indexes_samples=problem.epilogue.sample_scale,
     )
 
@@ -36,7 +40,8 @@ def work_of(problem: NormProblem[Any]) -> Work:
     batch_norms, is_backward = problem.sources.count("batch"), problem.direction == "backward"
     # Around a max-pool, one phase runs over the windows and not over the input.
     by_windows = epilogue.pool is not None and not (is_backward and problem.keeps_pool_input)
-    rows = math.prod(problem.output_shape) // problem.channels if by_windows else tiling.rows
+    windows = math.prod(problem.output_shape[2:]) * (1 if problem.num_groups else problem.shape[0])
+    rows = windows if by_windows else tiling.rows
     if isinstance(problem, NormBackward):
         held, written = 2 + problem.keeps_residual, problem.tensor_gradients
         read = (
@@ -63,6 +68,7 @@ def work_of(problem: NormProblem[Any]) -> Work:
         tensors_read=read + problem.pre_add,
         tensors_written=written,
         held_tensors=held if reads_twice else 0,
+        group_channels=problem.num_groups and problem.channels // problem.num_groups,
     )
 
 
@@ -102,7 +108,9 @@ def variant_for(problem: NormProblem[Any]) -> Variant:
     indexed_together = 1 if tiling.kind == "OddPlanes" else tiling.lanes
     index = "u32" if largest // indexed_together < 2**31 else "u64"
     # Profilers show this name. It leaves out what does not change the code, so kernels are shared.
-    fusion = "_".join(["bn", *problem.epilogue.words()]).replace("+", "_")
+    fusion = "_".join(["gn" if problem.num_groups else "bn", *problem.epilogue.words()]).replace(
+        "+", "_"
+    )
     layout = f"{ELEMENTS[problem.dtype]}, {tiling.lanes}, {tiling.kind}, {index}"
     kernel = f"{direction}<Op<{layout}, {str(problem.pitched).lower()}, {fusion}>>"
     source = "\n".join(cpp.block(f"struct {fusion}", _fusion_members(problem), ";\n"))
