@@ -41,6 +41,15 @@ class Refused(NamedTuple):
     times: int
 
 
+class Conversion(NamedTuple):
+    """A copy between stock's layout and channels-last. Backward makes the opposite one."""
+
+    tensor: str  # its dtype and shape; all the weights share a row
+    to: str
+    reason: str
+    times: int
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What `fuse` does with each batch norm of a model. Print it for a table."""
@@ -50,6 +59,7 @@ class Report:
     regions: tuple[Region, ...] = ()
     stops: dict[str, str] = field(default_factory=dict, hash=False)  # why each pattern ends
     refusals: tuple[Refused, ...] = ()
+    conversions: tuple[Conversion, ...] = ()
 
     @property
     def total(self) -> int:
@@ -79,7 +89,10 @@ class Report:
         refusals = [("not fused", "times", "because")] + [
             (rule, str(times), reason) for rule, reason, times in self.refusals
         ]
-        return [norms, *(table for table in (refusals, regions) if table[1:])]
+        conversions = [("converted", "to", "times", "because")] + [
+            (tensor, to, str(times), reason) for tensor, to, reason, times in self.conversions
+        ]
+        return [norms, *(table for table in (refusals, conversions, regions) if table[1:])]
 
     def _closing_lines(self) -> tuple[str, ...]:
         summary = (

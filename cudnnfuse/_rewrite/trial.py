@@ -17,18 +17,21 @@ from .backend import Options
 from .capture.entries import attachment_of
 from .capture.fusion import Fusion, obstacle_to_capture
 from .capture.regions import Outcome
+from .dynamo import example, usual
 from .ir import nodes, ops
+from .ir.conversion import Convert
+from .layout.rewriting import WEIGHT
 from .lift import spellings
 from .model import checked_model
-from .report import Refused, Region, Report, Row
+from .report import Conversion, Refused, Region, Report, Row
 
 _NOT_SEEN = "it was not called"
 _IN_NO_REGION = "it lies in no region"
 _NOT_REWRITTEN = "a pass raised an error, so its region runs as stock"
 _PASS_RAISED = "a pass raised {}. Please report this bug"
 _CHANNELS_LAST = (
-    "The data is channels-first. Channels-last is faster on a GPU, convolutions included: "
-    "pass memory_format=torch.{} to .to() for the model and its inputs."
+    "The data is channels-first, and on the CPU. On a GPU, fuse runs large feature maps "
+    "channels-last, and then fuses more."
 )
 
 
@@ -45,6 +48,7 @@ class _Trial(Fusion):
         self.observations: list[_Observation] = []
         self.regions: list[Region] = []
         self.refusals: Counter[tuple[str, str]] = Counter()
+        self.conversions: Counter[tuple[str, str, str]] = Counter()
         self._plans = plans
         self._names = {id(module): name for name, module in _named_modules(model)}
         self._norm_count, self._replay_obstacle = 0, ""
@@ -78,6 +82,8 @@ class _Trial(Fusion):
         excitations = {x.site: node for node in graph.nodes if (x := nodes.match(node, ops.Excite))}
         for node in list(graph.nodes):
             self.refusals.update(nodes.facts(node).refusals.items())
+            if conversion := nodes.match(node, Convert):
+                self.conversions[_described(node, conversion)] += 1
             op = nodes.match(node, ops.NormOp)
             for norm in op.norms if op else ():
                 if norm.source != "given":
@@ -110,6 +116,14 @@ class _Trial(Fusion):
         plan = None if reason else self._plans[-1]
         site = ops.Site(id(owner), stop=reason or _IN_NO_REGION)
         self.observations.append(_Observation((norm.mean, norm.weight), site, plan))
+
+
+def _described(node: Node, op: Convert) -> tuple[str, str, str]:
+    value = example(node)
+    sizes = "x".join(str(usual(size)) for size in value.shape)
+    tensor = f"{str(value.dtype).removeprefix('torch.')} {sizes}"
+    to = "channels-last" if op.is_entry else "stock's layout"
+    return "weights" if op.reason == WEIGHT else tensor, to, op.reason
 
 
 def _norms_in(node: Node) -> int:
@@ -167,16 +181,16 @@ def _report(model: nn.Module, trial: _Trial) -> Report:
         name = next((names[key] for key in keys if key in names), type(model).__name__)
         outcomes.setdefault(name, []).append(seen)
     problems = [seen.plan._problem for seen in trial.observations if seen.plan]
-    ranks = {len(problem.shape) for problem in problems if not problem.channels_last}
-    formats = {4: "channels_last", 5: "channels_last_3d"}
-    notes = tuple(_CHANNELS_LAST.format(name) for rank, name in formats.items() if rank in ranks)
+    on_cpu = (problem for problem in problems if problem.device.type == "cpu")
+    notes = (_CHANNELS_LAST,) * any(not problem.channels_last for problem in on_cpu)
     stops = {
         name: "; ".join(dict.fromkeys(seen.site.stop for seen in observations if seen.plan))
         for name, observations in outcomes.items()
     }
     rows = tuple(_row(name, observations) for name, observations in outcomes.items())
     refusals = tuple(Refused(*refusal, count) for refusal, count in trial.refusals.items())
-    return Report(rows, notes, tuple(dict.fromkeys(trial.regions)), stops, refusals)
+    conversions = tuple(Conversion(*each, count) for each, count in trial.conversions.items())
+    return Report(rows, notes, tuple(dict.fromkeys(trial.regions)), stops, refusals, conversions)
 
 
 def _row(name: str, observations: list[_Observation]) -> Row:

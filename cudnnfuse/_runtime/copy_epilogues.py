@@ -9,13 +9,13 @@ _epilogues: Any = WeakIdKeyDictionary()
 
 
 class CopyEpilogue(Protocol):
-    """Each target is laid out as the result."""
-
     tensors: tuple[Tensor, ...]  # those that the epilogue keeps
+    strides: tuple[int, ...] | None  # of the result's copy, if not the result's own
 
-    def copy_out(self, target: Tensor, result: Tensor) -> None: ...
+    def copy_out(self, target: Tensor, result: Tensor, /) -> None: ...
 
-    def copy_in(self, target: Tensor, grad: Tensor) -> None: ...
+    def copy_in(self, target: Tensor, grad: Tensor, /) -> None:
+        """The target is laid out as the result."""
 
 
 def set_copy_epilogue(epilogue: CopyEpilogue, result: Tensor) -> None:

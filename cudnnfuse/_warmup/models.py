@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from difflib import get_close_matches
 from fractions import Fraction
 from functools import cache, partial
@@ -16,8 +15,10 @@ from torch import nn
 
 from .._formats.spelling import InputError, unknown
 from .._ops import as_dense
+from .._ops.conv.rules import HOPPER
 from .._planning import Problem
-from .dry_run import QUICK_CONVOLUTIONS, as_on_hopper
+from .._runtime.cuda.driver import OLDEST_CAPABILITY
+from .dry_run import QUICK_CONVOLUTIONS, as_on
 from .recording import record_fused_step
 
 # The smallest batch sizes that behave like any other: at 1, dimensions broadcast and vanish.
@@ -117,20 +118,26 @@ def predicted_problems(
     device = torch.device("cpu")
     _make_ready(model, workload, device)
 
+    def step(probe: int, batch: int, capability: tuple[int, int]) -> list[Problem[Any]]:
+        """With the fusions that such a GPU makes at that batch size."""
+        # On the oldest GPU only the choice of a layout depends on a size.
+        is_alike = capability == OLDEST_CAPABILITY and workload.channels_last
+        return probed(probe, probe if is_alike else batch, capability)
+
     @cache
-    def step(probe: int, batch: int | None) -> list[Problem[Any]]:
-        """With the convolution fusions of that batch size, or with none."""
-        with as_on_hopper(Fraction(batch, probe)) if batch else nullcontext():
+    def probed(probe: int, batch: int, capability: tuple[int, int]) -> list[Problem[Any]]:
+        with as_on(capability, Fraction(batch, probe)):
             return _step(model, workload, device, probe)
 
     (small, large), problems = PROBE_BATCHES, []
-    may_fuse_convolutions = workload.channels_last and workload.dtype.itemsize == 2
+    gpus_differ = workload.dtype.itemsize == 2 or not workload.channels_last
     for batch in batch_sizes:
-        for target in (None, batch)[: 1 + may_fuse_convolutions]:
+        for gpu in (OLDEST_CAPABILITY, HOPPER)[: 1 + gpus_differ]:
             if batch <= large:
-                problems += step(batch, target)
+                problems += step(batch, batch, gpu)
             else:
-                problems += _extrapolated(step(small, target), step(large, target), batch - small)
+                probes = step(small, batch, gpu), step(large, batch, gpu)
+                problems += _extrapolated(*probes, batch - small)
     return list(dict.fromkeys(problems))
 
 

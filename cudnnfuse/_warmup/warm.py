@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .._api.scratch import scratch_random_state
+from .._kernels.transpose import transposer
 from .._planning import PlanInfo, Problem, current_settings, prepare, tuning
 from .._planning.backends import sample_operands
 from .._torch_private import BatchNorm
@@ -25,6 +26,8 @@ def warm(problem: Problem[Any], *, tune: bool = False) -> Warmed:
     settings = current_settings()
     outcome = _tuned(problem) if tune and problem.is_tunable and not problem.torch_only() else None
     plan = prepare(problem, settings)
+    if settings.backend != "torch":
+        transposer(problem.device)  # No manifest lists this kernel, since it serves every shape.
     if plan.info.backend == "cudnn":
         # cuDNN may still refuse at execution. The job would then need the kernel, so run it once.
         with suppress(torch.OutOfMemoryError), torch.no_grad():

@@ -75,10 +75,10 @@ def test_it_says_why_a_norm_is_left_alone():
     assert "1 of 3 batch norms" in str(report)
 
 
-def test_it_recommends_channels_last():
+def test_it_says_that_a_gpu_would_run_channels_last():
     report = cudnnfuse.explain(Net(block), sample(channels_last=False))
-    assert "memory_format=torch.channels_last " in report.notes[0]
-    assert "Channels-last is faster" in str(report)
+    assert "On a GPU, fuse runs large feature maps channels-last" in report.notes[0]
+    assert report.notes[0] in str(report)
 
 
 def test_blocks_that_share_a_graph_are_told_apart():

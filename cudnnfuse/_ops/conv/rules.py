@@ -27,8 +27,9 @@ MIN_BYTES_PER_CHANNEL = 384 << 10  # of output, to pay for the algebra on the in
 MIN_STEM_PIXELS = 1 << 20  # in a batch
 MIN_PASS_BYTES = 2 << 20  # for a pass of ours before or after torch's convolution
 MIN_COPY_EPILOGUE_BYTES = 16 << 20  # for one in the copy out of a CUDA graph
+MIN_LAYOUT_BYTES = 4 << 20  # of feature maps that cuDNN would transpose, in a set of convolutions
 
-_AMPERE, _HOPPER = (8, 0), (9, 0)
+AMPERE, HOPPER = (8, 0), (9, 0)
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -44,23 +45,43 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 
 def has_gemm_kernels(device: torch.device) -> bool:
-    return capability(device) >= _AMPERE
+    return capability(device) >= AMPERE
 
 
 def gemm_pays(device: torch.device, k_size: int, most: int = MAX_K) -> bool:
     """It has been measured only on Hopper."""
-    return k_size % CHUNK == 0 and k_size <= most and capability(device) == _HOPPER
+    return k_size % CHUNK == 0 and k_size <= most and capability(device) == HOPPER
 
 
 def stem_pays(device: torch.device, shape: Sequence[int]) -> bool:
     pixels = shape[0] * shape[2] * shape[3]
-    return capability(device) == _HOPPER and bool(pixels >= MIN_STEM_PIXELS)
+    return capability(device) == HOPPER and bool(pixels >= MIN_STEM_PIXELS)
 
 
 def pass_pays(like: Tensor, shape: Sequence[int]) -> bool:
     """True if a streaming pass over channels-last images of that shape pays."""
     is_served = like.dtype in ELEMENTS and shape[1] % CHUNK == 0 and has_gemm_kernels(like.device)
     return is_served and 2 * math.prod(shape) >= MIN_PASS_BYTES
+
+
+def chooses_layouts(device: torch.device) -> bool:
+    return any(capability(device))
+
+
+def channels_last_pays(output: Tensor, is_grouped: bool) -> bool:
+    """True if cuDNN would run the convolution on tensor cores, which read channels-last data."""
+    if not torch.backends.cudnn.enabled or (is_grouped and output.dim() == 5):
+        return False
+    if output.dtype == torch.float32:
+        allows_tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+        return allows_tf32 and capability(output.device) >= AMPERE
+    return output.dtype in ELEMENTS
+
+
+def layout_pays(saved_bytes: int, converted_bytes: int) -> bool:
+    """cuDNN transposes a convolution's input and output in each of three passes, and a conversion
+    runs in two. A lone convolution is left to it all the same, since nothing else would gain."""
+    return bool(saved_bytes >= MIN_LAYOUT_BYTES and 4 * saved_bytes >= 5 * converted_bytes)
 
 
 def can_run_gram(activation: Activation, has_other_terms: bool, has_slopes: bool = False) -> bool:

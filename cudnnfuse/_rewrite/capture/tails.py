@@ -6,6 +6,7 @@ from torch.fx import Graph, Node
 from .. import dynamo
 from ..ir.nodes import yields_tensors
 from ..lift import spellings
+from ..rules.casts import unconverted
 from . import tracer
 from .tracer import Stop
 
@@ -17,7 +18,7 @@ class Tail:
         nodes = [node for node in graph.nodes if node.op.startswith("call_")]
         holds_norm = [spellings.is_norm(node) or dynamo.is_checkpoint(node) for node in nodes]
         end = len(nodes) - [*reversed(holds_norm), True].index(True)
-        self._known = {operand for node in nodes[:end] for operand in node.all_input_nodes}
+        self._known = {operand for node in nodes[:end] for operand in _operands(node)}
         self._network = [node for node in nodes[:end] if tracer.position(node)]
         self._nodes = [
             node for node in nodes[end:] if tracer.position(node) and yields_tensors(node)
@@ -50,11 +51,12 @@ class Tail:
         return earlier[-1].instruction if earlier and first.is_in_callee else None
 
     def _reads_new_input(self, node: Node) -> bool:
-        return any(
-            dynamo.is_call_input(operand) and operand not in self._known
-            for operand in node.all_input_nodes
-        )
+        return any(dynamo.is_call_input(x) and x not in self._known for x in _operands(node))
+
+
+def _operands(node: Node) -> list[Node]:
+    return list(map(unconverted, node.all_input_nodes))
 
 
 def _reads_parameter(node: Node) -> bool:
-    return any(isinstance(dynamo.example(each), nn.Parameter) for each in node.all_input_nodes)
+    return any(isinstance(dynamo.example(each), nn.Parameter) for each in _operands(node))

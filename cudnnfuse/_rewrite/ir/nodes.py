@@ -49,6 +49,7 @@ class Facts:
     op: ops.Op
     effects: Effects
     aliases: Memory
+    is_laid_out: bool = False  # the layout pass hides its strides from the program
     refusals: dict[str, str] = field(default_factory=dict)  # the reason, by the rule's name
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._autograd import held_by_ops, history, narrow_edges
-from ..._runtime.batches import Copier, copy_all, strides_of_clone
+from ..._kernels.copies import Copier, Layout, copy_all, strides_of_clone
 from ..._runtime.copy_epilogues import CopyEpilogue, copy_epilogue_of
 from ..._torch_private import kernel_settings, version_of
 from .. import modes
@@ -99,7 +99,12 @@ class GraphInstance:
         self._epilogues = {
             at: epilogue for at, x in enumerate(self.results) if (epilogue := copy_epilogue_of(x))
         }
-        self.copy_values = Copier(self.values, self.values, self._epilogues)
+        layouts = {
+            at: _layout_of_copy(value, value, self._epilogues.get(at))
+            for at, value in enumerate(self.values)
+            if isinstance(value, Tensor)
+        }
+        self.copy_values = Copier(self.values, layouts, self._epilogues)
         self.live = [at for at, x in enumerate(self.results) if getattr(x, "requires_grad", False)]
         self.outputs = [self.results[at] for at in self.live]
 
@@ -197,7 +202,12 @@ class GraphInstance:
         if any(grad is not None and grad.layout != torch.strided for grad in grads):
             raise Unsuitable("a gradient is sparse")
         allocations.track((*seeds, *grads))
-        copier = Copier(grads, self.leaves, {})
+        targets = {
+            at: _layout_of_copy(grad, self.leaves[at], getattr(self._ends[at], "node", None))
+            for at, grad in enumerate(grads)
+            if grad is not None
+        }
+        copier = Copier(grads, targets, {})
         self._backwards[request] = Backward(graph, seeds, copier, _sources(read))
 
 
@@ -222,6 +232,12 @@ def differentiate(
 
 def _sources(saved: Iterable[Saved]) -> frozenset[int]:
     return frozenset(each.source for each in saved if each.source is not None)
+
+
+def _layout_of_copy(value: Tensor, like: Tensor, converter: object) -> Layout:
+    """`converter` is a copy epilogue or a grouped cast's node, which may ask for other strides."""
+    strides = getattr(converter, "strides", None) or strides_of_clone(value)
+    return Layout(tuple(value.shape), strides, like.dtype)
 
 
 def _strides_of_seed(

@@ -1,6 +1,7 @@
 """Groups the convolutions' weights, so that a CUDA graph casts them together on its side stream.
 
-Autocast casts each weight by itself, in a small kernel that the convolution has to wait for.
+Autocast casts each weight by itself, in a small kernel that the convolution has to wait for. So
+does a conversion to channels-last.
 """
 
 from collections import Counter
@@ -12,26 +13,44 @@ from torch.fx import Graph, Node
 from ..._autograd import cast_together
 from ..dynamo import example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
+from ..ir.conversion import Convert
 
 MAX_GROUP_BYTES = 32 << 20  # a group's first convolution waits for all of its casts
 
 
 def group_casts(output: Node, _: ops.Output) -> None:
     for weights in list(filter(None, _groups(output.graph))):
-        convolutions = [next(iter(weight.users)) for weight in weights]
-        call = nodes.insert(convolutions[0], ops.Call(cast_together, tuple(weights)))
-        for index, (weight, convolution) in enumerate(zip(weights, convolutions, strict=True)):
-            # Outside a capture the result is the weight itself.
+        readers = [next(iter(weight.users)) for weight in weights]
+        are_converted = tuple(bool(nodes.match(each, Convert)) for each in readers)
+        call = nodes.insert(min(readers), ops.Call(cast_together, (tuple(weights), are_converted)))
+        for index, (weight, reader) in enumerate(zip(weights, readers, strict=True)):
+            # Outside a capture the result is the weight itself. Inside one, a conversion that
+            # reads it has nothing left to do.
             result = ops.Result(call, index)
-            cast = nodes.insert(convolutions[0], result, example(weight), nodes.memory([weight]))
-            nodes.redirect(convolution, weight, cast)
+            cast = nodes.insert(min(readers), result, example(weight), nodes.memory([weight]))
+            nodes.redirect(reader, weight, cast)
+
+
+def unconverted(node: Node) -> Node:
+    conversion = nodes.match(node, Convert)
+    return conversion.input if conversion else node
 
 
 def grouped_cast(weight: Node) -> Node | None:
     """The call that casts the weight, if it is in a group."""
-    result = nodes.match(weight, ops.Result)
+    result = nodes.match(unconverted(weight), ops.Result)
     call = result and nodes.match(result.source, ops.Call)
     return result.source if result and call and call.function is cast_together else None
+
+
+def nodes_that_make(weight: Node) -> list[Node]:
+    """A weight's cast and conversion, in order. Only these lie between it and the model's own."""
+    casts = grouped_cast(weight)
+    made = [casts, *sorted(casts.users)] if casts else []
+    source = unconverted(weight)
+    return (
+        [*made, weight] if source is not weight and (casts or source.op == "placeholder") else made
+    )
 
 
 def _groups(graph: Graph) -> Iterator[list[Node]]:
@@ -44,9 +63,10 @@ def _groups(graph: Graph) -> Iterator[list[Node]]:
             yield group
             group, total = [], 0
         op = nodes.match(node, ops.Convolution)
-        for weight in op.parameters if op else ():
+        for parameter in op.parameters if op else ():
+            weight = unconverted(parameter)
             is_tied = any(owners[storage] > 1 for storage in effects.storages([weight]))
-            if is_tied or not _is_autocast(weight, node):
+            if is_tied or not _is_copied_for(node, parameter):
                 continue
             if total + example(weight).nbytes > MAX_GROUP_BYTES:
                 yield group
@@ -56,13 +76,15 @@ def _groups(graph: Graph) -> Iterator[list[Node]]:
     yield group
 
 
-def _is_autocast(weight: Node, convolution: Node) -> bool:
-    value = example(weight)
+def _is_copied_for(convolution: Node, parameter: Node) -> bool:
+    """True if the model's tensor is cast or converted for this convolution alone."""
+    weight = unconverted(parameter)
+    value, uses = example(weight), nodes.facts(convolution).op.operands().count(parameter)
+    is_cast = value.dtype == torch.float32 and example(convolution).itemsize == 2
     return (
         weight.op == "placeholder"
-        and len(weight.users) == nodes.facts(convolution).op.operands().count(weight) == 1
+        and len(weight.users) == len(parameter.users) == uses == 1
         and stands_for_plain_tensor(value)
-        and value.dtype == torch.float32
         and all(type(size) is int for size in value.shape)
-        and example(convolution).dtype in (torch.bfloat16, torch.float16)
+        and (is_cast or (weight is not parameter and value.is_contiguous()))
     )

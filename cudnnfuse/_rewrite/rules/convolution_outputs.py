@@ -13,7 +13,7 @@ from ..._ops.conv_norm import POINTWISE, ConvNormConfig
 from ..dynamo import example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
 from ..ir.nodes import needs_gradient
-from .casts import grouped_cast
+from .casts import nodes_that_make
 from .concatenations import Slot, find_slot
 from .convolutions import convolves, has_mask, window_of
 from .views import Views, views_of
@@ -50,8 +50,8 @@ def assign_outputs(node: Node, op: ops.ConvNorm) -> None:
         *(is_fp32, chosen.stride, op.residual_upsampling, slot.offset if slot else 0),
     )
     weight = chosen.consumer and nodes.op_of(chosen.consumer, ops.Convolution).weight
-    if weight and weight > node and (casts := grouped_cast(weight)):
-        for each in (casts, *sorted(casts.users)):
+    for each in nodes_that_make(weight) if weight else ():
+        if each > op.input:
             op.input.prepend(each)
     nodes.update(node, config=config, consumer_weight=weight)
     readers = set(node.users)
@@ -133,7 +133,7 @@ def _can_consume(node: Node, op: ops.ConvNorm, convolution: Node) -> bool:
         and op.slopes is None
         and (later is None or later.norms[0].source != "batch")
         and limits.gemm_pays(example(node).device, window.filters)
-        and (weight < node or grouped_cast(weight) is not None)
+        and (weight < node or bool(nodes_that_make(weight)))
         and stands_for_plain_tensor(example(weight))
         and _is_near(node, convolution, weight)
     )

@@ -17,7 +17,7 @@ from ..._ops.stem import is_stem
 from ..dynamo import decisive_sizes, example, stands_for_plain_tensor, usual
 from ..ir import effects, nodes, ops
 from ..ir.nodes import needs_gradient
-from .casts import grouped_cast
+from .casts import grouped_cast, unconverted
 from .driver import Refusal, refuse_for, require
 
 
@@ -60,7 +60,9 @@ def has_mask(activation: Activation) -> bool:
 
 
 def fuse_stem(node: Node, op: ops.Convolution) -> None:
-    images, output = example(op.input), example(node)
+    # The stem's kernel reads any layout, and casts as it reads.
+    input = unconverted(op.input) if len(op.input.users) == 1 else op.input
+    images, output = example(input), example(node)
     if not (op.window and stands_for_plain_tensor(images) and output.dtype in ELEMENTS):
         return
     if is_stem(usual(images.shape[1]), op.window) and is_channels_last(output):
@@ -68,7 +70,10 @@ def fuse_stem(node: Node, op: ops.Convolution) -> None:
         require(not images.requires_grad, "the images need a gradient")
         pays = limits.stem_pays(output.device, decisive_sizes(images.shape))
         require(pays, "it pays only on Hopper, for a large batch")
-        nodes.rewrite(node, ops.Call(conv_norm.stem, (op.input, op.weight, op.window)))
+        if input is not op.input:
+            refuse_for(effects.obstacle(op.input, node, effects.reading(input)))
+        call = ops.Call(conv_norm.stem, (input, op.weight, op.window))
+        nodes.rewrite(node, call, {op.input} - {input})
 
 
 def fuse_with_norm(node: Node, op: ops.Normalize) -> None:

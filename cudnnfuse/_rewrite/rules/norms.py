@@ -25,7 +25,8 @@ def fuse_batch_norm(node: Node, op: ops.BatchNorm) -> None:
         not effects.updates(op, learned),
         "its input, weight or bias shares memory with the statistics that it updates",
     )
-    refuse_for(reason_to_leave(example(input), norm.as_norm(example)))
+    is_laid_out = nodes.facts(node).is_laid_out
+    refuse_for(reason_to_leave(example(input), norm.as_norm(example), is_laid_out))
     increment = _increment_before(node) if norm.source == "batch" else None
     if increment is not None:
         norm = norm._replace(counter=effects.overwritten(increment))
@@ -37,12 +38,12 @@ def fuse_batch_norm(node: Node, op: ops.BatchNorm) -> None:
     nodes.rewrite(node, ops.Normalize(input, (norm,)))
 
 
-def reason_to_leave(input: Tensor, norm: Norm) -> str | None:
+def reason_to_leave(input: Tensor, norm: Norm, has_free_strides: bool = False) -> str | None:
     try:
         check_call(input, None, (norm,))
     except (TypeError, ValueError) as error:
         return str(error)
-    if _may_change_strides(input):
+    if not has_free_strides and _may_change_strides(input):
         return "its input is transposed, or a sliced sequence, and fusing could change the strides"
     return None
 

@@ -80,7 +80,10 @@ def images(device, shape=(8, 8, 12, 12), requires_grad=True):
 
 def check(model, input, call=lambda model: model, steps=1, dtype=torch.bfloat16, **options):
     """Returns the last step's plans."""
-    model = model.to(input.device, memory_format=torch.channels_last)
+    is_last = options.pop("channels_last", True)
+    model = model.to(
+        input.device, memory_format=torch.channels_last if is_last else torch.contiguous_format
+    )
     stock, exact = copy.deepcopy(model), copy.deepcopy(model).double()
     cudnnfuse.fuse(model, **options)
     for _ in range(steps):

@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from cudnnfuse._kernels import copies
 from cudnnfuse._rewrite.replay import (
     allocator,
     capture_memory,
@@ -23,7 +24,6 @@ from cudnnfuse._rewrite.replay import (
     saved,
 )
 from cudnnfuse._rewrite.replay.allocator import address_of, non_owning
-from cudnnfuse._runtime import batches
 
 CAPACITY = 1 << 40
 
@@ -194,7 +194,7 @@ def install(monkeypatch):
         pool: {"_pools": {}, "new_stream": nothing, "current_stream": lambda index: 0},
         pool.Pool: {"reserve_free_blocks": lambda self, reservation: captured.adopt(reservation)},
         saved.SavedTensors: {"donated": spoiling(saved.SavedTensors.donated, driver)},
-        batches: {"empty_on_gpu": empty},
+        copies: {"empty_on_gpu": empty},
         replayer: {"current_stream": lambda index: 0},
         cuts: {"has_graphs": lambda device: True},
         memory: {"capacity": lambda device: CAPACITY},
