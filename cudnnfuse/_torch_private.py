@@ -18,13 +18,15 @@ from torch.nn.modules import module as _module
 
 if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+    from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNorm
 else:
-    BatchNorm = nn.BatchNorm2d.__base__
+    BatchNorm, InstanceNorm = nn.BatchNorm2d.__base__, nn.InstanceNorm2d.__base__
 
 __all__ = [
     "LACKS",
     "NEEDS",
     "BatchNorm",
+    "InstanceNorm",
     "add_to_each",
     "allocate_bytes",
     "allocating_from",

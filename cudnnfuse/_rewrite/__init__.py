@@ -12,7 +12,7 @@ __all__ = ["compile_graph", "explain", "fuse", "fused_for_now", "unfuse"]
 try:
     from . import dynamo
     from .backend import backend as compile_graph
-    from .capture import frames, guards, tracer
+    from .capture import frames, guards, metadata, tracer
     from .model import fuse, fused_for_now, unfuse
     from .trial import explain
 except (ImportError, AttributeError) as error:
@@ -20,7 +20,8 @@ except (ImportError, AttributeError) as error:
         raise  # another package is missing, which is no fault of this torch
     _lack = str(error)
 else:
-    _lack = ", ".join(missing((*dynamo.NEEDS, *frames.NEEDS, *guards.NEEDS, *tracer.NEEDS)))
+    _parts = dynamo, frames, guards, metadata, tracer
+    _lack = ", ".join(missing(path for part in _parts for path in part.NEEDS))
 
 if not TYPE_CHECKING and (_lack := LACKS["plans"] or LACKS["fuse"] or _lack):
     from .unfused import Unfused

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
+from itertools import chain
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
@@ -132,6 +134,11 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
                 seen.add(id(child))
                 found.append(child)  # type: ignore[arg-type]
     return found
+
+
+def ids_of_children(modules: Sequence[nn.Module]) -> list[int]:
+    tables = map(attrgetter("_modules"), modules)
+    return list(map(id, chain.from_iterable(map(dict.values, filter(None, tables)))))
 
 
 def count_hooks(modules: Sequence[nn.Module]) -> int:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from cudnnfuse._rewrite.capture.fusion import Fusion
 from cudnnfuse._rewrite.capture.tracer import Trace
 
 
@@ -40,3 +41,16 @@ def traces(monkeypatch):
 
     monkeypatch.setattr(Trace, "run", counting)
     return names
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """Each function that is captured or given up, and why it ends before its return, if it does."""
+    found, report = [], Fusion.report
+
+    def noting(self, outcome):
+        found.append((f"{type(outcome.module).__name__}.{outcome.function}", outcome.ending))
+        report(self, outcome)
+
+    monkeypatch.setattr(Fusion, "report", noting)
+    return found

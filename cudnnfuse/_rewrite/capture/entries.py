@@ -46,8 +46,8 @@ class Attachment:
     def enter(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def yields_to(self, callback: object) -> bool:
-        """True if the frame callback belongs to another compiler, which then runs the call."""
+    def steps_aside(self, name: str, callback: object) -> bool:
+        """True if the call runs as stock, or under the compiler that owns the frame callback."""
         raise NotImplementedError
 
     def note_outer_compiler(self) -> None:
@@ -176,7 +176,7 @@ class Entry(StandIn):
                     and (copied := _module_with_copied_entry(sys._getframe(1))) is not None
                 ):
                     return copied(*args, **kwargs)
-                if not self.owner.is_undone and not self.owner.yields_to(callback):
+                if not self.owner.is_undone and not self.owner.steps_aside(self.name, callback):
                     return self.owner.enter(self.name, args, kwargs)
             finally:
                 frames.set_callback(callback)

@@ -13,7 +13,6 @@ from torch.fx import Graph, GraphModule
 
 from ..._ops import Norm
 from ..._torch_private import (
-    BatchNorm,
     has_dispatch_mode,
     has_global_hooks,
     has_hooks,
@@ -25,11 +24,16 @@ from ..._torch_private import (
 )
 from .. import backend, dynamo
 from ..backend import Options, activity
-from . import entries, frames, guards, norms, reach, regions
+from . import entries, frames, guards, metadata, norms, reach, regions
 from .entries import CALL, Attachment, Entry, attachment_of, stock_method
 
 _NOTHING_FUSED = (
-    "it ran no batch norm that can be fused; cudnnfuse.explain(model, *inputs) lists them"
+    "it ran no batch, group or instance norm that can be fused; "
+    "cudnnfuse.explain(model, *inputs) lists them"
+)
+_NO_NORM = (
+    "fuse looks for batch, group and instance norms, as modules or as calls of "
+    "torch.nn.functional, and this model has none"
 )
 _OUTER_COMPILER = (
     "torch.compile has taken over. To have both, call cudnnfuse.fuse(model, inductor=True) in "
@@ -73,6 +77,8 @@ class Fusion:
     def __init__(self, model: nn.Module, options: Options) -> None:
         self.options, self.hook_count, self.lone_norms = options, 0, 0
         self.replayers = options.replayers()
+        self._has_regions = False
+        self._outline: reach.Outline | None = None  # of a model that has nothing to fuse
         self._name, self._has_warned = type(model).__name__, False
         self._members: weakref.WeakSet[Member] = weakref.WeakSet()
         self._lock = threading.Lock()
@@ -106,9 +112,27 @@ class Fusion:
         self.hook_count = dynamo.count_hooks(modules)
         for module in modules:
             if entries.drop_inherited(module) or (
-                isinstance(module, BatchNorm) and self.may_take(module)
+                isinstance(module, reach.NORMS) and self.may_take(module)
             ):
+                for member in list(self._members):
+                    member.expect_norms()
                 return self._adopt_children(model)
+
+    def note_unfused_call(self, model: nn.Module) -> None:
+        if self._has_regions or self.lone_norms or reach.may_have_a_norm(model):
+            self.warn_once(_NOTHING_FUSED, stacklevel=5)
+        else:
+            self._outline = reach.Outline(model)
+            self.warn_once(_NO_NORM, stacklevel=5)
+
+    def is_idle(self, model: nn.Module, name: str) -> bool:
+        """True while the model is as it was when it was found to have nothing to fuse."""
+        if (outline := self._outline) is None:
+            return False
+        is_checked_later = name == CALL and _is_entry(vars(model).get("forward"), "forward")
+        if not (is_checked_later or outline.fits(model)):
+            self._outline = None
+        return self._outline is not None
 
     def detach(self) -> None:
         for member in list(self._members):
@@ -129,6 +153,7 @@ class Fusion:
 
     def report(self, outcome: regions.Outcome) -> None:
         """Called after each attempt to capture a function. `explain` overrides it."""
+        self._has_regions |= outcome.graph is not None
 
     def watch_norm(self, norm: Norm, owner: object, reason: str | None) -> None:
         activity.fused_runs += reason is None
@@ -155,6 +180,10 @@ class Member(Attachment):
         self.detach()
         self._functions.clear()
 
+    def expect_norms(self) -> None:
+        for function in filter(None, list(self._functions.values())):
+            function.expect_norms()
+
     def add_method(self, name: str) -> None:
         """Give a method an entry, unless the user has overridden it on the instance."""
         current = vars(self.module()).get(name)
@@ -166,15 +195,17 @@ class Member(Attachment):
         if not _thread.is_capturing and not is_exporting():
             self.fusion.warn_once(_OUTER_COMPILER)
 
-    def yields_to(self, callback: object) -> bool:
+    def steps_aside(self, name: str, callback: object) -> bool:
         if callback and callback is not _on_frame:
             self.note_outer_compiler()
             return True
-        return _is_being_traced()
+        return (self.is_root and self.fusion.is_idle(self.module(), name)) or _is_being_traced()
 
     def enter(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, outer = self.module(), _thread.fusion
-        if is_inside_backward():  # a recomputation must save what its forward did
+        if (
+            is_recomputation := is_inside_backward()
+        ):  # a recomputation must save what its forward did
             is_fused = self._checkpoint_ran_fused
         else:
             is_fused = (obstacle := obstacle_to_capture()) is None
@@ -188,6 +219,9 @@ class Member(Attachment):
             _thread.unchecked = module
         _thread.fusion, runs_before = self.fusion, activity.fused_runs
         try:
+            if is_recomputation:
+                with metadata.as_in_forward((*args, *kwargs.values())):
+                    return self._call(module, name, args, kwargs)
             result = self._call(module, name, args, kwargs)
         except BaseException:
             if outer is None:
@@ -200,7 +234,7 @@ class Member(Attachment):
             if outer is None:
                 regions.failures.recent.clear()
         if activity.fused_runs == runs_before and self.is_root and name == CALL:
-            self.fusion.warn_once(_NOTHING_FUSED, stacklevel=4)
+            self.fusion.note_unfused_call(module)
         return result
 
     def _call(self, module: nn.Module, name: str, args: Any, kwargs: Any) -> Any:
@@ -232,6 +266,7 @@ class Member(Attachment):
     def run(self, function: FunctionType, args: Any, kwargs: Any) -> Any:
         if function.__code__ in norms.STOCK_CODE:
             return norms.run_alone(function, args, kwargs, self.fusion.watch_norm)
+        self.fusion.lone_norms += isinstance(self.module(), reach.SAMPLE_NORMS)
         own = self.function_for(function.__code__)
         if own is None:
             return _watched(function, args, kwargs)
@@ -241,7 +276,7 @@ class Member(Attachment):
         lone_norms = self.fusion.lone_norms
         result = _watched(own.standing_for(function), args, kwargs)
         if self.fusion.lone_norms != lone_norms:
-            own.note_lone_norm()
+            own.expect_norms()
         return result
 
 
@@ -282,6 +317,8 @@ def _on_frame(frame: frames.Frame, *cache: Any) -> frames.Verdict:
             _thread.is_capturing = False
     if code is norms.FUNCTIONAL_CODE or code in norms.STOCK_CODE:
         return frames.redirect(code, _on_redirected_call)
+    if code in norms.SAMPLE_FUNCTIONAL_CODE and _thread.fusion is not None:
+        _thread.fusion.lone_norms += 1
     member = _member_among(frame.f_locals.values())
     if member is None:
         return frames.AS_WRITTEN_WITH_CALLEES

@@ -15,9 +15,11 @@ from ..._kernels.layout import is_sliced
 from ..._ops import IDENTITY, Norm
 from ..._torch_private import BatchNorm, check_input_rank
 from ..rules.norms import NOT_PLAIN, reason_to_leave
+from . import metadata
 
 STOCK_CODE = (BatchNorm.forward.__code__, nn.SyncBatchNorm.forward.__code__)
 FUNCTIONAL_CODE = F.batch_norm.__code__
+SAMPLE_FUNCTIONAL_CODE = (F.group_norm.__code__, F.instance_norm.__code__)
 
 Watcher = Callable[[Norm, object, str | None], None]
 """Is called with a norm that lies in no region, its module, and any reason why torch ran it."""
@@ -51,12 +53,15 @@ def run_alone(
         bn, input = *args, *kwargs.values()
         check_input_rank(bn, input)
         norm = read_norm(bn)
+    origin = input if metadata.is_carried_by(input) else None
+    input = input if origin is None else metadata.plain(input)
     reason = _reason_to_leave(input, norm)
     if reason:
         output = function(*args, **kwargs)
     else:  # cuDNN's norm saves a copy of a slice, so the caller may go on to change the slice.
         input = input.clone() if is_sliced(input) and torch.is_grad_enabled() else input
         output = routing.normalize(input, None, (norm,), IDENTITY)
+        output = output if origin is None else metadata.labelled(output, origin)
     watcher(norm, args[0], reason)
     return output
 

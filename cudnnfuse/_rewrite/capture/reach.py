@@ -5,20 +5,27 @@ A false negative costs only speed, as the modules that the function calls are st
 
 import dis
 import inspect
+import weakref
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
 import torch
 from torch import nn
 
-from ..._torch_private import BatchNorm
+from ..._torch_private import BatchNorm, InstanceNorm
+from .. import dynamo
 from . import frames
 
 _TORCH = str(Path(torch.__file__).parent)
 _TORCH_LAYERS = str(Path(inspect.getfile(nn.Module)).parent)
 _OURS = str(Path(__file__).parents[2])
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_ANY_CHILD = frozenset(("getattr", "children", "named_children", "_modules", "batch_norm"))
+_NORM_FUNCTIONS = frozenset(("batch_norm", "group_norm", "instance_norm"))
+_ANY_CHILD = _NORM_FUNCTIONS | {"getattr", "children", "named_children", "_modules"}
+
+SAMPLE_NORMS = (nn.GroupNorm, InstanceNorm)
+NORMS = (BatchNorm, *SAMPLE_NORMS)
 
 
 def modules_with_norms(model: nn.Module) -> list[nn.Module]:
@@ -40,7 +47,31 @@ def _visit(module: nn.Module, holds: dict[nn.Module, bool]) -> bool:
 def _is_norm(module: nn.Module) -> bool:
     """A frozen norm is no subclass of torch's, so it is recognised by its buffer."""
     buffers = dict(module.named_buffers(recurse=False))
-    return isinstance(module, BatchNorm) or "running_var" in buffers
+    return isinstance(module, NORMS) or "running_var" in buffers
+
+
+def may_have_a_norm(model: nn.Module) -> bool:
+    """True if the model holds a norm, or if a method of one of its modules names a norm."""
+    classes = {base for module in dynamo.all_modules(model) for base in type(module).__mro__}
+    methods = (each for kind in classes for each in vars(kind).values() if inspect.isfunction(each))
+    codes = (getattr(inspect.unwrap(each), "__code__", each.__code__) for each in methods)
+    return bool(modules_with_norms(model)) or any(_mentions(x, _NORM_FUNCTIONS) for x in codes)
+
+
+class Outline:
+    """A model's mode and its tree of modules, none of which it keeps alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = dynamo.all_modules(model)
+        self._training, self._children = model.training, dynamo.ids_of_children(modules)
+        self._modules = list(map(weakref.ref, modules))
+
+    def fits(self, model: nn.Module) -> bool:
+        """Its loops all run in C, since it is called at every step."""
+        modules: list[Any] = list(map(weakref.ref.__call__, self._modules))
+        if model.training != self._training or None in modules:
+            return False
+        return dynamo.ids_of_children(modules) == self._children
 
 
 def attributes_to_norms(module: nn.Module) -> frozenset[str]:

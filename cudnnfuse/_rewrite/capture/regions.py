@@ -14,14 +14,14 @@ from torch.nn.parameter import is_lazy
 
 from .. import dynamo
 from ..backend import match
-from . import frames, reach, tracer
+from . import frames, metadata, reach, tracer
 from .tails import Tail
 
 MAX_CAPTURES_PER_MODE = 8  # past these the function runs as written, and its callees are regions
 MAX_CAPTURES = 64
 MAX_RETRIES = 3
 
-_LOSS_FOLLOWS = "what follows holds no batch norm, and depends on other inputs"
+_LOSS_FOLLOWS = "what follows holds no norm, and depends on other inputs"
 
 
 class Outcome(NamedTuple):
@@ -104,8 +104,8 @@ class Function:
         function.__kwdefaults__ = original.__kwdefaults__
         return function
 
-    def note_lone_norm(self) -> None:
-        """A call has run a norm outside any graph. So retry, if the trace had found no norm."""
+    def expect_norms(self) -> None:
+        """A norm is new, or has run outside any graph. So retry, if the trace had found none."""
         if None in self.given_up and self.retries < MAX_RETRIES:
             self.retries += 1
             self.given_up.discard(None)
@@ -118,7 +118,7 @@ class Function:
         autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
         mode = _Mode(module.training, torch.is_grad_enabled(), autocast, self._compiler.hook_count)
         # Dynamo would initialise a lazy module, and then take back the random numbers.
-        if mode in self.given_up or any(map(is_lazy, module.parameters())):
+        if mode in self.given_up or any(map(is_lazy, (*module.parameters(), *module.buffers()))):
             return frames.AS_WRITTEN
         with tracer.lock:
             if cache[0] is None:  # `torch.compiler.reset` drops the graphs
@@ -146,13 +146,19 @@ class Function:
                 trace.obstacle = "a change of inference mode, which an error would leave on"
                 tracer.discard()
             goes_on = tracer.graph_break(graph) is not None and norms_lie_ahead()
-            if not match(graph):
-                return self._compiler.finish(graph) if goes_on else tracer.discard()
-            # Ending early would lose the patterns of later norms, so it needs a second capture.
-            if (not goes_on or self._captures[mode]) and self._finds_loss(graph, trace, mode):
+            origins = metadata.Origins(graph.graph, trace.stand_ins.positions_in(inputs))
+            has_norm = match(graph)
+            if not (has_norm or goes_on):
                 tracer.discard()
-            graphs.append(graph)
-            return self._compiler.finish(graph)
+            # Ending early would lose the patterns of later norms, so it needs a second capture.
+            may_end_early = has_norm and (not goes_on or self._captures[mode])
+            if may_end_early and self._finds_loss(graph, trace, mode):
+                tracer.discard()
+            if origins.obstacle:
+                trace.obstacle = origins.obstacle
+                tracer.discard()
+            graphs.extend([graph] * has_norm)
+            return origins.labelling(self._compiler.finish(graph))
 
         verdict = trace.run(frame, cache, backend, self._history)
         self._verdicts += [verdict] if verdict else []

@@ -21,6 +21,7 @@ from torch._dynamo import convert_frame, exc, pgo, utils, variables
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import GraphCompileReason, OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
@@ -28,7 +29,7 @@ from torch.fx.node import map_aggregate
 from ..._torch_private import step_aside
 from .. import dynamo
 from ..lift import spellings, upcasts
-from . import frames, guards, norms, reach
+from . import frames, guards, metadata, norms, reach
 
 lock = convert_frame.compile_lock
 
@@ -125,6 +126,7 @@ class Trace:
         self.stops: list[Stop] = []
         self.first_norm: int | None = None  # in operations
         self.obstacle = ""  # the last thing that could not be traced
+        self.stand_ins = metadata.StandIns()
         self._operations = 0
         self._calls: Counter[int] = Counter()
         self._attempt: object = None
@@ -160,6 +162,7 @@ class Trace:
             self._note(error)
         finally:
             self._attempt = None
+            self.stand_ins.clear()
             for fakes in self._fakes:  # they form a cycle through C++, which is never collected
                 fakes.clear()
         _remove_leftovers(frame.f_globals, frame.f_globals.keys() - names)
@@ -176,6 +179,7 @@ class Trace:
                 (Translator, "call_function", self._call),
                 (Translator, "inline_user_function_return", self._inline),
                 (OutputGraph, "compile_subgraph", self._end_graph),
+                (VariableBuilder, "__call__", self._build_variable),
                 (utils, "run_node", self._run_node),
                 (variables.BuiltinVariable, "_call_min_max_binary", _min_or_max),
             ):
@@ -193,11 +197,26 @@ class Trace:
                     for each in tx.instructions
                 ]
             self._instruction = tx.instruction_pointer or 0
+        if what := self._objection_to_instruction(tx):
+            raise exc.Unsupported(what)
         try:
             return step(tx)
         except (exc.RestartAnalysis, exc.SkipFrame) as error:
             self._note(error.__context__)
             raise
+
+    def _objection_to_instruction(self, tx: Any) -> str | None:
+        at = tx.instruction_pointer
+        name = None if at is None else tx.instructions[at].opname
+        if name == "MATCH_CLASS":
+            return self.stand_ins.objection_to_attribute(tx.stack[-3], "__class__", False)
+        if name not in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            return None
+        attribute = tx.instructions[at].argval
+        return self.stand_ins.objection_to_attribute(tx.stack[-1], attribute, name == "STORE_ATTR")
+
+    def _build_variable(self, build: Any, builder: Any, value: Any) -> Any:
+        return build(builder, self.stand_ins.shown_for(value))
 
     def _speculate(self, speculate: Any, tx: Any) -> Any:
         entry = speculate(tx)
@@ -213,13 +232,14 @@ class Trace:
                 entry.reason = GraphCompileReason("the region ends", [tx.frame_summary()])
         return entry
 
-    def _call(self, call: Any, tx: Any, function: Any, *arguments: Any) -> Any:
+    def _call(self, call: Any, tx: Any, function: Any, args: Any, *rest: Any) -> Any:
         try:
-            if what := _loses_its_meaning(function.realize()):
+            what = _loses_its_meaning(function.realize())
+            if what := what or self.stand_ins.objection_to_call(function.realize(), args):
                 raise exc.Unsupported(what)
             if _asks_if_traced(function.realize()) and not reach.is_library_code(tx.f_code):
                 return tx.push(variables.ConstantVariable.create(False))  # as in the stock model
-            return call(tx, function, *arguments)
+            return call(tx, function, args, *rest)
         except exc.Unsupported as error:
             self._note(error)
             raise
@@ -237,6 +257,8 @@ class Trace:
             self._count_call(args[0].value)
             if norms.breaks_the_graph(args[0].value):
                 function = variables.UserFunctionVariable(norms.traceable_forward)  # type: ignore[arg-type]
+        elif args and _is_forward_of_sample_norm(function.get_code(), args[0]):
+            self._count_call(args[0].value)
         return inline(tx, function, args, *rest, **more)
 
     def _count_call(self, norm: nn.Module) -> None:
@@ -259,12 +281,16 @@ class Trace:
         # and the operator checks the range when it runs.
         if spellings.takes_any_rate(node):
             args, kwargs = map_aggregate((args, kwargs), _present_value)
-        return upcasts.with_true_dtype(node, run(output, node, args, kwargs, module))
+        result = run(output, node, args, kwargs, module)
+        if what := self.stand_ins.objection_to_node(node, result):
+            raise exc.Unsupported(what)
+        return upcasts.with_true_dtype(node, result)
 
     def _end_graph(self, compile_subgraph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
         guards.hide_unread_values(output.root_tx)
         result = compile_subgraph(output, *args, **kwargs)
         guards.revise_hook_guards(output, self._module())
+        self.stand_ins.revise_guards(output)
         return result
 
     def _note(self, error: BaseException | None) -> None:
@@ -363,6 +389,14 @@ def _loses_its_meaning(function: Any) -> str | None:
     if hasattr(cached, "cache_info") and not cached.__module__.startswith("torch."):
         return "a cached function"
     return None
+
+
+def _is_forward_of_sample_norm(code: CodeType, receiver: Any) -> bool:
+    """A subclass's `forward` counts, and the `super().forward` that it may call does not."""
+    module = _field(receiver.realize(), "value") if code.co_name == "forward" else None
+    if not isinstance(module, reach.SAMPLE_NORMS):
+        return False
+    return code is getattr(inspect.unwrap(type(module).forward), "__code__", None)
 
 
 def _runs_hooks(code: CodeType) -> bool:

@@ -104,8 +104,15 @@ def is_capturable(node: Node) -> bool:
         return not _attention_draws(node, _ATTENTION_DROPOUT[name])
     if node.target in (torch.as_tensor, torch.asarray):
         return isinstance(dynamo.example(node.args[0] if node.args else None), Tensor)
+    return is_ordinary(node)
+
+
+def is_ordinary(node: Node) -> bool:
+    """True for one of the operators of this file, whatever its arguments."""
+    name = name_of(node)
     is_arithmetic = node.target is getattr(operator, nodes.name(node), None)
-    return is_arithmetic or name in _LISTED or name in DRAWS or _is_pointwise_or_view(name)
+    is_listed = name in _LISTED or name in DRAWS or name in _ATTENTION_DROPOUT
+    return is_arithmetic or is_listed or _is_pointwise_or_view(name)
 
 
 def draws(node: Node) -> bool:
