@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import run
 from .._ops import is_channels_last
-from .._ops.concat import ConcatenateOp, Entry, joined_shape
+from .._ops.common.formulas import per_channel
+from .._ops.concat import ConcatenateOp, concatenated_shape
+from .._ops.resize import Upsampling
 from .._planning import current_settings
 from . import routing
 
@@ -20,30 +21,43 @@ def _fits(buffer: Tensor, input: Tensor, shape: Sequence[int]) -> bool:
 def concatenate(
     inputs: Sequence[Tensor],
     biases: Sequence[Tensor | None],
-    entries: Sequence[Entry],
+    upsamplings: Sequence[Upsampling],
+    wants_dense_gradient: Sequence[bool],
     buffer: Tensor | None,
 ) -> Tensor:
     """`torch.cat` of the inputs' channels, each with its bias or upsampled.
 
     Those already in the buffer stay as they are.
     """
-    shape, first = joined_shape(inputs, entries), inputs[0]
+    shape, first = concatenated_shape(inputs, upsamplings), inputs[0]
     are_alike = all(
         is_channels_last(input) and (input.dtype, input.device) == (first.dtype, first.device)
         for input in inputs
     )
     if shape is None or not are_alike or routing.route(*inputs, *biases) != "plans":
-        return torch.cat(list(map(_completed, inputs, biases, entries)), 1)
+        return _in_torch(inputs, biases, upsamplings)
     if buffer is not None and not _fits(buffer, first, shape):
         buffer = None
-    return run(ConcatenateOp(shape, entries, current_settings()), (*inputs, *biases, buffer))[0]
+    op = ConcatenateOp(shape, upsamplings, wants_dense_gradient, current_settings())
+    return run(op, (*inputs, *biases, buffer))[0]
 
 
-def _completed(input: Tensor, bias: Tensor | None, entry: Entry) -> Tensor:
-    if bias is not None:
-        return (input + bias[:, None, None]).to(input.dtype)
-    return _upsampled(input, entry[:2])
+def _in_torch(
+    inputs: Sequence[Tensor], biases: Sequence[Tensor | None], upsamplings: Sequence[Upsampling]
+) -> Tensor:
+    known = (own.sides(input.shape[2:]) for input, own in zip(inputs, upsamplings, strict=True))
+    sides = next(filter(None, known))
+    parts = [
+        own.in_torch(input, sides)
+        if bias is None
+        else (input + per_channel(bias, input)).to(input.dtype)
+        for input, bias, own in zip(inputs, biases, upsamplings, strict=True)
+    ]
+    return channels_last_cat(parts)
 
 
-def _upsampled(images: Tensor, factors: tuple[int, int]) -> Tensor:
-    return images if factors == (1, 1) else F.interpolate(images, scale_factor=factors)
+def channels_last_cat(inputs: Sequence[Tensor]) -> Tensor:
+    """Torch's concatenation along the channels. Its own makes sequences channels-first."""
+    if inputs[0].dim() != 3:
+        return torch.cat(list(inputs), 1)
+    return torch.cat([each.mT for each in inputs], 2).mT

@@ -17,7 +17,7 @@ from .._ops.dense_layer import DenseLayer, DenseLayerOp
 from .._planning import current_settings
 from .._planning.problem import VECTOR_BYTES
 from . import routing
-from .streaming import plans_take
+from .streaming import is_supported
 
 # A problem works out its passes once, so the same object must serve every call.
 _dense_layer = lru_cache(MAX_REMEMBERED)(DenseLayer)
@@ -43,7 +43,7 @@ def add_layer(
 
     `capacity` is the number of channels that the block's last layer reads.
     """
-    if not (plans_take(feature, norm.weight) and _fits_buffer(block, feature, capacity)):
+    if not (is_supported(feature, norm.weight) and _fits_buffer(block, feature, capacity)):
         features = [feature] if block is None else [block.concatenated, feature]
         concatenated = torch.cat(features[::-1] if prepends else features, 1)
         return routing.normalize(concatenated, None, (norm,), activation), DenseBlock(concatenated)
@@ -60,10 +60,10 @@ def add_layer(
     # that earlier layers saved for backward.
     concat_slice = buffer.narrow(1, capacity - channels if prepends else 0, channels).data
     op = DenseLayerOp(problem, current_settings(), norm, concat_slice)
-    output, *links = run(op, (earlier, moments, feature, norm.weight, norm.bias))
+    output, *carried = run(op, (earlier, moments, feature, norm.weight, norm.bias))
     if not (feature.requires_grad or (earlier is not None and earlier.requires_grad)):
-        links = [link.detach() for link in links]  # they do not depend on the parameters
-    return output, DenseBlock(links[0], links[1] if norm.source == "batch" else None, buffer)
+        carried = [link.detach() for link in carried]  # they do not depend on the parameters
+    return output, DenseBlock(carried[0], carried[1] if norm.source == "batch" else None, buffer)
 
 
 def _fits_buffer(block: DenseBlock | None, feature: Tensor, capacity: int) -> bool:

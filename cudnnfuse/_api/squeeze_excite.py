@@ -16,10 +16,10 @@ from .._ops.squeeze_excite import Excite, ExciteOp, Squeeze, SqueezeOp
 from .._planning import current_settings
 from .._planning.problem import VECTOR_BYTES
 from . import routing
-from .streaming import plans_take
+from .streaming import is_supported
 
 MeanLayout = Literal["flat", "contiguous", "channels_last"]
-"""(N, C), or (N, C, 1, 1) with the strides of either format."""
+"""(N, C), or (N, C, 1, ...) of the input's rank with the strides of either format."""
 
 # A problem works out its passes once, so the same object must serve every call.
 _squeeze, _excite = map(lru_cache(MAX_REMEMBERED), (Squeeze, Excite))
@@ -36,22 +36,27 @@ def squeeze(
     input: Tensor, norm: Norm, activation: Activation, layout: MeanLayout
 ) -> tuple[Tensor, Squeezed | Tensor]:
     """The spatial mean of `activation(norm(input))`, and what `excite` needs of that."""
-    if not plans_take(input, norm.weight):
+    if not is_supported(input, norm.weight):
         activated = routing.normalize(input, None, (norm,), activation)
-        return _laid_out(activated.mean((2, 3)), layout), activated
+        return laid_out(
+            activated.mean(tuple(range(2, input.dim()))), layout, input.dim()
+        ), activated
     data = tuple(input.shape), input.dtype, input.device
     op = SqueezeOp(
         _squeeze(*data, source=norm.source, activation=activation), current_settings(), norm
     )
     operands = input, norm.weight, norm.bias
-    means, link, averages, table = run(op, operands)
-    return _laid_out(means, layout), Squeezed(op, (table.detach(), link, averages, *operands))
+    means, proxy, averages, table = run(op, operands)
+    squeezed = Squeezed(op, (table.detach(), proxy, averages, *operands))
+    return laid_out(means, layout, input.dim()), squeezed
 
 
-def _laid_out(means: Tensor, layout: MeanLayout) -> Tensor:
+def laid_out(vectors: Tensor, layout: MeanLayout, rank: int) -> Tensor:
+    """From the shape (N, C)."""
+    (batch, channels), ones = vectors.shape, [1] * (rank - 2)
     if layout == "channels_last":
-        return means.view(len(means), 1, 1, means.shape[1]).permute(0, 3, 1, 2)
-    return means if layout == "flat" else means.view(*means.shape, 1, 1)
+        return vectors.view(batch, *ones, channels).movedim(-1, 1)
+    return vectors if layout == "flat" else vectors.view(batch, channels, *ones)
 
 
 def excite(
@@ -63,7 +68,7 @@ def excite(
     concat_buffer: Tensor | None = None,
     concat_offset: int = 0,
 ) -> Any:
-    """`outer(squeezed * excitation + residual)`, for an excitation of shape (N, C, 1, 1).
+    """`outer(squeezed * excitation + residual)`, for an excitation of shape (N, C, 1, ...).
 
     With `two_aliases` it returns that twice. Given a concatenation's buffer, it writes to the
     slice that starts at `concat_offset` if it can.
@@ -101,4 +106,5 @@ def scaled_excitation(excitation: Tensor, scale: Tensor) -> Tensor:
 
 def global_average_pool(input: Tensor, layout: MeanLayout) -> Tensor:
     """Spelled so that the input's gradient is channels-last. Torch's own must be transposed."""
-    return _laid_out(input.permute(0, 2, 3, 1).mean((1, 2)), layout)
+    means = input.movedim(1, -1).mean(tuple(range(1, input.dim() - 1)))
+    return laid_out(means, layout, input.dim())

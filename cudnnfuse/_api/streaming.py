@@ -5,8 +5,9 @@ modes make no difference here, because a checkpoint must save the same tensors w
 """
 
 import math
+import operator
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +17,14 @@ from torch import Tensor
 from .._autograd import run
 from .._ir import Expr, evaluate, is_printable, symbol, symbols
 from .._kernels.layout import MAX_REMEMBERED, fits_both_formats, is_channels_last
-from .._kernels.stream import MAX_PIXELS, Operand, operand_of, upsampling
-from .._ops import IDENTITY, Norm, Source, pointwise, pool
+from .._kernels.stream import MAX_PIXELS, RANKS, Operand, geometry_of, operand_of, upsampling
+from .._ops import IDENTITY, Activation, Norm, Source, pointwise, pool, resize
 from .._ops.common.formulas import widened
 from .._ops.norm_pointwise import INPUT, NormPointwise, NormPointwiseOp
 from .._ops.pointwise import Pointwise, PointwiseOp
 from .._ops.pool import Pool, Pooling
+from .._ops.resize import Padding, PadMode, Upsampling
+from .._ops.upsample_add import upsample_add
 from .._planning import current_settings
 from .._torch_private import is_plain_tensor
 from . import routing
@@ -33,16 +36,19 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def is_channels_last_image(tensor: Tensor) -> bool:
-    """True for images that are channels-last and in no other format. They may be fake."""
+    """True for sequences, images or volumes that are channels-last and in no other format.
+
+    They may be fake.
+    """
     return (
-        tensor.dim() == 4
+        tensor.dim() in RANKS
         and tensor.dtype in _FLOATS
         and not fits_both_formats(tensor.shape)
         and is_channels_last(tensor)
     )
 
 
-def plans_take(images: Tensor, *others: Tensor | None) -> bool:
+def is_supported(images: Tensor, *others: Tensor | None) -> bool:
     if not (_are_plain(images, *others) and is_channels_last_image(images)):
         return False
     return _has_kernel_sizes(images.shape)
@@ -54,8 +60,8 @@ def _are_plain(*tensors: Tensor | None) -> bool:
 
 
 def _has_kernel_sizes(shape: Sequence[int]) -> bool:
-    batch, channels, height, width = shape
-    return 0 not in shape and batch * max(height * width, channels) <= MAX_PIXELS
+    batch, channels, *sides = shape
+    return 0 not in shape and batch * max(math.prod(sides), channels) <= MAX_PIXELS
 
 
 def data_dtype(dtypes: set[torch.dtype]) -> torch.dtype | None:
@@ -72,26 +78,35 @@ class _Kind(NamedTuple):
 
 @lru_cache(MAX_REMEMBERED)
 def _problem(
-    expression: Expr, kinds: tuple[_Kind, ...], dtype: torch.dtype, op: str, source: Source | None
+    expression: Expr,
+    kinds: tuple[_Kind, ...],
+    dtype: torch.dtype,
+    op: str,
+    source: Source | None,
+    sides: tuple[int, ...],
 ) -> Pointwise | None:
     """The expression, with the types of these tensors. `source` is that of the norm in it."""
     data, devices = data_dtype({dtype, *(x.dtype for x in kinds)}), {x.device for x in kinds}
-    shapes = [(1,) * (4 - len(each.shape)) + tuple(each.shape) for each in kinds]
-    for node in pointwise.loads(expression):
-        at = symbols(expression).index(node.args[0]) if node.op is upsampling else None
-        if at is None or len(kinds[at].shape) != 4:
-            return None
-        batch, channels, height, width = kinds[at].shape
-        shapes[at] = batch, channels, height * node.attribute.down, width * node.attribute.across
-    if not data or len(devices) > 1 or len(kinds) > MAX_OPERANDS or max(map(len, shapes)) > 4:
+    rank = max(len(each.shape) for each in kinds)
+    if not data or len(devices) > 1 or len(kinds) > MAX_OPERANDS or rank not in RANKS:
         return None
-    shape = tuple(map(max, zip(*shapes, strict=True)))
-    types = []
-    for own, kind in zip(shapes, kinds, strict=True):
-        is_vector = own[2:] == (1, 1) and own[0] in (1, shape[0]) and own[1] in (1, shape[1])
-        if not (is_vector or own == shape):
+    shapes = [(1,) * (rank - len(each.shape)) + tuple(each.shape) for each in kinds]
+    for node in pointwise.loads(expression):
+        at, geometry = symbols(expression).index(node.args[0]), geometry_of(node)
+        if len(kinds[at].shape) != rank or not (geometry or node.op is upsampling):
             return None
-        axes: Any = "nchw" if not is_vector else "c" if own[0] == 1 else "nc"
+        batch, channels, *own = kinds[at].shape
+        loaded = (
+            geometry.target if geometry else map(operator.mul, own, node.attribute.of_rank(rank))
+        )
+        shapes[at] = batch, channels, *loaded
+    shape = tuple(map(max, zip(*shapes, (1, 1, *(sides or [1] * (rank - 2))), strict=True)))
+    types = []
+    for each, kind in zip(shapes, kinds, strict=True):
+        is_vector = set(each[2:]) == {1} and each[0] in (1, shape[0]) and each[1] in (1, shape[1])
+        if not (is_vector or each == shape):
+            return None
+        axes: Any = "nchw" if not is_vector else "c" if each[0] == 1 else "nc"
         types.append(Operand("", axes, "data" if kind.dtype == data else "float32"))
     expression, result = pointwise.typed(expression, types), "data" if dtype == data else "float32"
     if fits_both_formats(shape) or pointwise.obstacle(expression, shape, source is not None):
@@ -104,15 +119,22 @@ def _problem(
     return Pointwise(shape, data, kinds[0].device, **fields, op=op)
 
 
-def _posed(
-    expression: Expr, tensors: Sequence[Tensor], dtype: torch.dtype, op: str, source: Source | None
+def _problem_and_operands(
+    expression: Expr,
+    tensors: Sequence[Tensor],
+    dtype: torch.dtype,
+    op: str,
+    source: Source | None = None,
+    sides: tuple[int, ...] = (),
 ) -> tuple[Pointwise, list[Tensor]] | None:
-    """The problem, and the tensors with each vector in the shape that a plan reads."""
+    """Each vector gets the shape that a plan reads. `sides` are needed if no operand has them."""
     kinds = tuple([_Kind(each.shape, each.dtype, each.device) for each in tensors])
-    problem = _problem(expression, kinds, dtype, op, source) if _are_plain(*tensors) else None
+    problem = (
+        _problem(expression, kinds, dtype, op, source, sides) if _are_plain(*tensors) else None
+    )
     if problem is None:
         return None
-    operands, (batch, channels, _, _) = [], problem.shape
+    operands, (batch, channels) = [], problem.shape[:2]
     for node, tensor in zip(problem.operands, tensors, strict=True):
         axes = operand_of(node).axes
         if axes == "c":
@@ -125,12 +147,25 @@ def _posed(
     return problem, operands
 
 
+def _planned(
+    expression: Expr,
+    tensors: Sequence[Tensor],
+    dtype: torch.dtype,
+    op: str,
+    sides: tuple[int, ...] = (),
+) -> Tensor | None:
+    if found := _problem_and_operands(expression, tensors, dtype, op, sides=sides):
+        problem, operands = found
+        return run(PointwiseOp(problem, current_settings()), operands)[0]
+    return None
+
+
 def apply(
     expression: Expr, tensors: Sequence[Tensor], dtype: torch.dtype, op: str = "pointwise"
 ) -> Tensor:
     """The expression of the tensors, which are in the order of its symbols, rounded once."""
-    if posed := _posed(expression, tensors, dtype, op, None):
-        return run(PointwiseOp(posed[0], current_settings()), posed[1])[0]
+    if (output := _planned(expression, tensors, dtype, op)) is not None:
+        return output
     values = dict(zip(symbols(expression), map(widened, tensors), strict=True))
     return evaluate(expression, values).to(dtype)
 
@@ -139,12 +174,45 @@ def normalize(
     expression: Expr, tensors: Sequence[Tensor], norm: Norm, dtype: torch.dtype
 ) -> Tensor:
     """`apply`, with the norm of the first tensor in its place. The norm is this rank's own."""
-    posed = _are_plain(norm.weight) and _posed(expression, tensors, dtype, "", norm.source)
-    if posed and isinstance(posed[0], NormPointwise):
-        op = NormPointwiseOp(posed[0], current_settings(), norm)
-        return run(op, (*posed[1], norm.weight, norm.bias))[0]
+    found = _are_plain(norm.weight) and _problem_and_operands(
+        expression, tensors, dtype, "", norm.source
+    )
+    if found and isinstance(found[0], NormPointwise):
+        op = NormPointwiseOp(found[0], current_settings(), norm)
+        return run(op, (*found[1], norm.weight, norm.bias))[0]
     normalised = routing.normalize(tensors[0], None, (norm,), IDENTITY)
     return apply(expression, (normalised, *tensors[1:]), dtype)
+
+
+def upsample_and_add(
+    terms: Sequence[Tensor],
+    upsamplings: tuple[Upsampling, ...],
+    activation: Activation,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The activation of a sum of one or more images, each with its own upsampling."""
+    sources = tuple([each.shape[2:] for each in terms])
+    sides = upsamplings[0].sides(sources[0]) or ()
+    if all(map(math.prod, sources)) and all(sides):
+        expression = upsample_add(upsamplings, sources, activation)
+        op = "upsample_add" if terms[1:] else "pointwise"
+        if (output := _planned(expression, terms, dtype, op, sides)) is not None:
+            return output
+    upsampled = map(Upsampling.in_torch, upsamplings, map(widened, terms))
+    return activation.apply(reduce(operator.add, upsampled)).to(dtype)
+
+
+@lru_cache(MAX_REMEMBERED)
+def _padding(sides: torch.Size, margins: tuple[int, ...], mode: PadMode, value: float) -> Expr:
+    return resize.PADDINGS[mode](symbol("x"), attribute=Padding.of(sides, margins, value))
+
+
+def pad(input: Tensor, margins: tuple[int, ...], mode: PadMode, value: float) -> Tensor:
+    """`F.pad` of the spatial axes."""
+    output = _planned(
+        _padding(input.shape[2:], margins, mode, value), [input], input.dtype, "pointwise"
+    )
+    return F.pad(input, margins, mode, value or None) if output is None else output
 
 
 def saved(expression: Expr, needs_gradient: Sequence[bool]) -> list[Expr]:
@@ -160,7 +228,7 @@ _pool_problem = lru_cache(MAX_REMEMBERED)(Pool.of)
 
 
 def _pooled(kind: Any, input: Tensor, pooling: Pooling) -> Tensor | None:
-    if plans_take(input):
+    if is_supported(input):
         problem = _pool_problem(kind, pooling, tuple(input.shape), input.dtype, input.device)
         if min(problem.output_shape) > 0 and problem.max_pixels <= MAX_PIXELS:
             return run(PointwiseOp(problem, current_settings()), (input,))[0]
@@ -169,11 +237,9 @@ def _pooled(kind: Any, input: Tensor, pooling: Pooling) -> Tensor | None:
 
 def average_pool(input: Tensor, pooling: Pooling) -> Tensor:
     output = _pooled(pool.avg_pool, input, pooling)
-    return F.avg_pool2d(input, *pooling) if output is None else output
+    return pool.torch_avg_pool(input, pooling) if output is None else output
 
 
 def max_pool(input: Tensor, pooling: Pooling) -> Tensor:
-    size, stride, padding, ceil_mode, _ = pooling
-    if (output := _pooled(pool.max_pool, input, pooling)) is None:
-        return F.max_pool2d(input, size, stride, padding, ceil_mode=ceil_mode)
-    return output
+    output = _pooled(pool.max_pool, input, pooling)
+    return pool.torch_max_pool(input, pooling) if output is None else output

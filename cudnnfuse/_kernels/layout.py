@@ -21,7 +21,7 @@ MAX_REMEMBERED = 4096
 _MAX_GAP = 2**30 - 1  # the kernels hold it in 32 bits, as bytes
 
 
-def _is_dense_channels_last(tensor: Tensor) -> bool:
+def is_dense_channels_last(tensor: Tensor) -> bool:
     if tensor.dim() == 4:
         return tensor.is_contiguous(memory_format=torch.channels_last)
     return tensor.movedim(1, -1).is_contiguous()
@@ -29,7 +29,7 @@ def _is_dense_channels_last(tensor: Tensor) -> bool:
 
 def is_channels_last(tensor: Tensor) -> bool:
     """Whether channels vary fastest. Strides of size-1 dimensions say nothing and are ignored."""
-    if _is_dense_channels_last(tensor):
+    if is_dense_channels_last(tensor):
         return True
     if tensor.is_contiguous():
         return False
@@ -39,16 +39,23 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 def is_sliced(tensor: Tensor) -> bool:
     """Channels-last but not dense, so a plan may read it in place where torch would copy it."""
-    return not _is_dense_channels_last(tensor) and is_channels_last(tensor)
+    return not is_dense_channels_last(tensor) and is_channels_last(tensor)
 
 
 def as_dense(tensor: Tensor, channels_last: bool) -> Tensor:
     """The tensor itself if it is dense in that format, else a differentiable copy that is."""
     if not channels_last:
         return tensor.contiguous()
-    if _is_dense_channels_last(tensor):
+    if is_dense_channels_last(tensor):
         return tensor
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def empty_channels_last(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Torch has no memory format for a batch of sequences."""
+    if len(shape) == 4:
+        return torch.empty(shape, dtype=dtype, device=device, memory_format=torch.channels_last)
+    return torch.empty_permuted(shape, (0, *range(2, len(shape)), 1), dtype=dtype, device=device)
 
 
 def copy_pixels(target: Tensor, source: Tensor) -> Tensor:

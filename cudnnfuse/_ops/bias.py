@@ -5,15 +5,15 @@ torch what no plan takes, or what no warm-up has stored.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from .._ir import Expr
-from .._kernels.layout import MAX_REMEMBERED, fits_both_formats
-from .._kernels.stream import MAX_PIXELS, Arguments, Pass, image, per_channel
+from .._kernels.layout import MAX_REMEMBERED, fits_both_formats, is_dense_channels_last
+from .._kernels.stream import MAX_PIXELS, Arguments, Pass, image, in_either_format, per_channel
 from .._planning import Settings, prepare_if_allowed
 from .._planning.encoding import Fields
 from .._planning.problem import VECTOR_BYTES
@@ -22,10 +22,6 @@ from .common.formulas import channel_sum
 from .common.formulas import per_channel as over_channels
 from .common.op import Op, Tensors
 from .pointwise import Pointwise
-
-
-def _is_channels_last(images: Tensor) -> bool:
-    return images.is_contiguous(memory_format=torch.channels_last)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -37,16 +33,8 @@ class Bias(Pointwise):
         return {}
 
     def backward_passes(self) -> list[Pass]:
-        """The loss decides the gradient's format, which no manifest can know, so both are here."""
-        (own,), grads = super().backward_passes(), self.incoming_gradients
-        return [
-            replace(own, runs_if=lambda given: _is_channels_last(given["grad0"])),
-            replace(
-                own,
-                channels_first=grads,
-                runs_if=lambda given: not _is_channels_last(given["grad0"]),
-            ),
-        ]
+        (own,), (grad,) = super().backward_passes(), self.incoming_gradients
+        return in_either_format(own, grad)
 
 
 @lru_cache(MAX_REMEMBERED)
@@ -67,7 +55,7 @@ def _run(images: Tensor, settings: Settings, arguments: Arguments) -> Arguments 
 def add(images: Tensor, bias: Tensor, settings: Settings, out: Tensor) -> Tensor:
     """`out` is the images themselves, or is new and laid out as they are."""
     arguments = {"a": images, "b": bias.contiguous(), "output": out}
-    if _is_channels_last(images) and _run(images, settings, arguments):
+    if is_dense_channels_last(images) and _run(images, settings, arguments):
         return out
     return torch.add(images, over_channels(bias, images), out=out)
 
@@ -79,9 +67,9 @@ def gradient(
 
     Without a plan, the first keeps its format and the second is None.
     """
-    is_dense = _is_channels_last(grad)
+    is_dense = is_dense_channels_last(grad)
     arguments = {"grad0": grad} | ({"a_grad": out} if is_dense or out is not None else {})
-    is_served = (is_dense or grad.is_contiguous()) and (out is None or _is_channels_last(out))
+    is_served = (is_dense or grad.is_contiguous()) and (out is None or is_dense_channels_last(out))
     if found := is_served and _run(grad, settings, arguments):
         return grad if found["a_grad"] is None else found["a_grad"], found["b_grad"]
     return grad if out is None else out.copy_(grad), None

@@ -1,8 +1,9 @@
 """A concatenation along the channels, into a buffer that may already hold some of its inputs.
 
-Each other input is copied to its slice, and is upsampled or given its bias on the way.
+Each other input is copied to its slice, and is upsampled, expanded or given its bias on the way.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,102 +11,127 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._kernels.layout import MAX_REMEMBERED, copy_pixels, gap_of, is_sliced, readable
-from .._kernels.stream import MAX_PIXELS, Arguments, image, per_channel, upsample
+from .._kernels.layout import (
+    MAX_REMEMBERED,
+    copy_pixels,
+    empty_channels_last,
+    gap_of,
+    is_sliced,
+    readable,
+)
+from .._kernels.stream import MAX_PIXELS, RANKS, Arguments, image, per_channel, per_sample_channel
 from .._planning import Settings, prepare_if_allowed
 from .._planning.problem import VECTOR_BYTES
 from .common.op import Op, Tensors
-from .pointwise import Pointwise
+from .pointwise import Pointwise, obstacle
+from .resize import UNCHANGED, Upsampling
 
 
-class Entry(NamedTuple):
-    """How an input enters a concatenation."""
+def concatenated_shape(
+    inputs: Sequence[Tensor], upsamplings: Sequence[Upsampling]
+) -> tuple[int, ...] | None:
+    """None unless the inputs are images that fit together, and have several channels each."""
+    if any(each.dim() not in RANKS or each.shape[1] < 2 or not each.numel() for each in inputs):
+        return None
+    sides = {own.sides(each.shape[2:]) for each, own in zip(inputs, upsamplings, strict=True)}
+    batches, (first, *others) = {len(each) for each in inputs}, [*filter(None, sides)] or [()]
+    pixels = math.prod(first)
+    if others or len(batches) > 1 or not 1 < pixels <= MAX_PIXELS // len(inputs[0]):
+        return None
+    shape = len(inputs[0]), sum(each.shape[1] for each in inputs), *first
+    are_served = (
+        not own.is_linear or _can_load(own, each.shape[2:], shape)
+        for each, own in zip(inputs, upsamplings, strict=True)
+    )
+    return shape if all(are_served) else None
 
-    down: int = 1
-    across: int = 1
-    wants_dense_gradient: bool = False  # Its producer would copy a slice, and more slowly.
+
+@lru_cache(MAX_REMEMBERED)
+def _can_load(upsampling: Upsampling, source: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    if upsampling.sides(source) is None:
+        return upsampling.is_broadcast(source)
+    return obstacle(upsampling.load(image("a"), source), shape, has_norm=False) is None
+
+
+class _Copy(NamedTuple):
+    """What happens to an input on the way to its slice."""
+
+    upsampling: Upsampling = UNCHANGED
+    source: tuple[int, ...] = ()  # the input's sides
+    adds_bias: bool = False
 
     @property
-    def scale_factors(self) -> tuple[int, int]:
-        return self.down, self.across
-
-
-def joined_shape(inputs: Sequence[Tensor], entries: Sequence[Entry]) -> tuple[int, ...] | None:
-    """None unless the inputs are images that fit together, and have several channels each."""
-    if any(each.dim() != 4 or each.shape[1] < 2 for each in inputs):
-        return None
-    (batch, height, width), *others = {
-        (each.shape[0], each.shape[2] * entry.down, each.shape[3] * entry.across)
-        for each, entry in zip(inputs, entries, strict=True)
-    }
-    channels = sum(each.shape[1] for each in inputs)
-    is_served = height * width > 1 and 0 < batch * height * width <= MAX_PIXELS
-    return (batch, channels, height, width) if is_served and not others else None
+    def is_broadcast(self) -> bool:
+        return self.upsampling.is_broadcast(self.source)
 
 
 @lru_cache(MAX_REMEMBERED)
 def _copy_problem(
-    shape: torch.Size,
-    dtype: torch.dtype,
-    device: torch.device,
-    alignment: int,
-    scale_factors: tuple[int, int],
-    adds_bias: bool,
+    shape: torch.Size, dtype: torch.dtype, device: torch.device, alignment: int, copy: _Copy
 ) -> Pointwise:
-    value = upsample(image("a"), *scale_factors)
-    if adds_bias:
+    input = per_sample_channel("a") if copy.is_broadcast else image("a")
+    value = copy.upsampling.load(input, copy.source)
+    if copy.adds_bias:
         value += per_channel("b", "float32" if dtype.itemsize == 2 else "data")
     return Pointwise(tuple(shape), dtype, device, True, alignment, op="cat", expression=value)
 
 
-def _problem(entry: Entry, adds_bias: bool, slice: Tensor, *others: Tensor) -> Pointwise:
+def _problem(copy: _Copy, slice: Tensor, *others: Tensor) -> Pointwise:
     """A slice may start at any channel, so its kernel takes the alignment that it finds."""
     bits = VECTOR_BYTES
     for each in (slice, *others):
         bits |= each.data_ptr() | (gap_of(each.shape, each.stride()) or 0) * each.itemsize
-    data = slice.shape, slice.dtype, slice.device
-    return _copy_problem(*data, bits & -bits, entry.scale_factors, adds_bias)
+    return _copy_problem(slice.shape, slice.dtype, slice.device, bits & -bits, copy)
 
 
 def dense_copy(images: Tensor, settings: Settings) -> Tensor:
     """Copies a slice of a channels-last tensor faster than torch. Others are returned as is."""
     if not is_sliced(images):
         return images
-    is_served = gap_of(images.shape, images.stride()) and joined_shape([images], [Entry()])
-    if plan := is_served and prepare_if_allowed(
-        _problem(Entry(), False, images).backward, settings
-    ):
+    is_served = gap_of(images.shape, images.stride()) and concatenated_shape([images], [UNCHANGED])
+    if plan := is_served and prepare_if_allowed(_problem(_Copy(), images).backward, settings):
         copy: Tensor = plan.run({"grad0": images})["a_grad"]
         return copy
-    return copy_pixels(torch.empty_like(images, memory_format=torch.channels_last), images)
+    return copy_pixels(empty_channels_last(images.shape, images.dtype, images.device), images)
 
 
 class ConcatenateOp(Op):
     """Operands: the inputs, any bias of each, and then any buffer."""
 
-    def __init__(self, shape: Sequence[int], entries: Sequence[Entry], settings: Settings) -> None:
-        self.shape, self.entries, self.settings = shape, entries, settings
+    def __init__(
+        self,
+        shape: Sequence[int],
+        upsamplings: Sequence[Upsampling],
+        wants_dense_gradient: Sequence[bool],
+        settings: Settings,
+    ) -> None:
+        """An input wants a dense gradient if its producer would copy a slice, and more slowly."""
+        self.shape, self.upsamplings, self.settings = shape, upsamplings, settings
+        self.wants_dense_gradient = wants_dense_gradient
 
     def forward(self, operands: Tensors) -> list[Tensor]:
-        count = len(self.entries)
+        count = len(self.upsamplings)
         inputs, biases, buffer = operands[:count], operands[count:-1], operands[-1]
         if buffer is None:
-            kind = {"dtype": inputs[0].dtype, "device": inputs[0].device}
-            buffer = torch.empty(self.shape, memory_format=torch.channels_last, **kind)
-        self.channels = [each.shape[1] for each in inputs]
+            buffer = empty_channels_last(self.shape, inputs[0].dtype, inputs[0].device)
+        self.shapes = [each.shape for each in inputs]
         needs = [operand is not None and operand.requires_grad for operand in operands]
         self.needs_gradient = list(zip(needs[:count], needs[count:-1], strict=True))
         slices = self._slices(buffer)
-        for input, bias, entry, slice in zip(inputs, biases, self.entries, slices, strict=True):
+        for input, bias, own, slice in zip(inputs, biases, self.upsamplings, slices, strict=True):
             if input.data_ptr() != slice.data_ptr():
-                input = readable(input, channels_last=True)
-                problem = _problem(entry, bias is not None, slice, input)
+                copy = _Copy(own, input.shape[2:], bias is not None)
+                if copy.is_broadcast:
+                    input, problem = input.flatten(1), _problem(copy, slice)
+                else:
+                    input = readable(input, channels_last=True)
+                    problem = _problem(copy, slice, input)
                 problem.run(self.settings, {"a": input, "b": bias, "output": slice})
         return [buffer.data]
 
     def _slices(self, whole: Tensor) -> Iterator[Tensor]:
         first = 0
-        for count in self.channels:
+        for _, count, *_ in self.shapes:
             yield whole.narrow(1, first, count)
             first += count
 
@@ -120,20 +146,22 @@ class ConcatenateOp(Op):
 
     def _gradients(self, grad: Tensor, is_planned: bool) -> Tensors:
         input_grads, bias_grads = [], []
-        for own, entry, (for_input, for_bias) in zip(
-            self._slices(grad), self.entries, self.needs_gradient, strict=True
-        ):
+        for at, own in enumerate(self._slices(grad)):
+            (for_input, for_bias), shape = self.needs_gradient[at], self.shapes[at]
+            copy = _Copy(self.upsamplings[at], shape[2:], for_bias)
             found: Arguments = {"a_grad": own}
-            if for_bias or (for_input and entry != Entry()):
-                found = self._gathered(own, entry, for_bias, is_planned)
+            is_copied = copy.upsampling != UNCHANGED or self.wants_dense_gradient[at]
+            if for_bias or (for_input and is_copied):
+                found = self._gathered(own, copy, is_planned)
+                if copy.is_broadcast:
+                    found["a_grad"] = found["a_grad"].reshape(shape)
             input_grads.append(found["a_grad"] if for_input else None)
             bias_grads.append(found["b_grad"] if for_bias else None)
         return *input_grads, *bias_grads, None
 
-    def _gathered(self, grad: Tensor, entry: Entry, for_bias: bool, is_planned: bool) -> Arguments:
+    def _gathered(self, grad: Tensor, copy: _Copy, is_planned: bool) -> Arguments:
         if is_planned:
             grad = readable(grad, channels_last=True)
-            return _problem(entry, for_bias, grad).backward.run(self.settings, {"grad0": grad})
-        data = grad.shape, grad.dtype, grad.device, VECTOR_BYTES
-        problem = _copy_problem(*data, entry.scale_factors, for_bias)
+            return _problem(copy, grad).backward.run(self.settings, {"grad0": grad})
+        problem = _copy_problem(grad.shape, grad.dtype, grad.device, VECTOR_BYTES, copy)
         return problem.backward.run_in_torch({"grad0": grad})

@@ -34,14 +34,14 @@ from .common.affine import (
 from .common.op import Op, Tensors
 from .common.operands import Norm
 
-# `joined` is the concatenation so far, and `total` is the gradient that has reached it so far.
-_JOINED, _TOTAL = image("joined"), image("total")
-_GRAD, _JOINED_GRAD = image("grad"), image("joined_grad", is_optional=True)
+# `concat` is the concatenation so far, and `total` is the gradient that has reached it so far.
+_CONCAT, _TOTAL = image("concat"), image("total")
+_GRAD, _CONCAT_GRAD = image("grad"), image("concat_grad", is_optional=True)
 
 
 def _through_moments(moments_grad: str) -> Expr:
     mean_grad, var_grad = rows(vector(moments_grad, 0), 2)
-    return fma(_JOINED - SAVED.mean, 2 * var_grad / COUNT, mean_grad / COUNT)
+    return fma(_CONCAT - SAVED.mean, 2 * var_grad / COUNT, mean_grad / COUNT)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,17 +94,17 @@ class DenseLayer(NormedProblem):
 
     @property
     def norm_gradient(self) -> Expr:
-        return self.activation.backward(_GRAD, SAVED(_JOINED))
+        return self.activation.backward(_GRAD, SAVED(_CONCAT))
 
     @property
     def later_gradient(self) -> Expr:
         """What reaches the concatenation through the later layers."""
         if self.source == "running":
-            return _JOINED_GRAD
-        return _JOINED_GRAD + _through_moments("moments_grad")
+            return _CONCAT_GRAD
+        return _CONCAT_GRAD + _through_moments("moments_grad")
 
     def backward_passes(self) -> list[Pass]:
-        sums = SAVED.sums(self.norm_gradient, _JOINED)
+        sums = SAVED.sums(self.norm_gradient, _CONCAT)
         outputs: dict[Expr, Any] = {
             _TOTAL: fma(self.norm_gradient, SAVED.scale, self.later_gradient),
             **sums,
@@ -123,8 +123,8 @@ class DenseLayer(NormedProblem):
             Pass(
                 {image("feature_grad"): completed},
                 (self.shape[0], self.added, *self.shape[2:]),
-                dict.fromkeys(("total", "joined", "table"), whole),
-                last_use=[_TOTAL, _JOINED],
+                dict.fromkeys(("total", "concat", "table"), whole),
+                last_use=[_TOTAL, _CONCAT],
             ),
         ]
 
@@ -145,41 +145,41 @@ class DenseLayerOp(Op):
 
     takes_absent_gradients = True
 
-    def __init__(self, problem: DenseLayer, settings: Settings, norm: Norm, joined: Tensor) -> None:
-        """`joined` is a slice of the block's buffer, which already holds the earlier channels."""
+    def __init__(self, problem: DenseLayer, settings: Settings, norm: Norm, concat: Tensor) -> None:
+        """`concat` is a slice of the block's buffer, which already holds the earlier channels."""
         self.problem, self.settings, self.norm = problem, settings, norm
-        self._joined = [joined]  # Forward takes it, so that a finished backward frees the buffer.
+        self._concat = [concat]  # Forward takes it, so that a finished backward frees the buffer.
 
     def forward(self, operands: Tensors) -> Sequence[Any]:
-        problem, joined, (_, moments, feature, _, _) = self.problem, self._joined.pop(), operands
+        problem, concat, (_, moments, feature, _, _) = self.problem, self._concat.pop(), operands
         feature = problem.fitted({"feature": feature})["feature"]
         with norm_arguments(self.norm, feature, problem, self.settings) as arguments:
             arguments.update(
-                earlier=_slice(joined, problem.earlier),
+                earlier=_slice(concat, problem.earlier),
                 earlier_moments=moments,
                 feature=feature,
-                feature_copy=_slice(joined, problem.feature),
+                feature_copy=_slice(concat, problem.feature),
             )
             found = problem.run(self.settings, arguments)
-        return found["table"], found["output"], joined, found.get("moments")
+        return found["table"], found["output"], concat, found.get("moments")
 
     def outputs(self, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return tuple(each for each in results[1:] if each is not None)
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
-        table, _, joined, _ = results
-        return joined, table
+        table, _, concat, _ = results
+        return concat, table
 
     def _arguments(self, grads: Sequence[Tensor], saved: Tensors) -> Arguments:
-        names = "joined", "table", "grad", "joined_grad", "moments_grad"
+        names = "concat", "table", "grad", "concat_grad", "moments_grad"
         return dict(zip(names, (*saved, *grads, None), strict=False))
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         problem, arguments = self.problem.backward, self._arguments(grads, saved)
         if arguments["grad"] is None:
             return self.reference_backward(grads, saved)
-        total = problem.fitted({"joined_grad": arguments["joined_grad"]})["joined_grad"]
-        arguments["joined_grad"] = total
+        total = problem.fitted({"concat_grad": arguments["concat_grad"]})["concat_grad"]
+        arguments["concat_grad"] = total
         if total is None or total.untyped_storage() not in _accumulators:
             total = new_tensor(problem, problem.shape)
             _accumulators.add(total.untyped_storage())
@@ -195,7 +195,7 @@ class DenseLayerOp(Op):
         arguments["table"] = differentiable_table(saved[1], saved[0], self.norm)
         outputs = {_TOTAL: problem.later_gradient}
         if arguments["grad"] is not None:
-            outputs = SAVED.backward(problem.norm_gradient, _JOINED, problem.source, _TOTAL)
+            outputs = SAVED.backward(problem.norm_gradient, _CONCAT, problem.source, _TOTAL)
             outputs[_TOTAL] += problem.later_gradient
         found = problem.run_in_torch(arguments, outputs)
         earlier, feature = (_slice(found["total"], x) for x in (problem.earlier, problem.feature))

@@ -3,6 +3,8 @@
 The ops that have no backward of their own are expressions for this one.
 """
 
+import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
@@ -21,9 +23,12 @@ from .._kernels.stream import (
     Operand,
     Pass,
     Precision,
+    ScaleFactors,
     StreamProblem,
     channel_sum,
+    geometry_of,
     image,
+    in_either_format,
     operand_of,
     spatial_sum,
     sum_pool,
@@ -31,6 +36,7 @@ from .._kernels.stream import (
 )
 from .._planning import Settings
 from .._planning.encoding import Fields
+from . import resize
 from .common.op import Op, Tensors
 
 NAMES = "abcdef"  # of the operands. With more, their loads would not fit in registers.
@@ -58,19 +64,49 @@ def obstacle(expression: Expr, shape: Sequence[int], has_norm: bool) -> str | No
     if has_norm and image("a") not in direct:
         return "the norm's input must be an image of the result's shape, in the dtype of the data"
     for node in found:
-        if node.op is not upsampling:
+        if node.op is not upsampling and node.op not in resize.LOADS:
             return f"{node.op.name} is an op of its own"
-        (source,), (down, across) = node.args, node.attribute
+        (source,) = node.args
         if source.args or source in direct or getattr(source.attribute, "axes", "") != "nchw":
-            return "upsample needs an image that is read in no other way"
-        if not all(type(each) is int and each in SCALE_FACTORS for each in (down, across)):
-            return f"each scale factor must be one of {SCALE_FACTORS}"
-        if shape[2] % down or shape[3] % across:
-            return "the scale factors must divide the height and the width"
+            return f"{node.op.name} needs an image that is read in no other way"
+        if node.op is upsampling:
+            reason = _obstacle_to_upsampling(node.attribute, shape)
+        elif has_norm or node not in _terms(expression):
+            # Its backward gathers from a tensor, so the result's gradient must reach it unchanged.
+            reason = f"{node.op.name} can only be the result, or a term of it if that is a sum"
+        else:
+            reason = resize.obstacle(node, shape)
+        if reason:
+            return reason
     if len({node.args for node in found}) < len(found):
-        return "an image can have only one pair of scale factors"
+        return "an image can be resized in only one way"
+    if sum(node.op in resize.LOADS for node in found) > 1:
+        return "only one image can be interpolated or padded"
+    is_broadcast = not expression.args and symbols(expression)
     has_image = any(operand_of(each).axes == "nchw" for each in symbols(expression))
-    return None if has_image else "an operand must be an image"
+    return None if has_image or is_broadcast else "an operand must be an image"
+
+
+def _obstacle_to_upsampling(factors: ScaleFactors, shape: Sequence[int]) -> str | None:
+    if not all(type(each) is int and each in SCALE_FACTORS for each in factors):
+        return f"each scale factor must be one of {SCALE_FACTORS}"
+    own = factors.of_rank(len(shape))
+    if math.prod(own) != math.prod(factors) or any(map(operator.mod, shape[2:], own)):
+        return "the scale factors must divide the sides"
+    return None
+
+
+def _terms(expression: Expr) -> list[Expr]:
+    """The terms of a sum that no other part of it reads too."""
+    terms, pending = [], [expression]
+    while pending:
+        node = pending.pop()
+        if node.op is add:
+            pending += node.args
+        else:
+            terms.append(node)
+    inner = nodes(*(arg for term in terms for arg in term.args))
+    return [term for term in terms if terms.count(term) == 1 and term not in inner]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,7 +133,9 @@ class Pointwise(StreamProblem):
 
         applied = [node for node in nodes(self.expression) if node.args]
         applied.sort(key=lambda node: not isinstance(node.op, Load))
-        return "+".join([*dict.fromkeys(map(word, applied)), *["cat"] * (self.op == "cat")])
+        is_broadcast = not applied and operand_of(self.expression).axes != "nchw"
+        words = ["broadcast"] if is_broadcast else dict.fromkeys(map(word, applied))
+        return "+".join([*words, *["cat"] * (self.op == "cat")])
 
     def own_fields(self) -> Fields:
         operands = {
@@ -167,15 +205,26 @@ class Pointwise(StreamProblem):
         return found
 
     def backward_passes(self) -> list[Pass]:
-        return self.passes_for({self.gradient_outputs[x]: own for x, own in self.gradients.items()})
+        passes = self.passes_for({self.gradient_outputs[x]: y for x, y in self.gradients.items()})
+        if passes and self.expression.op is resize.interpolation and self.op != "cat":
+            # A model often ends with this, and most losses give a channels-first gradient.
+            return in_either_format(passes[0], self.incoming_gradients[0])
+        return passes
 
     def passes_for(self, outputs: Mapping[Expr, Expr]) -> list[Pass]:
-        """One pass for each size of window. The first also writes all that sums over none."""
+        """One pass for each size of window. The first also writes all that sums over none.
+
+        The gradient of an interpolated or padded image takes a pass over that image's own pixels.
+        """
         windows = list(dict.fromkeys(x.attribute for x in outputs.values() if x.op is sum_pool))
         groups: list[dict[Expr, Expr]] = [{} for _ in windows or [None]]
+        gathers = []
         for output, own in outputs.items():
-            groups[windows.index(own.attribute) if own.op is sum_pool else 0][output] = own
-        return [Pass(group, self.shape) for group in groups if group]
+            if geometry := geometry_of(own):
+                gathers.append(Pass({output: own}, (*self.shape[:2], *geometry.target)))
+            else:
+                groups[windows.index(own.attribute) if own.op is sum_pool else 0][output] = own
+        return [Pass(group, self.shape) for group in groups if group] + gathers
 
     @cached_property
     def saved(self) -> list[str]:

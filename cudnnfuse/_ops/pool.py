@@ -11,22 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._ir import Expr, Operator
-from .._kernels.stream import SHAPE, Load, Pass, image
+from .._kernels.stream import SHAPE, Load, Pass, image, in_three_axes
 from .._planning.encoding import Fields
 from .._planning.problem import Choice
-from .common import masks as max_pooling
-from .common.epilogue import Window
 from .pointwise import Pointwise
 
 MAX_AVERAGED_PIXELS = 16  # pixels in a window, all of which a thread holds in registers
 
 
 class Pooling(NamedTuple):
-    """The arguments of `avg_pool2d`, in its order. A max-pool ignores the last."""
+    """The arguments of `avg_pool2d`, for one to three axes. A max-pool ignores the last."""
 
-    size: tuple[int, int]
-    stride: tuple[int, int]
-    padding: tuple[int, int] = (0, 0)
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...] = (0, 0)
     ceil_mode: bool = False
     count_include_pad: bool = True
 
@@ -39,49 +37,92 @@ class Pooling(NamedTuple):
         starts_outside = self.ceil_mode and steps * stride >= side + padding
         return steps + (not starts_outside)
 
-    @property
-    def window(self) -> Window:
-        return Window(self.size, self.stride, self.padding)
+    def fields(self) -> Fields:
+        return {key: list(getattr(self, key)) for key in ("size", "stride", "padding")}
+
+    def in_three_axes(self) -> "Pooling":
+        size, stride = in_three_axes(self.size, 1), in_three_axes(self.stride, 1)
+        return self._replace(size=size, stride=stride, padding=in_three_axes(self.padding, 0))
+
+
+def torch_avg_pool(input: Tensor, pooling: Pooling) -> Tensor:
+    return (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[input.dim() - 3](input, *pooling)
+
+
+def torch_max_pool(input: Tensor, pooling: Pooling, return_indices: bool = False) -> Any:
+    function: Any = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[input.dim() - 3]
+    size, stride, padding, ceil_mode, _ = pooling
+    return function(input, size, stride, padding, 1, ceil_mode, return_indices)
 
 
 def _load(name: str, loader: str, function: Any, **others: Any) -> Load:
-    def with_axes(own: Pooling) -> str:
-        axes = zip(own.size, own.stride, own.padding, strict=True)
-        counts = int(own.count_include_pad)
-        return f"{loader}<{', '.join(f'Axis<{a}, {b}, {c}, {counts}>' for a, b, c in axes)}>"
+    def with_axes(pooling: Pooling) -> str:
+        own, counts = pooling.in_three_axes(), int(pooling.count_include_pad)
+        windows = zip(own.size, own.stride, own.padding, strict=True)
+        axes = [f"Axis<{size}, {stride}, {padding}, {counts}>" for size, stride, padding in windows]
+        return f"{loader}<{', '.join(axes if len(pooling.size) == 3 else ['Flat', *axes[1:]])}>"
 
     return Load(name, function, header="pool_loaders.cuh", loader=with_axes, **others)
 
 
 def _avg_pool_backward(grad: Tensor, shape: Sequence[int], pooling: Pooling) -> Any:
+    if len(shape) == 3:  # Torch has no operator for sequences.
+        size, stride, padding = (each[1:] for each in pooling.in_three_axes()[:3])
+        planar = pooling._replace(size=size, stride=stride, padding=padding)
+        return _avg_pool_backward(grad.unsqueeze(2), (*shape[:2], 1, shape[2]), planar).squeeze(2)
     like = torch.zeros((), dtype=grad.dtype, device=grad.device).expand(shape)
+    backward = getattr(torch.ops.aten, f"avg_pool{len(shape) - 2}d_backward")
     # On a GPU, torch 2.11's gradient is wrong for channels-last data with padding.
-    return torch.ops.aten.avg_pool2d_backward(grad.contiguous(), like, *pooling, None)
+    return backward(grad.contiguous(), like, *pooling, None)
 
 
-def _max_pool(input: Tensor, pooling: Pooling) -> tuple[Tensor, Tensor, Tensor]:
-    return max_pooling.max_pool(input, input, pooling.window, pooling.ceil_mode)
+def _window_starts(pooled: Tensor, pooling: Pooling) -> list[Tensor]:
+    """For each spatial axis, the coordinate at which each window starts."""
+    axes = zip(pooled.shape[2:], pooling.stride, pooling.padding, strict=True)
+    starts = [torch.arange(n, device=pooled.device) * stride - pad for n, stride, pad in axes]
+    return list(torch.meshgrid(*starts, indexing="ij"))
+
+
+def _renumbered(
+    index: Tensor, old: Sequence[int], new: Sequence[int], shifts: Sequence[Tensor]
+) -> Tensor:
+    """From a flat index in a box with the old sides to one in a shifted box with the new."""
+    return sum(
+        (index // math.prod(old[axis + 1 :]) % old[axis] + shift) * math.prod(new[axis + 1 :])
+        for axis, shift in enumerate(shifts)
+    )  # type: ignore[return-value]
+
+
+def _argmax(input: Tensor, pooling: Pooling) -> Tensor:
+    # Channels-last on a GPU, torch names the image's first pixel for a window that is all -inf.
+    index = torch_max_pool(input.contiguous(), pooling, return_indices=True)[1]
+    shifts = [-start for start in _window_starts(index, pooling)]
+    return _renumbered(index, input.shape[2:], pooling.size, shifts)
 
 
 def _max_unpool(grad: Tensor, indices: Tensor, shape: Sequence[int], pooling: Pooling) -> Tensor:
-    return max_pooling.unpool(grad, indices, torch.empty(shape, device="meta"), pooling.window)
+    starts = _window_starts(grad, pooling)
+    index = _renumbered(indices.long(), pooling.size, shape[2:], starts).flatten(2)
+    zeros = grad.new_zeros((*shape[:2], math.prod(shape[2:])))
+    # A batch of gradients cannot be flattened, only reshaped.
+    return zeros.scatter_add(2, index, grad.reshape(index.shape)).view(shape)
 
 
 avg_pool_backward = _load("avg_pool_backward", "AvgPoolBackward", _avg_pool_backward)
 avg_pool = _load(
     "avg_pool",
     "AvgPool",
-    lambda input, pooling: F.avg_pool2d(input, *pooling),
+    torch_avg_pool,
     gradient=lambda grad, input, pooling: [avg_pool_backward(grad, SHAPE, attribute=pooling)],
 )
 
 # A maximum's index counts within its window, and so fits one byte.
-argmax = _load("argmax", "MaxPool", lambda *args: _max_pool(*args)[2], member=".indices")
+argmax = _load("argmax", "MaxPool", _argmax, member=".indices")
 max_unpool = _load("max_unpool", "MaxUnpool", _max_unpool)
 max_pool = _load(
     "max_pool",
     "MaxPool",
-    lambda *args: _max_pool(*args)[0],
+    torch_max_pool,
     gradient=lambda grad, input, pooling: [
         max_unpool(grad, argmax(input, attribute=pooling), SHAPE, attribute=pooling)
     ],
@@ -119,7 +160,7 @@ class Pool(Pointwise):
         return Choice("cuda", "the kernel keeps a byte for each maximum, where torch's keeps eight")
 
     def own_fields(self) -> Fields:
-        pooling, window = self.pooling, self.pooling.window.fields()
+        pooling, window = self.pooling, self.pooling.fields()
         if self.expression.op is avg_pool:
             flags = {"ceil_mode": pooling.ceil_mode, "count_include_pad": pooling.count_include_pad}
             return {"window": window | flags}

@@ -94,10 +94,10 @@ class Squeeze(NormedProblem):
 
 
 class SqueezeOp(Op):
-    """Operands: the input, the weight and the bias. Outputs: the means, two links and the table.
+    """Operands: the input, the weight and the bias. Outputs: the means, two proxies and the table.
 
-    The links are for one excitation alone. Its backward sends the product's gradient along the
-    first and its sums along the second, so that one pass here makes the input's gradient.
+    The proxies are for one excitation alone. Its backward returns the product's gradient as the
+    first one's and its sums as the second one's, so that one pass here makes the input's gradient.
     """
 
     takes_absent_gradients = True
@@ -193,9 +193,9 @@ class Excite(NormedProblem):
 
 
 class ExciteOp(Op):
-    """Operands: scale, residual, then the squeeze's table, two links, input, weight and bias.
+    """Operands: scale, residual, then the squeeze's table, two proxies, input, weight and bias.
 
-    The plans leave the gradients of the last three to the squeeze, through the links. The
+    The plans leave the gradients of the last three to the squeeze, through the proxies. The
     reference, whose results may be differentiated again, gives its share of them directly.
     """
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._api import dense_layer, routing, squeeze_excite, streaming
+from .._api import concat, dense_layer, global_max, routing, squeeze_excite, streaming
 from .._api.conv_norm import convolve_and_normalize
 from .._ops import IDENTITY, RELU
 from .._ops.conv_norm import Branch, Operands
@@ -65,6 +65,8 @@ def _upcast(op: ops.Upcast, node: Node) -> Lowered:
 
 @_lowered.register
 def _cat(op: ops.Cat, node: Node) -> Lowered:
+    if example(node).dim() == 3 and nodes.is_image(node):
+        return Lowered(concat.channels_last_cat, (op.inputs,))
     return Lowered(torch.cat, (op.inputs, 1))
 
 
@@ -145,6 +147,12 @@ def _squeeze(op: ops.Squeeze, node: Node) -> Lowered:
     return Lowered(
         squeeze_excite.squeeze, (op.input, op.norms[0].as_norm(), op.activation, op.layout)
     )
+
+
+@_lowered.register
+def _norm_max(op: ops.NormMax, node: Node) -> Lowered:
+    args = op.input, op.norms[0].as_norm(), op.activation, op.ties, op.layout
+    return Lowered(global_max.normalize_and_max, args)
 
 
 @_lowered.register

@@ -10,29 +10,29 @@ from .._formats.spelling import (
     parse_boolean,
     parse_dtype,
     parse_integer,
-    parse_padding,
-    parse_pair,
+    parse_sizes,
     require,
     shown,
     words,
 )
 from .._formats.table import Table
 from .._kernels.layout import fits_both_formats
-from .._kernels.stream import MAX_PIXELS, Operand, Precision, StreamProblem
+from .._kernels.stream import MAX_PIXELS, RANKS, Operand, Precision, StreamProblem, geometry_of
 from .._ops import IDENTITY, Activation, pointwise, pool
 from .._ops.bias import Bias
+from .._ops.common.epilogue import MAX_WINDOW_PLACES
 from .._ops.dense_layer import DenseLayer
+from .._ops.global_max import MAX_MAP_PIXELS, GlobalMax, NormMax
 from .._ops.lateral import Lateral
 from .._ops.norm_pointwise import NormPointwise
 from .._ops.pool import Pool, Pooling
 from .._ops.squeeze_excite import Excite, Squeeze
 from .._planning import Problem
-from .norm_rows import parse_max_pool
 from .table import Data, take_activation
 
 KEYS = (
     *("computes", "operands", "result", "incoming_gradients", "constants"),
-    *("added", "prepends", "after_gate", "window", "ceil_mode"),
+    *("added", "prepends", "after_gate", "window", "ceil_mode", "ties"),
 )
 
 _STATISTICS = words("statistics", "batch", "running")
@@ -66,6 +66,8 @@ def _take_expression(table: Table, op: str, data: Data) -> StreamProblem:
     require(obstacle is None, str(obstacle))
     result = table.take("result", partial(parse_type, keys=("dtype",)), parse_type({})).precision
     incoming: Any = table.take("incoming_gradients", partial(_parse_list, parse_precision, 2), ())
+    is_gathered = any(map(geometry_of, pointwise.loads(expression)))
+    require(not (is_gathered and incoming[1:]), "an interpolation or a padding takes one gradient")
     fields: dict[str, Any] = {
         "result": result,
         "incoming": () if incoming == (result,) else incoming,
@@ -119,33 +121,46 @@ def _parse_after_gate(value: object) -> tuple[bool, Activation]:
     return steps
 
 
+def _take_global_max(table: Table, op: str, data: Data) -> StreamProblem:
+    require(math.prod(data.shape[2:]) <= MAX_MAP_PIXELS, f"{op} takes maps of up to 2**24 pixels")
+    choices = ("first", "last_nan", *["all"] * (op == "global_max"))
+    ties: Any = table.take("ties", words("rule for ties", *choices), "first")
+    if op == "global_max":
+        return GlobalMax(*data, ties=ties)
+    return NormMax(*data, **_take_source(table), activation=take_activation(table), ties=ties)
+
+
 def _take_pool(table: Table, op: str, data: Data) -> StreamProblem:
+    axes = len(data.shape) - 2
     if op == "avg_pool":
-        problem = Pool.of(pool.avg_pool, table.take("window", _parse_pooling), *data)
+        parse = partial(_parse_pooling, axes, Pooling._fields, pool.MAX_AVERAGED_PIXELS)
+        problem = Pool.of(pool.avg_pool, table.take("window", parse), *data)
     else:
-        window = table.take("max_pool", parse_max_pool)
+        parse = partial(_parse_pooling, axes, ("size", "stride", "padding"), MAX_WINDOW_PLACES)
+        pooling = table.take("max_pool", parse)
         ceil_mode = table.take("ceil_mode", parse_boolean, False)
-        pooling = Pooling(window.size, window.stride, window.padding, ceil_mode)
-        problem = Pool.of(pool.max_pool, pooling, *data)
+        problem = Pool.of(pool.max_pool, pooling._replace(ceil_mode=ceil_mode), *data)
     require(min(problem.output_shape) > 0, "the window is larger than the padded input")
     require(problem.max_pixels <= MAX_PIXELS, f"{op} takes fewer than 2**31 pixels")
     return problem
 
 
-def _parse_pooling(value: object) -> Pooling:
-    table = Table(value, words("key", *Pooling._fields))
-    size = table.take("size", parse_pair)
+def _parse_pooling(axes: int, keys: tuple[str, ...], max_pixels: int, value: object) -> Pooling:
+    def for_each_axis(value: object, least: int = 1) -> tuple[int, ...]:
+        sizes = parse_sizes(value, least)
+        require(len(sizes) in (1, axes), f"expected a size, or one for each of {axes} axes")
+        return sizes * (axes // len(sizes))
+
+    table = Table(value, words("key", *keys))
+    size = table.take("size", for_each_axis)
     pooling = Pooling(
         size,
-        table.take("stride", parse_pair, size),
-        table.take("padding", parse_padding, (0, 0)),
+        table.take("stride", for_each_axis, size),
+        table.take("padding", partial(for_each_axis, least=0), (0,) * axes),
         table.take("ceil_mode", parse_boolean, False),
         table.take("count_include_pad", parse_boolean, True),
     )
-    require(
-        math.prod(size) <= pool.MAX_AVERAGED_PIXELS,
-        f"size has over {pool.MAX_AVERAGED_PIXELS} places",
-    )
+    require(math.prod(size) <= max_pixels, f"size has over {max_pixels} pixels")
     require(
         all(2 * margin <= side for margin, side in zip(pooling.padding, size, strict=True)),
         "padding is more than half the size",
@@ -155,7 +170,8 @@ def _parse_pooling(value: object) -> Pooling:
 
 def _read(take: Any, table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
     shape = data.shape
-    require(len(shape) == 4 and data.channels_last, f"{op} needs channels_last images")
+    is_image = len(shape) in RANKS and data.channels_last
+    require(is_image, f"{op} needs channels_last images, of rank 3 to 5")
     require(
         op == "cat" or not fits_both_formats(shape),
         f"{op} needs channels_last images of several channels and pixels",
@@ -178,5 +194,7 @@ _TAKE = {
     "dense_layer": _take_dense_layer,
     "squeeze": _take_squeeze,
     "excite": _take_excite,
+    "global_max": _take_global_max,
+    "norm_max": _take_global_max,
 }
 READERS = {op: partial(_read, take) for op, take in _TAKE.items()}

@@ -14,8 +14,12 @@ from .norm.test_joins import on_the_kernels
 from .norm.test_kernels import guards  # noqa: F401
 
 PYRAMID = Window((5, 5), (1, 1), (2, 2))
-QUICK = [(PYRAMID, False, (2, 16, 7, 6), torch.bfloat16, 8)]
+QUICK = [
+    (PYRAMID, False, (2, 16, 7, 6), torch.bfloat16, 8),
+    (Window((3, 2, 3), (2, 1, 2), (1, 0, 1)), True, (2, 8, 6, 3, 5), torch.bfloat16, 0),
+]
 OTHERS = [
+    (Window((3,), (2,), (1,)), True, (2, 6, 38), torch.float16, 2),
     (PYRAMID, False, (3, 288, 2, 1), torch.bfloat16, 0),
     (Window((2, 2), (2, 2), (0, 0)), False, (2, 8, 61, 60), torch.bfloat16, 0),
     (Window((3, 3), (2, 2), (0, 0)), True, (2, 6, 8, 7), torch.float16, 0),
@@ -27,12 +31,14 @@ OTHERS = [
 
 def check(target, window, ceil_mode, shape, dtype, gap):
     values = torch.randn(shape).mul(4).round()  # many ties
-    values[0, 0], values[0, 1, -1, -1], values[0, 1, 0, 0] = -torch.inf, torch.nan, torch.nan
-    values[1, 2, -1, -1] = 100
+    pixels = values.flatten(2)
+    pixels[0, 0], pixels[0, 1, -1], pixels[0, 1, 0] = -torch.inf, torch.nan, torch.nan
+    pixels[1, 2, -1] = 100
+    max_pool = getattr(F, f"max_pool{len(shape) - 2}d")
     wide = values.double().requires_grad_()
-    expected = F.max_pool2d(wide, *window[:3], ceil_mode=ceil_mode)
+    expected = max_pool(wide, *window[:3], ceil_mode=ceil_mode)
     grad = torch.randn(expected.shape).to(dtype)
-    grad[1, 0, 0, 0] = torch.inf
+    grad.flatten(2)[1, 0, 0] = torch.inf
     expected.backward(grad.double())
 
     input = laid_out(values.to(target.device, dtype), True, 0, gap).requires_grad_()
@@ -41,7 +47,9 @@ def check(target, window, ceil_mode, shape, dtype, gap):
         output.backward(laid_out(grad.to(target.device), True, 0, gap))
     target.assert_ran(plans)
     assert [plan.pattern for plan in plans] == ["maxpool"] * 2
-    assert output.stride() == F.max_pool2d(input, *window[:3], ceil_mode=ceil_mode).stride()
+    assert output.movedim(1, -1).is_contiguous()
+    if len(shape) == 4:
+        assert output.stride() == max_pool(input, *window[:3], ceil_mode=ceil_mode).stride()
     torch.testing.assert_close(output.double().cpu(), expected, rtol=0, atol=0, equal_nan=True)
     actual = input.grad.cpu()
     assert torch.equal(actual.isinf(), wide.grad.isinf())

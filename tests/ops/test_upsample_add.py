@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import cudnnfuse
 from cudnnfuse._api import streaming
 from cudnnfuse._ops import IDENTITY, RELU
-from cudnnfuse._ops.upsample_add import upsample_add
+from cudnnfuse._ops.resize import Upsampling
 from tests.support.oracle import assert_rounded_once, laid_out
 
 from .norm.test_joins import on_the_kernels
@@ -35,8 +35,8 @@ def check(target, channels, terms, relu, dtype):
         expected = expected.relu()
         grad[expected == 0] = torch.inf
     with cudnnfuse.record() as plans:
-        expression = upsample_add(tuple(term[:2] for term in terms), RELU if relu else IDENTITY)
-        output = streaming.apply(expression, leaves, dtype, "upsample_add")
+        upsamplings = tuple(Upsampling(term[:2]) for term in terms)
+        output = streaming.upsample_and_add(leaves, upsamplings, RELU if relu else IDENTITY, dtype)
         actual = torch.autograd.grad(output, leaves, grad)
     target.assert_ran(plans)
     assert {plan.pattern for plan in plans} == {"upsample+add" + "+relu" * relu}

@@ -135,7 +135,7 @@ def upsampled(**options):
     "body",
     [
         source_is_changed_between,
-        pytest.param(upsampled(scale_factor=2, mode="bilinear"), id="bilinear"),
+        pytest.param(upsampled(scale_factor=2, mode="bicubic"), id="bicubic"),
         pytest.param(upsampled(scale_factor=2.3), id="another scale"),
         pytest.param(
             lambda n, x: (y := F.interpolate(x[..., ::2], (6, 4)), torch.cat([y, n.a(x)], 1)),

@@ -1,57 +1,77 @@
 """The streaming skeleton: one pass over channels-last images, with no barrier between its blocks.
 
 An op declares each `Pass` as expressions. A pass loads its operands, computes in fp32, stores its
-outputs, and may sum over the pixels. A small second kernel then adds the blocks' partial sums in a
-fixed order. The kernels and the torch reference are both made from that declaration.
+outputs, and may take sums or a maximum over the pixels. A small second kernel then merges the
+blocks' partial results in a fixed order. The kernels and the torch reference are both made from
+that declaration. An image is a batch of feature maps with one, two or three spatial axes.
 """
 
 from .declaration import (
     COUNT,
     PIXELS,
+    POSITION,
+    RANKS,
     SHAPE,
+    Geometry,
     Load,
+    MaximumSettings,
     Operand,
     Outputs,
     Pass,
     Precision,
     ScaleFactors,
+    Ties,
+    at_maximum,
     channel_sum,
     counter,
+    geometry_of,
     image,
+    in_three_axes,
     operand_of,
     per_channel,
     per_sample_channel,
     rows,
     scalar,
+    spatial_max,
     spatial_sum,
     sum_pool,
     upsample,
     upsampling,
     varies_by_pixel,
 )
-from .problem import MAX_PIXELS, Arguments, StreamProblem
+from .problem import MAX_PIXELS, Arguments, StreamProblem, in_either_format
 
 __all__ = [
     "COUNT",
     "MAX_PIXELS",
     "PIXELS",
+    "POSITION",
+    "RANKS",
     "SHAPE",
     "Arguments",
+    "Geometry",
     "Load",
+    "MaximumSettings",
     "Operand",
     "Outputs",
     "Pass",
     "Precision",
     "ScaleFactors",
     "StreamProblem",
+    "Ties",
+    "at_maximum",
     "channel_sum",
     "counter",
+    "geometry_of",
     "image",
+    "in_either_format",
+    "in_three_axes",
     "operand_of",
     "per_channel",
     "per_sample_channel",
     "rows",
     "scalar",
+    "spatial_max",
     "spatial_sum",
     "sum_pool",
     "upsample",

@@ -16,6 +16,7 @@ from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.structs import CStruct
 from ..structs import ELEMENTS
 from .declaration import (
+    POSITION,
     SHAPE,
     Load,
     Operand,
@@ -23,6 +24,7 @@ from .declaration import (
     Precision,
     Store,
     operand_of,
+    spatial_max,
     sum_pool,
     sums_in,
     varies_by_pixel,
@@ -39,7 +41,7 @@ FieldType = Literal["Rows", "Slice", "float"]
 
 class _Loader(NamedTuple):
     type: str
-    operands: str
+    operands: str  # each with a comma in front
 
 
 class Source:
@@ -60,7 +62,9 @@ class Source:
             for axes in ("c", "nc")
             if (stores := [store for store in later if store.operand.axes == axes])
         }
-        self.sums = [x for x in sums_in(*_values(later)) if varies_by_pixel(x.args[0])]
+        self.sums = [x for x in sums_in(*_values(later)) if varies_by_pixel(x.args[-1])]
+        maxima = [f"Maximum<Ties::{x.attribute.ties}>" for x in self.sums if x.op is spatial_max]
+        (self._reduction,) = maxima or ["Sum"]
         self._windows = [value for value in _values(self._images) if value.op is sum_pool]
         per_pixel = [x.args[0] if x.op is sum_pool else x for x in _values(self._images)]
         self._per_pixel = [*per_pixel, *(each.args[0] for each in self.sums)]
@@ -69,7 +73,7 @@ class Source:
     @cached_property
     def fields(self) -> dict[str, tuple[FieldType, Operand]]:
         """The members of the operand struct, in order."""
-        inputs = [operand_of(node) for node in self._pass.inputs if node is not SHAPE]
+        inputs = [operand_of(node) for node in self._pass.inputs if node not in (SHAPE, POSITION)]
         found: dict[str, tuple[FieldType, Operand]] = {}
         for operand in (*inputs, *(store.operand for store in self._pass.stores)):
             is_number = (operand.axes, operand.precision) == ("", "float32")
@@ -108,8 +112,8 @@ class Source:
     def is_per_sample(self) -> bool:
         """Whether each block keeps to one sample. If not, the batch is one tall image."""
         is_planar = bool(self._pass.channels_first)
-        has_pool = any(self._pass.source_shape)
-        return is_planar or has_pool or any(x.axes == "nc" for _, x in self.fields.values())
+        is_resized = bool(self._pass.geometry.source)
+        return is_planar or is_resized or any(x.axes == "nc" for _, x in self.fields.values())
 
     def _lanes(self, lanes: int) -> int:
         images = [operand for _, operand in self.fields.values() if operand.axes == "nchw"]
@@ -130,9 +134,10 @@ class Source:
             "kWindowSums": len(self._windows),
             "kDown": self._pass.window.down,
             "kAcross": self._pass.window.across,
+            "kDeep": self._pass.window.deep,
         }
         loads = " + ".join(f"{loader.type}::kLoads" for loader in members)
-        calls = (f"{loader.type}::load(p.sides, at, {loader.operands})" for loader in members)
+        calls = (f"{loader.type}::load(p.sides, at{loader.operands})" for loader in members)
         lines = [
             *(f"static constexpr int {name} = {value};" for name, value in constants.items()),
             f"static constexpr int kLoads = {loads or 1};",
@@ -155,16 +160,19 @@ class Source:
 
     def _loader(self, node: Expr) -> _Loader:
         images = [each for each in node.args or [node] if each is not SHAPE]
-        first = operand_of(images[0])
-        if isinstance(node.op, Load):
+        first, options = operand_of(images[0]), ""
+        if node is POSITION:
+            loader, images = "Position", []
+        elif isinstance(node.op, Load):
             loader = node.op.loader(node.attribute)
+            options = ", true" * (images[0] in self._pass.channels_first)
         elif node in self._pass.channels_first:
             loader = "Planar"
         else:
             is_optional = first.default is not None or first.name in self._pass.slices
             loader = f"Direct<{node in self._pass.last_use:d}, {is_optional:d}>"
-        operands = ", ".join(f"p.{each}" for each in images)
-        return _Loader(f"{loader}::Of<{self._element(first)}, kLanes>", operands)
+        operands = "".join(f", p.{each}" for each in images)
+        return _Loader(f"{loader}::Of<{self._element(first)}, kLanes{options}>", operands)
 
     def _coefficients_method(self) -> list[str]:
         code = self._on_vectors(self.coefficients + _values(self._vectors), {})
@@ -181,11 +189,12 @@ class Source:
         for node, name in members.items():
             inputs[node] = f"in.{name}{getattr(node.op, 'member', '')}[lane]"
         code, results = Statements(inputs), list[str]()
-        for array, sums in (("sums", self.sums), ("windows", self._windows)):
-            results += (
-                f"{array}[{at}][lane] += {code.value(each.args[0])};"
-                for at, each in enumerate(sums)
-            )
+        if terms := ", ".join(code.value(each.args[0]) for each in self.sums):
+            results.append(f"add_to_lane<Reduction, kSums>(sums, lane, {{{{{terms}}}}});")
+        results += (
+            f"windows[{at}][lane] += {code.value(each.args[0])};"
+            for at, each in enumerate(self._windows)
+        )
         stored = [store for store in self._images if store.value.op is not sum_pool]
         results += (f"out[{at}][lane] = {code.value(x)};" for at, (_, x) in enumerate(stored))
         return _method(
@@ -251,11 +260,12 @@ class Source:
         self, kernel: str, body: list[str], grid: CStruct, headers: Iterable[str]
     ) -> Variant:
         members = [f"{kind} {name};" for name, (kind, _) in self.fields.items()]
+        body = ["using Arguments = Operands;", f"using Reduction = {self._reduction};", *body]
         members = ["void* workspace;", *members, "float* partials;", "Sides sides;"]
         lines = [
             *(f'#include "{header}"' for header in sorted(headers)),
             *block("struct Operands", members, ";"),
-            *block(f"struct {self._name}", ["using Arguments = Operands;", *body], ";"),
+            *block(f"struct {self._name}", body, ";"),
             f"static_assert(kThreads == {THREADS} && kResident == {RESIDENT});",
             self.struct.checks + SIDES.checks + grid.checks,
         ]

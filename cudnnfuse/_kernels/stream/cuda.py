@@ -14,13 +14,17 @@ from ..._runtime.cuda.compiler import Variant
 from ..layout import gap_of, strides_of
 from ..structs import divider
 from .codegen import FieldType, Source
-from .declaration import Operand, Pass, operand_of
+from .declaration import Operand, Pass, in_three_axes, operand_of
 from .tiling import MERGE, THREADS, TILING, Merge, Tiling
 
 if TYPE_CHECKING:
     from .problem import Arguments, StreamProblem
 
 _SECTOR_BYTES = 32
+
+# An interpolation waits for the caches more than for DRAM, and uses few registers. So it gets this
+# many times the usual blocks, and a multiprocessor holds as many of them as fit.
+_GATHER_BLOCKS = 4
 
 Pack = Callable[[Any], Sequence[float]]
 
@@ -38,6 +42,17 @@ def build(problem: "StreamProblem", options: BuildOptions) -> Plan[Any]:
     return Plan(driver.gpu(problem.device).selected(run), workspace, from_disk)
 
 
+def _sides_of(declared: Pass) -> tuple[float, ...]:
+    """The members of the struct `Sides`."""
+    (depth, height, width), geometry = in_three_axes(declared.shape[2:], 1), declared.geometry
+    source_depth, *source_sides = in_three_axes(geometry.source, 1)
+    return (
+        *(declared.shape[1], height, width, *divider(width), *source_sides),
+        *(depth, *divider(height), source_depth),
+        *(*in_three_axes(geometry.scales, 0.0), *in_three_axes(geometry.shifts, 0), geometry.fill),
+    )
+
+
 class _Launcher:
     """The kernels of one pass."""
 
@@ -47,8 +62,7 @@ class _Launcher:
         self._source = source = Source(
             f"{problem.op}_{problem.direction}", declared, problem.dtype_of, lanes
         )
-        batch, channels, height, width = declared.shape
-        self._sides = channels, height, width, *divider(width), *declared.source_shape[2:]
+        (batch, channels), self._sides = declared.shape[:2], _sides_of(declared)
         self._allocators = [(repr(each), self._allocator(each)) for each in declared.outputs]
         self._packers = [(name, self._packer(*field)) for name, field in source.fields.items()]
         self._launches: list[driver.Launch] = []
@@ -81,11 +95,14 @@ class _Launcher:
     def _tiling(self) -> Tiling:
         (batch, channels, *sides), source = self._pass.shape, self._source
         samples, width = batch if source.is_per_sample else 1, 0
-        if self._pass.channels_first:
+        if self._pass.channels_first and self._pass.geometry.source:
+            width = 1  # A gather reads far more than it writes, so a warp keeps to its planes.
+        elif self._pass.channels_first:
             # A warp then reads whole sectors of the planes, and writes whole sectors of the rows.
             width = min(_SECTOR_BYTES // self._problem.dtype.itemsize, channels) // source.lanes
         rows = batch // samples * math.prod(sides) // math.prod(self._pass.window)
-        return Tiling.of(samples, rows, channels, source.lanes, self._gpu.limits.sms, width)
+        sms = self._gpu.limits.sms * (_GATHER_BLOCKS if self._pass.geometry.scales else 1)
+        return Tiling.of(samples, rows, channels, source.lanes, sms, width)
 
     def _add(self, variant: Variant, grid: bytes, blocks: int, floats_a_thread: int) -> None:
         kernel = self._gpu.kernel(variant, str(self._problem))

@@ -21,11 +21,20 @@ struct alignas(kLanes) Bytes {
   u8 of[kLanes];
 };
 
-// The sizes of the pass's own images, and of those that a pool reads.
+// The sizes of the pass's own images, and of those that a pool, an interpolation or a padding reads.
+// A 2-D image has a depth of 1, and a sequence a height of 1 too.
 struct Sides {
   u32 channels, height, width;
   Divider by_width;
   int source_height, source_width;
+  u32 depth;
+  Divider by_height;
+  int source_depth;
+  float scales[3];  // an interpolation's step through its input, along the depth, height and width
+  int shifts[3];    // the pixels that a padding puts in front
+  float fill;
+
+  DEVICE u32 pixels() const { return depth * height * width; }
 };
 
 struct Channel {
@@ -37,7 +46,17 @@ struct Channel {
 struct Pixel : Channel {
   u32 row;
   DEVICE u32 line(const Sides& sides) const { return sides.by_width(row); }
-  DEVICE int y(const Sides& sides) const { return line(sides) - sample * sides.height; }
+  DEVICE u32 plane(const Sides& sides) const { return sides.by_height(line(sides)); }
+
+  // These two need `sample`, so a block must keep to one. Only a volume pays for a second division.
+  template <bool kIsVolume>
+  DEVICE int z(const Sides& sides) const {
+    return kIsVolume ? plane(sides) - sample * sides.depth : 0;
+  }
+  template <bool kIsVolume>
+  DEVICE int y(const Sides& sides) const {
+    return line(sides) - (kIsVolume ? plane(sides) : sample) * sides.height;
+  }
   DEVICE int x(const Sides& sides) const { return row - line(sides) * sides.width; }
 };
 
@@ -106,16 +125,35 @@ struct Direct {
 };
 
 // Neighbouring pixels read the same vector, so it goes through L1.
-template <u32 kDown, u32 kAcross>
+template <u32 kDown, u32 kAcross, u32 kDeep>
 struct Upsampled {
   template <class Element, int kLanes, class Vec = Vector<Element, kLanes>>
   struct Of : Vec {
     static constexpr int kLoads = 1;
 
     static DEVICE Of load(const Sides& sides, Pixel at, Rows image) {
-      const u32 row = at.line(sides) / kDown * (sides.width / kAcross) + u32(at.x(sides)) / kAcross;
+      u32 line = at.line(sides) / kDown;
+      if constexpr (kDeep > 1) {
+        const u32 plane = at.plane(sides);
+        line -= (plane - plane / kDeep) * (sides.height / kDown);
+      }
+      const u32 row = line * (sides.width / kAcross) + u32(at.x(sides)) / kAcross;
       return {Vec::load_shared_by_neighbours(image.address<Element>(row, at.channel), 0)};
     }
+  };
+};
+
+// The pixel's index within its sample. It reads no memory.
+struct Position {
+  template <class Element, int kLanes>
+  struct Of {
+    static constexpr int kLoads = 1;  // It takes a register, and comes with long arithmetic.
+    float index;
+
+    static DEVICE Of load(const Sides& sides, Pixel at) {
+      return {float(at.row - at.sample * sides.pixels())};
+    }
+    DEVICE float operator[](int) const { return index; }
   };
 };
 
@@ -126,7 +164,7 @@ struct Planar {
     static constexpr int kLoads = 2;  // It takes twice the registers of a 16-bit vector.
 
     static DEVICE Of load(const Sides& sides, Pixel at, Rows image) {
-      const u64 plane = sides.height * sides.width;
+      const u64 plane = sides.pixels();
       const u64 first = (u64(at.sample) * (sides.channels - 1) + at.channel) * plane + at.row;
       return {Vec::load(image.data, Strided<u64>{first, plane}, CachePolicy::keep_if(true))};
     }

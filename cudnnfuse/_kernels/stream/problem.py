@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from ..._ir import Expr
 from ..._planning import Problem, Settings, prepare
 from ..._planning.problem import VECTOR_BYTES, Choice
 from ..._runtime.plan import BuildOptions, Refusal
-from ..layout import check_operand, gap_of
+from ..layout import check_operand, empty_channels_last, gap_of, is_dense_channels_last
 from . import cuda, reference
 from .declaration import Outputs, Pass, Precision, operand_of
 
@@ -27,6 +28,24 @@ An output that is given is written in place, and one that is None is not compute
 """
 
 
+def _is_channels_first(images: Tensor) -> bool:
+    return images.is_contiguous() and not is_dense_channels_last(images)
+
+
+def in_either_format(own: Pass, images: Expr) -> list[Pass]:
+    """The pass, and a twin that runs in its place if that input is dense and channels-first.
+
+    The loss decides a gradient's format, which no manifest can know, so a plan holds both.
+    """
+    name = repr(images)
+    return [
+        replace(own, runs_if=lambda given: not _is_channels_first(given[name])),
+        replace(
+            own, channels_first=[images], runs_if=lambda given: _is_channels_first(given[name])
+        ),
+    ]
+
+
 class _Expected(NamedTuple):
     """What a kernel assumes of an input."""
 
@@ -35,6 +54,7 @@ class _Expected(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     alignment: int  # of an image's rows, and 0 for a vector
+    may_be_channels_first: bool  # a pass reads that format too
 
     def check(self, name: str, tensor: Tensor) -> None:
         check_operand(name, tensor, self.stack + self.shape, self.device)
@@ -42,17 +62,17 @@ class _Expected(NamedTuple):
     def fitted(self, name: str, tensor: Tensor) -> Tensor:
         self.check(name, tensor)
         tensor = tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
-        if not self.alignment:
+        if not self.alignment or (self.may_be_channels_first and _is_channels_first(tensor)):
             return tensor.contiguous()
         gap = gap_of(tensor.shape, tensor.stride())
         if gap is None or (tensor.data_ptr() | gap * tensor.itemsize) % self.alignment:
-            return torch.empty_like(tensor, memory_format=torch.channels_last).copy_(tensor)
+            return empty_channels_last(tensor.shape, self.dtype, self.device).copy_(tensor)
         return tensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StreamProblem(Problem[Callable[[Arguments], Arguments]]):
-    """Its images are channels-last, of rank 4 and not empty."""
+    """Its images are channels-last, of rank 3 to 5 and not empty."""
 
     direction: Literal["forward", "backward"] = "forward"  # type: ignore[misc]
 
@@ -96,6 +116,7 @@ class StreamProblem(Problem[Callable[[Arguments], Arguments]]):
     @cached_property
     def _inputs(self) -> dict[str, _Expected]:
         found, written = {}, {name for each in self.passes for name in each.output_names}
+        planar = {node for each in self.passes for node in each.channels_first}
         for each in self.passes:
             lanes = each.lanes(self.alignment // self.dtype.itemsize)
             for node in each.inputs:
@@ -103,7 +124,9 @@ class StreamProblem(Problem[Callable[[Arguments], Arguments]]):
                 if operand.axes and operand.name not in written:
                     row_bytes = min(lanes * dtype.itemsize, VECTOR_BYTES) * (operand.axes == "nchw")
                     shape, stack = each.shape_of(node), (operand.rows,) * bool(operand.rows)
-                    found[operand.name] = _Expected(shape, stack, dtype, self.device, row_bytes)
+                    found[operand.name] = _Expected(
+                        shape, stack, dtype, self.device, row_bytes, node in planar
+                    )
         return found
 
     def rule(self) -> Choice:

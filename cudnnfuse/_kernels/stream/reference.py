@@ -11,7 +11,7 @@ from ..._ir import Expr, evaluate
 from ..._runtime import BuildOptions, Plan
 from ..._torch_private import is_plain_tensor
 from ..layout import strides_of
-from .declaration import Operand, Pass, operand_of
+from .declaration import POSITION, Operand, Pass, operand_of
 
 if TYPE_CHECKING:
     from .problem import Arguments, StreamProblem
@@ -37,7 +37,11 @@ def run(problem: "StreamProblem", passes: list[Pass], arguments: "Arguments") ->
 
 
 def _loaded(problem: "StreamProblem", each: Pass, operand: Operand, arguments: "Arguments") -> Any:
-    """As a tensor of rank 4 in the compute dtype, over the channels of the pass."""
+    """As a tensor of the pass's rank in the compute dtype, over the channels of the pass."""
+    sides = each.shape[2:]
+    if operand == operand_of(POSITION):
+        kind: Any = {"dtype": problem.compute_dtype, "device": problem.device}
+        return torch.arange(each.numbers["pixels"], **kind).view(1, 1, *sides)
     value = (each.numbers | arguments).get(operand.name)
     if value is None and operand.axes == "nchw":  # A sum must still count each of its pixels.
         return torch.zeros((), dtype=problem.compute_dtype, device=problem.device).expand(
@@ -47,16 +51,17 @@ def _loaded(problem: "StreamProblem", each: Pass, operand: Operand, arguments: "
         return operand.default if value is None else value
     value = (value[operand.row] if operand.rows else value).to(problem.compute_dtype)
     if operand.axes != "nchw":
-        value = value.reshape(len(value) if operand.axes == "nc" else 1, value.shape[-1], 1, 1)
+        batch = len(value) if operand.axes == "nc" else 1
+        value = value.reshape(batch, value.shape[-1], *[1] * len(sides))
     if (channels := each.slices.get(operand.name)) is not None:
-        value = F.pad(value, (0, 0, 0, 0, channels.start, each.shape[1] - channels.stop))
+        value = F.pad(value, (*[0, 0] * len(sides), channels.start, each.shape[1] - channels.stop))
     return value
 
 
 def _computed(each: Pass, output: Expr, values: dict[Expr, Any]) -> Tensor:
     formula, channels = each.outputs[output], each.slices.get(repr(output))
-    shape = each.shape_of(output)
-    padded = {"c": (1, *shape, 1, 1), "nc": (*shape, 1, 1)}.get(operand_of(output).axes, shape)
+    shape, ones = each.shape_of(output), [1] * len(each.shape[2:])
+    padded = {"c": (1, *shape, *ones), "nc": (*shape, *ones)}.get(operand_of(output).axes, shape)
     results = []
     for row in formula if isinstance(formula, tuple) else [formula]:
         result = evaluate(row, values)

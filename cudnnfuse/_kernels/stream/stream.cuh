@@ -2,6 +2,7 @@
 // codegen.py writes the `Body` of each from a pass's expressions.
 #pragma once
 #include "operands.cuh"
+#include "reductions.cuh"
 
 constexpr int kThreads = 256, kResident = 2;  // blocks on a multiprocessor
 constexpr int kLoadsInFlight = 8;              // of each thread
@@ -12,11 +13,6 @@ struct Tiling {
   u32 samples, rows;  // a row is a pixel, or a window of pixels if the pass sums over windows
   u32 channels, slices, parts;
   u32 width, height;  // of a step, in vectors and in rows
-};
-
-template <int kCount>
-struct Floats {
-  float of[greater(kCount, 1)];
 };
 
 // A thread's share of the loop. It keeps to one vector of channels.
@@ -73,7 +69,7 @@ class Walker {
   }
 
   // Adds the threads' sums over the block, into partials of shape (kSums, parts, samples, channels).
-  template <int kSums>
+  template <int kSums, class Reduction>
   DEVICE void publish(const Lanes<kLanes>* own, float* partials) const {
     float* cells = reinterpret_cast<float*>(shared_memory());
     const u32 pitch = t.width * kLanes, plane = pitch * t.height;
@@ -85,12 +81,22 @@ class Walker {
       }
     }
     __syncthreads();
-    ROLLED for (u32 i = threadIdx.x; i < kSums * slice_size; i += kThreads) {
-      const u32 sum = i / slice_size, at = i % slice_size;
-      float total = 0.f;
-      for (u32 row = 0; row < t.height; ++row) total += cells[sum * plane + row * pitch + at];
-      const u64 entry = u64(sum * t.parts + part) * t.samples + sample;
-      partials[entry * t.channels + slice_start + at] = total;
+    // A thread merges one sum of one channel, or a maximum and the values that go with it.
+    constexpr int kTogether = Reduction::kIsSum ? 1 : kSums;
+    ROLLED for (u32 i = threadIdx.x; i < kSums / kTogether * slice_size; i += kThreads) {
+      const u32 first = i / slice_size, at = i % slice_size;
+      Floats<kTogether> total = Reduction::template identity<kTogether>();
+      for (u32 row = 0; row < t.height; ++row) {
+        Floats<kTogether> terms;
+        UNROLL for (int k = 0; k < kTogether; ++k) {
+          terms.of[k] = cells[(first + k) * plane + row * pitch + at];
+        }
+        Reduction::add(total, terms);
+      }
+      UNROLL for (int k = 0; k < kTogether; ++k) {
+        const u64 entry = u64((first + k) * t.parts + part) * t.samples + sample;
+        partials[entry * t.channels + slice_start + at] = total.of[k];
+      }
     }
   }
 
@@ -104,8 +110,9 @@ class Walker {
 template <class Body>
 STREAM_KERNEL stream(const Tiling t, const typename Body::Arguments p) {
   using Values = Lanes<Body::kLanes>;
+  using Reduction = typename Body::Reduction;
   // A window is read in groups of pixels, so that a large one needs no more registers.
-  constexpr int kWindow = Body::kDown * Body::kAcross;
+  constexpr int kFace = Body::kDown * Body::kAcross, kWindow = Body::kDeep * kFace;
   constexpr int kPixelsInFlight = (kLoadsInFlight + Body::kLoads - 1) / Body::kLoads;
   constexpr int kGroup = lesser(kWindow, kPixelsInFlight >= 8 ? 8 : kPixelsInFlight >= 4 ? 4 : 2);
   struct Group {
@@ -113,7 +120,10 @@ STREAM_KERNEL stream(const Tiling t, const typename Body::Arguments p) {
   };
 
   const Walker<Body::kLanes> w(t);
-  Values coefficients[greater(Body::kCoefficients, 1)], sums[greater(Body::kSums, 1)] = {};
+  Values coefficients[greater(Body::kCoefficients, 1)], sums[greater(Body::kSums, 1)];
+  UNROLL for (int lane = 0; lane < Body::kLanes; ++lane) {
+    set_lane(sums, lane, Reduction::template identity<Body::kSums>());
+  }
   w.template broadcast<Body::kCoefficients>(coefficients, [&](u32 channel) {
     return Body::coefficients(p, {w.sample, channel}, w.leads());
   });
@@ -123,6 +133,10 @@ STREAM_KERNEL stream(const Tiling t, const typename Body::Arguments p) {
       const u32 width = p.sides.width, line = p.sides.by_width(row * Body::kAcross);
       row = row * Body::kAcross + in_window % Body::kAcross +
             (line * (Body::kDown - 1) + in_window / Body::kAcross) * width;
+      if constexpr (Body::kDeep > 1) {
+        const u32 plane = p.sides.by_height(line * Body::kDown), height = p.sides.height;
+        row += (plane * (Body::kDeep - 1) * height + in_window / kFace * (height - Body::kDown)) * width;
+      }
     }
     return {{w.sample, w.channel}, row};
   };
@@ -144,7 +158,7 @@ STREAM_KERNEL stream(const Tiling t, const typename Body::Arguments p) {
     }
     Body::store_windows(p, {{w.sample, w.channel}, row}, windows);
   });
-  if constexpr (Body::kSums > 0) w.template publish<Body::kSums>(sums, p.partials);
+  if constexpr (Body::kSums > 0) w.template publish<Body::kSums, Reduction>(sums, p.partials);
 }
 
 // Each of `outputs` results is a sum of `entries` terms, which `threads` threads divide.
@@ -163,10 +177,8 @@ STREAM_KERNEL merge_sums(const Merge merge, const typename Body::Arguments p) {
   const u32 columns = kThreads / merge.threads, rank = threadIdx.x / columns;
   const u32 output = blockIdx.x * columns + threadIdx.x % columns;
   const Channel at{output / p.sides.channels, output % p.sides.channels};
-  Sums total{};
-  auto add = [&](const Sums& terms) {
-    UNROLL for (int sum = 0; sum < Body::kSums; ++sum) total.of[sum] += terms.of[sum];
-  };
+  Sums total = Body::Reduction::template identity<Body::kSums>();
+  auto add = [&](const Sums& terms) { Body::Reduction::add(total, terms); };
   const u32 entries = output < merge.outputs ? merge.entries : 0;
   ROLLED for (u32 first = rank; first < entries; first += kBatch * merge.threads) {
     Sums batch[kBatch];

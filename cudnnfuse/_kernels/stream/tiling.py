@@ -77,5 +77,17 @@ class Merge(NamedTuple):
 TILING = CStruct("Tiling", **dict.fromkeys(Tiling._fields, "I"))
 MERGE = CStruct("Merge", **dict.fromkeys(Merge._fields, "I"))
 SIDES = CStruct(
-    "Sides", channels="I", height="I", width="I", by_width="2I", source_height="i", source_width="i"
+    "Sides",
+    channels="I",
+    height="I",
+    width="I",
+    by_width="2I",
+    source_height="i",
+    source_width="i",
+    depth="I",
+    by_height="2I",
+    source_depth="i",
+    scales="3f",
+    shifts="3i",
+    fill="f",
 )

@@ -10,16 +10,17 @@ from typing_extensions import dataclass_transform
 
 from ..._api.squeeze_excite import MeanLayout
 from ..._ir import Expr
+from ..._kernels.stream import Ties
 from ..._ops import IDENTITY, Activation, Norm, Source, Window
 from ..._ops.conv_norm import ConvNormConfig
 from ..._ops.norm.call import traced_problem
 from ..._ops.norm.outputs import NormOutputs, Span
 from ..._ops.norm.problem import NormForward
 from ..._ops.pool import Pooling
+from ..._ops.resize import PadMode, Upsampling
 from ..dynamo import example
 
 Scalar = Node | float  # a number that changes between calls is a node
-Factors = tuple[int, int]  # how often each pixel is repeated down and across
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
@@ -121,19 +122,42 @@ class Mean(Unary):
     axes: frozenset[int]
 
 
+class Max(Unary):
+    """The maximum over some axes. If the call gives indices too, its result is a pair."""
+
+    axes: frozenset[int]
+    ties: Ties
+
+
 class AveragePool(Unary):
+    """A pool of a batch, over one to three axes."""
+
     window: Pooling
 
 
 class MaxPool(Unary):
-    window: Window
+    window: Window  # Each of its settings has a value for each of one to three axes.
     ceil_mode: bool
 
 
 class Upsample(Unary):
     """Nearest upsampling by whole factors."""
 
-    factors: Factors
+    factors: tuple[int, ...]  # one for each spatial axis
+
+
+class Interpolate(Unary):
+    """Linear, bilinear or trilinear interpolation. Its sizes may be nodes."""
+
+    upsampling: Upsampling
+
+
+class Pad(Unary):
+    """A padding of spatial axes, with the arguments of `F.pad`. Its margins may be nodes."""
+
+    margins: tuple[Node | int, ...]
+    mode: PadMode
+    value: float
 
 
 class Cat(Op):
@@ -327,11 +351,18 @@ class Squeeze(FusedNorm, kw_only=True):
     layout: MeanLayout
 
 
+class NormMax(FusedNorm, kw_only=True):
+    """The maximum over each feature map of the norm's activation."""
+
+    ties: Ties
+    layout: MeanLayout
+
+
 class Excite(Fused):
     """`activation(the squeezed feature maps * scale + residual)`"""
 
     squeezed: Node
-    scale: Node  # of shape (N, C, 1, 1)
+    scale: Node  # of shape (N, C, 1, ...)
     site: Site = field(repr=False)
     residual: Node | None = None
     activation: Activation = IDENTITY
@@ -344,5 +375,5 @@ class Concatenate(Fused):
     """A concatenation that upsamples its inputs, adds their biases, or finds them in its buffer."""
 
     inputs: tuple[Node, ...]
-    factors: tuple[Factors, ...]
+    upsamplings: tuple[Upsampling, ...]
     buffer: Node | None = None

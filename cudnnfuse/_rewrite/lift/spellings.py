@@ -1,6 +1,7 @@
 """The many ways in which a captured graph spells each op. A method appears there by its name."""
 
 import inspect
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -15,9 +16,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._api import registered
 from ..._ir.activations import ROWS
+from ..._kernels.stream import RANKS
 from ..._ops import Activation, Window
 from ..._ops.pointwise import SCALE_FACTORS
 from ..._ops.pool import Pooling
+from ..._ops.resize import LINEAR_MODES, PADDINGS, Upsampling
 from ..dynamo import calling_module_id, example, is_call_input
 from ..ir import nodes, ops
 from .formulas import FORMULAS, OTHER_NAMES
@@ -38,7 +41,6 @@ MAKERS: dict[Any, Callable[..., Tensor]] = {
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
-_CHANNEL_AXES = (1, -3)  # of an image
 _ASSIGNMENTS = (
     *(operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ipow),
     operator.setitem,
@@ -53,9 +55,9 @@ _SYNONYMS = {  # Torch's built-in functions also accept NumPy's keywords.
 def _spelled(*names: str) -> list[Any]:
     """The functions, methods and operators of these names, in place or not."""
     methods = [*names, *(f"{name}_" for name in names)]
-    places = [(owner, name) for owner in (torch, F) for name in methods]
-    places += [(operator, prefix + name) for name in names for prefix in ("", "i")]
-    return [*methods, *(getattr(*place) for place in places if hasattr(*place))]
+    homes = [(owner, name) for owner in (torch, F) for name in methods]
+    homes += [(operator, prefix + name) for name in names for prefix in ("", "i")]
+    return [*methods, *(getattr(*home) for home in homes if hasattr(*home))]
 
 
 _POINTWISE = {
@@ -70,8 +72,15 @@ def read(node: Node) -> ops.Op:
     """What the node computes."""
     if node.op == "output":
         return ops.Output()
-    reader = _READERS.get(node.target) if node.op in ("call_function", "call_method") else None
+    target = F.pad if _is_built_in_pad(node.target) else node.target
+    reader = _READERS.get(target) if node.op in ("call_function", "call_method") else None
     return (reader(node) if reader and "out" not in node.kwargs else None) or ops.Unknown()
+
+
+def _is_built_in_pad(target: Any) -> bool:
+    """Dynamo traces into `F.pad`, and records the function with no public name that it calls."""
+    is_torchs = inspect.isbuiltin(target) and (target.__module__ or "").startswith("torch.")
+    return is_torchs and target.__name__ == "pad"
 
 
 def arguments(node: Node, *names: str, **defaults: Any) -> dict[str, Any]:
@@ -130,6 +139,21 @@ def drops_in_place(node: Node) -> bool:
 
 def _pair(setting: int | Sequence[int]) -> tuple[int, int]:
     return (setting, setting) if isinstance(setting, int) else (setting[0], setting[-1])
+
+
+def _for_each(setting: Any, axes: int) -> Any:
+    """A tuple, from a setting that may have one value for all axes."""
+    values = tuple(setting) if isinstance(setting, (list, tuple)) else (setting,)
+    return values * axes if len(values) == 1 else values
+
+
+def _are_integers(values: Sequence[Any]) -> bool:
+    """Each may be a node, if that stands for one."""
+    return all(type(example(each)) in (int, torch.SymInt) for each in values)
+
+
+def _is_channel_axis(axis: object, images: Tensor) -> bool:
+    return images.dim() in RANKS and axis in (1, 1 - images.dim())
 
 
 def _input(node: Node) -> Any:
@@ -217,55 +241,73 @@ def _window(
     return Window(*pairs, weight.shape[0], groups) if is_constant else None
 
 
-def _pool_window(given: dict[str, Any]) -> tuple[tuple[int, int], ...]:
+def _pooled_axes(node: Node) -> int:
+    """As its name says, or 0 for a pool of one sample with no batch axis."""
+    axes = example(_input(node)).dim() - 2
+    return axes if nodes.name(node).endswith(f"{axes}d") and len(node.all_input_nodes) == 1 else 0
+
+
+def _pool_window(given: dict[str, Any], axes: int) -> list[Any]:
     size = given["kernel_size"]
-    return _pair(size), _pair(given.get("stride") or size), _pair(given.get("padding", 0))
+    return [
+        _for_each(x, axes) for x in (size, given.get("stride") or size, given.get("padding", 0))
+    ]
 
 
 def _max_pool(node: Node) -> ops.Op | None:
     names = ("input", "kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
     given = arguments(node, *names, dilation=1)
-    if given.get("return_indices") or len(node.all_input_nodes) > 1:
+    if given.get("return_indices") or not (axes := _pooled_axes(node)):
         return None
-    size, stride, padding = _pool_window(given)
-    window = Window(size, stride, padding, _pair(given["dilation"]))
+    size, stride, padding = _pool_window(given, axes)
+    window = Window(size, stride, padding, _for_each(given["dilation"], axes))
     return ops.MaxPool(given["input"], window, bool(given.get("ceil_mode")))
 
 
 def _average_pool(node: Node) -> ops.Op | None:
     names = ("input", "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad")
     given = arguments(node, *names, "divisor_override", ceil_mode=False, count_include_pad=True)
-    if given.get("divisor_override") or len(node.all_input_nodes) > 1:
+    if given.get("divisor_override") or not (axes := _pooled_axes(node)):
         return None
-    size, stride, padding = _pool_window(given)
+    size, stride, padding = _pool_window(given, axes)
     flags = bool(given["ceil_mode"]), bool(given["count_include_pad"])
     return ops.AveragePool(given["input"], Pooling(size, stride, padding, *flags))
 
 
-def _adaptive_average_pool(node: Node) -> ops.Op | None:
-    is_global = [str(side) for side in example(node).shape[2:]] == ["1", "1"]
-    return ops.Mean(_input(node), frozenset((2, 3))) if is_global else None
+def _adaptive_pool(node: Node) -> ops.Op | None:
+    value = example(node)
+    if not (_pooled_axes(node) and isinstance(value, Tensor)):
+        return None
+    if any(str(side) != "1" for side in value.shape[2:]):
+        return None
+    input, axes = _input(node), frozenset(range(2, value.dim()))
+    return ops.Max(input, axes, "last_nan") if "max" in nodes.name(node) else ops.Mean(input, axes)
 
 
-def _mean(node: Node) -> ops.Op | None:
+def _reduction(node: Node) -> ops.Op | None:
     given = arguments(node, "input", "dim", "keepdim", dim=None, keepdim=False)
     axes = given["dim"] if isinstance(given["dim"], (list, tuple)) else [given["dim"]]
     rank = example(given["input"]).dim()
     if len(given) > 3 or not rank or any(type(axis) is not int for axis in axes):
         return None
-    return ops.Mean(given["input"], frozenset(axis % rank for axis in axes))
+    input, reduced, name = given["input"], frozenset(axis % rank for axis in axes), nodes.name(node)
+    if name == "mean":
+        return ops.Mean(input, reduced)
+    return ops.Max(input, reduced, "all" if name == "amax" else "first")
 
 
 def _cat(node: Node) -> ops.Op | None:
     given = arguments(node, "tensors", "dim")
-    is_on_channels = given.get("dim") in _CHANNEL_AXES and example(node).dim() == 4
-    is_listed = isinstance(given["tensors"], (list, tuple))
-    return ops.Cat(tuple(given["tensors"])) if is_on_channels and is_listed else None
+    inputs, value = given["tensors"], example(node)
+    if not (isinstance(inputs, (list, tuple)) and _is_channel_axis(given.get("dim"), value)):
+        return None
+    # Torch skips an empty vector among the inputs.
+    return ops.Cat(tuple(inputs)) if all(example(x).dim() == value.dim() for x in inputs) else None
 
 
 def _split(node: Node) -> ops.Op | None:
     axis, parts = arguments(node, "input", "sizes", "dim").get("dim"), example(node)
-    if axis not in _CHANNEL_AXES or not parts or parts[0].dim() != 4:
+    if not (parts and _is_channel_axis(axis, parts[0])):
         return None
     input, counts = node.all_input_nodes[0], [part.shape[1] for part in parts]
     is_known = all(type(count) is int and count for count in counts)
@@ -282,7 +324,7 @@ def _getitem(node: Node) -> ops.Op | None:
         return ops.Item(input, index) if type(index) is int else None
     parts = index if isinstance(index, tuple) else (index,)
     are_whole = [each in (..., slice(None)) for each in parts]
-    is_sliced = value.dim() == 4 and parts[:1] == (slice(None),) and all(are_whole[2:])
+    is_sliced = value.dim() in RANKS and parts[:1] == (slice(None),) and all(are_whole[2:])
     if is_sliced and parts[1:] and isinstance(parts[1], slice) and type(value.shape[1]) is int:
         picked = range(value.shape[1])[parts[1]]
         is_span = picked and picked.step == 1
@@ -292,18 +334,45 @@ def _getitem(node: Node) -> ops.Op | None:
 
 
 def _interpolate(node: Node) -> ops.Op | None:
-    given = arguments(node, "input", "size", "scale_factor", "mode", mode="nearest")
-    small, large, scale = example(given["input"]), example(node), given.get("scale_factor")
-    if given["mode"] not in ("nearest", "nearest-exact") or large.dim() != 4:
+    names = "input", "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor"
+    given = arguments(node, *names, "antialias", mode="nearest")
+    input, large = given["input"], example(node)
+    size, scales = (
+        None if (setting := given.get(name)) is None else _for_each(setting, large.dim() - 2)
+        for name in ("size", "scale_factor")
+    )
+    if is_shape := isinstance(example(given.get("size")), torch.Size):
+        size = given["size"] if isinstance(given["size"], Node) else size
+    # Every mode but the cubic one just repeats a single pixel.
+    has_one_pixel = all(str(side) == "1" for side in example(input).shape[2:])
+    if given["mode"] in LINEAR_MODES or (size and has_one_pixel and given["mode"] != "bicubic"):
+        are_known = is_shape or (
+            _are_integers(size) if size else all(type(x) in (int, float) for x in scales or ())
+        )
+        flags = [given.get(name) for name in (*names[-2:], "antialias")]
+        if not are_known or flags[-1] or any(isinstance(each, Node) for each in flags):
+            return None
+        scales = scales and tuple(map(float, scales))
+        return ops.Interpolate(input, Upsampling(scales, size, True, *map(bool, flags[:2])))
+    if given["mode"] not in ("nearest", "nearest-exact") or large.dim() not in RANKS:
         return None
-    down, across = (
+    factors = tuple(
         next((n for n in SCALE_FACTORS if statically_known_true(after == n * before)), 0)
-        for before, after in zip(small.shape[2:], large.shape[2:], strict=True)
+        for before, after in zip(example(input).shape[2:], large.shape[2:], strict=True)
     )
     # Any other scale moves the pixels, even where the size comes out the same.
-    scales = tuple(scale) if isinstance(scale, (list, tuple)) else (scale, scale)
-    is_whole = scales in ((None, None), (down, across))
-    return ops.Upsample(given["input"], (down, across)) if is_whole and down * across > 1 else None
+    is_whole = scales in (None, factors) and math.prod(factors) > 1
+    return ops.Upsample(input, factors) if is_whole else None
+
+
+def _pad(node: Node) -> ops.Op | None:
+    given = arguments(node, "input", "pad", "mode", "value", mode="constant", value=None)
+    margins, value = given["pad"], 0 if given["value"] is None else given["value"]
+    is_spatial = isinstance(margins, (list, tuple)) and len(margins) <= 2 * example(node).dim() - 4
+    is_known = given["mode"] in PADDINGS and type(value) in (int, float)
+    if not (is_spatial and is_known and _are_integers(margins)):
+        return None
+    return ops.Pad(given["input"], tuple(margins), given["mode"], float(value))
 
 
 def _reshape(node: Node) -> ops.Op | None:
@@ -323,14 +392,17 @@ _TARGETS: dict[Callable[[Node], ops.Op | None], Sequence[Any]] = {
     _prelu: (torch.prelu, "prelu"),
     lambda node: ops.BatchNorm(_input(node), norms_of(node)): list(BATCH_NORMS),
     _convolution: (*_CONVOLUTIONS, *_TRANSPOSED),
-    _max_pool: (F.max_pool2d, torch.max_pool2d),
-    _average_pool: (F.avg_pool2d,),
-    _adaptive_average_pool: (F.adaptive_avg_pool2d,),
-    _mean: (torch.mean, "mean"),
+    _max_pool: [getattr(home, f"max_pool{axes}d") for home in (F, torch) for axes in (1, 2, 3)],
+    _average_pool: (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d),
+    _adaptive_pool: [
+        getattr(F, f"adaptive_{kind}_pool{axes}d") for kind in ("avg", "max") for axes in (1, 2, 3)
+    ],
+    _reduction: (torch.mean, "mean", torch.max, "max", torch.amax, "amax"),
     _cat: (torch.cat, torch.concat, torch.concatenate),
     _split: (torch.chunk, torch.split, torch.tensor_split, "chunk", "split", "tensor_split"),
     _getitem: (operator.getitem,),
     _interpolate: (F.interpolate,),
+    _pad: (F.pad,),
     _reshape: (
         *(torch.flatten, torch.reshape, torch.unsqueeze),
         *("flatten", "reshape", "unsqueeze", "view", "contiguous"),

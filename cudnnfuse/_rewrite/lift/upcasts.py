@@ -2,6 +2,7 @@
 
 On a GPU, autocast upsamples in fp32. A trace misses that, as it takes the operator apart before
 autocast sees it. The graph runs the operator itself, so its values are wider than its examples.
+For the same reason, a trace makes a channels-last image of few channels channels-first.
 """
 
 from contextlib import ExitStack
@@ -12,14 +13,27 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from ..._kernels.layout import fits_both_formats, is_dense_channels_last
 from .. import dynamo
 from ..dynamo import example, set_example
 from ..ir.nodes import tensors_in
+from .spellings import arguments
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def with_true_dtype(node: Node, value: Any) -> Any:
-    """Corrects an example during the trace, so that the program reads stock's `.dtype`."""
-    return value.float() if node.target is F.interpolate and _is_upcast(node, value) else value
+    """Corrects an example during the trace, so that the program reads stock's dtype and strides."""
+    if node.target is not F.interpolate or not dynamo.stands_for_plain_tensor(value):
+        return value
+    input = example(arguments(node, "input")["input"])
+    if value.is_cuda and value.dim() > 3 and _is_only_channels_last(input):
+        value = value.contiguous(memory_format=_FORMATS[value.dim()])
+    return value.float() if _is_upcast(node, value) else value
+
+
+def _is_only_channels_last(images: Tensor) -> bool:
+    return is_dense_channels_last(images) and not fits_both_formats(images.shape)
 
 
 def correct_examples(graph: Graph, widened: set[Node]) -> None:

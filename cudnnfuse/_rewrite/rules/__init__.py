@@ -2,6 +2,7 @@
 
 from ..ir import ops
 from . import (
+    biases,
     casts,
     concatenations,
     convolution_outputs,
@@ -14,6 +15,8 @@ from . import (
     norms,
     outputs,
     parameters,
+    pools,
+    resizing,
     scales,
     streaming,
 )
@@ -72,8 +75,8 @@ NEIGHBOUR_STAGES = (
         "parameters",
         [
             Rule("convolution's bias", ops.FusedNorm, parameters.fold_bias, _NO_POLICY),
-            Rule("bias and activation", ops.Convolution, streaming.fuse_bias_and_activation, _BOTH),
-            Rule("bias and activation", ops.Add, streaming.fuse_bias_and_activation, _BOTH),
+            Rule("bias and activation", ops.Convolution, biases.fuse_bias_and_activation, _BOTH),
+            Rule("bias and activation", ops.Add, biases.fuse_bias_and_activation, _BOTH),
             Rule("grouped casts", ops.Output, casts.group_casts, Needs.GROUPED_CASTS),
         ],
     ),
@@ -81,6 +84,7 @@ NEIGHBOUR_STAGES = (
     Stage(
         "squeeze-and-excitation",
         [
+            Rule("norm and maximum", ops.Normalize, pools.fuse_norm_and_max, _BOTH),
             Rule("squeeze-and-excitation", ops.Normalize, excitation.fuse_squeeze, _BOTH),
             Rule("drop-path", ops.Excite, excitation.fuse_sample_scale),
             Rule("residual", ops.Excite, excitation.fuse_residual),
@@ -101,7 +105,7 @@ NEIGHBOUR_STAGES = (
     Stage(
         "sums and concatenations",
         [
-            Rule("upsample and add", ops.Pointwise, streaming.fuse_upsample_add, _BOTH),
+            Rule("upsample and add", ops.Pointwise, resizing.fuse_upsample_add, _BOTH),
             Rule("concatenation", ops.Cat, concatenations.fuse_cat, _KERNELS),
         ],
         runs_backwards=True,
@@ -123,15 +127,24 @@ NEIGHBOUR_STAGES = (
         "streaming ops",
         [
             Rule("gated activation", ops.Pointwise, streaming.fuse_gated_activation, _BOTH),
-            Rule("global average pool", ops.Unary, streaming.fuse_global_average_pool, _BOTH),
-            Rule("average pool", ops.AveragePool, streaming.fuse_average_pool, _BOTH),
-            Rule("max-pool", ops.MaxPool, streaming.fuse_max_pool, _BOTH),
+            Rule("global average pool", ops.Unary, pools.fuse_global_average_pool, _BOTH),
+            Rule("average pool", ops.AveragePool, pools.fuse_average_pool, _BOTH),
+            Rule("global maximum", ops.Unary, pools.fuse_global_max, _BOTH),
+            Rule("max-pool", ops.MaxPool, pools.fuse_max_pool, _BOTH),
+            Rule("upsampling", ops.Upsample, resizing.fuse_lone_upsampling, _BOTH),
+            Rule("upsampling", ops.Interpolate, resizing.fuse_lone_upsampling, _BOTH),
+            Rule("padding", ops.Pad, resizing.fuse_pad, _BOTH),
+            Rule("residual and biases", ops.Add, biases.fuse_residual_add, _BOTH),
+            # The norm after the activation may have become an op that cannot apply it.
+            Rule("bias and activation", ops.Convolution, biases.fuse_bias_and_activation, _BOTH),
+            Rule("sequences", ops.Cat, concatenations.keep_channels_last),
         ],
     ),
     Stage(
         "lone convolutions",
         [
             Rule("bias in the copy-out", ops.Convolution, convolutions.bias_in_copy, Needs.REPLAY),
+            Rule("lone bias", ops.Convolution, biases.fuse_lone_bias, _BOTH),
             Rule("lone convolution", ops.Convolution, convolutions.replace_lone, _NO_POLICY),
         ],
     ),

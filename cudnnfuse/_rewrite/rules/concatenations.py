@@ -8,39 +8,54 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..._api import concat
+from ..._kernels.layout import empty_channels_last
 from ..._ops import Window
-from ..._ops.concat import Entry
 from ..._ops.norm.outputs import Span
+from ..._ops.resize import UNCHANGED
 from ..dynamo import example, set_example
 from ..ir import effects, nodes, ops
-from .convolutions import channel_bias, dtype_read_by_convolutions
+from .biases import movable_bias, take_bias
+from .convolutions import dtype_read_by_convolutions, is_large
 from .driver import require
+from .resizing import Term, expansion_of, is_readable, upsampling_of
 
-_AS_IT_IS = 1, 1
 
-
-def takes_upsampling(cat: Node, input: Node) -> ops.Upsample | None:
+def takes_upsampling(cat: Node, input: Node) -> Term | None:
     """The upsampling that made an input, if the concatenation can do it while it copies."""
-    op = nodes.match(input, ops.Upsample) if len(input.users) == 1 else None
-    return op if op and not effects.obstacle(input, cat, effects.reading(op.input)) else None
+    term = (upsampling_of(input) or expansion_of(input)) if len(input.users) == 1 else None
+    return term if term and not effects.obstacle(input, cat, effects.reading(term.input)) else None
 
 
 def fuse_cat(node: Node, op: ops.Cat) -> None:
     """Opens the concatenation to its producers. `finish` undoes that if nothing comes of it."""
-    if not nodes.has_fixed_channels(node):
+    if not nodes.has_fixed_channels(node) or all(map(expansion_of, op.inputs)):
         return
     taken = {each: found for each in op.inputs if (found := takes_upsampling(node, each))}
-    terms = [taken.get(each) or ops.Upsample(each, _AS_IT_IS) for each in op.inputs]
-    inputs = tuple(term.input for term in terms)
-    require(all(map(nodes.has_fixed_channels, inputs)), "an input is not channels-last")
+    terms = [taken.get(each) or Term(each) for each in op.inputs]
+    require(all(map(is_readable, terms)), "an input is not channels-last")
     # Autocast widens an upsampling, and so the concatenation, which convolutions round again.
-    dtypes = {example(each).dtype for each in inputs}
+    allowed = example(node).dtype, dtype_read_by_convolutions(node)
+    dtypes = {example(x.input).dtype for x in terms if not x.is_broadcast} or {allowed[0]}
     require(
-        dtypes in ({example(node).dtype}, {dtype_read_by_convolutions(node)}),
+        len(dtypes) == 1 and dtypes.issubset(allowed),
         "its inputs have another dtype than its result",
     )
-    set_example(node, nodes.as_dtype(node, dtypes.pop()))
-    nodes.rewrite(node, ops.Concatenate(inputs, tuple(term.factors for term in terms)), taken)
+    set_example(node, nodes.as_dtype(node, dtype := dtypes.pop()))
+    inputs = tuple(
+        input if example(input).dtype == dtype else nodes.compute(node, _cast, input, dtype)
+        for input, _ in terms
+    )
+    nodes.rewrite(node, ops.Concatenate(inputs, tuple(term.upsampling for term in terms)), taken)
+
+
+def _cast(vectors: Tensor, dtype: torch.dtype) -> Tensor:
+    return vectors.to(dtype)
+
+
+def keep_channels_last(node: Node, op: ops.Cat) -> None:
+    """Torch's own call would make sequences channels-first, and the op's lowering does not."""
+    if example(node).dim() == 3 and nodes.is_image(node):
+        nodes.rewrite(node, op)
 
 
 class Slot(NamedTuple):
@@ -70,16 +85,15 @@ class Slot(NamedTuple):
 
     def fill(self, result: Node) -> None:
         op = nodes.op_of(self.cat, ops.Concatenate)
-        inputs, factors = list(op.inputs), list(op.factors)
-        inputs[self.inputs], factors[self.inputs] = [result], [_AS_IT_IS]
-        nodes.update(self.cat, inputs=tuple(inputs), factors=tuple(factors))
+        inputs, upsamplings = list(op.inputs), list(op.upsamplings)
+        inputs[self.inputs], upsamplings[self.inputs] = [result], [UNCHANGED]
+        nodes.update(self.cat, inputs=tuple(inputs), upsamplings=tuple(upsamplings))
 
 
 def new_buffer(like: Tensor, window: Window | None, channels: int, dtype: torch.dtype) -> Tensor:
     """For images of this one's batch and sides, or of those that a convolution would give it."""
     batch, _, *sides = like.shape if window is None else window.output_shape(like.shape)
-    shape, last = (batch, channels, *sides), torch.channels_last
-    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=last)
+    return empty_channels_last((batch, channels, *sides), dtype, like.device)
 
 
 def find_slot(producer: Node, views: Mapping[Node, Span]) -> Slot | None:
@@ -93,8 +107,8 @@ def find_slot(producer: Node, views: Mapping[Node, Span]) -> Slot | None:
         if op is None or effects.obstacle(producer, reader, effects.reading()):
             continue
         start = covered = 0
-        for at, (input, factors) in enumerate(zip(op.inputs, op.factors, strict=True)):
-            first, count = views[input] if input in views and factors == _AS_IT_IS else (-1, 0)
+        for at, (input, own) in enumerate(zip(op.inputs, op.upsamplings, strict=True)):
+            first, count = views[input] if input in views and own == UNCHANGED else (-1, 0)
             if first == 0:
                 start, covered = at, 0
             covered = covered + count if first == covered else 0
@@ -105,25 +119,17 @@ def find_slot(producer: Node, views: Mapping[Node, Span]) -> Slot | None:
 
 def finish(node: Node, op: ops.Concatenate) -> None:
     """Takes in the biases of the convolutions that only the concatenation reads."""
-    upsampled = {x for x, each in zip(op.inputs, op.factors, strict=True) if each != _AS_IT_IS}
-    if op.buffer is None and not upsampled:  # Torch's single launch is then the fastest.
-        nodes.rewrite(node, ops.Cat(op.inputs))
-        return
+    upsampled = {x for x, own in zip(op.inputs, op.upsamplings, strict=True) if own != UNCHANGED}
     convolutions = {
         each
         for each in set(op.inputs) - upsampled
         if len(each.users) == 1 and (own := nodes.match(each, ops.Convolution)) and not own.proxy
     }
-    biases = {
-        each: bias
-        for each in convolutions
-        if (bias := channel_bias(each)) and not effects.obstacle(each, node, effects.reading(bias))
-    }
-    for convolution in biases:
-        nodes.update(convolution, bias=None)
-    entries = tuple(
-        Entry(*factors, input in convolutions)
-        for input, factors in zip(op.inputs, op.factors, strict=True)
-    )
-    args = op.inputs, tuple(map(biases.get, op.inputs)), entries, op.buffer
-    nodes.rewrite(node, ops.Call(concat.concatenate, args))
+    biased = [each for each in convolutions if movable_bias(each, node)]
+    if op.buffer is None and not upsampled and not any(map(is_large, biased)):
+        nodes.rewrite(node, ops.Cat(op.inputs))  # Torch's single launch is then the fastest.
+        return
+    biases = {each: take_bias(each) for each in biased}
+    wants_dense_gradient = tuple(each in convolutions for each in op.inputs)
+    args = op.inputs, tuple(map(biases.get, op.inputs)), op.upsamplings, wants_dense_gradient
+    nodes.rewrite(node, ops.Call(concat.concatenate, (*args, op.buffer)))

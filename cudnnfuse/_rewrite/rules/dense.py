@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from ..._api.concat import channels_last_cat
 from ..dynamo import example
 from ..ir import effects, nodes, ops
 from .concatenations import takes_upsampling
@@ -126,7 +127,7 @@ def _rewrite(chain: Chain, outputs: dict[Node, Node]) -> None:
         feature, *others = added = tuple(outputs.get(each, each) for each in chain.added(at))
         if others:
             with torch.enable_grad():
-                value = torch.cat([example(each) for each in added], 1)
+                value = channels_last_cat([example(each) for each in added])
             feature = nodes.insert(node, ops.Cat(added), value)
         layer = ops.DenseLayer(
             feature,

@@ -14,7 +14,7 @@ from ..ir.nodes import name, needs_gradient
 from . import scales
 from .activations import activation_after
 from .driver import refuse_for, require
-from .streaming import mean_layout, spatial_mean
+from .pools import mean_layout, spatial_mean
 
 _MAY_CHANGE = "backward would need a tensor that may yet be changed"
 
@@ -69,7 +69,7 @@ def _product(node: Node, maps: Node) -> Product | None:
     fits = (
         stands_for_plain_tensor(own)
         and (own.dtype, own.device) == (value.dtype, value.device)
-        and nodes.has_shape(scale, (*value.shape[:2], 1, 1))
+        and nodes.has_shape(scale, (*value.shape[:2], *[1] * (value.dim() - 2)))
         and _is_image_like(node, maps)
     )
     return Product(inner, scale) if fits else None

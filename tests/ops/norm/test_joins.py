@@ -13,10 +13,10 @@ from cudnnfuse._api import concat, routing
 from cudnnfuse._api.modules import read_norm
 from cudnnfuse._ir.activations import PRELU
 from cudnnfuse._ops import Window, parse_activation
-from cudnnfuse._ops.concat import Entry
 from cudnnfuse._ops.norm import cuda as plans
 from cudnnfuse._ops.norm import variant
 from cudnnfuse._ops.norm.outputs import NormOutputs
+from cudnnfuse._ops.resize import UNCHANGED, Upsampling
 from cudnnfuse._planning import backends, clear_plans, tuning
 from cudnnfuse._rewrite.rules.concatenations import new_buffer
 from cudnnfuse._runtime import BuildOptions
@@ -232,9 +232,9 @@ def check_concatenation(target, factors, channels):
     large = sample(target.device, (3, 24, 7 * factors[0], 9 * factors[1])).requires_grad_()
     wide = [piece.detach().double().requires_grad_() for piece in (large, small)]
     expected = torch.cat([wide[0], F.interpolate(wide[1], scale_factor=factors)], 1)
-    grad, entries = sample(target.device, expected.shape), [Entry(1, 1, True), Entry(*factors)]
+    grad, upsamplings = sample(target.device, expected.shape), [UNCHANGED, Upsampling(factors)]
     with cudnnfuse.record() as ran:
-        joined = concat.concatenate([large, small], [None] * 2, entries, None)
+        joined = concat.concatenate([large, small], [None] * 2, upsamplings, [True, False], None)
         actual = torch.autograd.grad(joined, [large, small], grad)
     target.assert_ran(ran)
     assert [plan.pattern for plan in ran] == ["cat", "upsample+cat"] * 2
@@ -269,9 +269,9 @@ def check_bias(target, shape, dtype):
     leaves = [sample(device), sample(device, gap=8), torch.randn(shape[1], device=device)]
     wide = [leaf.requires_grad_().detach().double().requires_grad_() for leaf in leaves]
     expected = torch.cat([wide[0], wide[1] + wide[2][:, None, None]], 1)
-    grad, entries = sample(device, expected.shape), [Entry(), Entry(1, 1, True)]
+    grad, upsamplings = sample(device, expected.shape), [UNCHANGED] * 2
     with cudnnfuse.record() as ran:
-        joined = concat.concatenate(leaves[:2], [None, leaves[2]], entries, None)
+        joined = concat.concatenate(leaves[:2], [None, leaves[2]], upsamplings, [False, True], None)
         actual = torch.autograd.grad(joined, leaves, grad)
     target.assert_ran(ran)
     assert [plan.pattern for plan in ran] == ["cat", "bias+cat", "bias+cat"]

@@ -16,14 +16,19 @@ def widened(tensor):
     return tensor.detach().double().cpu().contiguous().requires_grad_()
 
 
-def twin_norms(channels, device, training=True, **settings):
-    norm = random_norm(4, channels, "cpu", training, **settings)
+def twin_norms(channels, device, training=True, rank=4, **settings):
+    norm = random_norm(rank, channels, "cpu", training, **settings)
     return copy.deepcopy(norm).to(device), norm.double()
+
+
+def _all_but_channels(tensor):
+    return 0, *range(2, tensor.dim())
 
 
 def gain_of(stock, input):
     """The most by which the norm multiplies a gradient."""
-    var = input.detach().var((0, 2, 3), correction=0) if stock.training else stock.running_var
+    axes = _all_but_channels(input)
+    var = input.detach().var(axes, correction=0) if stock.training else stock.running_var
     return float(
         ((stock.weight.detach() if stock.affine else 1) / (var + stock.eps).sqrt()).abs().max()
     )
@@ -37,7 +42,8 @@ def assert_within(actual, expected, name, roundings, scale):
 
 def assert_same_norm(norm, stock, grad):
     """`grad` is that of the norm's result, or as large."""
-    terms = float(grad.square().sum((0, 2, 3)).sqrt().max() + grad.sum((0, 2, 3)).abs().max())
+    axes = _all_but_channels(grad)
+    terms = float(grad.square().sum(axes).sqrt().max() + grad.sum(axes).abs().max())
     for (name, own), other in zip(norm.named_parameters(), stock.parameters(), strict=True):
         assert_rounded_once(own.grad, other.grad, name, scale=terms + float(other.grad.abs().max()))
     if stock.track_running_stats:
@@ -47,4 +53,4 @@ def assert_same_norm(norm, stock, grad):
 
 
 def assert_channels_last(tensor):
-    assert tensor.is_contiguous(memory_format=torch.channels_last)
+    assert tensor.movedim(1, -1).is_contiguous()

@@ -25,6 +25,8 @@ slow = pytest.mark.slow
         (HALVING, (1, 8, 61, 60), torch.bfloat16, {"offset": 1}),
         (HALVING._replace(ceil_mode=True), (2, 8, 7, 5), torch.bfloat16, {}),
         (Pooling((3, 3), (2, 1), (1, 1), True, False), (2, 8, 6, 5), torch.float32, {}),
+        (Pooling((3,), (2,), (1,), True, False), (3, 8, 37), torch.bfloat16, {}),
+        (Pooling((3, 2, 2), (2, 1, 2), (1, 0, 1), True), (2, 8, 6, 3, 5), torch.float32, {}),
         pytest.param(Pooling((3, 3), (1, 1), (1, 1)), (2, 6, 5, 4), torch.float16, {}, marks=slow),
         pytest.param(
             Pooling((3, 4), (2, 3), (1, 2), True), (2, 3, 8, 9), torch.bfloat16, {}, marks=slow
@@ -36,7 +38,7 @@ slow = pytest.mark.slow
 def test_against_fp64(kernels, window, shape, dtype, placement):
     input = maps(shape, dtype, kernels.device, **placement).requires_grad_()
     wide = widened(input)
-    expected = F.avg_pool2d(wide, *window)
+    expected = getattr(F, f"avg_pool{len(shape) - 2}d")(wide, *window)
     grad = maps(expected.shape, dtype, kernels.device, **placement)
     expected.backward(grad.double().cpu())
     with cudnnfuse.record() as plans:

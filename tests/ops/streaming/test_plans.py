@@ -20,7 +20,38 @@ LEAKY = {"activation": "leaky_relu", "slope": 0.2}
 EXCHANGE = " + ".join(
     ["a", *(f"upsample({x}, down={n}, across={n})" for x, n in zip("bcd", (2, 4, 8), strict=True))]
 )
+SEQUENCE, VOLUME = {"shape": [4, 16, 24]}, {"shape": [4, 16, 6, 4, 8]}
+BILINEAR = "interpolate(a, source=(5, 3), size=(16, 8))"
+TRILINEAR = "interpolate(a, source=(3, 2, 4), size=(6, 4, 8), scale_factor=(2.0, 2.0, 2.0))"
+MARGINS = "a, source=(13, 6), before=(1, 2), after=(2, 0)"
+RESIZED = [
+    *streaming("pointwise", computes=BILINEAR),
+    *streaming("pointwise", computes=BILINEAR, shape=[4, 21, 16, 8], result=FLOAT32),
+    *streaming("cat", computes=TRILINEAR, **VOLUME),
+    *streaming("cat", computes="a", operands={"a": {"axes": "nc"}}, **SEQUENCE),
+    *streaming("pointwise", computes="upsample(a, down=2, across=2, deep=2)", **VOLUME),
+    *streaming("pointwise", computes=f"pad({MARGINS}, value=0.5)"),
+    *streaming("pointwise", computes=f"reflect_pad({MARGINS})"),
+    *streaming("global_max", ties="all", **SEQUENCE),
+    *streaming("norm_max", **SEQUENCE),
+    *streaming("max_pool", max_pool={"size": 2}, **VOLUME),
+]
 RARE = [
+    *streaming("pointwise", computes=TRILINEAR, **VOLUME),
+    *streaming("pointwise", computes=TRILINEAR, **VOLUME, result=FLOAT32),
+    *streaming("pointwise", computes="interpolate(a, source=(7,), size=(24,))", **SEQUENCE),
+    *streaming("upsample_add", computes=f"{BILINEAR} + b + upsample(c, down=2, across=2)"),
+    *streaming("pointwise", computes=f"replicate_pad({MARGINS})"),
+    *streaming(
+        "pointwise",
+        computes="reflect_pad(a, source=(4, 2, 6), before=(1, 1, 1), after=(1, 1, 1))",
+        **VOLUME,
+    ),
+    *streaming("global_max", ties="last_nan"),
+    *streaming("norm_max", activation="gelu", statistics="running", ties="last_nan", **VOLUME),
+    *streaming("avg_pool", window={"size": 2}, **VOLUME),
+    *streaming("avg_pool", window={"size": 3, "stride": 1, "padding": 1}, **SEQUENCE),
+    *streaming("max_pool", max_pool={"size": 3, "stride": [1, 2, 2], "padding": 1}, **VOLUME),
     *streaming("dense_layer", alignment=8, statistics="running", added=16, prepends=True, **LEAKY),
     *streaming("dense_layer", activation="silu", added=8),
     *streaming("squeeze", statistics="running", activation="hardswish"),
@@ -78,7 +109,9 @@ def variants_of(problem, monkeypatch):
     ["sm_90", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sm_75", "sm_120"))],
 )
 @pytest.mark.parametrize(
-    "problem", [*STREAMING, *(pytest.param(each, marks=pytest.mark.slow) for each in RARE)], ids=str
+    "problem",
+    [*STREAMING, *RESIZED, *(pytest.param(each, marks=pytest.mark.slow) for each in RARE)],
+    ids=str,
 )
 def test_compiles_without_warnings_or_spills(problem, architecture, monkeypatch):
     pytest.importorskip("cuda.bindings")
@@ -97,6 +130,19 @@ def test_new_sizes_need_no_new_kernel(problem, monkeypatch):
     assert variants_of(larger, monkeypatch) == variants_of(problem, monkeypatch)
 
 
+@pytest.mark.parametrize(
+    "calls",
+    [
+        (BILINEAR, "interpolate(a, source=(8, 4), size=(16, 8), scale_factor=(2.0, 2.1))"),
+        (f"pad({MARGINS})", "pad(a, source=(17, 1), before=(-1, 3), after=(0, 4), value=2.0)"),
+    ],
+)
+def test_new_scales_and_margins_need_no_new_kernel(calls, monkeypatch):
+    first, second = (streaming("pointwise", computes=call) for call in calls)
+    for own, other in zip(first, second, strict=True):
+        assert variants_of(own, monkeypatch) == variants_of(other, monkeypatch)
+
+
 @pytest.mark.parametrize("lanes", [1, 2, 4, 8])
 def test_a_tiling_has_a_thread_for_each_channel_and_no_empty_slice(lanes):
     for vectors in range(1, 600):
@@ -105,7 +151,7 @@ def test_a_tiling_has_a_thread_for_each_channel_and_no_empty_slice(lanes):
         assert (tiling.slices - 1) * tiling.width < vectors <= tiling.slices * tiling.width
 
 
-@pytest.mark.parametrize("problem", STREAMING + RARE, ids=str)
+@pytest.mark.parametrize("problem", STREAMING + RESIZED + RARE, ids=str)
 def test_a_problem_is_a_row_of_a_manifest(problem):
     assert problems_of(problem.fields(), CPU) == [problem]
 
@@ -116,11 +162,11 @@ def test_a_problem_is_a_row_of_a_manifest(problem):
         ({"op": "dense_layer"}, "added is missing"),
         ({"op": "dense_layer", "added": 65}, "of only 64 channels"),
         ({"op": "squeeze", "memory_format": "nchw"}, "needs channels_last"),
-        ({"op": "squeeze", "shape": [4, 64, 6]}, "needs channels_last images"),
+        ({"op": "squeeze", "shape": [4, 64]}, "needs channels_last images"),
         ({"op": "squeeze", "pitched": True}, "pitched does not apply"),
         ({"op": "squeeze", "added": 8}, "added does not apply"),
         ({"op": "excite", "after_gate": {"residual": "batch"}}, "unknown residual"),
-        ({"op": "avg_pool", "window": {"size": 5}}, "over 16 places"),
+        ({"op": "avg_pool", "window": {"size": 5}}, "over 16 pixels"),
         ({"op": "avg_pool", "window": {"size": [1, 7]}}, "larger than the padded input"),
         ({"op": "avg_pool", "window": {"size": 2, "padding": 2}}, "more than half"),
         ({"op": "pointwise"}, "computes is missing"),
@@ -134,6 +180,22 @@ def test_a_problem_is_a_row_of_a_manifest(problem):
         ({"op": "pointwise", "computes": "a + upsample(a, down=2)"}, "in no other way"),
         ({"op": "pointwise", "computes": "max_pool(a)"}, "does not take these arguments"),
         ({"op": "norm_pointwise", "computes": "upsample(a, down=2)"}, "the norm's input"),
+        ({"op": "pointwise", "computes": "upsample(a, deep=2)"}, "must divide"),
+        ({"op": "max_pool", "max_pool": {"size": [2, 2, 2]}}, "one for each of 2 axes"),
+        ({"op": "norm_max", "ties": "all"}, "unknown rule for ties"),
+        *(
+            ({"op": "pointwise", "computes": call}, complaint)
+            for call, complaint in {
+                "interpolate(a, source=(3, 3), size=(6, 5))": "the result's sides",
+                "interpolate(a, source=3, size=(6, 6))": "source needs a side",
+                "interpolate(a, source=(3, 3), size='big')": "size needs a side",
+                "interpolate(a, source=(3, 3), size=(6, 6), scale_factor=(2, 3))": "give the size",
+                "relu(interpolate(a, source=(3, 3), size=(6, 6)))": "only be the result",
+                "reflect_pad(a, source=(3, 3), before=(3, 1), after=(0, 2))": "must be smaller",
+                "replicate_pad(a, source=(7, 6), before=(-1, 0), after=(0, 0))": "can crop",
+                "pad(a, source=(6, 6), before=(0, 0), after=(0, 0), value=None)": "finite number",
+            }.items()
+        ),
     ],
     ids=str,
 )
