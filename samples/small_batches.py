@@ -28,9 +28,9 @@ def main():
     if not torch.cuda.is_available():
         print("CUDA graphs need a GPU, and there is none.")
         return
-    model = torchvision.models.resnet50().to("cuda", memory_format=torch.channels_last)
+    model = torchvision.models.resnet50().to("cuda")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.002, momentum=0.9, fused=True)
-    images = torch.randn(BATCH, 3, 224, 224).to("cuda", memory_format=torch.channels_last)
+    images = torch.randn(BATCH, 3, 224, 224).to("cuda")
     labels = torch.randint(1000, (BATCH,), device="cuda")
     losses = []
 

@@ -22,6 +22,9 @@ _THREADS, _TILE_BITS, _MAX_COPIES = 256, 12, 16
 _LEAST_SIDE_BITS = 4  # so that the other side is no longer than a block
 _BLOCKS_PER_SM = 8
 _MAX_ELEMENTS = 2**31  # of one tensor, so that a launch's tiles can be counted in 32 bits
+# Most of a tile is empty for a narrower matrix, such as an RGB image. Torch then copies a large one
+# twice as fast, but small ones still gain from sharing a launch.
+_LEAST_SIDE, _MAX_NARROW_ELEMENTS = 8, 1 << 20
 
 
 class Transposition(NamedTuple):
@@ -46,7 +49,7 @@ Copy = tuple[Tensor, Tensor, Transposition]  # the target comes first
 
 
 def transposition_for(target: Tensor, source: Tensor) -> Transposition | None:
-    """None unless the two are dense, in different formats, and of dtypes that the kernel has."""
+    """None unless the two are dense, in different formats, and the kernel suits them."""
     if not is_plain_tensor(source) or source.is_neg() or source.shape != target.shape:
         return None
     return _transposition(
@@ -66,6 +69,8 @@ def _transposition(
         return None
     channels, pixels = shape[1], math.prod(shape[2:])
     rows, columns = (pixels, channels) if is_last else (channels, pixels)
+    if min(rows, columns) < _LEAST_SIDE and math.prod(shape) > _MAX_NARROW_ELEMENTS:
+        return None
     short_bits = (min(rows, columns) - 1).bit_length()
     short_bits = min(max(short_bits, _LEAST_SIDE_BITS), _TILE_BITS // 2)
     column_bits = short_bits if columns < rows else _TILE_BITS - short_bits

@@ -28,6 +28,7 @@ MIN_STEM_PIXELS = 1 << 20  # in a batch
 MIN_PASS_BYTES = 2 << 20  # for a pass of ours before or after torch's convolution
 MIN_COPY_EPILOGUE_BYTES = 16 << 20  # for one in the copy out of a CUDA graph
 MIN_LAYOUT_BYTES = 4 << 20  # of feature maps that cuDNN would transpose, in a set of convolutions
+MAX_GROUPED_WINDOW = 7 * 7
 
 AMPERE, HOPPER = (8, 0), (9, 0)
 
@@ -68,9 +69,14 @@ def chooses_layouts(device: torch.device) -> bool:
     return any(capability(device))
 
 
-def channels_last_pays(output: Tensor, is_grouped: bool) -> bool:
-    """True if cuDNN would run the convolution on tensor cores, which read channels-last data."""
-    if not torch.backends.cudnn.enabled or (is_grouped and output.dim() == 5):
+def channels_last_pays(output: Tensor, grouped_window: Sequence[int]) -> bool:
+    """True if cuDNN would run the convolution on tensor cores, which read channels-last data.
+
+    The window is empty unless the convolution is grouped. On an H200, a depthwise one was 29 times
+    slower in channels-last on volumes, and twice with a window of 31 x 31.
+    """
+    is_slow = len(grouped_window) == 3 or math.prod(grouped_window) > MAX_GROUPED_WINDOW
+    if is_slow or not torch.backends.cudnn.enabled:
         return False
     if output.dtype == torch.float32:
         allows_tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]

@@ -302,7 +302,10 @@ def _bytes_saved(node: Node, decision: Decision) -> Any:
     if not decision.changes[node].is_hidden:
         return 0
     if convolution := nodes.match(node, ops.Convolution):
-        return _bytes(node) + _bytes(convolution.input, example(node).itemsize)
+        itemsize, window = example(node).itemsize, example(convolution.weight).shape[2:]
+        # In fp32, cuDNN runs a 1x1 convolution on channels-first data as it lies.
+        is_direct = itemsize == 4 and math.prod(map(dynamo.usual, window)) == 1
+        return 0 if is_direct else _bytes(node) + _bytes(convolution.input, itemsize)
     return _bytes(node) if _leaves_channels_last(node, decision.kinds[node]) else 0
 
 

@@ -111,8 +111,8 @@ def _has_plain_tensors(node: Node) -> bool:
 def _is_faster_channels_last(node: Node, op: ops.Convolution) -> bool:
     output: Tensor = example(node)
     is_batched = output.dim() == example(op.weight).dim()
-    groups = op.settings.get("groups", 1)
-    return is_batched and limits.channels_last_pays(output, is_grouped=groups != 1)
+    window = example(op.weight).shape[2:] if op.settings.get("groups", 1) != 1 else ()
+    return is_batched and limits.channels_last_pays(output, list(map(usual, window)))
 
 
 def _is_basic_index(index: object) -> bool:

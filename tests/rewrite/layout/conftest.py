@@ -11,7 +11,7 @@ from cudnnfuse._rewrite.layout.rewriting import WEIGHT
 def device(request, monkeypatch):
     """The layout pass runs on any device, for any dtype and size."""
     monkeypatch.setattr(rules, "chooses_layouts", lambda device: True)
-    monkeypatch.setattr(rules, "channels_last_pays", lambda output, is_grouped: True)
+    monkeypatch.setattr(rules, "channels_last_pays", lambda output, window: True)
     monkeypatch.setattr(rules, "layout_pays", lambda saved, converted: True)
     return request.param
 

@@ -216,7 +216,7 @@ def test_a_channels_last_model_is_left_as_it_is(device, conversions):
 )
 def test_conversions_must_be_repaid(monkeypatch, conversions, body, least_bytes, is_converted):
     monkeypatch.setattr(rules, "chooses_layouts", lambda device: True)
-    monkeypatch.setattr(rules, "channels_last_pays", lambda output, is_grouped: True)
+    monkeypatch.setattr(rules, "channels_last_pays", lambda output, window: True)
     monkeypatch.setattr(rules, "MIN_LAYOUT_BYTES", least_bytes)
     report = cudnnfuse.explain(net_of(body), images("cpu"))
     assert bool(conversions) == is_converted
@@ -231,3 +231,22 @@ def test_explain_shows_each_conversion(device):
         ("float32 4x8x6x4", "stock's layout", "it leaves the region", 1),
     )
     assert "it leaves the region" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "window", "tf32", "pays"),
+    [
+        ((2, 8, 4, 4), torch.float16, (), False, True),
+        ((2, 8, 4, 4), torch.float32, (), True, True),
+        ((2, 8, 4, 4), torch.float32, (), False, False),
+        ((2, 8, 4, 4), torch.float64, (), True, False),
+        ((2, 8, 4, 4), torch.bfloat16, (7, 7), False, True),
+        ((2, 8, 4, 4), torch.bfloat16, (31, 31), False, False),
+        ((2, 8, 4, 4, 4), torch.bfloat16, (), False, True),
+        ((2, 8, 4, 4, 4), torch.bfloat16, (3, 3, 3), False, False),
+    ],
+)
+def test_which_convolutions_run_channels_last(monkeypatch, shape, dtype, window, tf32, pays):
+    monkeypatch.setattr(rules, "capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", tf32)
+    assert rules.channels_last_pays(torch.empty(shape, dtype=dtype), window) == pays

@@ -18,7 +18,7 @@ from ..twins import patterns, sample
 @networks
 def test_the_zoo_in_fp64(network, monkeypatch):
     monkeypatch.setattr(rules, "chooses_layouts", lambda device: True)
-    monkeypatch.setattr(rules, "channels_last_pays", lambda output, is_grouped: True)
+    monkeypatch.setattr(rules, "channels_last_pays", lambda output, window: True)
     monkeypatch.setattr(rules, "MIN_LAYOUT_BYTES", 0)
     stock = network.build().double().to(memory_format=torch.contiguous_format)
     fused, reference = with_optimizers(cudnnfuse.fuse(copy.deepcopy(stock)), stock)

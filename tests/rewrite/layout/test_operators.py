@@ -7,7 +7,7 @@ from torch import nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 
-from cudnnfuse._rewrite.layout.operators import NAMES
+from cudnnfuse._rewrite.layout.operators import NAMES, Kind
 
 from ..twins import CHANNELS
 from .channels_first import check, net_of, ran_channels_last
@@ -113,6 +113,8 @@ def test_examples_have_stock_s_strides_for_channels_last_data(device, rank):
     y = torch.randn(3, *[4] * (rank - 2), CHANNELS, device=device).movedim(-1, 1)
     wrong = []
     for name, call in CALLS.items():
+        if name in NAMES[Kind.VIEW]:  # Their strides follow from their operand's alone.
+            continue
         scope = SCOPE | {"n": net}
         source = call.replace("{d}", str(rank - 2))
         real = eval(source, scope | {"y": y})

@@ -17,7 +17,7 @@ from .test_repeatability import run_twins
 @pytest.fixture(autouse=True)
 def always_channels_last(monkeypatch):
     monkeypatch.setattr(rules, "chooses_layouts", lambda device: True)
-    monkeypatch.setattr(rules, "channels_last_pays", lambda output, is_grouped: True)
+    monkeypatch.setattr(rules, "channels_last_pays", lambda output, window: True)
     monkeypatch.setattr(rules, "layout_pays", lambda saved, converted: True)
 
 
