@@ -48,6 +48,7 @@ _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 _MAX_SAMPLE_ROUNDS = 16  # of a grid; with more slices than that, clusters serve better
 _NARROW_UNIT = 64  # slices cut through groups only if whole ones make them wider than this
 _SMALL_BLOCK_SAVING = 1.0 * _MICROSECOND  # from MAX_THREADS threads to half as many
+_BLOCK_START_COST = 0.0006 * _MICROSECOND  # for each block of the first wave
 _EXPOSED_SHARE = {1: 1.0, 2: 0.35, 4: 0.2}  # of a round's adding up, by the blocks on an SM
 _CLUSTER_FILL = {2: 1.0, 4: 0.94, 8: 0.88}  # of the SMs, which clusters of this size can occupy
 
@@ -266,7 +267,7 @@ class _SampleEstimate(_Estimate):
         threads = max(self._geometry.grid.threads, MAX_THREADS // 2)
         once = self._adding_once() - _SMALL_BLOCK_SAVING * 2 * (1 - threads / MAX_THREADS)
         exposed = _EXPOSED_SHARE[max(count for count in _BLOCKS_PER_SM if count <= self._per_sm)]
-        return once * (1 + (self._rounds - 1) * exposed)
+        return once * (1 + (self._rounds - 1) * exposed) + self._resident * _BLOCK_START_COST
 
     def _waste(self) -> float:
         tiling, geometry = self._work.tiling, self._geometry

@@ -107,6 +107,8 @@ def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
             operands["mask"] = layout.mask(reserve)
         for index, statistics in enumerate(layout.statistics(reserve)):
             bias = layout.biases(reserve)[index] if problem.gradient_from == "input" else None
+            if bias is not None and problem.num_groups:
+                bias = bias[0]  # every sample's copy is the same
             norm = Norm(problem.sources[index], weights[index], bias)
             operands |= _norm_operands(problem, index, norm, statistics)
             for row, name in enumerate(("weight_grad", "bias_grad"), 2 * index):

@@ -287,6 +287,22 @@ def test_real_sizes(case):
         check(case, TORCH._replace(backend="cuda", device="cuda"))
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_the_last_of_more_than_2_to_the_31_elements(channels_last):
+    shape = (129, 512, 512, 64) if channels_last else (129, 64, 512, 512)
+    input = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+    input = (input.movedim(-1, 1) if channels_last else input).requires_grad_()
+    with cudnnfuse.use_backend("cuda"):
+        output = cudnnfuse.group_norm_act(input, 8, activation="silu")
+        (grad,) = torch.autograd.grad(output, input, input.detach())
+    last = input[-1:].detach().double().contiguous().requires_grad_()
+    expected = F.silu(F.group_norm(last, 8))
+    assert_rounded_once(output[-1:], expected)
+    assert_rounded_once(grad[-1:], torch.autograd.grad(expected, last, last.detach())[0])
+
+
 @pytest.mark.parametrize("step", [None, "pre_add", "input_activation"])
 def test_second_derivatives(step):
     case = GroupCase((2, 4, 3), torch.float64, groups=2, shifts=("c", "nc"), affine="nc", step=step)

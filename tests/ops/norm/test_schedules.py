@@ -45,7 +45,23 @@ problems = st.builds(
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(problem=problems)
 def test_every_offered_schedule_fits_the_gpu(gpu, problem):
-    work, limits = work_of(problem), GPUS[gpu]
+    check_offered_schedules(problem, GPUS[gpu])
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(problem=problems, width=st.sampled_from([1, 4, 10, 30, 65, 521, 2048]))
+def test_group_norms_have_schedules_too(gpu, problem, width):
+    batch, groups, *sides = problem.shape
+    groups = groups % 40 + 1
+    shape = batch, groups * width, *sides
+    check_offered_schedules(
+        problem.replace(shape=shape, source="batch", num_groups=groups), GPUS[gpu]
+    )
+
+
+def check_offered_schedules(problem, limits):
+    work = work_of(problem)
     schedules = alternatives(work, limits)
     assert schedules[0] == default_schedule(work, limits)
     for schedule in schedules:
@@ -90,8 +106,17 @@ def test_too_little_shared_memory_is_a_refusal():
         default_schedule(work_of(problem()), H100._replace(shared_bytes=1024))
 
 
-def test_a_layer_that_fits_on_chip_is_read_once():
-    work = work_of(problem(shape=(256, 256, 14, 14)))
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [
+        ((256, 256, 14, 14), 0),
+        ((64, 512, 8, 8), 32),
+        ((64, 128, 32, 32), 32),
+        ((2, 128, 32768), 128),
+    ],
+)
+def test_a_layer_that_fits_on_chip_is_read_once(shape, groups):
+    work = work_of(problem(shape=shape, num_groups=groups))
     geometry = Geometry(work, default_schedule(work, H100), H100)
     assert geometry.held_steps == geometry.steps
 
