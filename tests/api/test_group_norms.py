@@ -7,6 +7,9 @@ from torch.utils.checkpoint import checkpoint
 
 import cudnnfuse
 from cudnnfuse import group_norm_act, instance_norm_act
+from cudnnfuse._warmup.manifest import read_manifest
+from cudnnfuse._warmup.rows import problems_of
+from tests.support.backends import TORCH
 from tests.support.oracle import assert_rounded_once, away_from_kinks, laid_out, stock_activation
 
 FORMATS = [True, False]
@@ -219,3 +222,29 @@ def test_plan_for_names_the_plans_that_run(target):
         for plan in compare(target, input, groups)[1]:
             keys = {"direction": plan.direction, "activation": "silu", "num_groups": groups}
             assert cudnnfuse.plan_for(input, op=op, **keys) == plan
+
+
+def test_recorded_plans_make_a_manifest(tmp_path):
+    input = data((2, 16, 4, 4), "cpu")
+    plans = [plan for groups in (4, None) for plan in compare(TORCH, input, groups)[1]]
+    cudnnfuse.save_manifest(plans, tmp_path / "norms.toml")
+    assert read_manifest(tmp_path / "norms.toml", input.device) == [x._problem for x in plans]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, "num_groups is missing"),
+        ({"num_groups": 3}, "must divide the 8 channels"),
+        ({"num_groups": 2, "stage": "apply"}, "stage does not apply"),
+        ({"num_groups": 2, "residual": "running"}, "unknown residual"),
+        ({"num_groups": 2, "shifts": [{"axes": "c"}] * 3}, "up to 2 tables"),
+        ({"num_groups": 2, "shifts": [{"axes": "c", "dtype": "fp16"}]}, "that of the data"),
+        ({"num_groups": 2, "op": "batch_norm_act"}, "num_groups does not apply"),
+    ],
+    ids=str,
+)
+def test_bad_manifest_rows(keys, message):
+    row = {"op": "group_norm_act", "shape": [2, 8], "dtype": "bfloat16", **keys}
+    with pytest.raises(ValueError, match=message):
+        problems_of(row, torch.device("cpu"))
