@@ -61,10 +61,13 @@ class CaptureAllocations:
 
 
 @contextmanager
-def reserving(reservation: Reservation, expected_bytes: int = 0) -> Iterator[CaptureAllocations]:
+def reserving(
+    reservation: Reservation, expected_bytes: int = 0, reuses_blocks: bool = False
+) -> Iterator[CaptureAllocations]:
     """Run captures on the pool's stream, and add the memory that they use to the reservation.
 
-    If this raises, none of the captured graphs may be launched.
+    With `reuses_blocks` they are served first from the blocks that it already has. If this raises,
+    none of the captured graphs may be launched.
     """
     pool, device = reservation.pool, reservation.pool.device
     with ExitStack() as stack:
@@ -80,17 +83,36 @@ def reserving(reservation: Reservation, expected_bytes: int = 0) -> Iterator[Cap
         stack.enter_context(torch.cuda.stream(pool.stream))
         stack.enter_context(without_garbage_collection())
         _create_cublas_workspaces(pool)
+        missing_bytes = expected_bytes - reservation.large_bytes
+        if reuses_blocks:
+            stack.enter_context(_reopened(reservation))
         allocations = CaptureAllocations(pool)
         _check_allocator(allocations)
         before = allocator.counters(device)
-        if expected_bytes >= MIN_FIRST_BLOCK_BYTES and before.splits_large_blocks:
+        if missing_bytes >= MIN_FIRST_BLOCK_BYTES and before.splits_large_blocks:
             # The capture's tensors are split off this one block, so each step allocates few blocks.
-            free_bytes(allocate_bytes(expected_bytes, pool.stream.cuda_stream))
+            free_bytes(allocate_bytes(missing_bytes, pool.stream.cuda_stream))
         yield allocations
         allocations.move_to_pool(reservation)
         is_freed = allocator.counters(device).device_frees != before.device_frees
         if is_freed or not has_memory_for(device, 0):
             raise torch.OutOfMemoryError("its graphs would leave too little memory")
+
+
+@contextmanager
+def _reopened(reservation: Reservation) -> Iterator[None]:
+    """Hand its blocks back to the allocator. The capture ends by reserving them all again."""
+    has_blocks = bool(reservation.large or reservation.small)
+    if not (lease := reservation.claim()):
+        raise TransientCaptureError("its memory is in use, or has been freed")
+    reservation.pool.forget(reservation.large, reservation.small)
+    try:
+        yield
+    except BaseException:
+        reservation.is_evicted |= has_blocks  # Earlier graphs point into memory that it has lost.
+        raise
+    finally:
+        del lease
 
 
 def _check_allocator(allocations: CaptureAllocations) -> None:

@@ -4,7 +4,6 @@ The autograd graph that the capture recorded is kept, and with it all that forwa
 derivative can be taken through it, and the usual ones are captured.
 """
 
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from . import graphs
 from .allocator import address_of
 from .capture_memory import CaptureAllocations, Unsuitable, reserving
 from .inputs import StaticInputs, uninitialised
-from .pool import Lease, Pool, Reservation
+from .pool import Lease, Reservation
 from .requests import Grads, ObservedBackward, Request, Strides
 from .saved import Saved, SavedTensors, donating
 
@@ -40,17 +39,16 @@ class GraphInstance:
         function: Callable[..., Any],
         inputs: Sequence[Any],
         arguments: Sequence[int],
-        pool: Pool,
+        reservation: Reservation,
         expected_bytes: int,
         observed: ObservedBackward,
     ) -> None:
         """`arguments` are the inputs to copy in. `observed` is the previous call's backward."""
-        self.pool, self.reservation, self.arguments = pool, Reservation(pool), arguments
+        self.pool, self.reservation, self.arguments = reservation.pool, reservation, arguments
         self.replays, self.has_node_per_output = 0, observed.skips_results
-        self._lease: Callable[[], Lease | None] = lambda: None
         self._backwards: dict[Request, Backward] = {}
         self._asked: set[Request] = set()
-        with reserving(self.reservation, expected_bytes) as allocations:
+        with reserving(reservation, expected_bytes, reuses_blocks=True) as allocations:
             self.static_inputs = StaticInputs(inputs, arguments)
             self.saved_tensors = SavedTensors(self.static_inputs.state)
             results = self._capture_forward(function)
@@ -135,11 +133,8 @@ class GraphInstance:
         self._ends = [edges.get(id(leaf), leaf) for leaf in self.leaves]
 
     def claim(self) -> Lease | None:
-        """While the lease lives, the instance holds what its forward saved."""
-        if self._lease() is not None or not (lease := self.pool.lease(self.reservation)):
-            return None
-        self._lease = weakref.ref(lease)
-        self.replays += 1
+        lease = self.reservation.claim()
+        self.replays += lease is not None
         return lease
 
     def forward(self, inputs: Sequence[Any]) -> None:

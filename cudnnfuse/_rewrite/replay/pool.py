@@ -10,7 +10,7 @@ pool holds every address that the graph was captured with.
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -28,7 +28,11 @@ _pools: dict[tuple[torch.device, int], "Pool"] = {}
 
 
 class Reservation:
-    """The blocks that one set of graphs points into. They leave the pool when this is dropped."""
+    """The blocks that some graph instances point into. They leave the pool when this is dropped.
+
+    A replay writes all that it later reads. So instances that take turns, such as those of
+    different shapes, can all use the same blocks.
+    """
 
     def __init__(self, pool: "Pool") -> None:
         self.pool, self.is_evicted = pool, False
@@ -36,7 +40,20 @@ class Reservation:
         # There are many small blocks, and allocating each at every step would cost the host too
         # much. They stay allocated.
         self.small: list[Block] = []
+        self._lease: Callable[[], Lease | None] = lambda: None
         weakref.finalize(self, pool.forget, self.large, self.small).atexit = False
+
+    @property
+    def large_bytes(self) -> int:
+        return sum(block.size for block in self.large)
+
+    def claim(self) -> "Lease | None":
+        """While the lease lives, the blocks hold what one forward has saved."""
+        with self.pool.lock:
+            if self._lease() is not None or not (lease := self.pool.lease(self)):
+                return None
+            self._lease = weakref.ref(lease)
+            return lease
 
 
 class Lease:
@@ -68,7 +85,7 @@ class Pool:
         self._holds_between_steps = False
         self._counters = memory.counters(device)
         self._capturing_thread: int | None = None
-        self._lock = threading.RLock()  # garbage collection can end a lease at any point
+        self.lock = threading.RLock()  # garbage collection can end a lease at any point
 
     @staticmethod
     def current(device: torch.device) -> "Pool":
@@ -77,7 +94,7 @@ class Pool:
 
     def lease(self, reservation: Reservation | None = None) -> Lease | None:
         """None if the reservation was evicted, or while another thread captures into this pool."""
-        with self._lock:
+        with self.lock:
             if self._capturing_thread not in (None, threading.get_ident()):
                 return None
             holds_blocks = reservation is None or bool(reservation.large)
@@ -88,7 +105,7 @@ class Pool:
             return None if reservation and reservation.is_evicted else lease
 
     def end_lease(self, holds_blocks: bool) -> None:
-        with self._lock:
+        with self.lock:
             self._holders -= holds_blocks
             if not (self._holders or self._holds_between_steps):
                 self._free_held()
@@ -165,7 +182,7 @@ class Pool:
         return True
 
     def forget(self, large: list[Block], small: list[Block]) -> None:
-        with self._lock:
+        with self.lock:
             for block in large:
                 del self._wanted[block.address]
                 if block.address in self._held:
@@ -174,6 +191,8 @@ class Pool:
             for block in small:
                 self._small_bytes -= block.size
                 free_bytes(block.address)
+            large.clear()
+            small.clear()
 
     def blocks(self) -> list[Block]:
         return allocator.blocks((self.stream.cuda_stream, self.side.cuda_stream))
@@ -183,7 +202,7 @@ class Pool:
         """Yields False if another thread holds a lease, since its backward may use the streams."""
         thread = threading.get_ident()
         try:
-            with self._lock:
+            with self.lock:
                 is_alone = all(lease.thread == thread for lease in list(self._leases))
                 self._capturing_thread = thread if is_alone else None
             yield is_alone
@@ -198,7 +217,7 @@ class Pool:
         free = [block for block in self.blocks() if block.is_free]
         large = [block for block in free if not block.is_small]
         small = [part for block in free if block.is_small for part in _in_small_parts(block)]
-        with self._lock:
+        with self.lock:
             now, held_before = allocator.counters(self.device), set(self._held)
             self._counters = now._replace(allocated=now.allocated - self.nbytes)
             if not self._allocate([*large, *small]):

@@ -4,10 +4,8 @@ import logging
 import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,14 +26,13 @@ from . import allocator, bridge, capture_lock, pool, segments
 from .capture_memory import TransientCaptureError
 from .inputs import has_cached_cast
 from .instance import GraphInstance
-from .pool import STEPS_TO_PAY_OFF, Lease, Pool
+from .pool import STEPS_TO_PAY_OFF, Lease, Pool, Reservation
 from .sampling import Sample, sampled_call
+from .shapes import MAX_PATIENCE, MAX_STEADY_KEYS, WINDOW, Call, Entry, Key, Shape
 
 PATIENCE = 4  # calls that run as they are before a capture; they are its warm-up
-MAX_PATIENCE = 256
-MAX_STEADY_SHAPES = 3  # among the recent calls
-MAX_INSTANCES = 4
-MAX_TIMED_SHAPES = 64
+MAX_INSTANCES_OF_A_SHAPE = 4
+MAX_INSTANCES = 64  # of a segment; each holds its graphs and an autograd graph in the host's memory
 PAUSE = 500  # calls until a capture that was refused for time or memory is considered again
 MIN_OPERATIONS = 8  # fewer launches cost less than the copies around a replay
 # A GPU that is never left waiting still idles between eager kernels. Below this share those gaps
@@ -54,19 +51,20 @@ def is_allowed() -> bool:
 
 
 class Replayers:
-    """All the replayers of one model."""
+    """All the replayers of one model, and the memory that they share."""
 
     def __init__(self, always: bool) -> None:
-        self._always = always
+        self.always = always
         self._all: weakref.WeakSet[Replayer] = weakref.WeakSet()
+        self._reservations: list[weakref.ref[Reservation]] = []  # The instances keep them.
 
     def wrap(self, function: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
         """`function`, which computes the graph, replayed where that is safe and pays."""
         operations = sum(node.op.startswith("call_") for node in graph.nodes)
         devices = [x.device for node in graph.nodes for x in tensors_in(dynamo.example(node))]
-        if not devices or (operations < MIN_OPERATIONS and not self._always):
+        if not devices or (operations < MIN_OPERATIONS and not self.always):
             return function
-        replayer = Replayer(function, graph, devices[0], self._always)
+        replayer = Replayer(function, graph, devices[0], self)
         self._all.add(replayer)
         return replayer
 
@@ -74,45 +72,46 @@ class Replayers:
         for replayer in list(self._all):
             replayer.release()
 
-
-class Key(NamedTuple):
-    """All that a graph holds fixed and Dynamo's guards leave open."""
-
-    addresses: tuple[int, ...]
-    arguments: Hashable
-    numbers: Hashable
-    settings: Hashable
-
-
-class Entry(NamedTuple):
-    key: Key
-    instance: GraphInstance
-    watches: object  # while these are kept, the weights' death releases the instance
+    def free_reservation(self, pool: Pool) -> Reservation:
+        """The first that no forward is using. So each segment of a step finds the same one again,
+        whatever the shapes, and a second forward before the first one's backward finds another."""
+        alive = list(filter(None, (each() for each in self._reservations)))
+        found = next((each for each in alive if each.pool is pool and each.claim()), None)
+        if found is None:
+            alive.append(found := Reservation(pool))
+        self._reservations = list(map(weakref.ref, alive))
+        return found
 
 
 class Replayer:
     def __init__(
-        self, function: Callable[..., Any], graph: Graph, device: torch.device, always: bool
+        self, function: Callable[..., Any], graph: Graph, device: torch.device, owner: Replayers
     ) -> None:
-        self.device, self._function, self._always = device, function, always
+        self.device, self._function, self._owner = device, function, owner
         inputs = list(enumerate(graph.find_nodes(op="placeholder")))
         self._arguments = [at for at, node in inputs if dynamo.is_call_input(node)]
         self._numbers = [at for at, node in inputs if not isinstance(dynamo.example(node), Tensor)]
         self._state = sorted({at for at, _ in inputs} - {*self._arguments, *self._numbers})
         self._has_draws = segments.has_draws(graph)
-        self._entries: list[Entry] = []  # least recently used first
-        self._recent: deque[tuple[int, bool]] = deque(maxlen=3 * MAX_PATIENCE)  # call, was a miss
-        self._samples: dict[int, Sample] = {}
-        self._host_shares: dict[Hashable, float] = {}  # by the arguments' shapes
-        self._patience, self._pause = PATIENCE, 0
+        self._shapes: dict[Hashable, Shape] = {}  # least recently used first
+        self._patience, self._now, self._paused_until = PATIENCE, 0, 0
         self._is_refused = False
         self._lock = threading.RLock()
 
-    def release(self, keep: int = 0) -> None:
+    def release(self) -> None:
         """An instance whose backward is still to come is freed once that has run."""
         with self._lock:
-            while len(self._entries) > keep:
-                self._adjust_patience(self._entries.pop(0).instance.replays >= STEPS_TO_PAY_OFF)
+            self._drop(lambda shape, entry: True)
+
+    def _drop(self, is_dropped: Callable[[Shape, Entry], bool]) -> None:
+        """If none of these instances has paid off, the next capture waits twice as long."""
+        replays = []
+        for shape in list(self._shapes.values()):
+            dropped = [entry for entry in shape.entries if is_dropped(shape, entry)]
+            shape.entries = [entry for entry in shape.entries if entry not in dropped]
+            replays += [entry.instance.replays for entry in dropped]
+        if replays:
+            self._adjust_patience(has_paid=sum(replays) >= STEPS_TO_PAY_OFF)
 
     def _adjust_patience(self, has_paid: bool) -> None:
         self._patience = PATIENCE if has_paid else 2 * self._patience
@@ -123,18 +122,20 @@ class Replayer:
             return self._function(*inputs)
         key = self._key(inputs)
         # Each thread warms up by itself, because torch caches its convolution plans by thread.
-        call = hash((key, threading.get_ident()))
+        kind = hash((key, threading.get_ident()))
         with self._lock:
-            claim = self._claim(key) or self._capture_if_due(key, call, inputs)
-            self._recent.append((call, claim is None))
+            self._now += 1
+            shape = self._shape_of(inputs)
+            claim = self._claim(shape, key) or self._capture_if_due(shape, key, kind, inputs)
+            shape.calls.append(Call(self._now, kind, is_miss=claim is None))
             if claim and claim[0].awaits_capture:
                 if not self._attempt(claim[0].capture_backwards):
                     self.release()
                 del claim  # its lease does not cover the memory of the new graphs
-                claim = self._claim(key)
-            is_due = claim is None and self._is_due(key, call)
+                claim = self._claim(shape, key)
+            is_due = claim is None and self._is_due(shape, key, kind)
         if claim is None:
-            return self._run_and_sample(key, call, inputs) if is_due else self._function(*inputs)
+            return self._run_and_sample(shape, kind, inputs) if is_due else self._function(*inputs)
         instance, lease = claim
         if instance.static_inputs.would_go_stale(inputs) or bridge.would_be_noticed(
             instance, inputs
@@ -152,109 +153,110 @@ class Replayer:
         )
 
     def _key(self, inputs: Sequence[Any]) -> Key:
-        arguments = [
-            (x.shape, x.stride(), x.dtype, x.requires_grad, has_cached_cast(x))
-            for x in map(inputs.__getitem__, self._arguments)
-        ]
         modes = torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()
         return Key(
             tuple(map(Tensor.data_ptr, map(inputs.__getitem__, self._state))),
-            tuple(arguments),
             tuple([inputs[at] for at in self._numbers]),
             (current_stream(self.device.index), modes, current_settings(), kernel_settings()),
         )
 
-    def _claim(self, key: Key) -> tuple[GraphInstance, Lease] | None:
-        for at, entry in enumerate(self._entries):
+    def _shape_of(self, inputs: Sequence[Any]) -> Shape:
+        arguments = tuple(
+            [
+                (x.shape, x.stride(), x.dtype, x.requires_grad, has_cached_cast(x))
+                for x in map(inputs.__getitem__, self._arguments)
+            ]
+        )
+        shape = self._shapes.pop(arguments) if arguments in self._shapes else Shape()
+        self._shapes[arguments] = shape
+        if len(self._shapes) > WINDOW:
+            del self._shapes[next(iter(self._shapes))]
+        return shape
+
+    def _claim(self, shape: Shape, key: Key) -> tuple[GraphInstance, Lease] | None:
+        for at, entry in enumerate(shape.entries):
             if entry.key == key and (lease := entry.instance.claim()):
-                self._entries.append(self._entries.pop(at))
+                shape.entries.append(shape.entries.pop(at))
                 return entry.instance, lease
-        if evicted := [
-            each.instance for each in self._entries if each.instance.reservation.is_evicted
-        ]:
-            _log.debug("the allocator has taken back the memory of %d captures", len(evicted))
-            self._entries = [each for each in self._entries if each.instance not in evicted]
-            self._adjust_patience(any(instance.replays >= STEPS_TO_PAY_OFF for instance in evicted))
+        if any(entry.instance.reservation.is_evicted for entry in shape.entries):
+            _log.debug("the allocator has taken back the memory of some captures")
+            self._drop(lambda _, entry: entry.instance.reservation.is_evicted)
         return None
 
-    def _is_due(self, key: Key, call: int) -> bool:
-        """True once the call has missed often enough, unless the shapes keep changing."""
-        if self._pause or sum(entry.key == key for entry in self._entries) >= MAX_INSTANCES:
-            return False
-        recent = list(islice(reversed(self._recent), 3 * self._patience))
-        is_steady = len({each for each, _ in recent[: 2 * self._patience]}) <= MAX_STEADY_SHAPES
-        return is_steady and recent.count((call, True)) >= self._patience
+    def _is_due(self, shape: Shape, key: Key, kind: int) -> bool:
+        """True once the call has missed often enough. A capture costs about as much as that."""
+        return (
+            self._now >= self._paused_until
+            and sum(entry.key == key for entry in shape.entries) < MAX_INSTANCES_OF_A_SHAPE
+            and shape.has_missed_enough(kind, self._patience, self._now)
+        )
 
-    def _run_and_sample(self, key: Key, call: int, inputs: Sequence[Any]) -> Any:
+    def _run_and_sample(self, shape: Shape, kind: int, inputs: Sequence[Any]) -> Any:
         if not allocator.is_native():  # a pluggable one may have been installed after the trace
             self._is_refused = True
             return self._function(*inputs)
         capture_lock.install()
         # Timing needs an idle GPU. Only the first timing of a shape waits for one.
-        is_timed = not self._always and (
-            key.arguments not in self._host_shares or torch.cuda.current_stream(self.device).query()
+        is_timed = not self._owner.always and (
+            shape.host_share is None or torch.cuda.current_stream(self.device).query()
         )
         results, sample = sampled_call(self._function, inputs, self.device, is_timed)
         with self._lock:
-            if len(self._samples) > 2 * MAX_STEADY_SHAPES:
-                self._samples.clear()
-            self._samples[call] = sample
+            if len(shape.samples) > 2 * MAX_STEADY_KEYS:
+                shape.samples.clear()
+            shape.samples[kind] = sample
         return results
 
-    def _is_worth_it(self, key: Key, sample: Sample) -> bool:
-        shares, timing = self._host_shares, sample.timing
-        if timing and (key.arguments not in shares or timing.end.query()):
-            if len(shares) >= MAX_TIMED_SHAPES:
-                del shares[next(iter(shares))]
-            shares[key.arguments] = timing.host_share()
-            _log.debug(
-                "host share %.2f, %d MB saved", shares[key.arguments], sample.saved_bytes >> 20
-            )
-        return self._always or shares.get(key.arguments, 0) >= MIN_HOST_SHARE
+    def _is_worth_it(self, shape: Shape, sample: Sample) -> bool:
+        timing = sample.timing
+        if timing and (shape.host_share is None or timing.end.query()):
+            shape.host_share = timing.host_share()
+            _log.debug("host share %.2f, %d MB saved", shape.host_share, sample.saved_bytes >> 20)
+        return self._owner.always or (shape.host_share or 0) >= MIN_HOST_SHARE
 
     def _capture_if_due(
-        self, key: Key, call: int, inputs: Sequence[Any]
+        self, shape: Shape, key: Key, kind: int, inputs: Sequence[Any]
     ) -> tuple[GraphInstance, Lease] | None:
-        self._pause = max(self._pause - 1, 0)
-        if call not in self._samples or not self._is_due(key, call):
+        if kind not in shape.samples or not self._is_due(shape, key, kind):
             return None
-        sample = self._samples.pop(call)
-        nbytes = int(POOL_OVER_SAVED * sample.saved_bytes)
+        sample = shape.samples.pop(kind)
+        reservation = self._owner.free_reservation(Pool.current(self.device))
+        more_bytes = max(int(POOL_OVER_SAVED * sample.saved_bytes) - reservation.large_bytes, 0)
         if not (
-            self._is_worth_it(key, sample)
+            self._is_worth_it(shape, sample)
             and is_allowed()
-            and pool.has_memory_for(self.device, nbytes)
+            and pool.has_memory_for(self.device, more_bytes)
+            and self._make_room(shape)
         ):
-            self._pause = PAUSE
+            shape.paused_until = self._now + PAUSE
             return None
-        self._release_for_another()
-        self._attempt(lambda: self._capture(key, inputs, sample))
-        self._recent = deque(
-            ((each, is_miss and each != call) for each, is_miss in self._recent),
-            self._recent.maxlen,
-        )
-        return self._claim(key)
+        self._attempt(lambda: self._capture(shape, key, inputs, sample, reservation))
+        shape.forgive(kind)
+        return self._claim(shape, key)
 
-    def _release_for_another(self) -> None:
-        """An instance that ran once, and not lately, was captured for addresses that change."""
-        lately = {call for call, _ in islice(reversed(self._recent), self._patience)}
+    def _make_room(self, shape: Shape) -> bool:
+        """Drops the instances that are of no more use. False if there are still too many."""
+        lately = shape.kinds_lately(self._patience, self._now)
 
         def is_in_use(entry: Entry) -> bool:
+            """An instance that ran once, and not lately, was captured for addresses that change."""
             return entry.instance.replays > 1 or hash((entry.key, threading.get_ident())) in lately
 
-        self._entries.sort(key=is_in_use)
-        self.release(keep=min(MAX_INSTANCES - 1, sum(map(is_in_use, self._entries))))
+        kept = list(filter(is_in_use, shape.entries))[1 - MAX_INSTANCES_OF_A_SHAPE :]
+        self._drop(lambda owner, entry: owner is shape and entry not in kept)
+        self._drop(lambda owner, _: owner is not shape and not owner.is_in_use(self._now))
+        return sum(len(each.entries) for each in self._shapes.values()) < MAX_INSTANCES
 
-    def _capture(self, key: Key, inputs: Sequence[Any], sample: Sample) -> None:
+    def _capture(
+        self, shape: Shape, key: Key, inputs: Sequence[Any], sample: Sample, memory: Reservation
+    ) -> None:
         needs = sample.saved_large_bytes, sample.backward
-        instance = GraphInstance(
-            self._function, inputs, self._arguments, Pool.current(self.device), *needs
-        )
+        instance = GraphInstance(self._function, inputs, self._arguments, memory, *needs)
         # However a model leaves the GPU, the storages of its weights die.
         state = [inputs[at] for at in self._state]
         weights = [x for x in state if isinstance(x, nn.Parameter)] or state
         watches = [watch(weight.untyped_storage(), self.release) for weight in weights]
-        self._entries.append(Entry(key, instance, watches))
+        shape.entries.append(Entry(key, instance, watches))
 
     def _attempt(self, capture: Callable[[], None]) -> bool:
         try:
@@ -264,7 +266,7 @@ class Replayer:
             if isinstance(error, TransientCaptureError):
                 self._adjust_patience(has_paid=False)
                 return False
-            self._pause = PAUSE
+            self._paused_until = self._now + PAUSE
             self._is_refused |= not isinstance(error, torch.OutOfMemoryError)
             self.release()
             return False

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cudnnfuse
-from cudnnfuse._rewrite.replay import graphs, memory, replayer, sampling
+from cudnnfuse._rewrite.replay import graphs, memory, replayer, sampling, shapes
 
 from .loops import STEPS, always, batch, compare_loop, loss_of, network, plain_step, smooth
 
@@ -67,18 +67,11 @@ def test_explain_says_what_stands_in_the_way(device, obstacle):
     assert (obstacle or "possible") in str(report)
 
 
-def test_shapes_that_keep_changing_capture_nothing(device, launches):
+def test_shapes_that_never_recur_capture_nothing(device, launches):
     def step(net, index):
-        loss_of(net(batch(net, 2 + index % 5))).backward()
+        loss_of(net(batch(net, 2 + index))).backward()
 
-    assert not any(compare_loop(network(device), step, launches, 40))
-
-
-def test_two_shapes_in_turn_are_both_replayed(device, launches):
-    def step(net, index):
-        loss_of(net(batch(net, 4 + index % 2))).backward()
-
-    assert compare_loop(network(device), step, launches, 16)[-2:] == [2, 2]
+    assert not any(compare_loop(network(device), step, launches, 20))
 
 
 def live_graphs():
@@ -86,16 +79,24 @@ def live_graphs():
     return sum(type(each) is graphs.Graph for each in gc.get_objects())
 
 
-def test_the_number_of_graphs_is_bounded(device, launches):
+def test_the_number_of_graphs_is_bounded(device, launches, monkeypatch):
+    """Shapes that are no longer seen make room. Those in use are not pushed out."""
+    monkeypatch.setattr(replayer, "MAX_INSTANCES", 3)
+    monkeypatch.setattr(shapes, "WINDOW", 40)
     before, net = live_graphs(), always(network(device))
-    for size in range(12, 4, -1):
-        for _ in range(replayer.STEPS_TO_PAY_OFF + STEPS):
+
+    def replayed(sizes, rounds):
+        for _ in range(rounds):
             launches.clear()
-            loss_of(net(batch(net, size))).backward()
-        assert len(launches) == 2
-    assert live_graphs() - before <= 2 * (
-        replayer.MAX_INSTANCES + 1
-    )  # the first was a static graph
+            for size in sizes:
+                loss_of(net(batch(net, size))).backward()
+        assert live_graphs() - before <= 2 * replayer.MAX_INSTANCES
+        return len(launches) // 2
+
+    assert replayed(range(2, 7), 12) == 3
+    assert replayed([7], 4) == 0
+    monkeypatch.setattr(replayer, "PAUSE", 8)
+    assert replayed([7, 8], 32) == 2
 
 
 def test_captures_that_never_pay_come_to_an_end(device, launches, monkeypatch):

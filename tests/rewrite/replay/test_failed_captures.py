@@ -62,7 +62,7 @@ def test_a_call_that_invalidates_the_capture_is_not_seen(where, launches, monkey
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(casts, "_converted"), (side_stream.SideStream, "_await_oldest")]
+    ("owner", "name"), [(casts, "_casts"), (side_stream.SideStream, "_await_oldest")]
 )
 def test_an_error_while_the_side_stream_is_forked(device, owner, name, launches, monkeypatch):
     def train(net):

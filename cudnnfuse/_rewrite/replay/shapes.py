@@ -1,0 +1,63 @@
+"""What a replayer remembers of the calls with each shape, to tell which are worth a capture."""
+
+from collections import deque
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from .instance import GraphInstance
+from .sampling import Sample
+
+MAX_PATIENCE = 256
+WINDOW = 3 * MAX_PATIENCE  # A shape that is rarer than a few times in so many calls is forgotten.
+MAX_STEADY_KEYS = 3  # among a shape's recent calls
+
+
+class Key(NamedTuple):
+    """All that a graph holds fixed and Dynamo's guards leave open, but the arguments' shapes."""
+
+    addresses: tuple[int, ...]
+    numbers: Hashable
+    settings: Hashable
+
+
+class Entry(NamedTuple):
+    key: Key
+    instance: GraphInstance
+    watches: object  # while these are kept, the weights' death releases the instance
+
+
+class Call(NamedTuple):
+    time: int  # counted in the replayer's calls
+    kind: int  # a hash of its key and its thread
+    is_miss: bool
+
+
+class Shape:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []  # least recently used first
+        self.calls: deque[Call] = deque(maxlen=WINDOW)
+        self.samples: dict[int, Sample] = {}  # by the kind of call
+        self.host_share: float | None = None
+        self.paused_until = 0
+
+    def _recent(self, count: int, now: int) -> list[Call]:
+        calls = (self.calls[-1 - back] for back in range(min(count, len(self.calls))))
+        return [call for call in calls if now - call.time < WINDOW]
+
+    def is_in_use(self, now: int) -> bool:
+        return bool(self._recent(1, now))
+
+    def has_missed_enough(self, kind: int, patience: int, now: int) -> bool:
+        """False while the addresses or the settings keep changing."""
+        recent = self._recent(3 * patience, now)
+        is_steady = len({call.kind for call in recent[: 2 * patience]}) <= MAX_STEADY_KEYS
+        misses = sum(call.is_miss and call.kind == kind for call in recent)
+        return is_steady and misses >= patience and now >= self.paused_until
+
+    def forgive(self, kind: int) -> None:
+        """Start counting the misses of this kind anew."""
+        calls = (each._replace(is_miss=each.is_miss and each.kind != kind) for each in self.calls)
+        self.calls = deque(calls, WINDOW)
+
+    def kinds_lately(self, count: int, now: int) -> set[int]:
+        return {call.kind for call in self._recent(count, now)}

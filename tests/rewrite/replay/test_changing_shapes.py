@@ -1,0 +1,121 @@
+"""Every shape that recurs is replayed, and all of them share one reservation."""
+
+import gc
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from cudnnfuse._rewrite.replay import pool
+
+from .loops import always, batch, compare_loop, descend, gradients, loss_of, network, smooth
+from .test_deciding import images, wide
+from .test_repeatability import run_twins
+
+SIZES = 2, 7, 3, 6, 4, 5
+ROUNDS = 7
+
+
+def reservations():
+    gc.collect()
+    return sum(type(each) is pool.Reservation for each in gc.get_objects())
+
+
+def test_six_shapes_in_turn_share_their_memory(device, launches):
+    def step(net, index):
+        output = net(batch(net, SIZES[index % len(SIZES)]))
+        loss_of(output).backward()
+        grads = gradients(net)
+        descend(net)
+        return output, grads
+
+    before, net = reservations(), network(device)
+    counts = compare_loop(net, step, launches, ROUNDS * len(SIZES))
+    assert counts[-len(SIZES) :] == [2] * len(SIZES)
+    assert reservations() == before + 1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_forwards_of_different_shapes_before_their_backwards(device, launches, order):
+    def step(net, index):
+        losses = [loss_of(net(batch(net, SIZES[(index + at) % 3]))) for at in range(2)]
+        grads = []
+        for loss in losses[::order]:
+            loss.backward()
+            grads.append(gradients(net))
+        descend(net)
+        return grads
+
+    before, net = reservations(), network(device)
+    assert compare_loop(net, step, launches, 3 * 10)[-3:] == [4] * 3
+    assert reservations() == before + 2
+
+
+def test_a_retained_graph_outlives_the_other_shapes(device, launches):
+    kept = {}
+
+    def step(net, index):
+        loss = loss_of(net(batch(net, SIZES[index % 3])))
+        loss.backward(retain_graph=index == 24)
+        if index == 24:
+            kept[net] = loss
+        if index == 29:
+            kept.pop(net).backward()
+        grads = gradients(net)
+        net.zero_grad()
+        return grads
+
+    counts = compare_loop(network(device), step, launches, 33)
+    assert counts[23] == counts[32] == 2
+
+
+@pytest.mark.parametrize("kind", ["in part", "with a penalty", "validation"])
+def test_other_kinds_of_step_while_shapes_alternate(device, launches, kind):
+    def step(net, index):
+        x = batch(net, SIZES[index % 3]).requires_grad_()
+        if index % 2 and kind == "validation":
+            with torch.no_grad():
+                return net.eval()(x)
+        loss = loss_of(net.train()(x))
+        if index % 2 and kind == "with a penalty":
+            loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().mean()
+        loss.backward(inputs=[net.conv.weight] if index % 2 and kind == "in part" else None)
+        grads = gradients(net)
+        net.zero_grad()
+        return grads
+
+    assert all(compare_loop(network(device), step, launches, 42)[-6:])
+
+
+def test_random_sizes_give_the_bits_of_a_run_without_replay(device, launches):
+    def step(net, context):
+        size = context.setdefault("sizes", random.Random(0)).choice(SIZES)
+        with torch.autocast(device, torch.bfloat16):
+            output = net(batch(net, size))
+        loss_of(output.float()).backward()
+        grads = gradients(net)
+        descend(net)
+        return output.detach(), grads
+
+    def body(n, x):
+        return smooth(n, F.dropout(n.first(x), 0.3))
+
+    run_twins(lambda: network(device, body, first=nn.Conv2d(8, 8, 1)), step, 60, launches)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", [1, -1])
+def test_many_shapes_hold_little_more_than_the_largest(launches, order):
+    def pool_after(sides):
+        before, net = pool.graph_bytes(device), always(wide(64, 6))
+        for side in list(sides) * ROUNDS:
+            launches.clear()
+            net(images(16, 64, side)).mean().backward()
+        assert len(launches) == 2
+        return pool.graph_bytes(device) - before
+
+    gc.collect()
+    device, sides = torch.device("cuda", 0), range(64, 129, 8)
+    assert pool_after(sides[::order]) < 1.5 * pool_after(sides[-1:])
