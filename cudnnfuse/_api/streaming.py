@@ -109,7 +109,9 @@ def _problem(
         axes: Any = "nchw" if not is_vector else "c" if each[0] == 1 else "nc"
         types.append(Operand("", axes, "data" if kind.dtype == data else "float32"))
     expression, result = pointwise.typed(expression, types), "data" if dtype == data else "float32"
-    if fits_both_formats(shape) or pointwise.obstacle(expression, shape, source is not None):
+    if pointwise.obstacle(expression, shape, source is not None):
+        return None
+    if not pointwise.has_one_format(expression, shape):
         return None
     if not (is_printable(expression) and all(map(math.prod, shapes)) and _has_kernel_sizes(shape)):
         return None
@@ -200,6 +202,15 @@ def upsample_and_add(
             return output
     upsampled = map(Upsampling.in_torch, upsamplings, map(widened, terms))
     return activation.apply(reduce(operator.add, upsampled)).to(dtype)
+
+
+def interpolate_channels_first(input: Tensor, upsampling: Upsampling, dtype: torch.dtype) -> Tensor:
+    """Each feature map is an image of one channel, and so is channels-last too."""
+    if not (input.is_contiguous() and input.numel()):
+        return upsampling.in_torch(widened(input)).to(dtype)
+    maps = input.view(-1, 1, *input.shape[2:])
+    output = upsample_and_add([maps], (upsampling,), IDENTITY, dtype)
+    return output.view(*input.shape[:2], *output.shape[2:])
 
 
 @lru_cache(MAX_REMEMBERED)

@@ -15,7 +15,7 @@ from typing_extensions import Self
 from .._ir import Expr, Operator, constant, gradients, nodes, substitute, symbol, symbols
 from .._ir.activations import RELU, relu
 from .._ir.operators import add
-from .._kernels.layout import MAX_REMEMBERED
+from .._kernels.layout import MAX_REMEMBERED, fits_both_formats
 from .._kernels.stream import (
     SHAPE,
     Arguments,
@@ -55,6 +55,14 @@ def typed(expression: Expr, types: Iterable[Operand]) -> Expr:
 
 def loads(expression: Expr) -> list[Expr]:
     return [node for node in nodes(expression) if isinstance(node.op, Load)]
+
+
+def has_one_format(expression: Expr, shape: Sequence[int]) -> bool:
+    """False if the images fit both formats, so that torch's result could have either.
+
+    An interpolation takes them too. It reads channels-first data as images of one channel.
+    """
+    return expression.op is resize.interpolation or not fits_both_formats(shape)
 
 
 def obstacle(expression: Expr, shape: Sequence[int], has_norm: bool) -> str | None:
@@ -206,7 +214,8 @@ class Pointwise(StreamProblem):
 
     def backward_passes(self) -> list[Pass]:
         passes = self.passes_for({self.gradient_outputs[x]: y for x, y in self.gradients.items()})
-        if passes and self.expression.op is resize.interpolation and self.op != "cat":
+        is_lone = self.expression.op is resize.interpolation and self.op != "cat"
+        if passes and is_lone and not fits_both_formats(self.shape):
             # A model often ends with this, and most losses give a channels-first gradient.
             return in_either_format(passes[0], self.incoming_gradients[0])
         return passes

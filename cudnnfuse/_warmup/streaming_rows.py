@@ -172,13 +172,13 @@ def _read(take: Any, table: Table, op: str, direction: str, data: Data) -> list[
     shape = data.shape
     is_image = len(shape) in RANKS and data.channels_last
     require(is_image, f"{op} needs channels_last images, of rank 3 to 5")
-    require(
-        op == "cat" or not fits_both_formats(shape),
-        f"{op} needs channels_last images of several channels and pixels",
-    )
     require(not data.pitched, f"pitched does not apply to {op}, whose plans all read slices")
     require(math.prod(shape) // shape[1] <= MAX_PIXELS, f"{op} takes fewer than 2**31 pixels")
     problem = take(table, op, data)
+    has_one_format = not fits_both_formats(shape)
+    if isinstance(problem, pointwise.Pointwise):
+        has_one_format = op == "cat" or pointwise.has_one_format(problem.expression, shape)
+    require(has_one_format, f"{op} needs channels_last images of several channels and pixels")
     if op == "lateral":
         require(direction != "forward", "a lateral's forward is a conv_norm_act")
         return [problem.backward]

@@ -123,6 +123,13 @@ def test_images(device, body, expected):
     assert fused(body, 4, device) == expected
 
 
+def test_a_channels_first_interpolation(device):
+    def body(n, x):
+        return resized(n.a(x.contiguous()), scale_factor=2).relu_()
+
+    assert fused(body, 4, device) == {"interpolate": 1}
+
+
 def added_in_sight(n, x):
     y = n.a(x).sin()
     alias = y[:]

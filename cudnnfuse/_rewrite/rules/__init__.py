@@ -133,6 +133,7 @@ NEIGHBOUR_STAGES = (
             Rule("max-pool", ops.MaxPool, pools.fuse_max_pool, _BOTH),
             Rule("upsampling", ops.Upsample, resizing.fuse_lone_upsampling, _BOTH),
             Rule("upsampling", ops.Interpolate, resizing.fuse_lone_upsampling, _BOTH),
+            Rule("upsampling", ops.Interpolate, resizing.fuse_channels_first_interpolation, _BOTH),
             Rule("padding", ops.Pad, resizing.fuse_pad, _BOTH),
             Rule("residual and biases", ops.Add, biases.fuse_residual_add, _BOTH),
             # The norm after the activation may have become an op that cannot apply it.

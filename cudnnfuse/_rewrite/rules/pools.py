@@ -16,7 +16,7 @@ from ..._ops.pool import MAX_AVERAGED_PIXELS, Pooling
 from ..dynamo import example, set_example
 from ..ir import effects, nodes, ops
 from .driver import refuse_for, require
-from .streaming import any_pass_pays
+from .streaming import beats_torch
 
 
 def fuse_max_pool(node: Node, op: ops.MaxPool) -> None:
@@ -116,7 +116,7 @@ def fuse_global_max(node: Node, op: ops.Unary) -> None:
     """Torch's gradient would be channels-first, and would take a pass to fill it with zeros."""
     if not (isinstance(op, ops.Max | ops.MaxPool | ops.Reshape) and nodes.is_image(op.input)):
         return
-    if not ((found := _spatial_max(node, op.input)) and any_pass_pays(op.input)):
+    if not ((found := _spatial_max(node, op.input)) and beats_torch(op.input)):
         return
     layout = mean_layout(found.result, op.input)
     require(layout, "the maximum has another dtype or rank")
@@ -130,7 +130,7 @@ def fuse_norm_and_max(node: Node, op: ops.Normalize) -> None:
     if not (op.is_norm_and_activation and len(node.users) == 1 and nodes.is_image(op.input)):
         return
     found = _spatial_max(next(iter(node.users)), node)
-    if not (found and found.ties != "all" and any_pass_pays(op.input)):
+    if not (found and found.ties != "all" and beats_torch(op.input)):
         return
     layout = mean_layout(found.result, op.input)
     require(layout, "the maximum has another dtype or rank")

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import Tensor
 from torch.fx import Node
 
 from ..._api import streaming
+from ..._kernels.layout import fits_both_formats
 from ..._ops import IDENTITY, RELU, Activation
 from ..._ops.resize import EXPANDED, UNCHANGED, Upsampling
 from ..._ops.upsample_add import MAX_TERMS
@@ -13,7 +15,7 @@ from ..dynamo import example, set_example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
 from .convolutions import dtype_read_by_convolutions
 from .driver import require
-from .streaming import any_pass_pays
+from .streaming import beats_torch
 
 
 class Term(NamedTuple):
@@ -69,12 +71,28 @@ def _rewrite(node: Node, terms: list[Term], activation: Activation, inner: list[
 
 
 def fuse_lone_upsampling(node: Node, op: ops.Upsample | ops.Interpolate) -> None:
-    if (term := upsampling_of(node)) and any_pass_pays(node):
+    if (term := upsampling_of(node)) and nodes.has_fixed_channels(node) and beats_torch(node):
         _rewrite(node, [term], IDENTITY, [])
 
 
+def fuse_channels_first_interpolation(node: Node, op: ops.Interpolate) -> None:
+    """Torch's backward adds to each pixel with atomics in this format too."""
+    input, value = example(op.input), example(node)
+    if not (beats_torch(node) and value.is_floating_point()) or _has_one_pixel(op.input):
+        return
+    dtype = dtype_read_by_convolutions(node) or value.dtype
+    if all(map(_is_channels_first, (input, value))) and streaming.data_dtype({input.dtype, dtype}):
+        set_example(node, nodes.as_dtype(node, dtype))
+        args = op.input, op.upsampling, dtype
+        nodes.rewrite(node, ops.Call(streaming.interpolate_channels_first, args))
+
+
+def _is_channels_first(images: Tensor) -> bool:
+    return images.is_contiguous() and not fits_both_formats(images.shape)
+
+
 def fuse_pad(node: Node, op: ops.Pad) -> None:
-    if nodes.is_image(op.input) and any_pass_pays(node):
+    if nodes.is_image(op.input) and nodes.is_image(node) and beats_torch(node):
         require(example(node).dtype == example(op.input).dtype, "the padding changes the dtype")
         nodes.rewrite(node, ops.Call(streaming.pad, (op.input, op.margins, op.mode, op.value)))
 
@@ -122,7 +140,7 @@ def _sum_at(end: Node, has_relu: bool, can_wait: Callable[[Node], bool]) -> _Sum
     upsampled = {x: term for x in parts if (term := upsampling_of(x)) and is_inner(x)}
     # A pass can interpolate one term, and its backward needs the sum's gradient as a tensor.
     linear = [x for x, term in upsampled.items() if term.upsampling.is_linear]
-    served = [x for x in linear if not has_relu and parts.count(x) == 1 and any_pass_pays(end)]
+    served = [x for x in linear if not has_relu and parts.count(x) == 1 and beats_torch(end)]
     for each in set(linear) - set(served[:1]):
         del upsampled[each]
     terms = [upsampled.get(part) or Term(part) for part in parts]

@@ -1,5 +1,6 @@
 """What the rules for streaming expressions share, and the rule for gated activations."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -11,7 +12,7 @@ from ..._api import streaming
 from ..._ops import IDENTITY
 from ..._ops.conv import rules as limits
 from ..._ops.gated_activation import gated_activation
-from ..dynamo import example, usual
+from ..dynamo import example, stands_for_plain_tensor, usual
 from ..ir import effects, nodes, ops
 from .convolutions import is_large
 from .driver import refuse_for, require
@@ -67,11 +68,15 @@ def fuse_gated_activation(node: Node, op: ops.Pointwise) -> None:
     nodes.rewrite(node, expression_call(formula, images, example(node).dtype), steps)
 
 
-def any_pass_pays(node: Node) -> bool:
-    """`is_large`, for any dtype and number of channels, where torch's own kernel is far slower."""
+def beats_torch(node: Node) -> bool:
+    """True for feature maps that repay a launch of ours, where torch's own kernel is far slower.
+
+    Unlike `is_large`, it takes fp32, either memory format and any number of channels.
+    """
     value = example(node)
-    if is_large(node):
-        return True
+    if not stands_for_plain_tensor(value):
+        return False
     has_kernels = value.itemsize <= 4 and limits.has_gemm_kernels(value.device)
-    is_big = usual(value.numel()) * value.itemsize >= limits.MIN_PASS_BYTES
-    return nodes.has_fixed_channels(node) and has_kernels and is_big
+    shape = list(map(usual, value.shape))
+    is_big = math.prod(shape) * value.itemsize >= limits.MIN_PASS_BYTES
+    return (has_kernels and is_big) or limits.pass_pays(value, shape)

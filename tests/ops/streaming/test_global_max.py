@@ -36,7 +36,9 @@ def check_alone(target, ties, shape):
     assert_rounded_once(actual, wide.grad)
 
 
-@pytest.mark.parametrize("ties", STOCK)
+@pytest.mark.parametrize(
+    "ties", ["first", *(pytest.param(x, marks=pytest.mark.slow) for x in ("last_nan", "all"))]
+)
 def test_alone_on_the_kernels(kernels, ties):
     for shape in ((2, 8, 5003), (3, 296, 3, 2, 5)):
         check_alone(kernels, ties, shape)
@@ -72,7 +74,8 @@ def check_after_a_norm(target, training):
     assert_same_norm(norm, stock, grad.double())
 
 
-@pytest.mark.parametrize("training", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("training", [True, False])
 def test_after_a_norm_on_the_kernels(kernels, training):
     check_after_a_norm(kernels, training)
 

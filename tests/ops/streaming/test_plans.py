@@ -25,18 +25,19 @@ BILINEAR = "interpolate(a, source=(5, 3), size=(16, 8))"
 TRILINEAR = "interpolate(a, source=(3, 2, 4), size=(6, 4, 8), scale_factor=(2.0, 2.0, 2.0))"
 MARGINS = "a, source=(13, 6), before=(1, 2), after=(2, 0)"
 RESIZED = [
-    *streaming("pointwise", computes=BILINEAR),
     *streaming("pointwise", computes=BILINEAR, shape=[4, 21, 16, 8], result=FLOAT32),
-    *streaming("cat", computes=TRILINEAR, **VOLUME),
-    *streaming("cat", computes="a", operands={"a": {"axes": "nc"}}, **SEQUENCE),
     *streaming("pointwise", computes="upsample(a, down=2, across=2, deep=2)", **VOLUME),
     *streaming("pointwise", computes=f"pad({MARGINS}, value=0.5)"),
     *streaming("pointwise", computes=f"reflect_pad({MARGINS})"),
-    *streaming("global_max", ties="all", **SEQUENCE),
     *streaming("norm_max", **SEQUENCE),
-    *streaming("max_pool", max_pool={"size": 2}, **VOLUME),
 ]
 RARE = [
+    *streaming("pointwise", computes=BILINEAR),
+    *streaming("pointwise", computes=BILINEAR, shape=[64, 1, 16, 8], result=FLOAT32),
+    *streaming("cat", computes=TRILINEAR, **VOLUME),
+    *streaming("cat", computes="a", operands={"a": {"axes": "nc"}}, **SEQUENCE),
+    *streaming("global_max", ties="all", **SEQUENCE),
+    *streaming("max_pool", max_pool={"size": 2}, **VOLUME),
     *streaming("pointwise", computes=TRILINEAR, **VOLUME),
     *streaming("pointwise", computes=TRILINEAR, **VOLUME, result=FLOAT32),
     *streaming("pointwise", computes="interpolate(a, source=(7,), size=(24,))", **SEQUENCE),

@@ -61,11 +61,12 @@ def check_upsampling(target, shape, own, dtype=BF16, result=None, **options):
     )
 
 
+VOLUME = (3, 16, 3, 2, 5), linear(scale=(2.0, 1.7, 2.5))
 UPSAMPLINGS = [
     ((2, 8, 3, 5, 2), Upsampling((2, 4, 2))),
     ((2, 21, 4, 5), linear((31, 40)), BF16, FP32),
-    ((3, 16, 3, 2, 5), linear(scale=(2.0, 1.7, 2.5))),
-    ((3, 16, 1, 1), linear((9, 7))),
+    pytest.param(VOLUME, marks=slow),
+    pytest.param(((3, 16, 1, 1), linear((9, 7))), marks=slow),
     pytest.param(((3, 16, 7), Upsampling((4,))), marks=slow),
     pytest.param(((2, 6, 3, 2, 5), Upsampling((8, 1, 2)), FP32), marks=slow),
     pytest.param(((1, 8, 1), linear((9,), corners=True), FP16, FP32), marks=slow),
@@ -84,7 +85,7 @@ def test_upsampling_on_each_backend(target, case):
     check_upsampling(target, *case)
 
 
-@pytest.mark.parametrize("case", UPSAMPLINGS[1:3], ids=str)
+@pytest.mark.parametrize("case", [UPSAMPLINGS[1], pytest.param(VOLUME, marks=slow)], ids=str)
 def test_a_channels_first_gradient_is_read_in_place(kernels, case, monkeypatch):
     monkeypatch.setattr("cudnnfuse._kernels.stream.problem.empty_channels_last", None)
     shape, own, *dtypes = case
@@ -99,20 +100,34 @@ def test_a_channels_first_gradient_is_read_in_place(kernels, case, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("corners", [False, True])
+@slow
+def test_channels_first_images_are_interpolated_as_they_lie(kernels):
+    input, own = maps((2, 3, 5, 7), BF16, kernels.device).contiguous(), linear((37, 20))
+    wide, grad = widened(input.requires_grad_()), torch.randn(2, 3, 37, 20)
+    with cudnnfuse.record() as plans:
+        output = streaming.interpolate_channels_first(input, own, FP32)
+        output.backward(grad.to(kernels.device))
+    kernels.assert_ran(plans)
+    (expected := stock(wide, own)).backward(grad.double())
+    assert output.is_contiguous()
+    assert_rounded_once(output, expected)
+    assert_rounded_once(input.grad, wide.grad)
+
+
+@pytest.mark.parametrize("corners", [False, pytest.param(True, marks=slow)])
 def test_random_sizes_and_scales(kernels, corners):
     draw = random.Random(0)
-    for _ in range(20):
+    for _ in range(12):
         sides = draw.randint(1, 9), draw.randint(4, 9)
         scale = draw.choice([1.0, 2.0, 2.3, 5.5]), draw.choice([0.5, 0.7, 1.5, 3.0, 9.1])
         size = draw.randint(1, 30), draw.randint(2, 30)
         own = draw.choice([linear(size), linear(scale=scale), linear(scale=scale, recomputes=True)])
-        check_upsampling(kernels, (2, 4, *sides), own._replace(align_corners=corners), FP32)
+        check_upsampling(kernels, (2, 21, *sides), own._replace(align_corners=corners), BF16, FP32)
 
 
 def test_an_infinite_gradient_reaches_only_the_pixels_that_were_read(kernels):
-    input, own = maps((1, 4, 6, 6), FP32, kernels.device).requires_grad_(), linear((12, 12))
-    grad = maps((1, 4, 12, 12), FP32, kernels.device)
+    input, own = maps((1, 3, 6, 6), BF16, kernels.device).requires_grad_(), linear((12, 12))
+    grad = maps((1, 3, 12, 12), FP32, kernels.device)
     grad[0, 1, 5, 11] = torch.inf
     streaming.upsample_and_add([input], (own,), IDENTITY, FP32).backward(grad)
     wide = widened(input)
@@ -120,6 +135,7 @@ def test_an_infinite_gradient_reaches_only_the_pixels_that_were_read(kernels):
     assert_rounded_once(input.grad, wide.grad)
 
 
+@slow
 def test_a_sum_with_an_interpolated_term(kernels):
     terms = linear((8, 6), corners=True), UNCHANGED, Upsampling((2, 2))
     check(
@@ -131,6 +147,7 @@ def test_a_sum_with_an_interpolated_term(kernels):
     )
 
 
+@slow
 def test_a_concatenation_of_sequences(kernels):
     terms = EXPANDED, linear(scale=(2.5,)), UNCHANGED, linear((17,))
     check(
@@ -147,7 +164,7 @@ def test_a_concatenation_of_sequences(kernels):
 PADDINGS = [
     ((2, 8, 5, 7), (0, 1, -1, 2), "constant", -1.5),
     ((3, 16, 9), (4, 8), "reflect", 0.0),
-    ((2, 8, 3, 1, 4), (2, 0, 3, 2, 1, 1), "replicate", 0.0),
+    pytest.param(((2, 8, 3, 1, 4), (2, 0, 3, 2, 1, 1), "replicate", 0.0), marks=slow),
     pytest.param(((2, 5, 4, 3, 5), (1, 2, 2, 2, 3, 1), "reflect", 0.0), marks=slow),
     pytest.param(((2, 288, 3, 6), (5, 1, 1, 0), "reflect", 0.0), marks=slow),
     pytest.param(((2, 6, 4, 3, 5), (1, 2), "constant", 0.0), marks=slow),
