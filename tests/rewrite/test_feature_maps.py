@@ -12,7 +12,7 @@ from cudnnfuse._ops.conv import rules
 from .twins import CHANNELS as C
 from .twins import Net, Twins, assert_ran_on, patterns, sample
 
-SHAPES = {4: (4, C, 6, 4), 5: (3, C, 4, 6, 2)}
+SHAPES = {4: (4, C, 6, 4), 5: (3, C, 4, 6, 4)}
 
 
 @pytest.fixture(autouse=True)

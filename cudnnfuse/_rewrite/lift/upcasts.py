@@ -2,7 +2,7 @@
 
 On a GPU, autocast upsamples in fp32. A trace misses that, as it takes the operator apart before
 autocast sees it. The graph runs the operator itself, so its values are wider than its examples.
-For the same reason, a trace makes a channels-last image of few channels channels-first.
+For the same reason, a trace may show a channels-first result where the operator's is channels-last.
 """
 
 from contextlib import ExitStack
@@ -26,8 +26,9 @@ def with_true_dtype(node: Node, value: Any) -> Any:
     """Corrects an example during the trace, so that the program reads stock's dtype and strides."""
     if node.target is not F.interpolate or not dynamo.stands_for_plain_tensor(value):
         return value
-    input = example(arguments(node, "input")["input"])
-    if value.is_cuda and value.dim() > 3 and _is_only_channels_last(input):
+    given = arguments(node, "input", "size", "scale_factor", "mode")
+    is_pool = given.get("mode") == "area"
+    if value.dim() > 3 and not is_pool and _is_only_channels_last(example(given["input"])):
         value = value.contiguous(memory_format=_FORMATS[value.dim()])
     return value.float() if _is_upcast(node, value) else value
 

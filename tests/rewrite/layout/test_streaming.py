@@ -81,6 +81,7 @@ def resampled(n, x):
         (lambda n, x: n.conv(n.a(x)).sin(), "bias"),
         (lambda n, x: (x + n.conv(n.a(x))) / 1.0, "add+bias"),
         (lambda n, x: pool("adaptive_max", n.a(x).relu(), 1), "bn+relu+max"),
+        (lambda n, x: torch.max(n.a(x).flatten(2), 2, keepdim=x.dim() == 3)[0], "bn+max"),
     ],
 )
 def test_it_is_fused(device, rank, body, expected):
