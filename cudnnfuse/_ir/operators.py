@@ -84,6 +84,6 @@ erf = _unary("erf", "erff({})", lambda g, x: g * (2 / math.sqrt(math.pi) * exp(-
 tanh: Operator = _unary("tanh", "tanhf({})", lambda g, x: g * (1 - tanh(x) * tanh(x)))
 sigmoid: Operator = _unary(
     "sigmoid",
-    "__fdividef(1.f, 1.f + __expf(-({})))",
+    "logistic({})",
     lambda g, x: g * (sigmoid(x) * (1 - sigmoid(x))),
 )

@@ -158,6 +158,7 @@ inline u32 __umulhi(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline float __fdividef(float a, float b) { return a * (1.f / b); }
 inline float __saturatef(float value) { return fminf(fmaxf(value, 0.f), 1.f); }
 inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
+inline float logistic(float x) { return 1.f / (1.f + expf(-x)); }
 #define __expf expf
 #define OFFSET_OF __builtin_offsetof
 

@@ -47,6 +47,16 @@ DEVICE u32 round_to_bfloats(float low, float high) {
 #endif
 }
 
+// ---- Arithmetic ----
+
+// 1 / (1 + exp(-x)). A subnormal exponential vanishes in the sum, so it may be flushed to zero,
+// which saves three of the seven instructions.
+DEVICE float logistic(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.4426950408889634f));
+  return __fdividef(1.f, 1.f + power);
+}
+
 // ---- Global memory, with a say in what L2 keeps ----
 
 struct CachePolicy {
