@@ -105,7 +105,7 @@ class Yardstick:
 
 
 def check_plans(result, trainer, plans):
-    """Every batch norm that counted the step or is frozen ran fused, and on a GPU not on torch."""
+    """Every norm that the step called ran fused, and on a GPU not on torch."""
     result.backends = dict(Counter(plan.backend for plan in plans))
     counters = [b for n, b in trainer.model.named_buffers() if n.endswith("num_batches_tracked")]
     fixed = FrozenBatchNorm2d if trainer.trains else (FrozenBatchNorm2d, torch.nn.BatchNorm2d)
@@ -116,5 +116,10 @@ def check_plans(result, trainer, plans):
     fused = sum(plan.pattern.split("+").count("bn") for plan in forward)
     if (counters or frozen) and fused != (called if trainer.peer.startswith("fused") else 0):
         raise AssertionError(f"{fused} of {called} batch norms ran fused")
+    kinds = torch.nn.GroupNorm, torch.nn.InstanceNorm3d
+    others = sum(isinstance(module, kinds) for module in trainer.model.modules())
+    fused = sum(word in ("gn", "in") for plan in forward for word in plan.pattern.split("+"))
+    if fused != (others if trainer.peer.startswith("fused") else 0):
+        raise AssertionError(f"{fused} of {others} group and instance norms ran fused")
     if trainer.device.type == "cuda" and "torch" in result.backends:
         raise AssertionError(f"plans ran on the torch backend: {result.backends}")

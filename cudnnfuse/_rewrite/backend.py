@@ -16,16 +16,13 @@ from .._ops.conv.rules import capability
 from .._torch_private import LACKS, BatchNorm, has_saved_tensor_hooks, step_aside
 from . import checkpoints, dynamo, fallback, inductor, modes, replay
 from .ir import nodes, ops
-from .layout import COPY_STAGE, choose_layouts
+from .layout import choose_layouts
 from .lift import lift, spellings, upcasts
 from .lift.mutation import declare_effects
 from .lower import lower
 from .replay import Replayers
 from .rules import NEIGHBOUR_STAGES, NORM_STAGES
-from .rules.driver import Needs, Rule, Stage, apply_stages, log_graph
-from .rules.renamed_axes import sink_view
-
-RENAMES = Stage("renamed axes", [Rule("renamed axes", ops.BatchNorm, sink_view, Needs.NO_POLICY)])
+from .rules.driver import Needs, apply_stages, log_graph
 
 Inspector = Callable[[Graph], None]
 """Sees each graph after the last rule, and may add to it."""
@@ -118,7 +115,7 @@ def match(module: GraphModule) -> bool:
             if Needs.KERNELS | Needs.NO_POLICY in available:
                 choose_layouts(each.graph)
                 log_graph(each.graph, "layout")
-            apply_stages(each.graph, (RENAMES, *NORM_STAGES), available)
+            apply_stages(each.graph, NORM_STAGES, available)
     return any(spellings.is_norm(node) for each in modules for node in each.graph.nodes)
 
 
@@ -143,8 +140,7 @@ def finish(
             available = Needs.REPLAY | Needs.GROUPED_CASTS if options.group_casts else Needs.REPLAY
         for each in modules:
             checkpoints.make_real(each.graph)
-            stages = *NEIGHBOUR_STAGES, COPY_STAGE
-            apply_stages(each.graph, stages, available | _available_in(each))
+            apply_stages(each.graph, NEIGHBOUR_STAGES, available | _available_in(each))
             inspector(each.graph)
             lower(each.graph)
             each.recompile()

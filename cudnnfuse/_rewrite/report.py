@@ -15,7 +15,7 @@ _MAX_COLUMN_WIDTH = 64
 
 
 class Row(NamedTuple):
-    """One batch norm. Its pattern and backend are empty if it was left alone."""
+    """One norm. Its pattern and backend are empty if it was left alone."""
 
     name: str
     pattern: str
@@ -52,7 +52,7 @@ class Conversion(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `fuse` does with each batch norm of a model. Print it for a table."""
+    """What `fuse` does with each norm of a model. Print it for a table."""
 
     rows: tuple[Row, ...]
     notes: tuple[str, ...]
@@ -67,7 +67,7 @@ class Report:
 
     @property
     def fused(self) -> int:
-        """How many of the batch norms cudnnfuse runs, bare ones included."""
+        """How many of the norms cudnnfuse runs, bare ones included."""
         return sum(bool(row.pattern) for row in self.rows)
 
     @property
@@ -76,7 +76,7 @@ class Report:
         return sum(row.pattern == "bn" for row in self.rows)
 
     def _tables(self) -> list[Cells]:
-        norms = [("batch norm", "pattern", "ends because", "backend", "reason")] + [
+        norms = [("norm", "pattern", "ends because", "backend", "reason")] + [
             (name, pattern or "left alone", self.stops.get(name, ""), backend, reason)
             for name, pattern, backend, reason in self.rows
         ]
@@ -96,7 +96,7 @@ class Report:
 
     def _closing_lines(self) -> tuple[str, ...]:
         summary = (
-            f"{self.fused} of {self.total} batch norms run through cudnnfuse: "
+            f"{self.fused} of {self.total} norms run through cudnnfuse: "
             f"{self.fused - self.bare} with what follows them, {self.bare} bare."
         )
         return summary, *self.notes

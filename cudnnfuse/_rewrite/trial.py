@@ -1,4 +1,4 @@
-"""`explain`: run the model once as `fuse` would, and note what becomes of each batch norm."""
+"""`explain`: run the model once as `fuse` would, and note what becomes of each norm."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,15 +11,15 @@ from torch.fx import Graph, GraphModule, Node
 from .._api.scratch import scratch_buffers, scratch_random_state
 from .._ops import Norm
 from .._planning import PlanInfo, record
-from .._torch_private import BatchNorm, tree_map_only
+from .._torch_private import tree_map_only
 from . import checkpoints, fallback, replay
 from .backend import Options
 from .capture.entries import attachment_of
 from .capture.fusion import Fusion, obstacle_to_capture
+from .capture.reach import NORMS
 from .capture.regions import Outcome
 from .dynamo import example, usual
 from .ir import nodes, ops
-from .ir.conversion import Convert
 from .layout.rewriting import WEIGHT
 from .lift import spellings
 from .model import checked_model
@@ -77,12 +77,12 @@ class _Trial(Fusion):
             for node in graph.nodes:  # Rewriting has failed, and the graph is as it was captured.
                 for norm in spellings.norms_of(node):
                     norm.site.stop = _NOT_REWRITTEN
-                    self._watch(norm, node, is_fused=node.target not in spellings.BATCH_NORMS)
+                    self._watch(norm, node, is_fused=node.target in spellings.API_NORMS)
             return
         excitations = {x.site: node for node in graph.nodes if (x := nodes.match(node, ops.Excite))}
         for node in list(graph.nodes):
             self.refusals.update(nodes.facts(node).refusals.items())
-            if conversion := nodes.match(node, Convert):
+            if conversion := nodes.match(node, ops.Convert):
                 self.conversions[_described(node, conversion)] += 1
             op = nodes.match(node, ops.NormOp)
             for norm in op.norms if op else ():
@@ -118,7 +118,7 @@ class _Trial(Fusion):
         self.observations.append(_Observation((norm.mean, norm.weight), site, plan))
 
 
-def _described(node: Node, op: Convert) -> tuple[str, str, str]:
+def _described(node: Node, op: ops.Convert) -> tuple[str, str, str]:
     value = example(node)
     sizes = "x".join(str(usual(size)) for size in value.shape)
     tensor = f"{str(value.dtype).removeprefix('torch.')} {sizes}"
@@ -132,7 +132,7 @@ def _norms_in(node: Node) -> int:
 
 
 def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Report:
-    """Report what `fuse` does: its regions, each batch norm's pattern and backend, and why.
+    """Report what `fuse` does: its regions, each norm's pattern and backend, and why.
 
     Runs one forward pass in the model's present mode, so hooks fire, and a SyncBatchNorm in
     training needs every rank to call. Buffers, inputs and random state are left as they were.
@@ -157,7 +157,7 @@ def _named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def _all_left(model: nn.Module, reason: str) -> Report:
-    names = [name for name, module in _named_modules(model) if isinstance(module, BatchNorm)]
+    names = [name for name, module in _named_modules(model) if isinstance(module, NORMS)]
     return Report(tuple(Row(name, "", "", reason) for name in names), ())
 
 
@@ -165,7 +165,7 @@ def _report(model: nn.Module, trial: _Trial) -> Report:
     outcomes: dict[str, list[_Observation]] = {}
     names: dict[int | None, str] = {}
     for name, module in _named_modules(model):
-        is_module = isinstance(module, BatchNorm)
+        is_module = isinstance(module, NORMS)
         if is_module:
             outcomes[name] = []
         names[id(module)] = name

@@ -11,7 +11,7 @@ from .._api.scratch import scratch_random_state
 from .._kernels.transpose import transposer
 from .._planning import PlanInfo, Problem, current_settings, prepare, tuning
 from .._planning.backends import sample_operands
-from .._torch_private import BatchNorm
+from .._torch_private import BatchNorm, InstanceNorm
 from .recording import record_fused_step, record_step
 
 
@@ -65,6 +65,7 @@ def warmup(model: nn.Module, *example_inputs: Any, tune: bool = False) -> list[P
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     with scratch_random_state():
         problems = record_step(model, example_inputs)
-        if not problems and any(isinstance(module, BatchNorm) for module in model.modules()):
+        norms = BatchNorm, InstanceNorm, nn.GroupNorm
+        if not problems and any(isinstance(module, norms) for module in model.modules()):
             problems = record_fused_step(model, example_inputs)
         return [warm(problem, tune=tune).info for problem in dict.fromkeys(problems)]

@@ -72,7 +72,7 @@ def test_it_says_why_a_norm_is_left_alone():
     assert "transposed" in transposed.reason
     assert "not called" in unused.reason
     assert str(report).count("left alone") == 2
-    assert "1 of 3 batch norms" in str(report)
+    assert "1 of 3 norms" in str(report)
 
 
 def test_it_says_that_a_gpu_would_run_channels_last():

@@ -27,8 +27,8 @@ def printed(caplog, body):
 def test_the_ir_is_printed_after_each_stage(caplog):
     stages = printed(caplog, block)
     names = [stage.name for stage in NORM_STAGES + NEIGHBOUR_STAGES]
-    assert list(stages) == ["lift", "layout", "renamed axes", *names, "conversions"]
-    assert stages["lift"].count("= BatchNorm(") == stages["lift"].count("= Activate(") == 2
+    assert list(stages) == ["lift", "layout", *names]
+    assert stages["lift"].count("= TorchNorm(") == stages["lift"].count("= Activate(") == 2
     first, second = (line for line in stages["epilogues"].splitlines() if "= Normalize(" in line)
     assert "float32[4, 8, 6, 5] channels_last" in first
     assert all("relu" in line and "# writes " in line for line in (first, second))

@@ -114,7 +114,6 @@ def test_an_operand_that_is_returned_stays_one_object():
     assert y is also_y
 
 
-@pytest.mark.filterwarnings("ignore:.*runs unfused")
 def test_a_u_net_with_a_list_of_outputs_is_one_region(device, captures):
     check(VolumeUNet().to(device), sample((2, 2, 4, 4, 4), device, channels_last=False))
     assert captures == [("VolumeUNet.forward", "")]

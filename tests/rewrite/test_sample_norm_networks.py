@@ -22,7 +22,7 @@ from .sample_norm_networks import (
     VolumeResNet,
     VolumeUNet,
 )
-from .twins import CHANNELS, Twins, assert_close, patterns_of, sample
+from .twins import CHANNELS, Twins, assert_close, assert_ran_on, patterns_of, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs unfused")
 
@@ -73,6 +73,7 @@ def twins_of(net, run):
     return Twins(Script(net, run), lambda script: (cudnnfuse.fuse(script.net), script)[1])
 
 
+@pytest.mark.filterwarnings("error:.*runs unfused")
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_network_is_one_region_with_no_cut(name, device, captures, monkeypatch):
     def finish(self, module, real=fusion.Fusion.finish):
@@ -86,7 +87,13 @@ def test_a_network_is_one_region_with_no_cut(name, device, captures, monkeypatch
     monkeypatch.setattr(fusion.Fusion, "finish", finish)
     make, shape, run, functions = NETWORKS[name]
     net = make().to(device)
-    twins_of(net, run).check(sample(shape, device, channels_last=False))
+    plans = twins_of(net, run).check(sample(shape, device, channels_last=False))
+    assert_ran_on(device, plans)
+    kinds = nn.GroupNorm, nn.InstanceNorm3d
+    words = [
+        word for plan in plans if plan.direction == "forward" for word in plan.pattern.split("+")
+    ]
+    assert words.count("gn") + words.count("in") == sum(isinstance(x, kinds) for x in net.modules())
     assert captures == [(f"{type(net).__name__}.{each}", "") for each in functions]
     assert of_replay == [("", [])] * len(functions)
 

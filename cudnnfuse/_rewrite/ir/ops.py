@@ -206,6 +206,8 @@ class NormOperands(NamedTuple):
     momentum: Scalar | None = 0.0
     eps: Scalar = 0.0
     group: Node | None = None
+    num_groups: int = 0
+    shifts: tuple[Node, ...] = ()
 
     @property
     def statistics(self) -> list[Node]:
@@ -216,8 +218,8 @@ class NormOperands(NamedTuple):
         return self.statistics + ([] if self.counter is None else [self.counter])
 
     def as_norm(self, convert: Callable[[Any], Any] = lambda node: node) -> Norm:
-        names = set(self._fields) - {"site"}
-        return Norm(**{name: convert(getattr(self, name)) for name in names})
+        own: Any = {name: getattr(self, name) for name in self._fields[1:]}
+        return Norm(**map_arg(own, convert))
 
 
 class NormOp(Unary):
@@ -231,8 +233,8 @@ class NormOp(Unary):
         return [each for norm in self.norms if norm.source == "batch" for each in norm.buffers]
 
 
-class BatchNorm(NormOp):
-    """Torch's own batch norm."""
+class TorchNorm(NormOp):
+    """Torch's own batch, group or instance norm."""
 
 
 # The ops that rules make. `lower.py` turns each into a call of `_api`.
@@ -253,6 +255,23 @@ class Call(Fused):
         return list(self.writes)
 
 
+class Convert(Call, kw_only=True):
+    """A call of `_api.convert.convert`: the same values in another layout, and perhaps cast."""
+
+    reason: str  # for `explain`
+    is_entry: bool = False  # it makes its input channels-last, and does not restore stock's layout
+
+    @property
+    def input(self) -> Node:
+        input: Node = self.args[0]
+        return input
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """None if it does not cast."""
+        return next((each for each in self.args if isinstance(each, torch.dtype)), None)
+
+
 class Result(Fused):
     """One result of a fused op that has several."""
 
@@ -261,7 +280,7 @@ class Result(Fused):
 
 
 class Upcast(Fused):
-    """The promotion that a written-out norm applies to 16-bit data."""
+    """The promotion of 16-bit data for a written-out norm, or by autocast for a group norm."""
 
     input: Node
     dtype: torch.dtype
@@ -309,9 +328,13 @@ class Normalize(FusedNorm):
         plain = Normalize(self.input, self.norms, activation=self.activation)
         return self == plain and self.norms[0].source != "given" and not self.is_synchronised
 
+    @property
+    def is_batch_norm_and_activation(self) -> bool:
+        return self.is_norm_and_activation and not self.norms[0].num_groups
+
     def problem(self) -> NormForward:
         """The problem that it will run if its operands are as traced, and aligned."""
-        norms = tuple(norm.as_norm() for norm in self.norms)
+        norms = tuple(norm.as_norm(example) for norm in self.norms)
         has_residual = self.residual is not None
         plain = traced_problem(example(self.input), has_residual, norms, self.activation, self.pool)
         epilogue = plain.epilogue._replace(

@@ -9,14 +9,8 @@ from torch.fx import Graph
 from ..._ops.conv import rules as limits
 from ..dynamo import example
 from ..ir import nodes
-from ..ir.conversion import Convert
-from ..rules.driver import Needs, Rule, Stage
 from .decision import decide
-from .rewriting import apply, convert_in_copy
-
-COPY_STAGE = Stage(
-    "conversions", [Rule("conversion in the copy-out", Convert, convert_in_copy, Needs.REPLAY)]
-)
+from .rewriting import apply
 
 
 def choose_layouts(graph: Graph) -> None:

@@ -8,7 +8,6 @@ from ..._api import convert as api
 from ..._ops.convert import channels_last
 from ..dynamo import example, set_example
 from ..ir import effects, nodes, ops
-from ..ir.conversion import Convert
 from ..replay.operators import name_of
 from .decision import RESHAPES, Decision
 from .operators import Kind
@@ -31,7 +30,7 @@ def apply(graph: Graph, decision: Decision) -> None:
         elif decision.kinds[node] is not Kind.ANY_STRIDES:
             for operand in filter(decision.differs, node.all_input_nodes):
                 args = operand, order_of(stock[operand]), None, False
-                copies.give(node, Convert(api.convert, args, reason=_why_stock(node)))
+                copies.give(node, ops.Convert(api.convert, args, reason=_why_stock(node)))
         if node in decision.escapes:
             reason = _why_stock(next(iter(decision.stock_readers(node) or node.users)))
             handed_over[node] = _hand_over(node, stock[node], reason)
@@ -52,7 +51,7 @@ class _Copies:
     def __init__(self) -> None:
         self._made: dict[object, Node] = {}  # by the conversion's arguments
 
-    def give(self, reader: Node, op: Convert) -> None:
+    def give(self, reader: Node, op: ops.Convert) -> None:
         source, order, dtype, _ = op.args
         copy = self._made.get(op.args)
         if copy is None or effects.obstacle(copy, reader, effects.reading(source)):
@@ -74,7 +73,7 @@ def _convert_operands(node: Node, operands: list[Node], copies: _Copies) -> None
         is_weight = convolution and operand is convolution.weight
         reason = WEIGHT if is_weight else f"`{nodes.name(node)}` reads it"
         args = operand, channels_last(value.dim()), dtype, False
-        copies.give(node, Convert(api.convert, args, reason=reason, is_entry=True))
+        copies.give(node, ops.Convert(api.convert, args, reason=reason, is_entry=True))
 
 
 def _respell(node: Node) -> None:
@@ -87,15 +86,8 @@ def _respell(node: Node) -> None:
 def _hand_over(node: Node, stock: torch.Tensor, reason: str) -> Node:
     """Every reader gets a copy in stock's layout, which the program may change or keep."""
     readers = list(node.users)
-    op = Convert(api.convert, (node, order_of(stock), None, True), reason=reason)
+    op = ops.Convert(api.convert, (node, order_of(stock), None, True), reason=reason)
     copy = nodes.insert(node.next, op, stock, nodes.memory([node]))
     for reader in readers:
         nodes.redirect(reader, node, copy)
     return copy
-
-
-def convert_in_copy(node: Node, op: Convert) -> None:
-    """The copy of a result out of a CUDA graph converts it."""
-    is_result = [user.op for user in node.users] == ["output"] and len(op.input.users) == 1
-    if is_result and not effects.obstacle(op.input, node, effects.reading()):
-        nodes.update(node, function=api.convert_result, args=op.args[:2])

@@ -2,7 +2,6 @@
 
 from torch.fx import Graph, Node
 
-from ..._api import registered
 from ..._torch_private import group_named
 from ..dynamo import example
 from ..ir import effects, nodes, ops
@@ -15,7 +14,7 @@ def lift(graph: Graph) -> None:
     for node in graph.nodes:
         nodes.facts(node).op = spellings.read(node)
     _follow_in_place_operations(graph)
-    for node in graph.find_nodes(op="call_function", target=registered.FUSED_NORM):
+    for node in [each for each in graph.nodes if each.target in spellings.API_NORMS]:
         _lift_api_call(node)
 
 
@@ -36,7 +35,7 @@ def _follow_in_place_operations(graph: Graph) -> None:
 
 def _lift_api_call(node: Node) -> None:
     """A traced call of cudnnfuse's own functions is already fused, and the rules may extend it."""
-    input, residual, originals, activation, pool = registered.unpack(node.args)
+    input, residual, originals, activation, pool = spellings.API_NORMS[node.target](node.args)
     norms = []
     for norm, original in zip(spellings.norms_of(node), originals, strict=True):
         if original.group is not None:  # Generated code can spell only a process group's name.

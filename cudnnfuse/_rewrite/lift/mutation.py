@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ..._api import registered
 from .. import dynamo
 from ..dynamo import example
 from ..ir import nodes, ops
@@ -87,7 +86,7 @@ def _effects(node: Node, aliases: Memory) -> Effects:
 
 def _is_opaque(node: Node) -> bool:
     """True for a call that may do anything."""
-    if node.op == "call_method" or node.target is registered.FUSED_NORM:
+    if node.op == "call_method" or node.target in spellings.API_NORMS:
         return False
     package = getattr(node.target, "__module__", None) or ""
     return (
@@ -110,8 +109,9 @@ def _overwritten(node: Node) -> list[Node]:
 
 
 def _updated_state(node: Node) -> list[Node]:
-    if node.target is registered.FUSED_NORM:
-        data = node.args[:2]
+    if node.target in spellings.API_NORMS:
+        input, residual, norms, *_ = spellings.API_NORMS[node.target](node.args)
+        data: tuple[object, ...] = input, residual, *norms[0].shifts
     elif node.target in _UPDATE_STATE:
         data = (spellings.arguments(node, "input").get("input"),)
     else:

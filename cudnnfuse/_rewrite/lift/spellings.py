@@ -29,7 +29,16 @@ BATCH_NORMS: dict[Any, tuple[str, ...]] = {
     F.batch_norm: ("input", "mean", "var", "weight", "bias", "training", "momentum", "eps"),
     torch.batch_norm: ("input", "weight", "bias", "mean", "var", "training", "momentum", "eps"),
 }
-SAMPLE_NORMS = (F.group_norm, torch.group_norm, F.instance_norm, torch.instance_norm)
+SAMPLE_NORMS: dict[Any, tuple[str, ...]] = {
+    F.group_norm: ("input", "num_groups", "weight", "bias", "eps"),
+    torch.group_norm: ("input", "num_groups", "weight", "bias", "eps"),
+    F.instance_norm: (*BATCH_NORMS[F.batch_norm][:5], "use_input_stats", "momentum", "eps"),
+    torch.instance_norm: (*BATCH_NORMS[torch.batch_norm][:5], "use_input_stats", "momentum", "eps"),
+}
+API_NORMS = {
+    registered.FUSED_NORM: registered.unpack,
+    registered.FUSED_GROUP_NORM: registered.unpack_group_norm,
+}
 DROPOUTS = (
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
     *(torch.dropout, torch.feature_dropout, torch.alpha_dropout, torch.feature_alpha_dropout),
@@ -98,7 +107,7 @@ def asks_for_in_place(node: Node) -> bool:
 def is_norm(node: Node) -> bool:
     """True for a norm of any kind, lifted or not. One makes a graph worth keeping, if only to
     replay it."""
-    is_call = node.target in (*BATCH_NORMS, *SAMPLE_NORMS, registered.FUSED_NORM)
+    is_call = node.target in (*BATCH_NORMS, *SAMPLE_NORMS, *API_NORMS)
     return is_call or bool(nodes.match(node, ops.NormOp)) or is_stored_deviation(node)
 
 
@@ -203,9 +212,15 @@ def _prelu(node: Node) -> ops.Op | None:
 
 
 def norms_of(node: Node) -> tuple[ops.NormOperands, ...]:
-    """The norms in a captured call of torch's batch norm, or of cudnnfuse's own functions."""
-    if node.target is registered.FUSED_NORM:
-        calls = [norm._asdict() | {"group": None} for norm in registered.unpack(node.args)[2]]
+    """The norms in a captured call of one of torch's norms, or of cudnnfuse's own functions."""
+    calls: list[dict[str, Any]]
+    if unpack := API_NORMS.get(node.target):
+        calls = [norm._asdict() | {"group": None} for norm in unpack(node.args)[2]]
+    elif node.target in SAMPLE_NORMS:
+        given = arguments(node, *SAMPLE_NORMS[node.target], momentum=0.1, eps=1e-5)
+        groups = given.get("num_groups", example(given["input"]).shape[1])
+        own = {"source": "batch", "num_groups": groups}
+        calls = [given | (own if given.get("use_input_stats", True) else {"source": "running"})]
     elif node.target in BATCH_NORMS:
         given = arguments(node, *BATCH_NORMS[node.target], momentum=0.1, eps=1e-5)
         calls = [given | {"source": "batch" if given.get("training") else "running"}]
@@ -213,9 +228,16 @@ def norms_of(node: Node) -> tuple[ops.NormOperands, ...]:
         return ()
     names = ops.NormOperands._fields[1:]
     return tuple(
-        ops.NormOperands(ops.Site(calling_module_id(node)), *map(each.get, names))  # type: ignore[arg-type]
+        ops.NormOperands(
+            ops.Site(calling_module_id(node)), **{x: each[x] for x in names if x in each}
+        )
         for each in calls
     )
+
+
+def _torch_norm(node: Node) -> ops.Op | None:
+    norms = norms_of(node)
+    return ops.TorchNorm(_input(node), norms) if type(norms[0].num_groups) is int else None
 
 
 def _convolution(node: Node) -> ops.Op | None:
@@ -390,7 +412,7 @@ _TARGETS: dict[Callable[[Node], ops.Op | None], Sequence[Any]] = {
     _pointwise: list(_POINTWISE),
     _activation: [x for row in ROWS.values() for x in (row.function, *row.aliases, *row.in_place)],
     _prelu: (torch.prelu, "prelu"),
-    lambda node: ops.BatchNorm(_input(node), norms_of(node)): list(BATCH_NORMS),
+    _torch_norm: (*BATCH_NORMS, *SAMPLE_NORMS),
     _convolution: (*_CONVOLUTIONS, *_TRANSPOSED),
     _max_pool: [getattr(home, f"max_pool{axes}d") for home in (F, torch) for axes in (1, 2, 3)],
     _average_pool: (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d),

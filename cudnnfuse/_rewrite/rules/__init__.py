@@ -16,7 +16,9 @@ from . import (
     outputs,
     parameters,
     pools,
+    renamed_axes,
     resizing,
+    sample_norms,
     scales,
     streaming,
 )
@@ -26,6 +28,7 @@ _KERNELS, _NO_POLICY = Needs.KERNELS, Needs.NO_POLICY
 _BOTH = _KERNELS | _NO_POLICY
 
 NORM_STAGES = (
+    Stage("views", [Rule("renamed axes", ops.TorchNorm, renamed_axes.sink_view, _NO_POLICY)]),
     # Backwards, or `(x - mean) * scale + bias` would be matched without its bias.
     Stage(
         "written-out norms",
@@ -35,8 +38,10 @@ NORM_STAGES = (
     Stage(
         "norms",
         [
-            Rule("batch norm", ops.BatchNorm, norms.fuse_batch_norm),
-            Rule("added zero", ops.Pointwise, norms.drop_added_zero),
+            Rule("batch norm", ops.TorchNorm, norms.fuse_batch_norm),
+            Rule("group or instance norm", ops.TorchNorm, norms.fuse_sample_norm, _KERNELS),
+            Rule("casts around a norm", ops.Normalize, sample_norms.drop_casts),
+            Rule("neutral operand", ops.Pointwise, norms.drop_neutral_step),
             Rule("idle dropout", ops.IdleDropout, norms.drop_idle_dropout),
         ],
     ),
@@ -74,6 +79,8 @@ NEIGHBOUR_STAGES = (
     Stage(
         "parameters",
         [
+            Rule("16-bit group norm", ops.Normalize, sample_norms.keep_narrow),
+            Rule("shift before the norm", ops.Normalize, sample_norms.take_shifts, _NO_POLICY),
             Rule("convolution's bias", ops.FusedNorm, parameters.fold_bias, _NO_POLICY),
             Rule("bias and activation", ops.Convolution, biases.fuse_bias_and_activation, _BOTH),
             Rule("bias and activation", ops.Add, biases.fuse_bias_and_activation, _BOTH),
@@ -117,6 +124,7 @@ NEIGHBOUR_STAGES = (
             Rule("activation before", ops.Normalize, epilogues.fuse_activation_before, _KERNELS),
             Rule("an output for each reader", ops.Normalize, outputs.split_outputs, _KERNELS),
             Rule("add before the norm", ops.Normalize, outputs.fuse_add_before, _KERNELS),
+            Rule("biases of the sum", ops.Normalize, sample_norms.take_biases_of_sum, _NO_POLICY),
             Rule("two gradients", ops.Normalize, outputs.give_two_aliases),
             Rule("excitation into a concatenation", ops.Excite, outputs.excite_into_concatenation),
             Rule("two gradients", ops.Excite, outputs.give_two_aliases),
@@ -145,6 +153,7 @@ NEIGHBOUR_STAGES = (
         "lone convolutions",
         [
             Rule("bias in the copy-out", ops.Convolution, convolutions.bias_in_copy, Needs.REPLAY),
+            Rule("conversion in the copy-out", ops.Convert, casts.convert_in_copy, Needs.REPLAY),
             Rule("lone bias", ops.Convolution, biases.fuse_lone_bias, _BOTH),
             Rule("lone convolution", ops.Convolution, convolutions.replace_lone, _NO_POLICY),
         ],

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
+from ..._api.convert import convert_result
 from ..._autograd import cast_together
 from ..dynamo import example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
-from ..ir.conversion import Convert
 
 MAX_GROUP_BYTES = 32 << 20  # a group's first convolution waits for all of its casts
 
@@ -21,7 +21,7 @@ MAX_GROUP_BYTES = 32 << 20  # a group's first convolution waits for all of its c
 def group_casts(output: Node, _: ops.Output) -> None:
     for weights in list(filter(None, _groups(output.graph))):
         readers = [next(iter(weight.users)) for weight in weights]
-        are_converted = tuple(bool(nodes.match(each, Convert)) for each in readers)
+        are_converted = tuple(bool(nodes.match(each, ops.Convert)) for each in readers)
         call = nodes.insert(min(readers), ops.Call(cast_together, (tuple(weights), are_converted)))
         for index, (weight, reader) in enumerate(zip(weights, readers, strict=True)):
             # Outside a capture the result is the weight itself. Inside one, a conversion that
@@ -32,7 +32,7 @@ def group_casts(output: Node, _: ops.Output) -> None:
 
 
 def unconverted(node: Node) -> Node:
-    conversion = nodes.match(node, Convert)
+    conversion = nodes.match(node, ops.Convert)
     return conversion.input if conversion else node
 
 
@@ -88,3 +88,10 @@ def _is_copied_for(convolution: Node, parameter: Node) -> bool:
         and all(type(size) is int for size in value.shape)
         and (is_cast or (weight is not parameter and value.is_contiguous()))
     )
+
+
+def convert_in_copy(node: Node, op: ops.Convert) -> None:
+    """The copy of a result out of a CUDA graph converts it."""
+    is_result = [user.op for user in node.users] == ["output"] and len(op.input.users) == 1
+    if is_result and not effects.obstacle(op.input, node, effects.reading()):
+        nodes.update(node, function=convert_result, args=op.args[:2])

@@ -106,6 +106,8 @@ def can_fuse_with_norm(node: Node, op: ops.Normalize) -> bool:
 def _convolutions_for(node: Node, op: ops.Normalize) -> list[Node]:
     """The convolution before each norm. Empty unless the GEMM kernels serve their kind."""
     convolutions = [before_upcast(input) for input in op.normalised]
+    if any(norm.num_groups for norm in op.norms):
+        return []
     if not (all(map(_is_served, convolutions)) and nodes.is_image(node)):
         return []
     require(not (op.pool or op.is_synchronised), "the norm is synchronised, or has a max-pool")

@@ -43,7 +43,7 @@ def fuse_dense_blocks(output: Node, _: ops.Output) -> None:
         if nodes.is_image(node):
             images[node] = _features(node, images)
         op = nodes.match(node, ops.Normalize)
-        if op and op.is_norm_and_activation and nodes.has_fixed_channels(op.input):
+        if op and op.is_batch_norm_and_activation and nodes.has_fixed_channels(op.input):
             layer = Layer(node, images[op.input])
             if chain := _continued(ends, layer) or _started(layer):
                 ends[layer.features.tensors] = chains[chain.layers[0].node] = chain

@@ -25,7 +25,7 @@ class Product(NamedTuple):
 
 
 def fuse_squeeze(node: Node, op: ops.Normalize) -> None:
-    if not (op.is_norm_and_activation and nodes.is_image(op.input)):
+    if not (op.is_batch_norm_and_activation and nodes.is_image(op.input)):
         return
     readers = scales.value_readers(node)
     means = [mean for each in readers if (mean := spatial_mean(each, node))]

@@ -14,14 +14,13 @@ from ..dynamo import example
 from ..ir import effects, nodes, ops
 from . import scales
 from .driver import refuse_for, require
-from .epilogues import can_grow
 from .parameters import is_per_channel
 from .streaming import check_saved
 
 
 def fuse_promoting_scale(node: Node, op: ops.Normalize) -> Node | None:
     found = nodes.sole_reader(node, ops.Pointwise)
-    is_plain = op.is_bare and can_grow(op) and not op.is_synchronised
+    is_plain = op.is_bare and op.is_batch_norm_and_activation
     if (
         not (found and is_plain and nodes.has_fixed_channels(node))
         or op.norms[0].site.is_written_out

@@ -1,4 +1,4 @@
-"""Replaces torch's batch norms by fused ones, and drops the no-ops that would end a pattern."""
+"""Replaces torch's norms by fused ones, and drops the no-ops that would end a pattern."""
 
 import operator
 
@@ -7,17 +7,18 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..._api.functional import check_call
-from ..._kernels.layout import is_sliced
+from ..._kernels.layout import fits_both_formats, is_sliced
 from ..._ops import Norm, is_channels_last
-from ..dynamo import example, stands_for_plain_tensor
+from ..._ops.convert import channels_last, strides_in
+from ..dynamo import example, stands_for_plain_tensor, usual
 from ..ir import effects, nodes, ops
+from ..lift import spellings
 from .driver import refuse_for, require
 
 NOT_PLAIN = "an operand is a tensor subclass, is being transformed, or has a data-dependent size"
 
 
-def fuse_batch_norm(node: Node, op: ops.BatchNorm) -> None:
-    """Also takes in the increment of the counter, which a module makes just before the norm."""
+def _check_operands(node: Node, op: ops.TorchNorm) -> None:
     input, (norm,) = op.input, op.norms
     learned = [each for each in (input, norm.weight, norm.bias) if each is not None]
     require(all(stands_for_plain_tensor(example(x)) for x in learned + norm.statistics), NOT_PLAIN)
@@ -27,6 +28,14 @@ def fuse_batch_norm(node: Node, op: ops.BatchNorm) -> None:
     )
     is_laid_out = nodes.facts(node).is_laid_out
     refuse_for(reason_to_leave(example(input), norm.as_norm(example), is_laid_out))
+
+
+def fuse_batch_norm(node: Node, op: ops.TorchNorm) -> None:
+    """Also takes in the increment of the counter, which a module makes just before the norm."""
+    if node.target not in spellings.BATCH_NORMS:
+        return
+    _check_operands(node, op)
+    input, (norm,) = op.input, op.norms
     increment = _increment_before(node) if norm.source == "batch" else None
     if increment is not None:
         norm = norm._replace(counter=effects.overwritten(increment))
@@ -36,6 +45,35 @@ def fuse_batch_norm(node: Node, op: ops.BatchNorm) -> None:
     if saves_slice and effects.may_change_after(node, input):
         input = nodes.compute(node, torch.clone, input)
     nodes.rewrite(node, ops.Normalize(input, (norm,)))
+
+
+def fuse_sample_norm(node: Node, op: ops.TorchNorm) -> Node | None:
+    """A group or an instance norm."""
+    if node.target not in spellings.SAMPLE_NORMS:
+        return None
+    _check_operands(node, op)
+    input, value, result = op.input, example(op.input), example(node)
+    is_last = is_channels_last(value) and not fits_both_formats(value.shape)
+    own = strides_in(channels_last(value.dim()) if is_last else (*range(value.dim()),), value.shape)
+    require(
+        nodes.facts(node).is_laid_out or list(map(usual, own)) == list(map(usual, result.stride())),
+        "torch's result has another memory format than its input",
+    )
+    if result.dtype != value.dtype:
+        input = nodes.insert(
+            node, ops.Upcast(input, result.dtype), nodes.as_dtype(input, result.dtype)
+        )
+    elif (
+        not value.is_contiguous()
+        and nodes.needs_gradient(node)
+        and effects.may_change_after(node, input)
+    ):
+        input = nodes.compute(node, torch.clone, input)  # Torch saves a contiguous copy.
+    (norm,) = op.norms
+    if norm.weight and nodes.needs_gradient(node) and "instance" in nodes.name(node):
+        # Torch saves a copy of this weight, so an optimiser may step it before backward.
+        norm = norm._replace(weight=nodes.compute(node, torch.clone, norm.weight))
+    return nodes.rewrite(node, ops.Normalize(input, (norm,)))
 
 
 def reason_to_leave(input: Tensor, norm: Norm, has_free_strides: bool = False) -> str | None:
@@ -76,13 +114,14 @@ def _adds_integer(node: Node, number: int) -> bool:
     return bool(op and op.name == "add" and any(type(x) is int and x == number for x in op.args))
 
 
-def drop_added_zero(node: Node, op: ops.Pointwise) -> None:
-    """Python's `sum` starts from zero.
+def drop_neutral_step(node: Node, op: ops.Pointwise) -> None:
+    """Python's `sum` starts from zero, and many blocks divide by a scale that is 1.
 
     Only a bare norm or an add may come before. Any other op may save its result for backward, and
-    the sum protects that from later writes.
+    the step protects that from later writes.
     """
-    if _adds_integer(node, 0):
+    is_one = op.name in ("mul", "div") and type(op.args[1]) in (int, float) and op.args[1] == 1
+    if is_one or _adds_integer(node, 0):
         (operand,) = op.operands()
         norm = nodes.match(operand, ops.Normalize)
         if (norm and norm.is_bare) or nodes.match(operand, ops.Add):

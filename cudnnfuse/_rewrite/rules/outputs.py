@@ -151,6 +151,8 @@ def fuse_add_before(node: Node, op: ops.Normalize) -> None:
     total, add = op.input, nodes.match(op.input, ops.Add)
     if not (add and op.is_norm_and_activation) or fits_both_formats(example(total).shape):
         return
+    is_unshifted = not op.norms[0].shifts or len(total.users) == 1
+    require(is_unshifted, "the sum has another reader, which must not get the norm's shifts")
     require(nodes.are_alike(*add.args), "the operands differ in shape or dtype")
     require(needs_gradient(total) == needs_gradient(node), "the sum needs no gradient")
     is_unseen = effects.is_only_read(total) and not effects.has_visible_write(total)

@@ -23,7 +23,10 @@ _SHIFTS = {"add": operator.add, "sub": operator.sub}
 
 
 def fold_affine_step(node: Node, op: ops.Normalize) -> Node | None:
-    """Takes a scale or a shift for each channel after the norm, such as a layer scale."""
+    """Takes a scale or a shift for each channel after the norm, such as a layer scale.
+
+    After a group or instance norm it may also differ between the samples.
+    """
     found = nodes.sole_reader(node, ops.Pointwise)
     if not (found and op.is_affine and can_grow(op)):
         return None
@@ -32,7 +35,8 @@ def fold_affine_step(node: Node, op: ops.Normalize) -> Node | None:
         return None
     may_swap = step.name in ("mul", "add") and not step.in_place
     data, factor = step.args[::-1] if may_swap and step.args[1] is node else step.args
-    if data is not node or factor is node or not is_per_channel(factor, node):
+    is_per_sample = op.norms[0].num_groups > 0 and _is_per_sample_and_channel(factor, node)
+    if data is not node or factor is node or not (is_per_sample or is_per_channel(factor, node)):
         return None
     # A step that starts a written-out activation belongs to that activation, and is not folded.
     if (written := activation_after(node)) and not nodes.match(written.last, ops.Activate):
@@ -78,6 +82,18 @@ def is_per_channel(operand: ops.Scalar, data: Node) -> bool:
     )
 
 
+def _is_per_sample_and_channel(operand: ops.Scalar, data: Node) -> bool:
+    vector, value = example(operand), example(data)
+    return (
+        isinstance(operand, Node)
+        and stands_for_plain_tensor(vector)
+        and vector.is_floating_point()
+        and (vector.device, type(value.shape[1])) == (value.device, int)
+        and value.dim() > 2
+        and nodes.has_shape(operand, (*value.shape[:2], *[1] * (value.dim() - 2)))
+    )
+
+
 def folded_parameters(
     step: str,
     factor: Tensor | float,
@@ -92,7 +108,10 @@ def folded_parameters(
         torch.ones(channels, dtype=dtype, device=device) if weight is None else weight.to(dtype)
     )
     bias = torch.zeros_like(weight) if bias is None else bias.to(dtype)
-    factor = factor.reshape(-1) if isinstance(factor, Tensor) else factor
+    if isinstance(factor, Tensor):
+        is_per_sample = factor.numel() > channels
+        factor = factor.flatten(1) if is_per_sample else factor.reshape(-1)
+        weight, bias = (x.expand(factor.shape) if is_per_sample else x for x in (weight, bias))
     if step in _SHIFTS:
         return torch.stack([weight, _SHIFTS[step](bias, factor).to(dtype)]).unbind()
     return torch.unbind(_SCALINGS[step](torch.stack([weight, bias]), factor).to(dtype))
@@ -102,7 +121,7 @@ def fold_bias(node: Node, op: ops.FusedNorm) -> None:
     """Takes the bias of the convolution before the norm."""
     convolution, norm = op.input, op.norms[0]
     bias = convolutions.channel_bias(convolution)
-    if bias is None or norm.source == "given":
+    if bias is None or norm.source == "given" or norm.num_groups:
         return
     is_frozen = norm.source == "running"
     if is_frozen and isinstance(op, ops.Normalize) and convolutions.can_fuse_with_norm(node, op):

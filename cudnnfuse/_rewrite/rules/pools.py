@@ -127,7 +127,7 @@ def fuse_global_max(node: Node, op: ops.Unary) -> None:
 
 
 def fuse_norm_and_max(node: Node, op: ops.Normalize) -> None:
-    if not (op.is_norm_and_activation and len(node.users) == 1 and nodes.is_image(op.input)):
+    if not (op.is_batch_norm_and_activation and len(node.users) == 1 and nodes.is_image(op.input)):
         return
     found = _spatial_max(next(iter(node.users)), node)
     if not (found and found.ties != "all" and beats_torch(op.input)):

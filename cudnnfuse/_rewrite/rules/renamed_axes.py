@@ -18,7 +18,7 @@ _RESHAPES = ("view", "view_as", "reshape", "reshape_as", "unflatten", "flatten")
 _PERMUTATIONS = ("transpose", "permute", "movedim")
 
 
-def sink_view(node: Node, op: ops.BatchNorm) -> None:
+def sink_view(node: Node, op: ops.TorchNorm) -> None:
     value = node
     while (view := _renaming_after(value)) and (step := _step_after(view)):
         _swap(value, view, step, op.input)

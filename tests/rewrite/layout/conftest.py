@@ -2,8 +2,7 @@ import pytest
 
 from cudnnfuse._ops.conv import rules
 from cudnnfuse._rewrite import backend
-from cudnnfuse._rewrite.ir import nodes
-from cudnnfuse._rewrite.ir.conversion import Convert
+from cudnnfuse._rewrite.ir import nodes, ops
 from cudnnfuse._rewrite.layout.rewriting import WEIGHT
 
 
@@ -22,7 +21,7 @@ def conversions(monkeypatch):
 
     def noting(graph):
         choose(graph)
-        found = filter(None, (nodes.match(node, Convert) for node in graph.nodes))
+        found = filter(None, (nodes.match(node, ops.Convert) for node in graph.nodes))
         reasons.extend(op.reason for op in found if op.reason != WEIGHT)
 
     reasons, choose = [], backend.choose_layouts
