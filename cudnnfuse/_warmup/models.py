@@ -18,7 +18,7 @@ from .._ops import as_dense
 from .._ops.conv.rules import HOPPER
 from .._planning import Problem
 from .._runtime.cuda.driver import OLDEST_CAPABILITY
-from .dry_run import QUICK_CONVOLUTIONS, as_on
+from .dry_run import QUICK_CONVOLUTIONS, as_on, with_cuda_s_autocast
 from .recording import record_fused_step
 
 # The smallest batch sizes that behave like any other: at 1, dimensions broadcast and vanish.
@@ -126,7 +126,7 @@ def predicted_problems(
 
     @cache
     def probed(probe: int, batch: int, capability: tuple[int, int]) -> list[Problem[Any]]:
-        with as_on(capability, Fraction(batch, probe)):
+        with as_on(capability, Fraction(batch, probe)), with_cuda_s_autocast():
             return _step(model, workload, device, probe)
 
     (small, large), problems = PROBE_BATCHES, []

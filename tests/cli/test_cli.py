@@ -15,7 +15,7 @@ from cudnnfuse._rewrite import fused_for_now
 from cudnnfuse._runtime import Refusal
 from cudnnfuse._runtime import store as _store
 from cudnnfuse._warmup import manifest, models
-from cudnnfuse._warmup.dry_run import QUICK_CONVOLUTIONS
+from cudnnfuse._warmup.dry_run import QUICK_CONVOLUTIONS, with_cuda_s_autocast
 from tests.support.fakes import CPU, problem
 from tests.warmup.networks import Tiny
 
@@ -264,3 +264,17 @@ def test_the_module_runs_info_with_no_gpu(cache):
     assert (data["gpus"], data["cache"]["folder"]) == ([], str(cache))
     assert data["versions"]["torch"] == torch.__version__
     assert [backend["works"] for backend in data["backends"].values()] == [False, False, True]
+
+
+def test_a_dry_run_has_cuda_s_autocast_while_it_lasts():
+    def dtypes():
+        x = torch.ones(1, 2, 3, 3, dtype=torch.bfloat16)
+        with torch.autocast("cpu", torch.bfloat16):
+            upsampled = torch.nn.functional.interpolate(x, scale_factor=2)
+            padded = torch.nn.functional.pad(x, (1, 1, 1, 1), "reflect")
+            return upsampled.dtype, torch.group_norm(x, 1).dtype, padded.dtype
+
+    before = dtypes()
+    with with_cuda_s_autocast():
+        assert dtypes() == (torch.float32, torch.float32, torch.bfloat16)
+    assert dtypes() == before

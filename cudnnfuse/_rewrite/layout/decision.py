@@ -240,8 +240,10 @@ def _take_back_visible(decision: Decision, uncertain: set[Node]) -> bool:
         stock = example(node)
         escapes = node in decision.escapes or not all(effects.only_reads(x, node) for x in readers)
         can_copy = isinstance(stock, Tensor) and order_of(stock) is not None and _is_dense(node)
-        # Torch's softmax copies its input to stock's layout itself.
-        is_wasteful = name_of(node) in SOFTMAXES
+        # Torch's softmax copies its input to stock's layout itself. And an interpolation is as fast
+        # in either layout, so its small input is converted instead of its large result.
+        is_enlarged = bool(nodes.match(node, ops.Interpolate)) and len(readers) == len(node.users)
+        is_wasteful = name_of(node) in SOFTMAXES or is_enlarged
         if not can_copy or node in uncertain or is_wasteful or (escapes and not _is_private(node)):
             decision.pinned.add(node)
             decision.escapes.discard(node)
