@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from torchvision import models
-from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.models.detection.backbone_utils import BackboneWithFPN, resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
 
 from . import tasks
@@ -36,6 +36,23 @@ def frozen_fpn():
     return resnet_fpn_backbone(
         backbone_name="resnet50", weights=None, norm_layer=FrozenBatchNorm2d, trainable_layers=3
     )
+
+
+def faster_rcnn(backbone=frozen_fpn, **settings):
+    model = models.detection.FasterRCNN(backbone(), num_classes=91, **settings)
+    # Untrained frozen norms do not normalise. Damped blocks keep the features in fp16's range.
+    for name, module in model.named_modules():
+        if name.endswith(".bn3"):
+            module.weight.fill_(0.25)
+    return model
+
+
+def small_frozen_fpn():
+    body = models.ResNet(
+        models.resnet.Bottleneck, [1] * 4, width_per_group=8, norm_layer=FrozenBatchNorm2d
+    )
+    levels = {f"layer{level + 1}": str(level) for level in range(4)}
+    return BackboneWithFPN(body, levels, [256, 512, 1024, 2048], out_channels=8)
 
 
 TEN_JOBS = {
@@ -149,6 +166,52 @@ GROUP_NORM_JOBS = {
     ),
 }
 CHANGING_SIZES = tuple(random.Random(0).sample(range(144, 304, 4), 40))
+PHOTOGRAPHS = (  # The detector resizes and pads them to ten different shapes.
+    *((height, 640) for height in (480, 427, 360, 512, 640, 400)),
+    *((640, width) for width in (480, 427, 360, 512)),
+)
+SIZE_JOBS = {
+    "multi-scale": Job(
+        Detector,
+        16,
+        tuple(range(448, 737, 32)),
+        tasks.FeatureMaps(),
+        precision=torch.float16,
+        timed_steps=range(70, 90),
+        peak_gb=6,
+        on_cpu={"batch": 2, "sizes": (64, 96), "precision": torch.bfloat16},
+    ),
+    "faster-rcnn": as_written(
+        faster_rcnn,
+        2,
+        PHOTOGRAPHS,
+        tasks.Detection(),
+        learning_rate=1e-4,
+        timed_steps=range(70, 90),
+        samples_by_value=True,
+        peak_gb=5,
+        on_cpu={
+            "model": partial(
+                faster_rcnn, small_frozen_fpn, min_size=64, box_batch_size_per_image=16
+            ),
+            "batch": 2,
+            "sizes": ((48, 64), (64, 40)),
+        },
+    ),
+    # No size recurs, so every step also makes new plans, in cuDNN and in cudnnfuse.
+    "changing-sizes": Job(
+        models.resnet50,
+        32,
+        CHANGING_SIZES,
+        timed_steps=range(20, len(CHANGING_SIZES)),
+        peak_gb=6,
+        on_cpu={"model": models.resnet18, "sizes": tuple(range(40, 52, 2))},
+    ),
+    # The same sizes go round, so all plans are cached, and the launches alone are timed.
+    "cached-sizes": Job(
+        models.resnet50, 32, CHANGING_SIZES, fuse_options={"replay": False}, peak_gb=6
+    ),
+}
 UNTUNED_JOBS = {  # no kernel or rule was chosen by their times
     "regnet_y_800mf": Job(models.regnet_y_800mf, 128, (224,), peak_gb=4),
     "mobilenet_v3_large": Job(models.mobilenet_v3_large, 128, (224,), peak_gb=3),
@@ -162,18 +225,24 @@ JOBS = {
     **TEN_JOBS,
     **AS_WRITTEN_JOBS,
     **GROUP_NORM_JOBS,
+    **SIZE_JOBS,
     **UNTUNED_JOBS,
     "deeplabv3": Job(
         deeplabv3, 8, (480,), tasks.Segmentation(21), peak_gb=6, on_cpu={"sizes": (16,)}
     ),
     "regnet_y_1_6gf": Job(models.regnet_y_1_6gf, 128, (224,), peak_gb=6.5),
     "cspdarknet53": Job(cspdarknet53, 64, (224,), peak_gb=4),
-    "changing-sizes": Job(models.resnet50, 32, CHANGING_SIZES, peak_gb=6),
     "resnet50-inference": Job(models.resnet50, 256, (224,), trains=False, peak_gb=2),
 }
-GROUPS = {"ten": TEN_JOBS, "as-written": AS_WRITTEN_JOBS, "group-norm": GROUP_NORM_JOBS}
+GROUPS = {
+    "ten": TEN_JOBS,
+    "as-written": AS_WRITTEN_JOBS,
+    "group-norm": GROUP_NORM_JOBS,
+    "sizes": SIZE_JOBS,
+}
 
 
 def shrunk(job):
     """For a CPU, where a run only shows that the benchmark works."""
-    return replace(job, **{"batch": 8, "sizes": (32, 28, 24)[: len(job.sizes)], **job.on_cpu})
+    sizes, timed_steps = (32, 28, 24)[: len(job.sizes)], job.timed_steps and range(4, 6)
+    return replace(job, **{"batch": 8, "sizes": sizes, "timed_steps": timed_steps, **job.on_cpu})

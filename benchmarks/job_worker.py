@@ -24,6 +24,7 @@ class Result(Figures):
     steady_errors: dict = field(default_factory=dict)  # of the first step, taken again when warm
     replayed: float | None = None  # the share of that step's plans that ran in CUDA graphs
     held_gb: float = math.nan  # a warm step's peak, with the whole of its CUDA graphs' pools
+    reserved_gb: float = math.nan  # the most in warm-up and timing, if it had the process to itself
     wrong: str = ""  # which check failed; the peer is timed all the same
     is_finished: bool = False
 
@@ -36,6 +37,21 @@ class Method(NamedTuple):
     rounds: int = 5
     steps: int = 4
     kernels_shown: int = 0
+    turns: int = 1  # in a round
+    prepared_steps: int = 1  # taken while other processes prepare; the first is checked
+
+    def for_job(self, job):
+        if job.timed_steps is None:
+            sizes = len(job.sizes)
+            return self._replace(turns=math.ceil(sizes / self.steps), prepared_steps=sizes)
+        prepared = min(len(job.sizes), job.timed_steps.start // 2)
+        return self._replace(
+            prepared_steps=prepared,
+            # Warm-up ends with one more step, and a turn begins with one that is not timed.
+            warm_up_steps=job.timed_steps.start - prepared - 2,
+            rounds=1,
+            steps=len(job.timed_steps),
+        )
 
 
 class Task(NamedTuple):
@@ -50,7 +66,7 @@ class Peer:
     """The stages of one peer's measurement. Each takes the result to fill in."""
 
     def __init__(self, task, yardstick):
-        self.job, self.method, self.yardstick = task.job, task.method, yardstick
+        self.job, self.method, self.yardstick = task.job, task.method.for_job(task.job), yardstick
         self.turns_ms = []
 
     def prepare(self, result, link):
@@ -65,7 +81,7 @@ class Peer:
         note_if_wrong(result, "first step", check_plans, result, trainer, plans)
         del outputs
         with trainer.watching_memory():
-            for _ in self.job.sizes[1:]:
+            for _ in range(1, self.method.prepared_steps):
                 trainer.step()
         trainer.optimizer.zero_grad()
         self.trainer = trainer
@@ -96,9 +112,12 @@ class Peer:
         result.rounds_ms.append(statistics.fmean(self.turns_ms))
         result.clock_ms = statistics.median(result.rounds_ms)
         self.turns_ms.clear()
+        if self.job.timed_steps:
+            self.trainer.note_reserved()
+            result.reserved_gb = self.trainer.reserved_gb
 
     def profile(self, result):
-        if len(self.job.sizes) == 1:  # a few steps would not stand for a cycle of sizes
+        if len(self.job.sizes) == 1 or self.method.kernels_shown:  # a whole cycle takes long
             measure_kernels(result, self.trainer, self.method.kernels_shown)
 
 
@@ -139,12 +158,13 @@ def measure(link, task):
     run_stage("check_first_step")
     link.wait_for_quiet()
     run_stage("warm_up")
-    run_stage("check_steady_step")
-    for _ in range(task.method.rounds):
+    method = task.method.for_job(job)
+    for _ in range(method.rounds):
         # Peers take turns, because a host's speed drifts by more than they may differ.
-        for _ in range(0, len(job.sizes), task.method.steps):
+        for _ in range(method.turns):
             run_stage("take_turn")
         run_stage("end_round")
+    run_stage("check_steady_step")
     run_stage("profile")  # last, because launches stay slower once the profiler has attached
     for result, _ in peers:
         result.is_finished = True

@@ -5,6 +5,9 @@ GradScaler in fp16. Each peer's first step, and the same step again after warm-u
 against a wider precision. The clock is the median of five rounds of four steps, and GPU time is the
 sum of the kernels' times. The lead is torch.compile's GPU time over a peer's clock. Without a GPU
 the jobs shrink to a size that only shows that the benchmark runs.
+
+For multi-scale and faster-rcnn, which go round ten sizes, the clock is the mean of twenty steps
+after seventy. For changing-sizes, in which no size recurs, it is that of twenty after twenty.
 """
 
 import argparse
@@ -34,6 +37,8 @@ SLOWEST_TO_PREPARE = (
     "resnet50-256",
     "resnet50-32",
     "changing-sizes",
+    "multi-scale",
+    "faster-rcnn",
 )
 COMPILE_THREADS = 4  # in each process; Inductor's default is one for every core
 USABLE_MEMORY = 0.95
@@ -104,6 +109,7 @@ class Board:
             ),
             "peak, GB": lambda result: number(result.peak_gb, 2),
             "held, GB": lambda result: number(result.held_gb, 2),
+            "reserved, GB": lambda result: number(result.reserved_gb, 2),
             "plans": lambda result: str(sum(result.backends.values())),
             "replayed": replayed,
             "check": verdict,
@@ -146,7 +152,9 @@ def plan_tasks(options, on_gpu, folder):
             job = replace(job, channels_last=options.layout == "channels-last")
         slow = [peer for peer in peers if has_slow_phase and job.uses_inductor(peer)]
         file = Path(folder, f"{name}.pt") if slow else None
-        quick.append(Task(name, job, tuple(p for p in peers if p not in slow), method, file))
+        others = tuple(peer for peer in peers if peer not in slow)
+        groups = [(peer,) for peer in others] if job.timed_steps else [others]
+        quick += [Task(name, job, group, method, file) for group in groups]
         compiled += [Task(name, job, (peer,), method, file) for peer in slow]
     return quick, compiled
 

@@ -18,7 +18,8 @@ def feature_maps(batch, channels, *sides):
 
 
 def images(batch, size):
-    return feature_maps(batch, 3, size, size)
+    """The size is the side of a square, or a height and a width."""
+    return feature_maps(batch, 3, *(size if isinstance(size, tuple) else (size, size)))
 
 
 def all_outputs(returned):
@@ -77,6 +78,30 @@ class FeatureMaps:
 
     def loss(self, outputs, batch):
         return sum((output.float() - 0.5).square().mean() for output in outputs)
+
+
+@dataclass(frozen=True)
+class Detection:
+    """The model takes photographs and their boxes, and returns its own losses."""
+
+    classes: int = 91
+    most_boxes: int = 14
+
+    outputs = staticmethod(all_outputs)
+
+    def draw(self, batch, size):
+        photographs = [torch.rand(3, *size) for _ in range(batch)]
+        return Batch((photographs, [self._objects(*size) for _ in range(batch)]))
+
+    def _objects(self, height, width):
+        count = int(torch.randint(1, self.most_boxes + 1, ()))
+        sides = torch.tensor([width, height])
+        corners = 0.5 * sides * torch.rand(count, 2)
+        boxes = torch.cat([corners, corners + sides * (0.1 + 0.4 * torch.rand(count, 2))], 1)
+        return {"boxes": boxes, "labels": torch.randint(1, self.classes, (count,))}
+
+    def loss(self, outputs, batch):
+        return sum(outputs)
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ from functools import partial
 
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
+from torch.utils._pytree import tree_leaves, tree_map
 
 import cudnnfuse
 
 from .report import number
-from .tasks import Batch, Classification
+from .tasks import Classification
 
 # These peers keep their own layout whatever the job's is, so that one run can compare the two.
 CHANNELS_LAST_OF_PEER = {"fused-channels-first": False, "fused-channels-last": True}
@@ -42,7 +43,7 @@ MAX_OVERFLOWS = 16  # So many halvings take that scale down to 1.
 class Job:
     model: Callable
     batch: int
-    sizes: tuple  # the images' side, for each step of a cycle
+    sizes: tuple  # the images' side, or height and width, for each step of a cycle
     task: object = field(default_factory=Classification)
     learning_rate: float = 0.01
     trains: bool = True  # if not, a step is one forward pass in eval under `no_grad`
@@ -50,6 +51,10 @@ class Job:
     precision: torch.dtype = torch.bfloat16  # 16 bits mean autocast, and fp16 a GradScaler too
     fuse_options: dict = field(default_factory=dict)
     searches_convolutions: bool = False  # cudnn.benchmark
+    # If given, the clock is the mean of these steps, counted from 0, and each peer has a process of
+    # its own, so that the peers share no cache of plans and no reserved memory.
+    timed_steps: range | None = None
+    samples_by_value: bool = False  # as a detector samples its best boxes, which rounding reorders
     peak_gb: float = math.nan  # roughly, to plan which jobs fit side by side
     on_cpu: dict = field(default_factory=dict)  # the fields to replace when the job is shrunk
 
@@ -65,7 +70,7 @@ class Job:
     def has_eagers_masks(self, peer):
         """Inductor has a generator of its own, and torch draws a mask in memory order."""
         same_layout = self.is_channels_last_for(peer) == self.channels_last
-        return same_layout and not self.uses_inductor(peer)
+        return same_layout and not (self.uses_inductor(peer) or self.samples_by_value)
 
 
 @dataclass(kw_only=True)
@@ -89,10 +94,7 @@ class Trainer:
         self.job, self.task, self.peer, self.device = job, job.task, peer, device
         with device:
             self.model = job.model()
-            batches = [job.task.draw(job.batch, size) for size in job.sizes]
-        self.batches = [
-            Batch(*(tuple(map(self._converted, tensors)) for tensors in batch)) for batch in batches
-        ]
+        self.batches = list(map(self.draw, job.sizes))
         self.trains = job.trains
         self.model.train(job.trains)
         if job.precision == torch.float64:
@@ -113,7 +115,16 @@ class Trainer:
                 self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         self.call = None
         self.position = 0
+        self.reserved_gb = math.nan
         self.peak_gb = math.nan  # over all the blocks of `watching_memory`
+
+    def wrap(self):
+        self.call = WRAPPERS[self.peer](self.model, **self.job.options_for(self.peer))
+
+    def draw(self, size):
+        with self.device:
+            batch = self.task.draw(self.job.batch, size)
+        return tree_map(self._converted, batch)
 
     def _converted(self, tensor):
         if not tensor.is_floating_point():
@@ -182,7 +193,7 @@ class Trainer:
         self.position = 0
         torch.manual_seed(seed)
         if self.call is None:
-            self.call = WRAPPERS[self.peer](self.model, **self.job.options_for(self.peer))
+            self.wrap()
         with cudnnfuse.record() as plans:
             outputs = self.step(unscales=True)
         return plans, outputs
@@ -201,7 +212,7 @@ class Trainer:
         """What is allocated now, and is not this trainer's."""
         self.optimizer.zero_grad()
         own = [*self.model.state_dict().values()]
-        own += [tensor for batch in self.batches for tensor in (*batch.inputs, *batch.targets)]
+        own += tree_leaves(self.batches)
         own += [state["momentum_buffer"] for state in self.optimizer.state.values()]
         return torch.cuda.memory_allocated() - sum(tensor.nbytes for tensor in own)
 
@@ -225,10 +236,17 @@ class Trainer:
             for _ in range(steps):
                 self.step()
         if not on_gpu:
+            self.step()
             return math.nan
+        self.note_reserved()
         torch.cuda.reset_peak_memory_stats()
         self.step()
         return (torch.cuda.max_memory_allocated() + idle_in_pools() - others_bytes) / 1e9
+
+    def note_reserved(self):
+        """The most that the process has reserved since warm-up began."""
+        if self.device.type == "cuda":
+            self.reserved_gb = max(torch.cuda.max_memory_reserved() / 1e9, self.reserved_gb)
 
     def kernels(self):
         """Operators stand in for them on the CPU."""
@@ -236,8 +254,9 @@ class Trainer:
 
     def _profile_steps(self):
         on_gpu = self.device.type == "cuda"
+        steps = PROFILED_STEPS if len(self.batches) == 1 else len(self.batches)
         with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as run:
-            for _ in range(PROFILED_STEPS):
+            for _ in range(steps):
                 self.step()
             self.now()
         rows = [
@@ -245,7 +264,6 @@ class Trainer:
             for event in run.key_averages()
             if not on_gpu or (event.device_type == DeviceType.CUDA and not event.is_user_annotation)
         ]
-        steps = PROFILED_STEPS
         return sorted(((us / 1e3 / steps, e.count / steps, e.key) for us, e in rows), reverse=True)
 
 

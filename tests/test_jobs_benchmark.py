@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 
 import cudnnfuse
-from benchmarks import jobs, step, training, workers
+from benchmarks import jobs, long_tail, step, training, workers
 from benchmarks.job_list import AS_WRITTEN_JOBS, GROUP_NORM_JOBS, JOBS, TEN_JOBS, shrunk
 from benchmarks.job_worker import Method, Result, Task, measure
 from benchmarks.networks import Detector, UNet, unit
@@ -56,7 +57,32 @@ def test_the_networks_have_the_published_sizes():
 def test_changing_sizes_is_outside_the_ten():
     assert len(TEN_JOBS) == 10
     assert jobs.parse_options([], on_gpu=True).jobs == list(TEN_JOBS)
-    assert len(set(JOBS["changing-sizes"].sizes)) >= 40
+    job = JOBS["changing-sizes"]
+    assert len(set(job.sizes)) == len(job.sizes) == job.timed_steps.stop
+
+
+def test_jobs_with_changing_sizes_time_the_steps_that_they_name(monkeypatch):
+    steps = []
+    monkeypatch.setitem(training.WRAPPERS, "eager", lambda m: lambda x: steps.append(x) or m(x))
+    monkeypatch.setattr(training.Trainer, "now", lambda self: self.position**2 / 1e3)
+    job = training.Job(small_network, 4, (8, 6, 4), timed_steps=range(7, 9))
+    assert measured(("eager",), job=job)["eager"].rounds_ms == pytest.approx([(9**2 - 7**2) / 2])
+    assert [x.shape[-1] for x in steps[-7:]] == [8, 6, 4] * 2 + [8]
+    quick, _ = jobs.plan_tasks(jobs.parse_options(["--jobs", "faster-rcnn"], True), True, "")
+    assert [task.peers for task in quick] == [("eager",), ("fused",)]
+
+
+def test_the_long_tail_reports_what_is_wrong():
+    sizes = long_tail.draw_sizes(1000, range(448, 737, 32))
+    counts = Counter(sizes)
+    assert len(counts) > 55
+    assert min(counts.values()) < 4 < 100 < max(counts.values())
+    run = partial(long_tail.Run, replayed=0.9, reserved_gb=(4, 4), host_gb=(2, 2), digest="a")
+    runs = {name: run(name, seconds=9 if name == "eager" else 5) for name in long_tail.RUNS}
+    assert not list(long_tail.faults_in(runs, on_gpu=True))
+    runs["fused"] = run("fused", seconds=10, reserved_gb=(4, 5))
+    runs["fused-replay"] = run("fused-replay", digest="b", replayed=0)
+    assert len(list(long_tail.faults_in(runs, on_gpu=True))) == 4
 
 
 @pytest.mark.parametrize(
