@@ -12,13 +12,13 @@ def results_of(output, modules, inputs, grad):
 
 
 class Expectation:
-    """The results of a layer that ends in a ReLU, for the random incoming gradient `grad`.
+    """The results of a layer that ends in an activation, for the random incoming gradient `grad`.
 
-    `preactivation(modules, *inputs)` is the layer up to the ReLU in stock torch. A result may be
+    `preactivation(modules, *inputs)` is the layer up to that in stock torch. A result may be
     off by twice the dtype's epsilon times its largest value.
     """
 
-    def __init__(self, modules, inputs, preactivation):
+    def __init__(self, modules, inputs, preactivation, activation=torch.relu):
         epsilon = torch.finfo(inputs[0].dtype).eps
         self._tolerance = 2 * epsilon
         modules = copy.deepcopy(modules).float()
@@ -28,7 +28,7 @@ class Expectation:
         # that round in between may fairly open another gate, so no gradient arrives there.
         self.grad = torch.empty_like(value, dtype=inputs[0].dtype).normal_(0.5)
         self.grad.mul_(value.detach().abs() > 8 * epsilon)
-        self._expected = results_of(value.relu(), modules, wide, self.grad.float())
+        self._expected = results_of(activation(value), modules, wide, self.grad.float())
 
     def check(self, results):
         for index, (actual, expected) in enumerate(zip(results, self._expected, strict=True)):

@@ -1,10 +1,11 @@
-"""Batch norm + add + ReLU layers in bf16, forward and backward back to back, beside the peers."""
+"""Norm + add + activation layers in bf16, forward and backward back to back, beside the peers."""
 
 import argparse
 import math
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
@@ -22,11 +23,31 @@ def preactivation(modules, input, residual=None):
 
 
 def eager(modules, input, residual=None):
+    norm = modules[0]
+    if isinstance(norm, nn.GroupNorm):
+        return getattr(F, norm.activation)(norm(input), inplace=True)
     return preactivation(modules, input, residual).relu_()
 
 
 def fused(modules, input, residual=None):
-    return cudnnfuse.apply_bn(modules[0], input, residual=residual)
+    norm = modules[0]
+    if isinstance(norm, nn.GroupNorm):
+        operands = norm.num_groups, norm.weight, norm.bias, norm.eps
+        return cudnnfuse.group_norm_act(input, *operands, activation=norm.activation)
+    return cudnnfuse.apply_bn(norm, input, residual=residual)
+
+
+class SampleNorm(nn.GroupNorm):
+    """Stock group or instance norm, with fp32 parameters and a result in the input's dtype."""
+
+    def __init__(self, layer, channels):
+        super().__init__(layer.groups, channels)
+        self.activation = layer.activation
+
+    def forward(self, input):
+        if self.num_groups == self.num_channels:
+            return F.instance_norm(input, weight=self.weight, bias=self.bias, eps=self.eps)
+        return super().forward(input.float()).to(input.dtype)  # as autocast runs it
 
 
 def on_backend(forward, name, **options):
@@ -63,8 +84,10 @@ def as_slice(tensor):
 
 
 def measure_layer(layer, options, device, host):
-    bn = random_norm(NORM_FOR_RANK[len(layer.shape)], layer.shape[1])
-    make_workload = partial(Workload, [bn], partial(layer_inputs, layer, device), preactivation)
+    kind = partial(SampleNorm, layer) if layer.groups else NORM_FOR_RANK[len(layer.shape)]
+    norm, make_inputs = random_norm(kind, layer.shape[1]), partial(layer_inputs, layer, device)
+    activation = getattr(F, layer.activation)
+    make_workload = partial(Workload, [norm], make_inputs, preactivation, activation=activation)
     workload = make_workload(device)
     results = {
         name: workload.measure(PEERS[name](), prepare_only=options.prepare, host=host)

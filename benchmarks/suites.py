@@ -7,12 +7,14 @@ from .timing import FLOOR_BYTES_PER_US
 
 
 class Layer(NamedTuple):
-    """Batch norm, an optional add and ReLU, on 16-bit data."""
+    """A norm, an optional add and an activation, on 16-bit data."""
 
     shape: tuple
     add: bool = False
     repeats: int = 1  # its weight in a suite's total
     channels_last: bool = True
+    groups: int = 0  # 0 for a batch norm, and the number of channels for an instance norm
+    activation: str = "relu"
 
     def __str__(self):
         return "x".join(map(str, self.shape)) + ("+add" if self.add else "")
@@ -45,6 +47,27 @@ RESNET50 = [
     ]
 ]
 
+
+def _sample_norms(batch, rank, groups, activation, rows):
+    return [
+        Layer((batch, width, *[side] * rank), False, repeats, True, groups or width, activation)
+        for width, side, repeats in rows
+    ]
+
+
+# The channels, the side and the number of each layer. The attention blocks' few norms have no
+# activation in the networks.
+NNUNET = [(32, 128, 4), (64, 64, 4), (128, 32, 4), (256, 16, 4), (320, 8, 4), (320, 4, 2)]
+DIFFUSION_UNET = [
+    *((128, 64, 8), (256, 64, 3), (128, 32, 7), (256, 32, 2), (384, 32, 1), (128, 16, 1)),
+    *((256, 16, 6), (384, 16, 1), (512, 16, 2), (256, 8, 7), (512, 8, 2), (768, 8, 1)),
+    *((256, 4, 1), (512, 4, 11), (768, 4, 1), (1024, 4, 2), (512, 2, 12), (1024, 2, 3)),
+]
+AUTOENCODER = [
+    *((128, 256, 10), (256, 256, 1), (128, 128, 1), (256, 128, 8), (512, 128, 1), (256, 64, 1)),
+    *((512, 64, 9), (512, 32, 21)),
+]
+
 SUITES = {
     "batch256": RESNET50,
     "batch32": [layer.at_batch(32) for layer in RESNET50],
@@ -60,6 +83,11 @@ SUITES = {
         Layer((12, 18, 128, 256), add=True),  # HRNet-W18's finest branch on street scenes
         Layer((16, 64, 16, 56, 56), add=True),  # a 3D ResNet on clips of 16 frames
         Layer((16, 230, 16, 28, 28)),  # the middle of an R(2+1)D convolution
+    ],
+    "group-norms": [
+        *_sample_norms(2, 3, 0, "leaky_relu", NNUNET),
+        *_sample_norms(64, 2, 32, "silu", DIFFUSION_UNET),
+        *_sample_norms(4, 2, 32, "silu", AUTOENCODER),
     ],
     "extremes": [Layer((140000, 8)), Layer((900000, 8)), Layer((2, 65544))],
 }

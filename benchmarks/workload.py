@@ -52,11 +52,11 @@ def random_norm(kind, channels):
 class Workload:
     """A layer, forward and backward back to back. `Expectation` explains the arguments."""
 
-    def __init__(self, modules, make_inputs, preactivation, device, arrange=None):
+    def __init__(self, modules, make_inputs, preactivation, device, arrange=None, **ending):
         self.modules = nn.ModuleList(modules).to(device)
         self.device = device
         inputs = make_inputs()
-        self._expectation = Expectation(self.modules, inputs, preactivation)
+        self._expectation = Expectation(self.modules, inputs, preactivation, **ending)
         grad = self._expectation.grad
         input_bytes = sum(tensor.nbytes for tensor in (*inputs, grad))
         copies = timing.copies_for_cold_cache(input_bytes, device)

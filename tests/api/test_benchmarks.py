@@ -37,6 +37,13 @@ def test_layers(tmp_path, capsys):
     assert "auto against eager" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("row", "pattern"), [(5, "in+leaky_relu"), (22, "gn+silu")])
+def test_group_and_instance_norms(row, pattern):
+    with cudnnfuse.record() as plans:
+        layers.main(["--suites", "group-norms", "--batch", "2", "--share", f"{row}/32"])
+    assert {plan.pattern for plan in plans} == {pattern}
+
+
 def test_pitched_layers(capsys):
     with cudnnfuse.record() as plans:
         layers.main([*ONE_SMALL_LAYER, "--peers", "cuda", "--pitched"])

@@ -163,6 +163,10 @@ class Denoiser(DiffusionUNet):
 
 
 class Reconstruction(Autoencoder):
+    def __init__(self):
+        super().__init__()
+        del self.head[0]  # It reads an upsampling, which a GPU's autocast makes fp32.
+
     def forward(self, x):
         return super().forward(x).sample
 

@@ -117,6 +117,12 @@ def find_slot(producer: Node, views: Mapping[Node, Span]) -> Slot | None:
     return None
 
 
+def _is_sum_of_convolutions(node: Node) -> bool:
+    """Its gradient goes on unchanged, and each convolution would make a dense copy of a slice."""
+    add = nodes.match(node, ops.Add) if len(node.users) == 1 else None
+    return add is not None and any(nodes.match(each, ops.Convolution) for each in add.args)
+
+
 def finish(node: Node, op: ops.Concatenate) -> None:
     """Takes in the biases of the convolutions that only the concatenation reads."""
     upsampled = {x for x, own in zip(op.inputs, op.upsamplings, strict=True) if own != UNCHANGED}
@@ -126,10 +132,11 @@ def finish(node: Node, op: ops.Concatenate) -> None:
         if len(each.users) == 1 and (own := nodes.match(each, ops.Convolution)) and not own.proxy
     }
     biased = [each for each in convolutions if movable_bias(each, node)]
-    if op.buffer is None and not upsampled and not any(map(is_large, biased)):
+    sums = {each for each in set(op.inputs) - upsampled if _is_sum_of_convolutions(each)}
+    if op.buffer is None and not upsampled and not any(map(is_large, (*biased, *sums))):
         nodes.rewrite(node, ops.Cat(op.inputs))  # Torch's single launch is then the fastest.
         return
     biases = {each: take_bias(each) for each in biased}
-    wants_dense_gradient = tuple(each in convolutions for each in op.inputs)
+    wants_dense_gradient = tuple(each in convolutions | sums for each in op.inputs)
     args = op.inputs, tuple(map(biases.get, op.inputs)), op.upsamplings, wants_dense_gradient
     nodes.rewrite(node, ops.Call(concat.concatenate, (*args, op.buffer)))

@@ -113,7 +113,8 @@ def test_examples_have_stock_s_strides_for_channels_last_data(device, rank):
     y = torch.randn(3, *[4] * (rank - 2), CHANNELS, device=device).movedim(-1, 1)
     wrong = []
     for name, call in CALLS.items():
-        if name in NAMES[Kind.VIEW]:  # Their strides follow from their operand's alone.
+        # A view's strides follow from its operand's, and lift corrects an interpolation's.
+        if name in (*NAMES[Kind.VIEW], "interpolate"):
             continue
         scope = SCOPE | {"n": net}
         source = call.replace("{d}", str(rank - 2))
