@@ -16,15 +16,15 @@ from .._runtime.cuda.structs import CStruct
 from .._runtime.store import CacheMiss
 from .._torch_private import is_plain_tensor
 from .layout import MAX_REMEMBERED, fits_both_formats, gap_of
-from .structs import ELEMENTS
+from .structs import ELEMENTS, divider
 
 _THREADS, _TILE_BITS, _MAX_COPIES = 256, 12, 16
 _LEAST_SIDE_BITS = 4  # so that the other side is no longer than a block
 _BLOCKS_PER_SM = 8
-_MAX_ELEMENTS = 2**31  # of one tensor, so that a launch's tiles can be counted in 32 bits
-# Most of a tile is empty for a narrower matrix, such as an RGB image. Torch then copies a large one
-# twice as fast, but small ones still gain from sharing a launch.
-_LEAST_SIDE, _MAX_NARROW_ELEMENTS = 8, 1 << 20
+_MAX_ELEMENTS = 2**31 - 1  # of one tensor, which the kernel indexes in 32 bits
+# A matrix with a shorter side is gathered. That reads each sector once for each of its columns,
+# unless the matrix is small enough to stay in L1, so a large one must have very few.
+_LEAST_TILED_SIDE, _MAX_CACHED_ELEMENTS, _MAX_UNCACHED_COLUMNS = 32, 1 << 15, 4
 
 
 class Transposition(NamedTuple):
@@ -34,14 +34,25 @@ class Transposition(NamedTuple):
     target_dtype: int
     rows: int
     columns: int
+    elements: int
     column_bits: int
     tiles_across: int
     tiles_in_matrix: int
+    rows_multiplier: int
+    rows_shift: int
+    columns_multiplier: int
+    columns_shift: int
     tiles: int
 
 
 _COPY = CStruct(
-    "Copy", source="Q", target="Q", **dict.fromkeys((*Transposition._fields[:-1], "tiles_end"), "I")
+    "Copy",
+    source="Q",
+    target="Q",
+    **dict.fromkeys(Transposition._fields[:8], "I"),
+    by_rows="2I",
+    by_columns="2I",
+    tiles_end="I",
 )
 VARIANT = Variant("transpose.cuh", "transpose", _COPY.checks)
 
@@ -49,7 +60,7 @@ Copy = tuple[Tensor, Tensor, Transposition]  # the target comes first
 
 
 def transposition_for(target: Tensor, source: Tensor) -> Transposition | None:
-    """None unless the two are dense, in different formats, and the kernel suits them."""
+    """None unless the two are dense, in different formats, and of dtypes that the kernel has."""
     if not is_plain_tensor(source) or source.is_neg() or source.shape != target.shape:
         return None
     return _transposition(
@@ -69,15 +80,18 @@ def _transposition(
         return None
     channels, pixels = shape[1], math.prod(shape[2:])
     rows, columns = (pixels, channels) if is_last else (channels, pixels)
-    if min(rows, columns) < _LEAST_SIDE and math.prod(shape) > _MAX_NARROW_ELEMENTS:
-        return None
+    from_dtype, to_dtype = map(list(ELEMENTS).index, dtypes)
+    sizes, dividers = (rows, columns, math.prod(shape)), (*divider(rows), *divider(columns))
+    is_cached = rows < columns or rows * columns <= _MAX_CACHED_ELEMENTS
+    if min(rows, columns) < _LEAST_TILED_SIDE and (is_cached or columns <= _MAX_UNCACHED_COLUMNS):
+        runs = -(-math.prod(shape) >> _TILE_BITS)
+        return Transposition(from_dtype, to_dtype, *sizes, 0, 0, 0, *dividers, runs)
     short_bits = (min(rows, columns) - 1).bit_length()
     short_bits = min(max(short_bits, _LEAST_SIDE_BITS), _TILE_BITS // 2)
     column_bits = short_bits if columns < rows else _TILE_BITS - short_bits
     across, down = -(-columns >> column_bits), -(-rows >> _TILE_BITS - column_bits)
-    from_dtype, to_dtype = map(list(ELEMENTS).index, dtypes)
-    tiles = across, across * down, across * down * shape[0]
-    return Transposition(from_dtype, to_dtype, rows, columns, column_bits, *tiles)
+    tiling = column_bits, across, across * down
+    return Transposition(from_dtype, to_dtype, *sizes, *tiling, *dividers, across * down * shape[0])
 
 
 @cache
@@ -95,7 +109,7 @@ def loaded_on(gpu: driver.Gpu) -> Callable[[Sequence[Copy]], None]:
     cells = (1 << _TILE_BITS) + (1 << _TILE_BITS - _LEAST_SIDE_BITS)  # with one more in each row
     grid = driver.Grid(_BLOCKS_PER_SM * gpu.limits.sms, _THREADS, 4 * cells)
     kernel = gpu.kernel(VARIANT, "the conversion of layouts")
-    launch = gpu.launcher(kernel, grid, [bytes(4)], Struct("Q" + _COPY.format * _MAX_COPIES))
+    launch = gpu.launcher(kernel, grid, [bytes(4)], Struct("Q" + _COPY.packer.format * _MAX_COPIES))
 
     def transpose(copies: Sequence[Copy]) -> None:
         for first in range(0, len(copies), _MAX_COPIES):
