@@ -32,8 +32,8 @@ def main():
     name = parser.parse_args().model
 
     device, batch, side = ("cuda", 32, 224) if torch.cuda.is_available() else ("cpu", 4, 64)
-    stock = torchvision.models.get_model(name).to(device, memory_format=torch.channels_last)
-    images = torch.randn(batch, 3, side, side).to(device, memory_format=torch.channels_last)
+    stock = torchvision.models.get_model(name).to(device)
+    images = torch.randn(batch, 3, side, side).to(device)
     labels = torch.randint(1000, (batch,), device=device)
 
     model = cudnnfuse.fuse(copy.deepcopy(stock))  # the one line

@@ -26,7 +26,7 @@ def losses(text):
 
 def test_fusing_a_torchvision_model(monkeypatch, capsys):
     text = run_sample("fuse_torchvision.py", monkeypatch, capsys)
-    assert "20 of 20 batch norms" in text
+    assert "20 of 20 norms" in text
     fused, stock = losses(text)
     assert fused == pytest.approx(stock, rel=1e-2)
 
