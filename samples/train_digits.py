@@ -96,7 +96,7 @@ def main():
     training_set, test_set = load_data(device)
     order = torch.cat([torch.randperm(TRAINING_IMAGES) for _ in range(epochs)])
     batches = order.to(device).split(BATCH)
-    untrained = ResNet().to(device)
+    untrained = ResNet().to(device, memory_format=torch.channels_last)
 
     table = Table("batch norm", "last loss", "test accuracy", "seconds")
     for name, apply_bn in (("stock", stock_bn), ("cudnnfuse", cudnnfuse.apply_bn)):
