@@ -1,4 +1,4 @@
-"""Fused batch norm + add + activation for PyTorch. Importing it touches no GPU."""
+"""Faster training of normalised convolutional networks in PyTorch. Importing it touches no GPU."""
 
 import typing as _typing
 from importlib import import_module as _import_module
@@ -20,6 +20,7 @@ __all__ = [
     "bn_finalize",
     "bn_stats",
     "cache_info",
+    "compare",
     "explain",
     "fuse",
     "group_norm_act",
@@ -36,6 +37,7 @@ __all__ = [
 
 # These load on first use, because they bring in TorchDynamo, which takes a second.
 _LAZY = {
+    "compare": "._compare",
     "explain": "._rewrite",
     "fuse": "._rewrite",
     "unfuse": "._rewrite",
@@ -44,6 +46,7 @@ _LAZY = {
 }
 
 if _typing.TYPE_CHECKING:
+    from ._compare import compare
     from ._rewrite import explain, fuse, unfuse
     from ._warmup import save_manifest, warmup
 else:

@@ -18,6 +18,7 @@ LAYERS = [  # top first
     "__main__",
     "_cli",
     "__init__",
+    "_compare",
     "_warmup",
     "_rewrite",
     "_api",

@@ -7,12 +7,13 @@ from typing import NoReturn, TypeVar
 
 from .._formats import spelling
 from .._formats.spelling import InputError
-from . import cache, info, warmup
+from . import cache, compare, info, warmup
 
 T = TypeVar("T")
 
 _EXIT_CODES = (
-    "exit codes: 0 success; 1 a plan failed, or the cache is damaged or cannot be written; "
+    "exit codes: 0 success; 1 a plan failed, a result is wrong, or the cache is damaged or cannot "
+    "be written; "
     "2 bad input; 3 no GPU"
 )
 
@@ -39,12 +40,11 @@ def _batch_sizes(text: str) -> tuple[int, ...]:
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="cudnnfuse",
-        description="Build cudnnfuse's plans ahead of a job, and look after their cache.",
+        description="Check a model, build its plans ahead of a job, and look after their cache.",
         epilog=_EXIT_CODES,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"cudnnfuse {info.own_version()}")
-    flags = ["--json"]
 
     def add_command(
         group: "argparse._SubParsersAction[_Parser]", name: str, purpose: str, run: object
@@ -58,7 +58,13 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     purpose = "build and store the plans of a model or of manifests"
-    flags += _add_warmup_arguments(add_command(commands, "warmup", purpose, warmup.run))
+    flags = {
+        warmup.run: _add_warmup_arguments(add_command(commands, "warmup", purpose, warmup.run))
+    }
+    purpose = "measure a model's speed and errors, stock and fused"
+    command = add_command(commands, "compare", purpose, compare.run)
+    command.add_argument("--with-compile", action="store_true", help="also time torch.compile")
+    flags[compare.run] = ["--with-compile", *_add_model_arguments(command, "channels_first")]
     actions = commands.add_parser("cache", help="list, verify or clear the cache").add_subparsers(
         required=True, metavar="ACTION"
     )
@@ -70,7 +76,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     options, extras = parser.parse_known_args(arguments)
     for extra in extras:
         if extra.startswith("-"):
-            known = flags if options.run is warmup.run else flags[:1]
+            known = ["--json", *flags.get(options.run, ())]
             raise spelling.unknown("flag", extra.partition("=")[0], known)
     if extras and options.run is not warmup.run:
         parser.error(f"unexpected argument {extras[0]!r}")
@@ -79,10 +85,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     return options
 
 
-def _add_warmup_arguments(command: argparse.ArgumentParser) -> list[str]:
+def _add_model_arguments(command: argparse.ArgumentParser, default_format: str) -> list[str]:
     """Returns the flags."""
-    add, add_for_model = command.add_argument, command.add_argument_group("models").add_argument
-    add("manifests", nargs="*", metavar="MANIFEST", help="a path, or a name in plans/")
+    add_for_model = command.add_argument_group("models").add_argument
     actions = [
         add_for_model("--model", help="torchvision:NAME, timm:NAME or package.module:callable"),
         add_for_model(
@@ -108,14 +113,23 @@ def _add_warmup_arguments(command: argparse.ArgumentParser) -> list[str]:
             "--memory-format",
             type=_flag_type(spelling.parse_is_channels_last),
             metavar="FORMAT",
-            help="channels_last (default) or channels_first",
+            help=f"channels_last or channels_first (default: {default_format})",
         ),
         add_for_model(
             "--eval", action="store_true", default=None, help="inference: eval mode, forward only"
         ),
+    ]
+    return [action.option_strings[0] for action in actions]
+
+
+def _add_warmup_arguments(command: argparse.ArgumentParser) -> list[str]:
+    """Returns the flags."""
+    add, for_models = command.add_argument, _add_model_arguments(command, "channels_last")
+    add("manifests", nargs="*", metavar="MANIFEST", help="a path, or a name in plans/")
+    actions = [
         add("--dry-run", action="store_true", help="only list the problems; needs no GPU"),
         add("--save", type=Path, metavar="FILE", help="write the problems as a manifest"),
         add("--tune", action="store_true", help="time the candidates and store the fastest"),
         add("--save-tuned", type=Path, metavar="FILE", help="also write --tune's choices as TOML"),
     ]
-    return [action.option_strings[0] for action in actions]
+    return for_models + [action.option_strings[0] for action in actions]

@@ -3,6 +3,8 @@
 import os
 import shlex
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -93,11 +95,13 @@ def _problems(options: Namespace) -> list[Problem[Any]]:
     return list(dict.fromkeys(problem.replace(device=device) for problem in problems))
 
 
-def _workload(options: Namespace) -> tuple[models.Workload, list[int]]:
+def workload_of(
+    options: Namespace, channels_last: bool = True
+) -> tuple[models.Workload, list[int]]:
     workload = models.Workload(
         options.input_size or (3, 224, 224),
         options.dtype or torch.bfloat16,
-        channels_last=options.memory_format is not False,
+        channels_last=channels_last if options.memory_format is None else options.memory_format,
         training=not options.eval,
     )
     sizes = [size for sizes in options.batch_size or [[DEFAULT_BATCH_SIZE]] for size in sizes]
@@ -107,11 +111,18 @@ def _workload(options: Namespace) -> tuple[models.Workload, list[int]]:
 def _problems_of_model(
     model: torch.nn.Module, device: torch.device, options: Namespace
 ) -> list[Problem[Any]]:
-    workload, batch_sizes = _workload(options)
-    try:
+    workload, batch_sizes = workload_of(options)
+    with reporting_bad_input(options, workload):
         if options.dry_run:
             return models.predicted_problems(model, workload, batch_sizes)
         return models.problems_on(device, model, workload, batch_sizes)
+
+
+@contextmanager
+def reporting_bad_input(options: Namespace, workload: models.Workload) -> Iterator[None]:
+    """An error of the model's own most likely comes from an input that does not suit it."""
+    try:
+        yield
     except (InputError, store.CacheMiss, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -124,7 +135,7 @@ def _origin(options: Namespace) -> str:
     """The command that lists these problems."""
     words = ["cudnnfuse", "warmup", *options.manifests]
     if options.model:
-        workload, batch_sizes = _workload(options)
+        workload, batch_sizes = workload_of(options)
         words += ["--model", options.model, "--batch-size", *map(str, batch_sizes)]
         words += ["--input-size", "x".join(map(str, workload.input_size))]
         words += ["--dtype", str(workload.dtype).removeprefix("torch.")]

@@ -117,7 +117,7 @@ class Report:
         return Group(*parts, *map(Text, self._closing_lines()))
 
     def __repr__(self) -> str:
-        return "\n\n".join([*map(_aligned, self._tables()), "\n".join(self._closing_lines())])
+        return "\n\n".join([*map(aligned, self._tables()), "\n".join(self._closing_lines())])
 
 
 def _replay_cell(region: Region) -> str:
@@ -125,7 +125,7 @@ def _replay_cell(region: Region) -> str:
     return region.replay_obstacle or (f"possible, cut at {cuts}" if cuts else "possible")
 
 
-def _aligned(table: Cells) -> str:
+def aligned(table: Cells) -> str:
     """Long cells wrap inside their column."""
     widths = [min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in zip(*table, strict=True)]
     lines = []

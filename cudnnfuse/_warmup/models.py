@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from fractions import Fraction
 from functools import cache, partial
@@ -103,7 +104,7 @@ def problems_on(
     device: torch.device, model: nn.Module, workload: Workload, batch_sizes: Iterable[int]
 ) -> list[Problem[Any]]:
     """Move the model to the device, and run a real step at each batch size."""
-    _make_ready(model, workload, device)
+    make_ready(model, workload, device)
     steps = [_step(model, workload, device, batch) for batch in batch_sizes]
     return list(dict.fromkeys(problem for step in steps for problem in step))
 
@@ -116,7 +117,7 @@ def predicted_problems(
     The result serves any GPU. It has the problems with and without an H100's convolution fusions.
     """
     device = torch.device("cpu")
-    _make_ready(model, workload, device)
+    make_ready(model, workload, device)
 
     def step(probe: int, batch: int, capability: tuple[int, int]) -> list[Problem[Any]]:
         """With the fusions that such a GPU makes at that batch size."""
@@ -160,7 +161,7 @@ def _extrapolated(
     ]
 
 
-def _make_ready(model: nn.Module, workload: Workload, device: torch.device) -> None:
+def make_ready(model: nn.Module, workload: Workload, device: torch.device) -> None:
     model.to(device).train(workload.training)
     if workload.dtype == torch.float64:
         model.double()
@@ -171,13 +172,19 @@ def _make_ready(model: nn.Module, workload: Workload, device: torch.device) -> N
                 parameter.data = parameter.data.to(memory_format=_MODULE_FORMATS[rank])
 
 
-def _step(
-    model: nn.Module, workload: Workload, device: torch.device, batch: int
-) -> list[Problem[Any]]:
+@contextmanager
+def as_in(workload: Workload, device: torch.device, batch: int) -> Iterator[torch.Tensor]:
+    """The workload's autocast and grad mode. It yields a random input."""
     is_mixed = workload.dtype.itemsize == 2
     dtype = torch.float32 if is_mixed else workload.dtype
     input = torch.randn(batch, *workload.input_size, dtype=dtype, device=device)
     autocast = torch.autocast(device.type, workload.dtype if is_mixed else None, enabled=is_mixed)
     with autocast, torch.set_grad_enabled(workload.training):
-        inputs = (as_dense(input, workload.channels_last),)
-        return record_fused_step(model, inputs, QUICK_CONVOLUTIONS if input.is_cpu else None)
+        yield as_dense(input, workload.channels_last)
+
+
+def _step(
+    model: nn.Module, workload: Workload, device: torch.device, batch: int
+) -> list[Problem[Any]]:
+    with as_in(workload, device, batch) as input:
+        return record_fused_step(model, (input,), QUICK_CONVOLUTIONS if input.is_cpu else None)

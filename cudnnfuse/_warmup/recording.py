@@ -36,7 +36,7 @@ def record_fused_step(
 
 
 def _run_backward(model: nn.Module, result: object) -> None:
-    outputs = [tensor for tensor in _tensors_in(result) if tensor.grad_fn is not None]
+    outputs = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]
     if not outputs:
         return
     grads = [torch.ones_like(output) for output in outputs]
@@ -56,9 +56,9 @@ def _run_backward(model: nn.Module, result: object) -> None:
             leaf.grad = grad
 
 
-def _tensors_in(result: object) -> Iterator[Tensor]:
+def tensors_in(result: object) -> Iterator[Tensor]:
     for leaf in tree_leaves(result):
         if isinstance(leaf, Tensor):
             yield leaf
         elif hasattr(leaf, "__dataclass_fields__"):
-            yield from _tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])
+            yield from tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])

@@ -1,0 +1,67 @@
+"""Measures two runs against a more exact one, and judges the second by the first."""
+
+import math
+import statistics
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .steps import Values
+
+# Two correct runs round differently, so one may be off by a few times as much as the other.
+ALLOWED_RATIO = 3
+# Rounding can also flip one ReLU in one run alone, which moves gradients far more than values.
+MARGINS = {"outputs": 1e-3, "gradients": 1e-2, "buffers": 1e-3}
+# A tensor that should be zero, such as a bias's gradient before a norm, is measured against this
+# share of the size of its kind.
+_LEAST_SHARE = 1e-3
+
+
+class Error(NamedTuple):
+    """The norm of a tensor's difference from the reference, over the norm of the reference."""
+
+    name: str
+    stock: float
+    fused: float
+    limit: float  # the most that rounding explains
+
+    @property
+    def excess(self) -> float:
+        return self.fused / self.limit
+
+
+def errors_of(stock: Values, fused: Values, reference: Values) -> dict[str, list[Error]]:
+    found = {}
+    for kind, exact in reference.items():
+        floats = [
+            x for x in exact.values() if x is not None and x.is_floating_point() and x.numel()
+        ]
+        sizes = [_norm(each) / math.sqrt(each.numel()) for each in floats]
+        least = _LEAST_SHARE * statistics.median(sizes or [0])
+        pairs = {
+            name: [_error(run[kind].get(name), value, least) for run in (stock, fused)]
+            for name, value in exact.items()
+        }
+        usual = statistics.median([own for own, _ in pairs.values()] or [0])
+        found[kind] = [
+            Error(name, own, other, ALLOWED_RATIO * max(own, usual) + MARGINS[kind])
+            for name, (own, other) in pairs.items()
+        ]
+    return {kind: errors for kind, errors in found.items() if errors}
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.nan_to_num(0, 0, 0), dtype=torch.float64))
+
+
+def _error(actual: Tensor | None, exact: Tensor | None, least: float) -> float:
+    """Infinite if only one of the two is there, or if they differ in shape or in what is finite."""
+    if actual is None or exact is None:
+        return 0 if actual is exact else math.inf
+    actual, exact = (torch.view_as_real(x) if x.is_complex() else x for x in (actual, exact))
+    if not torch.equal(actual.isfinite(), exact.isfinite()):
+        return math.inf
+    difference = _norm(actual.double() - exact.double())
+    size = max(_norm(exact.double()), least * math.sqrt(exact.numel()))
+    return difference / size if size else float(difference > 0)

@@ -1,0 +1,102 @@
+"""`compare` passes a right model, catches a wrong one, and leaves no trace."""
+
+import copy
+import json
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import cudnnfuse
+from cudnnfuse._cli import main
+from cudnnfuse._compare import steps
+from cudnnfuse._ops.norm.passes import NormOp
+
+from .twins import CHANNELS, Net, block, sample
+
+
+def with_draws(n, x):
+    y = F.dropout(block(n, x), 0.5) + torch.randn_like(x) * random.random()
+    return {"maps": F.dropout2d(n.c(y), 0.3), "count": (y > 1e9).sum()}
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16], ids=str)
+def test_a_right_model_with_dropout_is_right_and_untouched(device, autocast):
+    net, x = Net(with_draws).to(device), sample((16, CHANNELS, 8, 8), device).requires_grad_()
+    net.conv.weight.grad = torch.ones_like(net.conv.weight)
+    before, generators = copy.deepcopy(net.state_dict()), (torch.get_rng_state(), random.getstate())
+    with torch.autocast(device, autocast, enabled=bool(autocast)):
+        found = cudnnfuse.compare(net, x)
+    assert found.is_right, found
+    assert found.reference == ("fp32" if autocast else "fp64")
+    assert max(each.stock for each in found.errors["outputs"]) < (0.02 if autocast else 1e-5)
+    assert "the gradient of input 0" in {each.name for each in found.errors["gradients"]}
+    assert (found.speedup is None) == ("Nothing was timed" in str(found)) == (device == "cpu")
+    assert all(figure > 0 for timing in found.timings.values() for figure in timing)
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+    assert x.grad is net.a.weight.grad is None and (net.conv.weight.grad == 1).all()
+    assert torch.equal(torch.get_rng_state(), generators[0]) and random.getstate() == generators[1]
+
+
+@pytest.mark.parametrize("factor", [1.1, float("nan"), None])
+def test_a_planted_wrong_gradient_is_caught(device, monkeypatch, factor):
+    def gradients(self, results, grads, real=NormOp.gradients):
+        found = list(real(self, results, grads))
+        if self.problem.pattern == "bn+add+relu":
+            found[2] = factor and found[2] * factor
+        return found
+
+    monkeypatch.setattr(NormOp, "gradients", gradients)
+    net, x = Net(block).to(device), sample(device=device)
+    found = cudnnfuse.compare(net, x, loss=lambda y: y.square().mean())
+    assert found.is_right is False
+    assert found.verdict.startswith("WRONG: the gradient of b.weight is off by")
+    assert json.loads(json.dumps(found.as_data(), allow_nan=False))["is_right"] is False
+
+
+def test_inference_with_keywords_on_a_fused_model(device):
+    class Scaled(nn.Sequential):
+        def forward(self, x, *, scale):
+            return super().forward(x.mul_(scale))
+
+    net = cudnnfuse.fuse(Scaled(nn.BatchNorm2d(CHANNELS), nn.ReLU()).to(device).eval())
+    x = sample(device=device)
+    kept = x.clone()
+    with torch.no_grad():
+        found = cudnnfuse.compare(net, x, scale=2.0)
+    assert found.is_right and torch.equal(x, kept)
+    assert all(each.fused == 0 for each in found.errors["gradients"])
+
+
+def test_a_reference_that_does_not_fit_gives_no_verdict(monkeypatch):
+    def step(self, real=steps.Stepper.step):
+        if self.model.conv.weight.dtype == torch.float64:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(self)
+
+    monkeypatch.setattr(steps.Stepper, "step", step)
+    found = cudnnfuse.compare(Net(block), sample())
+    assert found.is_right is None
+    assert "The fp64 reference does not fit in memory" in str(found)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(TypeError, match="loss must be a function"):
+        cudnnfuse.compare(Net(block), sample(), loss=torch.ones(()))
+    with pytest.raises(ValueError, match="lazy modules"):
+        cudnnfuse.compare(nn.LazyBatchNorm2d(), sample())
+
+
+def test_the_command(capsys):
+    model = ["compare", "--model", "tests.warmup.networks:Tiny", "--dtype", "fp32"]
+    assert main([*model, "--input-size", "3x8x8", "--batch-size", "6", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["is_right"] is True
+    for flags, message in (
+        (["--input-size", "5x8x8"], "a step with --input-size 5x8x8 raised"),
+        (["--batch-size", "2", "4"], "one --batch-size"),
+        (["--with-compil"], "did you mean '--with-compile'"),
+    ):
+        assert main([*model, *flags]) == 2
+        assert message in capsys.readouterr().err
