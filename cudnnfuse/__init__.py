@@ -30,6 +30,7 @@ __all__ = [
     "resnet_unit",
     "save_manifest",
     "scale_bias_add_relu",
+    "status",
     "unfuse",
     "use_backend",
     "warmup",
@@ -40,6 +41,7 @@ _LAZY = {
     "compare": "._compare",
     "explain": "._rewrite",
     "fuse": "._rewrite",
+    "status": "._rewrite",
     "unfuse": "._rewrite",
     "save_manifest": "._warmup",
     "warmup": "._warmup",
@@ -47,7 +49,7 @@ _LAZY = {
 
 if _typing.TYPE_CHECKING:
     from ._compare import compare
-    from ._rewrite import explain, fuse, unfuse
+    from ._rewrite import explain, fuse, status, unfuse
     from ._warmup import save_manifest, warmup
 else:
 

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 from .._torch_private import LACKS, missing
 
-__all__ = ["compile_graph", "explain", "fuse", "fused_for_now", "unfuse"]
+__all__ = ["compile_graph", "explain", "fuse", "fused_for_now", "status", "unfuse"]
 
 try:
     from . import dynamo
     from .backend import backend as compile_graph
     from .capture import frames, guards, metadata, tracer
+    from .inspection import status
     from .model import fuse, fused_for_now, unfuse
     from .trial import explain
 except (ImportError, AttributeError) as error:
@@ -26,7 +27,7 @@ else:
 if not TYPE_CHECKING and (_lack := LACKS["plans"] or LACKS["fuse"] or _lack):
     from .unfused import Unfused
 
-    compile_graph, explain, fuse, fused_for_now, unfuse = (
+    compile_graph, explain, fuse, fused_for_now, status, unfuse = (
         getattr(Unfused(_lack), name) for name in __all__
     )
 else:

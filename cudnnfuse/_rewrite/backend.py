@@ -20,9 +20,10 @@ from .layout import choose_layouts
 from .lift import lift, spellings, upcasts
 from .lift.mutation import declare_effects
 from .lower import lower
-from .replay import Replayers
+from .replay import Replayers, tally
 from .rules import NEIGHBOUR_STAGES, NORM_STAGES
 from .rules.driver import Needs, apply_stages, log_graph
+from .usage import Usage, clock, usage_of
 
 Inspector = Callable[[Graph], None]
 """Sees each graph after the last rule, and may add to it."""
@@ -135,7 +136,9 @@ def finish(
         every_node = [node for each in modules for node in each.graph.nodes]
         has_fused_norm = any(nodes.match(node, ops.FusedNorm) for node in every_node)
         switches_modes = any(map(dynamo.switches_mode, every_node))
-        if replayers and not replay.obstacle(module.graph):
+        usage = usage_of(module)
+        usage.obstacle = replay.obstacle(module.graph) if replayers else tally.TURNED_OFF
+        if not usage.obstacle:
             replay.mark_segments(module.graph)
             available = Needs.REPLAY | Needs.GROUPED_CASTS if options.group_casts else Needs.REPLAY
         for each in modules:
@@ -146,14 +149,14 @@ def finish(
             each.recompile()
         compiled = inductor.Leftovers(module.graph, compiler).compiled if compiler else lambda x: x
         if replayers and available:
-            wrap = replayers.wrap
-            outer = replay.in_segments(module, lambda x: wrap(_forward(compiled(x)), x.graph))
+            wrap, note = replayers.wrap, usage.add_segment
+            outer = replay.in_segments(module, lambda x: note(wrap(_forward(compiled(x)), x.graph)))
         else:
             outer = compiled(module)
         function = _forward(outer)
         fallback.drop_copies(module)
         function = modes.restoring_on_error(function) if switches_modes else function
-        return _counted(function, has_fused_norm)
+        return _counted(function, has_fused_norm, usage)
     return None
 
 
@@ -187,12 +190,17 @@ def as_captured(
         fallback.warn_once(failure)
         return function(*inputs)
 
-    return _counted(run, True)  # A second warning, that nothing was fused, would add nothing.
+    usage = usage_of(module)
+    usage.obstacle = f"it could not be rewritten, and runs as stock ({failure})"
+    # It counts as fused, since a second warning, that nothing was fused, would add nothing.
+    return _counted(run, True, usage)
 
 
-def _counted(function: Callable[..., Any], is_fused: bool) -> Callable[..., Any]:
+def _counted(function: Callable[..., Any], is_fused: bool, usage: Usage) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
         activity.fused_runs += is_fused
+        usage.calls += 1
+        usage.last_call = next(clock)
         if activity.hidden_modes:
             with dynamo.under_dispatch_modes(activity.hidden_modes):
                 return function(*inputs)

@@ -43,5 +43,8 @@ class Unfused:
         self._warn()
         return module.forward
 
+    def status(self, model: nn.Module) -> NoReturn:
+        self.explain(model)
+
     def explain(self, model: nn.Module, *inputs: object, **keywords: object) -> NoReturn:
         raise RuntimeError(f"nothing is fused: {too_new(self._lack)}")

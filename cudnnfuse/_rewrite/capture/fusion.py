@@ -26,6 +26,7 @@ from .. import backend, dynamo
 from ..backend import Options, activity
 from . import entries, frames, guards, metadata, norms, reach, regions
 from .entries import CALL, Attachment, Entry, attachment_of, stock_method
+from .journal import Journal
 
 _NOTHING_FUSED = (
     "it ran no batch, group or instance norm that can be fused; "
@@ -81,7 +82,7 @@ class Fusion:
         self._outline: reach.Outline | None = None  # of a model that has nothing to fuse
         self._name, self._has_warned = type(model).__name__, False
         self._members: weakref.WeakSet[Member] = weakref.WeakSet()
-        self._lock = threading.Lock()
+        self._lock, self.journal = threading.Lock(), Journal()
         self._attach(model)
 
     def _attach(self, model: nn.Module) -> None:
@@ -139,6 +140,7 @@ class Fusion:
             member.undo()
 
     def warn_once(self, reason: str, stacklevel: int = 1) -> None:
+        self.journal.unfused[reason] = None
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(f"{self._name} runs unfused: {reason}.", stacklevel=stacklevel + 1)
@@ -154,6 +156,7 @@ class Fusion:
     def report(self, outcome: regions.Outcome) -> None:
         """Called after each attempt to capture a function. `explain` overrides it."""
         self._has_regions |= outcome.graph is not None
+        self.journal.note(outcome)
 
     def watch_norm(self, norm: Norm, owner: object, reason: str | None) -> None:
         activity.fused_runs += reason is None

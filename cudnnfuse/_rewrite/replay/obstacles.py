@@ -5,7 +5,7 @@ from torch.fx import Graph, Node
 from ..._autograd import has_other_ranks
 from .. import dynamo
 from ..ir import effects, nodes, ops
-from . import allocator, cuts, operators, segments
+from . import allocator, cuts, operators, segments, tally
 
 
 def obstacle(graph: Graph) -> str:
@@ -23,7 +23,7 @@ def obstacle(graph: Graph) -> str:
         return f"its tensors are on {' and '.join(sorted(map(str, devices)))}, not one NVIDIA GPU"
     if any(nodes.match(node, ops.FusedNorm) for node in cuts.eager_nodes(graph)):
         return "a norm updates statistics that a CUDA graph would get a copy of"
-    return "" if allocator.is_native() else "memory does not come from torch's own allocator"
+    return "" if allocator.is_native() else tally.OTHER_ALLOCATOR
 
 
 def _obstacle_in(node: Node) -> str | None:

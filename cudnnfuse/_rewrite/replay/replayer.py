@@ -22,7 +22,7 @@ from ..._torch_private import (
 from .. import dynamo
 from ..ir.nodes import tensors_in
 from ..watching import watch
-from . import allocator, bridge, capture_lock, pool, segments
+from . import allocator, bridge, capture_lock, pool, segments, tally
 from .capture_memory import TransientCaptureError
 from .inputs import has_cached_cast
 from .instance import GraphInstance
@@ -95,13 +95,19 @@ class Replayer:
         self._has_draws = segments.has_draws(graph)
         self._shapes: dict[Hashable, Shape] = {}  # least recently used first
         self._patience, self._now, self._paused_until = PATIENCE, 0, 0
-        self._is_refused = False
+        self._refusal = ""  # why it is never replayed again
+        self._setback = ""  # why the last capture failed
+        self.tally = tally.Tally()
         self._lock = threading.RLock()
 
     def release(self) -> None:
         """An instance whose backward is still to come is freed once that has run."""
         with self._lock:
             self._drop(lambda shape, entry: True)
+
+    def reservations(self) -> list[Reservation]:
+        with self._lock:
+            return [x.instance.reservation for each in self._shapes.values() for x in each.entries]
 
     def _drop(self, is_dropped: Callable[[Shape, Entry], bool]) -> None:
         """If none of these instances has paid off, the next capture waits twice as long."""
@@ -115,11 +121,14 @@ class Replayer:
 
     def _adjust_patience(self, has_paid: bool) -> None:
         self._patience = PATIENCE if has_paid else 2 * self._patience
-        self._is_refused |= self._patience > MAX_PATIENCE
+        if self._patience > MAX_PATIENCE:
+            self._refusal = self._refusal or self._setback or tally.NEVER_PAID
 
     def __call__(self, *inputs: Any) -> Any:
-        if self._is_refused or not _may_replay_now() or not self._is_plain(inputs):
-            return self._function(*inputs)
+        if self._refusal or not _may_replay_now():
+            return self._run_eagerly(inputs, self._refusal or tally.why_not_now())
+        if not self._is_plain(inputs):
+            return self._run_eagerly(inputs, tally.NOT_PLAIN)
         key = self._key(inputs)
         # Each thread warms up by itself, because torch caches its convolution plans by thread.
         kind = hash((key, threading.get_ident()))
@@ -134,14 +143,28 @@ class Replayer:
                 del claim  # its lease does not cover the memory of the new graphs
                 claim = self._claim(shape, key)
             is_due = claim is None and self._is_due(shape, key, kind)
+            self.tally.why_not = "" if claim else self._why_missed(shape, key)
         if claim is None:
             return self._run_and_sample(shape, kind, inputs) if is_due else self._function(*inputs)
         instance, lease = claim
-        if instance.static_inputs.would_go_stale(inputs) or bridge.would_be_noticed(
-            instance, inputs
-        ):
-            return self._function(*inputs)
+        if instance.static_inputs.would_go_stale(inputs):
+            return self._run_eagerly(inputs, tally.ALIASED)
+        if bridge.would_be_noticed(instance, inputs):
+            return self._run_eagerly(inputs, tally.OBSERVED)
+        self.tally.replays += 1
         return bridge.run(instance, lease, inputs)
+
+    def _run_eagerly(self, inputs: Sequence[Any], reason: str) -> Any:
+        self.tally.why_not = reason
+        return self._function(*inputs)
+
+    def _why_missed(self, shape: Shape, key: Key) -> str:
+        if setback := self._refusal or shape.setback or self._setback:
+            return setback
+        if any(entry.key == key for entry in shape.entries):
+            return tally.IN_USE
+        is_steady = len(shape.kinds_lately(2 * PATIENCE, self._now)) <= MAX_STEADY_KEYS
+        return tally.WARMING_UP if is_steady else tally.UNSTEADY
 
     def _is_plain(self, inputs: Sequence[Any]) -> bool:
         arguments = [inputs[at] for at in self._arguments]
@@ -180,6 +203,7 @@ class Replayer:
                 return entry.instance, lease
         if any(entry.instance.reservation.is_evicted for entry in shape.entries):
             _log.debug("the allocator has taken back the memory of some captures")
+            shape.setback = tally.EVICTED
             self._drop(lambda _, entry: entry.instance.reservation.is_evicted)
         return None
 
@@ -193,8 +217,8 @@ class Replayer:
 
     def _run_and_sample(self, shape: Shape, kind: int, inputs: Sequence[Any]) -> Any:
         if not allocator.is_native():  # a pluggable one may have been installed after the trace
-            self._is_refused = True
-            return self._function(*inputs)
+            self._refusal = tally.OTHER_ALLOCATOR
+            return self._run_eagerly(inputs, self._refusal)
         capture_lock.install()
         # Timing needs an idle GPU. Only the first timing of a shape waits for one.
         is_timed = not self._owner.always and (
@@ -214,6 +238,15 @@ class Replayer:
             _log.debug("host share %.2f, %d MB saved", shape.host_share, sample.saved_bytes >> 20)
         return self._owner.always or (shape.host_share or 0) >= MIN_HOST_SHARE
 
+    def _why_no_capture(self, shape: Shape, sample: Sample, more_bytes: int) -> str:
+        if not self._is_worth_it(shape, sample):
+            return tally.GPU_BOUND
+        if not is_allowed():
+            return tally.TURNED_OFF
+        if not pool.has_memory_for(self.device, more_bytes):
+            return tally.NO_MEMORY
+        return "" if self._make_room(shape) else tally.TOO_MANY_SHAPES
+
     def _capture_if_due(
         self, shape: Shape, key: Key, kind: int, inputs: Sequence[Any]
     ) -> tuple[GraphInstance, Lease] | None:
@@ -222,12 +255,8 @@ class Replayer:
         sample = shape.samples.pop(kind)
         reservation = self._owner.free_reservation(Pool.current(self.device))
         more_bytes = max(int(POOL_OVER_SAVED * sample.saved_bytes) - reservation.large_bytes, 0)
-        if not (
-            self._is_worth_it(shape, sample)
-            and is_allowed()
-            and pool.has_memory_for(self.device, more_bytes)
-            and self._make_room(shape)
-        ):
+        shape.setback = self._why_no_capture(shape, sample, more_bytes)
+        if shape.setback:
             shape.paused_until = self._now + PAUSE
             return None
         self._attempt(lambda: self._capture(shape, key, inputs, sample, reservation))
@@ -263,16 +292,20 @@ class Replayer:
             capture()
         except Exception as error:
             _log.info("a region is not replayed: %s", str(error))
+            self._setback = f"its capture failed: {error}".partition("\n")[0]
             if isinstance(error, TransientCaptureError):
                 self._adjust_patience(has_paid=False)
                 return False
             self._paused_until = self._now + PAUSE
-            self._is_refused |= not isinstance(error, torch.OutOfMemoryError)
+            if not isinstance(error, torch.OutOfMemoryError):
+                self._refusal = self._setback
             self.release()
             return False
         except BaseException:
             self.release()  # an interrupted instance may hold graphs whose memory no one reserved
             raise
+        self._setback = ""
+        self.tally.captures += 1
         return True
 
 

@@ -39,6 +39,7 @@ class Shape:
         self.samples: dict[int, Sample] = {}  # by the kind of call
         self.host_share: float | None = None
         self.paused_until = 0
+        self.setback = ""  # why it was last denied a capture, or lost one
 
     def _recent(self, count: int, now: int) -> list[Call]:
         calls = (self.calls[-1 - back] for back in range(min(count, len(self.calls))))
