@@ -27,6 +27,7 @@ from ..backend import Options, activity
 from . import entries, frames, guards, metadata, norms, reach, regions
 from .entries import CALL, Attachment, Entry, attachment_of, stock_method
 from .journal import Journal
+from .snapshots import Snapshots
 
 _NOTHING_FUSED = (
     "it ran no batch, group or instance norm that can be fused; "
@@ -77,7 +78,7 @@ class Fusion:
 
     def __init__(self, model: nn.Module, options: Options) -> None:
         self.options, self.hook_count, self.lone_norms = options, 0, 0
-        self.replayers = options.replayers()
+        self.replayers, self.snapshots = options.replayers(), Snapshots()
         self._has_regions = False
         self._outline: reach.Outline | None = None  # of a model that has nothing to fuse
         self._name, self._has_warned = type(model).__name__, False
@@ -138,6 +139,7 @@ class Fusion:
     def detach(self) -> None:
         for member in list(self._members):
             member.undo()
+        self.snapshots.clear()
 
     def warn_once(self, reason: str, stacklevel: int = 1) -> None:
         self.journal.unfused[reason] = None
@@ -315,7 +317,10 @@ def _on_frame(frame: frames.Frame, *cache: Any) -> frames.Verdict:
             _thread.unchecked = None
         _thread.is_capturing = True
         try:
-            return function.on_miss(frame, cache)
+            verdict = function.on_miss(frame, cache)
+            if _thread.fusion is not None:
+                _thread.fusion.snapshots.speed_up(verdict, frame.f_locals)
+            return verdict
         finally:
             _thread.is_capturing = False
     if code is norms.FUNCTIONAL_CODE or code in norms.STOCK_CODE:

@@ -57,11 +57,14 @@ def would_be_noticed(instance: GraphInstance, inputs: Sequence[Any]) -> bool:
     """
     if instance.has_node_per_output or not instance.uneven:
         return False
+    if dynamo.is_under_static_ddp():
+        return True
+    others = map(inputs.__getitem__, instance.uneven)
+    suspects = [x for x in others if x.grad_fn is not None or has_gradient_hooks(x)]
+    if not suspects:
+        return False
     reached_anyway = {inputs[at].grad_fn for at in instance.shared_sources} - {None}
-    others = (inputs[at] for at in instance.uneven)
-    return (
-        any(_is_observed(each, reached_anyway) for each in others) or dynamo.is_under_static_ddp()
-    )
+    return any(_is_observed(each, reached_anyway) for each in suspects)
 
 
 def _is_observed(tensor: Tensor, harmless: set[Any]) -> bool:

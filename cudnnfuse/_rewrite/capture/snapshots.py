@@ -1,0 +1,213 @@
+"""Skips a region's guards on its module's tree while that has not changed. Names here are private.
+
+Dynamo checks about twelve things for each module, in a tree of C++ objects that does not fit the
+CPU's cache. That is much of the host's time in a replayed step. A snapshot notices a change to the
+same things in less time. It only lets calls pass: after a change, Dynamo's own guards decide.
+"""
+
+import re
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from itertools import chain, compress
+from typing import Any
+
+from torch import nn
+from torch._C._dynamo import guards
+
+from ..._torch_private import guard_for, is_plain_tensor
+from ..watching import watch
+from . import frames
+
+MIN_SKIPPED_PER_MODULE = 4  # A snapshot covers the whole tree, of which a region may use little.
+CALLS_TO_PAY_OFF = 16
+
+_TENSORS = "_parameters", "_buffers"
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+# These depend only on what a snapshot compares. The same goes for the accessors.
+_PLAIN_GUARDS = {
+    *("TYPE_MATCH", "ID_MATCH", "EQUALS_MATCH", "TRUE_MATCH", "FALSE_MATCH", "NONE_MATCH"),
+    *("LENGTH_CHECK", "DICT_LENGTH", "DICT_CONTAINS", "TENSOR_MATCH", "NO_TENSOR_ALIASING"),
+    "DIMENSION_DYNAMIC_MARKING_GUARD",  # A mark that is added later changes no result.
+}
+_PLAIN_ACCESSORS = {"GetGenericDictGuardAccessor", "DictGetItemGuardAccessor"}
+
+
+class Snapshot:
+    """The modules' classes, the versions of their dicts, and the layouts of their tensors."""
+
+    def __init__(self, root: nn.Module) -> None:
+        modules = _tree(root)
+        states = list(map(vars, modules))
+        tables = [state[name] for state in states for name in _TENSORS]
+        self._dicts = tables + [state["_modules"] for state in states]
+        self._counted = [state[name] for state in states for name in _HOOKS]
+        if sys.version_info >= (3, 12):  # There, `update` leaves an empty dict's version as it was.
+            self._counted += [table for table in self._dicts if not table]
+        self._values = [table.values() for table in tables if table]
+        self._facts = self._read(modules)
+        values = list(chain.from_iterable(self._values))
+        # Torch's guard fails if it sees a tensor twice.
+        places = {id(value): at for at, value in enumerate(values) if value is not None}
+        self._is_checked = [places.get(id(value)) == at for at, value in enumerate(values)]
+        tensors = list(compress(values, self._is_checked))
+        if not (tensors and all(map(is_plain_tensor, tensors))):
+            raise TypeError("a snapshot needs plain tensors")
+        self.tensor_ids, self._fits = places.keys(), guard_for(tensors)
+        self._modules = [watch(module, self._release) for module in modules]
+
+    def _release(self) -> None:
+        """A module that has died must not leave its weights behind."""
+        self._dicts, self._counted, self._values = [], [], []
+
+    def _read(self, modules: list[nn.Module]) -> object:
+        versions = map(guards.dict_version, chain(map(vars, modules), self._dicts))
+        return list(map(type, modules)), list(versions), list(map(len, self._counted))
+
+    def holds_for(self, root: nn.Module) -> bool:
+        modules: list[Any] = list(map(weakref.ref.__call__, self._modules))
+        return (
+            bool(self._dicts)
+            and modules[0] is root
+            and self._read(modules) == self._facts
+            and self._fits(*compress(chain.from_iterable(self._values), self._is_checked))
+        )
+
+
+@cache
+def _versions_follow_attributes() -> bool:
+    """Some releases of Python 3.13 set an attribute without telling its dict's watchers."""
+    module, versions = nn.Module(), set()
+    for _ in range(2):
+        module.training = not module.training
+        versions.add(guards.dict_version(vars(module)))
+    return len(versions) == 2
+
+
+def _tree(module: nn.Module) -> list[nn.Module]:
+    """The root comes first. A class may have overridden `modules`."""
+    return [each for _, each in nn.Module.named_modules(module)]
+
+
+class Snapshots(weakref.WeakKeyDictionary["_Check", Snapshot]):
+    """A fused model owns them, because the garbage collector cannot see what a guard holds."""
+
+    def speed_up(self, verdict: frames.Verdict, scope: Mapping[str, Any]) -> None:
+        """Call this before Dynamo gets the verdict. `scope` has the traced frame's locals."""
+        name = next((name for name, x in scope.items() if issubclass(type(x), nn.Module)), None)
+        if verdict.guarded_code is None or name is None or not _versions_follow_attributes():
+            return
+        wrapper: Any = verdict.guarded_code.guard_manager
+        whole, skipped = wrapper.root, set[str]()
+        with suppress(AttributeError, TypeError):  # On a torch that differs, all the guards run.
+            for manager in whole.get_child_managers():
+                if manager.get_source() == f"L[{name!r}]":
+                    _find_skipped(manager, name, skipped)
+            if len(skipped) >= MIN_SKIPPED_PER_MODULE * len(_tree(scope[name])):
+                root: Any = guards.RootGuardManager()
+                check = _Check(self, name, whole, skipped)
+                root.add_lambda_guard(check, ["the region's guards"], None)
+                wrapper.root, wrapper.check_verbose = root, whole.check_verbose
+
+
+class _Check:
+    """The one guard that stands for all of a graph's."""
+
+    def __init__(self, owner: Snapshots, name: str, whole: Any, skipped: set[str]) -> None:
+        self._owner, self._name, self._whole = weakref.ref(owner), name, whole
+        self._rest = whole.clone_manager(lambda manager: manager.get_source() not in skipped)
+        self._patience, self._passes = 1, 0  # Passes count from a snapshot's start, or its end.
+        self._tensor_ids = ids = set[int]()
+        for manager in _managers(self._rest):
+            # Dynamo's guard against aliases now sees only the tensors that are left.
+            if "NO_TENSOR_ALIASING" in _guard_names(manager) and not _is_state(manager, name):
+                manager.add_lambda_guard(lambda x: id(x) not in ids, ["is not the model's"], None)
+
+    def __call__(self, scope: Mapping[str, Any]) -> bool:
+        if (owner := self._owner()) is None:
+            return bool(self._whole.check(scope))
+        if (snapshot := owner.get(self)) and self._rest.check(scope):
+            if snapshot.holds_for(scope[self._name]):
+                self._passes += 1
+                return True
+            # A model that sets an attribute in every call must not pay for a snapshot each time.
+            self._patience = 1 if self._passes >= CALLS_TO_PAY_OFF else 2 * self._patience
+            self._passes, snapshot = 0, None
+            owner.pop(self, None)
+        if not self._whole.check(scope):
+            return False
+        self._passes += 1
+        if snapshot is None and self._passes >= self._patience:
+            self._take_snapshot(owner, scope[self._name])
+        return True
+
+    def _take_snapshot(self, owner: Snapshots, module: nn.Module) -> None:
+        self._passes = 0
+        try:
+            snapshot = Snapshot(module)
+        except (TypeError, KeyError, RuntimeError):  # as for a scripted child or a sparse buffer
+            self._patience *= 2
+        else:
+            self._tensor_ids.clear()
+            self._tensor_ids.update(snapshot.tensor_ids)
+            owner[self] = snapshot
+
+
+def _find_skipped(manager: Any, name: str, skipped: set[str]) -> bool:
+    """True if a snapshot implies all the guards from here down. Adds each such source."""
+    if not (_is_compared(manager, name) and _guard_names(manager) <= _PLAIN_GUARDS):
+        return False
+    if isinstance(manager, guards.DictGuardManager):
+        # The dict's version implies its keys, and their order.
+        pairs = manager.get_key_value_managers().values()
+        found = [value is None or _find_skipped(value, name, skipped) for _, value in pairs]
+    else:
+        found = [
+            type(accessor).__name__ in _PLAIN_ACCESSORS and _find_skipped(child, name, skipped)
+            for accessor, child in zip(manager.get_accessors(), _children(manager), strict=True)
+            if _guard_names(child) or _children(child)  # Dynamo leaves some that check nothing.
+        ]
+    if all(found):
+        skipped.add(manager.get_source())
+    return all(found)
+
+
+def _path(manager: Any, name: str) -> str | None:
+    """How its value is reached from the nearest module of the tree, if it is."""
+    found = re.fullmatch(rf"L\['{name}'\](?:\._modules\['[^']*'\])*(.*)", manager.get_source())
+    return found[1] if found else None
+
+
+def _is_state(manager: Any, name: str) -> bool:
+    return bool(re.fullmatch(r"\._(parameters|buffers)\['[^']*'\]", _path(manager, name) or ""))
+
+
+def _is_compared(manager: Any, name: str) -> bool:
+    if (path := _path(manager, name)) is None:
+        return False
+    if path[1:] in ("_modules", *_TENSORS):  # An OrderedDict's version ignores its order.
+        return manager.get_type_of_guarded_value() is dict
+    if path[1:] in _HOOKS:
+        return _guard_names(manager) == {"DICT_LENGTH"} and not _children(manager)
+    is_tensor = "TENSOR_MATCH" in _guard_names(manager)  # Dynamo may count one as immutable.
+    is_constant = path[1:].isidentifier() and manager.is_guarded_value_immutable() and not is_tensor
+    return path in ("", ".__dict__") or is_constant or _is_state(manager, name)
+
+
+def _guard_names(manager: Any) -> set[str]:
+    return {type(guard).__name__ for guard in manager.get_leaf_guards()}
+
+
+def _children(manager: Any) -> list[Any]:
+    is_dict = isinstance(manager, guards.DictGuardManager)
+    pairs = manager.get_key_value_managers().values() if is_dict else ()
+    return [*filter(None, chain.from_iterable(pairs)), *manager.get_child_managers()]
+
+
+def _managers(manager: Any) -> Iterator[Any]:
+    yield manager
+    for child in _children(manager):
+        yield from _managers(child)

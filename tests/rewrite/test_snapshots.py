@@ -1,0 +1,130 @@
+"""A snapshot stands in for the guards on a module's tree, and misses no change to it."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import cudnnfuse
+from cudnnfuse._rewrite.capture import snapshots
+from cudnnfuse._rewrite.capture.fusion import fusion_of
+
+from .twins import CHANNELS, Twins, sample
+
+
+class Doubled(nn.ReLU):
+    def forward(self, x):
+        return 2 * x
+
+
+def small_net():
+    net = nn.Sequential(nn.BatchNorm2d(CHANNELS), nn.ReLU(), nn.Conv2d(CHANNELS, CHANNELS, 3))
+    return nn.Sequential(net)
+
+
+def fewer_filters(net):
+    for parameter in net[2].parameters():
+        parameter.data, parameter.grad = parameter.data[:4].clone(), None
+
+
+def reordered(net):
+    net._modules["0"] = net._modules.pop("0")
+
+
+CHANGES = {
+    "an attribute": lambda net: setattr(net[2], "stride", (2, 2)),
+    "the mode": lambda net: net[0].eval(),
+    "a class": lambda net: setattr(net[1], "__class__", Doubled),
+    "a method": lambda net: setattr(net[1], "forward", torch.sin),
+    "a hook": lambda net: net[1].register_forward_hook(lambda module, args, y: y + 1),
+    "a child": lambda net: net.__setitem__(1, nn.Tanh()),
+    "the children's order": reordered,
+    "a parameter's absence": lambda net: setattr(net[2], "bias", None),
+    "a tensor's data": fewer_filters,
+    "a shared tensor": lambda net: setattr(net[0], "bias", net[0].weight),
+}
+
+
+@pytest.fixture
+def verdicts(monkeypatch):
+    """What each snapshot has said of a call."""
+    said, holds_for = [], snapshots.Snapshot.holds_for
+
+    def noting(self, root):
+        said.append(holds_for(self, root))
+        return said[-1]
+
+    monkeypatch.setattr(snapshots.Snapshot, "holds_for", noting)
+    return said
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_noticed(change, verdicts, traces):
+    twins, x = Twins(small_net()), sample()
+    for _ in range(3):
+        twins.check(x)
+    assert verdicts == [True]
+    traces.clear()
+    kept = list(twins.model.parameters())  # An input with a dead one's `id` skips the snapshot.
+    for model in twins:
+        change(model[0])
+    twins.check(x)
+    del kept
+    assert verdicts[:2] == [True, False]
+    assert traces
+
+
+def test_few_guards_are_left():
+    model = cudnnfuse.fuse(small_net())
+    for _ in range(2):
+        model(sample())
+    (check,) = fusion_of(model).snapshots
+    left = [each.get_source() for each in snapshots._managers(check._rest)]
+    assert [source for source in left if source.startswith("L['self']")] == []
+
+
+def test_a_harmless_change_costs_no_trace_and_few_snapshots(verdicts, traces):
+    model, x = cudnnfuse.fuse(small_net()), sample()
+    for step in range(40):
+        model[0].step = step
+        model(x)
+    assert len(traces) == 1
+    assert 1 <= len(verdicts) <= 6
+    for _ in range(40):
+        model(x)
+    assert verdicts[-1]
+
+
+def test_an_argument_that_is_the_model_s_own_tensor(verdicts, traces):
+    class Shifts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = small_net()
+
+        def forward(self, x, shift):
+            return self.net(x + shift[:, None, None])
+
+    model, x = cudnnfuse.fuse(Shifts()), sample()
+    for _ in range(3):
+        model(x, torch.zeros(CHANNELS))
+    assert (verdicts, len(traces)) == ([True], 1)
+    mean = model.net[0][0].running_mean
+    model(x, mean)
+    assert (verdicts, len(traces)) == ([True], 2)
+
+
+def test_it_keeps_nothing_alive(verdicts):
+    model = cudnnfuse.fuse(small_net())
+    model[0].owner = [model]
+    for _ in range(3):
+        model(sample())
+    assert verdicts == [True]
+    weight, whole = weakref.ref(model[0][2].weight.untyped_storage()), weakref.ref(model)
+    model[0][2] = nn.Identity()
+    gc.collect()
+    assert weight() is None
+    del model
+    gc.collect()
+    assert whole() is None
