@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor
 from .._autograd import run
 from .._kernels.gemm.epilogue import LOW_PART
 from .._kernels.gemm.matrices import CHUNK, ELEMENTS, MAX_ROWS, aligned_dense, every
-from .._kernels.layout import fits_both_formats
+from .._kernels.layout import MAX_REMEMBERED, fits_both_formats
 from .._ops import Window, is_channels_last
 from .._ops.bias import BiasCopyEpilogue
 from .._ops.common import running
+from .._ops.common.memo import Memo
+from .._ops.common.op import Tensors
 from .._ops.conv import rules
 from .._ops.conv.passes import ConvolutionOp, needs_gradient
 from .._ops.conv.subsampling import SubsamplingOp
@@ -29,6 +32,7 @@ from .._planning import current_settings
 from .._runtime.copy_epilogues import set_copy_epilogue
 from .._runtime.side_stream import SideStream
 from .._runtime.store import CacheMiss
+from .._torch_private import is_ordinary_call
 from . import routing
 
 
@@ -41,40 +45,61 @@ class Source(NamedTuple):
 
 NO_SOURCE = Source()
 
+# A problem works out its key once, so the same object must serve every call.
+_stem_problem = lru_cache(MAX_REMEMBERED)(StemForward)
+
 
 def as_autocast(*tensors: Tensor | None) -> list[Any]:
     """A convolution's input and parameters, as it would cast them."""
-    kind = next(tensor for tensor in tensors if tensor is not None).device.type
-    if not torch.is_autocast_enabled(kind):
+    return _cast(tensors, _autocast_dtype(next(x for x in tensors if x is not None)))
+
+
+def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # Torch is slow to spell a device.
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def _cast(tensors: Tensors, dtype: torch.dtype | None) -> list[Any]:
+    if dtype is None:
         return list(tensors)
-    dtype = torch.get_autocast_dtype(kind)
     return [
-        x.to(dtype) if x is not None and x.is_floating_point() and x.itemsize < 8 else x
+        x.to(dtype=dtype)
+        if x is not None and x.dtype != dtype and x.is_floating_point() and x.itemsize < 8
+        else x
         for x in tensors
     ]
 
 
 def can_convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> bool:
     """False if the operands do not fit together. Torch's convolution then raises the error."""
-    parameters = (weight,) if bias is None else (weight, bias)
+    kind = input.dtype, input.device
     return (
-        input.dim() == 4
-        and all((t.dtype, t.device) == (input.dtype, input.device) for t in parameters)
-        and (bias is None or bias.shape == (window.filters,))
-        and weight.shape == (window.filters, input.shape[1] / window.groups, *window.size)
-        and min(window.output_shape(tuple(input.shape))[1:]) > 0
+        (weight.dtype, weight.device) == kind
+        and (bias is None or (bias.dtype, bias.device, bias.shape) == (*kind, (window.filters,)))
+        and _shapes_fit(input.shape, weight.shape, window)
     )
 
 
-def convolve_and_normalize(config: ConvNormConfig, operands: Operands) -> tuple[Any, ...]:
+@lru_cache(MAX_REMEMBERED)
+def _shapes_fit(input: torch.Size, weight: torch.Size, window: Window) -> bool:
+    return (
+        len(input) == 4
+        and weight == (window.filters, input[1] / window.groups, *window.size)
+        and min(window.output_shape(input)[1:]) > 0
+    )
+
+
+def convolve_and_normalize(
+    config: ConvNormConfig, operands: Operands, known: Memo[ConvNormOp] | None = None
+) -> tuple[Any, ...]:
     """The config's outputs. With a consumer convolution, then its input, and its proxy or None.
 
-    An output of the dtype LOW_PART is fp32, and may be a `SplitResidual`.
+    An output of the dtype LOW_PART is fp32, and may be a `SplitResidual`. A caller that keeps
+    `known` for all its calls with this config has each kind of operands checked only once.
     """
-    checked, kind = _checked(config, operands), LateralOp if config.upsample > 1 else ConvNormOp
-    if checked is None or not _is_warm(op := kind(config, checked, current_settings())):
+    if (op := _op_for(config, operands, known)) is None or not _is_warm(op):
         return _step_by_step(config, operands)
-    outputs: tuple[Any, ...] = run(op, checked.differentiable())
+    outputs: tuple[Any, ...] = run(op, op.operands.differentiable())
     if LOW_PART in config.outputs:
         high, proxy, *others, low = outputs
         outputs = high, SplitResidual(proxy, high, low), *others
@@ -83,17 +108,53 @@ def convolve_and_normalize(config: ConvNormConfig, operands: Operands) -> tuple[
     return outputs if operands.consumer_weight is None else (*outputs, outputs[0], None)
 
 
-def _checked(config: ConvNormConfig, operands: Operands) -> Operands | None:
-    """The operands as the op takes them, or None. An unusable consumer or buffer is dropped."""
-    scale, slopes, consumer = operands.sample_scale, operands.slopes, operands.consumer_weight
-    norms, buffer = tuple(branch.norm for branch in operands.branches), operands.concat_buffer
-    tensors, vectors = operands.differentiable(), [x for norm in norms for x in norm.tensors]
-    if routing.route(*tensors, *vectors, scale, consumer, buffer) != "plans":
+def _op_for(
+    config: ConvNormConfig, operands: Operands, known: Memo[ConvNormOp] | None
+) -> ConvNormOp | None:
+    branches, tensors = operands.branches, operands.tensors()
+    dtype = _autocast_dtype(branches[0].input)
+    needs = [None if x is None else x.requires_grad for x in tensors]
+    is_split = type(operands.residual) is SplitResidual
+    key = branches[0].input.shape, dtype, torch.is_grad_enabled(), is_split, *needs
+    buffer = (operands.concat_buffer,)
+    known = known if known and is_ordinary_call() else None
+    op = known.get(key, buffer, tensors) if known else None
+    if op is None and routing.route(*tensors, operands.concat_buffer) != "plans":
         return None
-    branches = tuple(
-        Branch._make((*as_autocast(input, weight, bias), norm))
-        for input, weight, bias, norm in operands.branches
+    if len(branches) == 2 and running.share_memory((branches[0].norm, branches[1].norm)):
+        return None
+    operands = _as_autocast(operands, dtype)
+    if op is None:
+        if (checked := _checked(config, operands)) is None:
+            return None
+        op = (LateralOp if config.upsample > 1 else ConvNormOp)(config, checked)
+        if known and checked is operands:
+            known.put(key, buffer, tensors, op)
+        operands = checked
+    return op.on(_with_vectors(config, operands), current_settings())
+
+
+def _as_autocast(operands: Operands, dtype: torch.dtype | None) -> Operands:
+    branches = [Branch._make((*_cast(each[:3], dtype), each.norm)) for each in operands.branches]
+    (consumer,) = _cast((operands.consumer_weight,), dtype)
+    return operands._replace(branches=tuple(branches), consumer_weight=consumer)
+
+
+def _with_vectors(config: ConvNormConfig, operands: Operands) -> Operands:
+    """With the scale and the slopes as plans take them."""
+    scale, slopes, filters = operands.sample_scale, operands.slopes, config.window.filters
+    if scale is None and slopes is None:
+        return operands
+    return operands._replace(
+        sample_scale=None if scale is None else scale.float().flatten().contiguous(),
+        slopes=None if slopes is None else slopes.flatten().expand(filters).float().contiguous(),
     )
+
+
+def _checked(config: ConvNormConfig, operands: Operands) -> Operands | None:
+    """The operands, less any unusable consumer or buffer. None if the op cannot take them."""
+    scale, slopes, consumer = operands.sample_scale, operands.slopes, operands.consumer_weight
+    branches, buffer, tensors = operands.branches, operands.concat_buffer, operands.differentiable()
     # Without a mask, backward computes the activation's input again, from one convolution alone.
     has_mask = rules.can_run_gram(config.activation, True, slopes is not None)
     recomputes = not has_mask and (slopes is not None or any(map(needs_gradient, tensors)))
@@ -101,7 +162,6 @@ def _checked(config: ConvNormConfig, operands: Operands) -> Operands | None:
     if (
         not all(_takes(config, branch) for branch in branches)
         or not _fit_together(config, operands)
-        or (len(norms) == 2 and running.share_memory(norms))
         or (adds_first and operands.post_add is not None)
         or (recomputes and (adds_first or scale is not None))
     ):
@@ -113,16 +173,12 @@ def _checked(config: ConvNormConfig, operands: Operands) -> Operands | None:
     ):
         buffer = None
     if consumer is not None:
-        (consumer,), usable = as_autocast(consumer), ((filters, 1, 1), config.dtype, device)
+        usable = (filters, 1, 1), config.dtype, device
         if recomputes or (consumer.shape[1:], consumer.dtype, consumer.device) != usable:
             consumer = None
-    return operands._replace(
-        branches=branches,
-        sample_scale=None if scale is None else scale.float().flatten().contiguous(),
-        consumer_weight=consumer,
-        slopes=None if slopes is None else slopes.flatten().expand(filters).float().contiguous(),
-        concat_buffer=buffer,
-    )
+    if consumer is operands.consumer_weight and buffer is operands.concat_buffer:
+        return operands
+    return operands._replace(consumer_weight=consumer, concat_buffer=buffer)
 
 
 def _holds(buffer: Tensor, config: ConvNormConfig, input: Tensor) -> bool:
@@ -276,7 +332,7 @@ def stem(images: Tensor, weight: Tensor, window: Window) -> Tensor:
     if routing.route(images, weight) == "plans" and images.dim() == 4:
         seen, weight = as_autocast(images[:0], weight)
         shape, is_float32 = tuple(images.shape), images.dtype == torch.float32
-        problem = StemForward(
+        problem = _stem_problem(
             shape, weight.dtype, images.device, window=window, is_float32=is_float32
         )
         op = StemOp(problem, current_settings())

@@ -34,6 +34,13 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         target.copy_(source)
 
 
+def copy_one(target: Tensor, source: Tensor) -> None:
+    if how := _transposition(target, source):
+        _transpose([(target, source, how)])
+    else:
+        target.copy_(source)
+
+
 def _transposition(target: Tensor, source: Tensor) -> transpose.Transposition | None:
     how = transpose.transposition_for(target, source)
     return how if how and transpose.transposer(source.device) else None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.copies import copy_all, has_order, strides_of_clone
+from .._kernels.copies import copy_one, has_order, strides_of_clone
 from .._kernels.layout import MAX_REMEMBERED
 from .common.op import Op, Tensors
 
@@ -35,7 +35,7 @@ def converted(tensor: Tensor, strides: Sequence[int], dtype: torch.dtype, copy: 
     if not copy and tensor.dtype == dtype and has_order(tensor, strides):
         return tensor.detach().as_strided(tensor.shape, strides)
     result = tensor.new_empty_strided(tensor.shape, strides, dtype=dtype)
-    copy_all([result], [tensor])
+    copy_one(result, tensor)
     return result
 
 
@@ -78,6 +78,6 @@ class ConvertCopyEpilogue(ConvertOp):
         self.strides: tuple[int, ...] | None = strides
 
     def copy_out(self, target: Tensor, result: Tensor) -> None:
-        copy_all([target], [result])
+        copy_one(target, result)
 
     copy_in = copy_out

@@ -8,6 +8,7 @@ is read twice.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
@@ -57,11 +58,11 @@ class DenseLayer(NormedProblem):
     def pattern(self) -> str:
         return "+".join(["cat", *self.norm_words])
 
-    @property
+    @cached_property
     def feature(self) -> range:
         return range(self.added) if self.prepends else range(self.channels)[-self.added :]
 
-    @property
+    @cached_property
     def earlier(self) -> range:
         return range(self.added, self.channels) if self.prepends else range(self.feature.start)
 

@@ -15,9 +15,13 @@ from torch.fx import Graph, Node
 from .._api import concat, dense_layer, global_max, routing, squeeze_excite, streaming
 from .._api.conv_norm import convolve_and_normalize
 from .._ops import IDENTITY, RELU
+from .._ops.common.memo import Memo
 from .._ops.conv_norm import Branch, Operands
+from .._ops.conv_norm.passes import ConvNormOp
 from .dynamo import example
 from .ir import effects, nodes, ops
+
+MAX_SHAPES_OF_A_CALL = 128  # whose checks are remembered
 
 
 class Lowered(NamedTuple):
@@ -117,10 +121,11 @@ def _conv_norm(op: ops.ConvNorm, node: Node) -> Lowered:
     }
     config = op.config
     assert config is not None
+    known: Memo[ConvNormOp] = Memo(MAX_SHAPES_OF_A_CALL)
 
     def conv_norm(*branches: Any, **others: Any) -> Any:  # Generated code cannot nest named tuples.
         operands = Operands(tuple(map(Branch._make, branches)), **others)
-        return convolve_and_normalize(config, operands)
+        return convolve_and_normalize(config, operands, known)
 
     return Lowered(conv_norm, tuple(branches), operands)
 

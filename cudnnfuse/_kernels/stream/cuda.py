@@ -85,7 +85,9 @@ class _Launcher:
         for name, allocate in self._allocators:
             if name not in arguments:
                 arguments[name] = allocate()
-        values = [value for name, pack in self._packers for value in pack(arguments.get(name))]
+        values: list[float] = []
+        for name, pack in self._packers:
+            values += pack(arguments.get(name))
         partials = None
         if self.partial_sums:
             partials = self._gpu.empty((self.partial_sums,), (1,), torch.float32)
@@ -133,13 +135,17 @@ class _Launcher:
         extent = () if channels is None else (channels.start % 2**32, len(channels))
         absent, is_image = (0,) * (2 + len(extent)), operand.axes == "nchw"
 
+        def pack_vector(tensor: Tensor | None) -> Sequence[int]:
+            return absent if tensor is None else (tensor.data_ptr(), 0)
+
         def pack(tensor: Tensor | None) -> Sequence[int]:
             if tensor is None:
                 return absent
             if is_image:
-                pitch = tensor.shape[1] + (gap_of(tensor.shape, tensor.stride()) or 0)
+                shape = tensor.shape
+                pitch = shape[1] + (gap_of(shape, tensor.stride()) or 0)
             else:
                 pitch = tensor.stride(0) if operand.rows else 0
             return (tensor.data_ptr() - shift) % 2**64, pitch * itemsize, *extent
 
-        return pack
+        return pack if is_image or operand.rows or extent else pack_vector

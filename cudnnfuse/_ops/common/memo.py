@@ -21,7 +21,8 @@ class Memo(Generic[Value]):
     Those given as `data` also match in alignment. Any tensor may be None.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_keys: int = MAX_REMEMBERED) -> None:
+        self._max_keys = max_keys
         self._entries: dict[Hashable, list[tuple[Any, dict[int, Value]]]] = {}
 
     def get(self, key: Hashable, data: Tensors, others: Tensors) -> Value | None:
@@ -34,7 +35,7 @@ class Memo(Generic[Value]):
         return None
 
     def put(self, key: Hashable, data: Tensors, others: Tensors, value: Value) -> None:
-        if len(self._entries) >= MAX_REMEMBERED:
+        if len(self._entries) >= self._max_keys:
             self._entries.clear()
         data, others = _distinct(data, others)
         present = [tensor for tensor in (*data, *others) if tensor is not None]

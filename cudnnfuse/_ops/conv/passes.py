@@ -20,13 +20,16 @@ from ..concat import dense_copy
 # saves. A frozen norm has no barrier.
 MAX_LATE_BYTES, MAX_LATE_BYTES_IF_FROZEN = 48 << 20, 256 << 20
 
+_convolution_backward = torch.ops.aten.convolution_backward.default
+
 
 def late_bytes(window: Window, weight: Tensor, bias: Tensor | None, is_frozen: bool = False) -> int:
     """The most operand bytes for which the weight's gradient runs on the side stream.
 
     A grouped convolution is memory-bound, as its neighbours are, and so gains nothing there.
     """
-    if not torch.backends.cudnn.enabled:  # torch then uses cuBLAS, with a workspace for each stream
+    # Without cuDNN torch uses cuBLAS, which has a workspace for each stream.
+    if not (SideStream.of(weight) and torch.backends.cudnn.enabled):
         return 0
     most = MAX_LATE_BYTES_IF_FROZEN if is_frozen else MAX_LATE_BYTES
     return most if window.groups == 1 and may_be_late(weight, bias) else 0
@@ -52,9 +55,7 @@ class ConvGradients(NamedTuple):
         if not any(needs):
             return None, None, None
         geometry = window.stride, window.padding, window.dilation, False, (0, 0), window.groups
-        found = torch.ops.aten.convolution_backward(
-            grad, input, weight, [window.filters], *geometry, needs
-        )
+        found = _convolution_backward(grad, input, weight, [window.filters], *geometry, needs)
         return [each if is_needed else None for each, is_needed in zip(found, needs, strict=True)]
 
     def planned(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:

@@ -1,5 +1,6 @@
 """The op on our kernels: a GEMM with the epilogue, or the epilogue after torch's convolution."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def forward(problem: ConvNormForward, options: BuildOptions) -> Plan[Any]:
     kernels, uses_gemm = Kernels(problem, options), _uses_gemm(problem, options.knobs)
     launch, window = GemmLauncher(kernels, forward_gemm(problem, uses_gemm)), problem.window
     absent = {} if problem.saves == "mask" else {"mask": None}
-    saves_conv = problem.saves == "convolution"
+    saves_conv, kind = problem.saves == "convolution", problem.device.type
 
     def run(branches: tuple[Branch, ...], tensors: Named) -> Results:
         input, weight, bias, _ = branches[0]
@@ -78,7 +79,8 @@ def forward(problem: ConvNormForward, options: BuildOptions) -> Plan[Any]:
                 a += pack_images(every(window.stride, branch.input))
                 b += _pack_weight(branch.weight)
         else:
-            with torch.autocast(input.device.type, enabled=False):
+            is_harmless = torch.get_autocast_dtype(kind) == problem.dtype  # Turning it off is slow.
+            with nullcontext() if is_harmless else torch.autocast(kind, enabled=False):
                 tensors["conv"] = conv = aligned_dense(window.convolve(input, weight))
             if saves_conv:
                 tensors["saved_conv"] = conv

@@ -8,11 +8,13 @@ gradients and applies the activation's.
 
 import copy
 from collections.abc import Sequence, Set
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from ..._ir.activations import IDENTITY, Activation
 from ..._kernels.gemm.epilogue import LOW_PART
@@ -71,6 +73,15 @@ class Operands(NamedTuple):
         residual = self.residual if self.post_add is None else self.post_add
         return residual.proxy if isinstance(residual, SplitResidual) else residual
 
+    def tensors(self) -> Tensors:
+        """All but the buffer, each in a place of its own."""
+        residual = self.residual.proxy if type(self.residual) is SplitResidual else self.residual
+        flat = [residual, self.post_add, self.sample_scale, self.proxy, self.consumer_weight]
+        flat.append(self.slopes)
+        for input, weight, bias, norm in self.branches:
+            flat += input, weight, bias, *norm.tensors
+        return flat
+
     def differentiable(self) -> Tensors:
         """An `_Own`, then a `_PerBranch` for each branch, as one sequence.
 
@@ -120,6 +131,9 @@ class _SavedBranch(NamedTuple):
     reserve: Any  # the Gram route's, or the frozen norms' coefficients; both start with the scale
 
 
+_SAVED_NAMES = _Saved._fields + 2 * _SavedBranch._fields
+
+
 def _grouped(flat: Tensors, head: Any, each: Any) -> tuple[Any, list[Any]]:
     first, size = len(head._fields), len(each._fields)
     return head(*flat[:first]), [
@@ -128,20 +142,24 @@ def _grouped(flat: Tensors, head: Any, each: Any) -> tuple[Any, list[Any]]:
 
 
 class ConvNormOp(Op):
-    """Its operands have been checked. Its norms are all in training, or all frozen."""
+    """Its operands have been checked. Its norms are all in training, or all frozen.
 
-    def __init__(self, config: ConvNormConfig, operands: Operands, settings: Settings) -> None:
-        self.config, self.settings, self._operands = config, settings, operands
+    It holds no tensor, and serves all operands of one kind. `on` makes the op for one call.
+    """
+
+    operands: Operands
+    settings: Settings
+    norms: list[Norm]
+    _late_bytes: list[int]
+
+    def __init__(self, config: ConvNormConfig, operands: Operands) -> None:
+        self.config = config
         branches, addend, consumer = operands.branches, operands.addend, operands.consumer_weight
-        self.norms = tuple(branch.norm for branch in branches)
-        self.is_frozen = self.can_skip_gradients = self.norms[0].source != "batch"
+        self.is_frozen = self.can_skip_gradients = branches[0].norm.source != "batch"
         self._needs = self._wanted = list(map(needs_gradient, operands.differentiable()))
+        self._own_needs, self._branch_needs = _grouped(self._needs, _Own, _PerBranch)
+        self._branch_wants = self._branch_needs
         self._shapes = [(each.input.shape, each.weight.shape) for each in branches]
-        self._late_bytes = [
-            late_bytes(config.window, each.weight, each.bias, is_frozen=True)
-            for each in branches
-            if self.is_frozen
-        ]
         self._is_consumer = self.is_frozen and operands.proxy is not None
         self.consumer_filters = 0 if consumer is None else len(consumer)
         self._branches_learn = any(self._needs[len(_Own._fields) :])
@@ -172,6 +190,17 @@ class ConvNormOp(Op):
             _problem(gram.GramForward, tuple(shape), *kind, filters=filters)
             for shape, _ in (() if self.is_frozen else self._shapes)
         ]
+        self._are_plain = running.are_plain(tuple(each.norm for each in branches), self._per_filter)
+        self._backward_problems: dict[object, ConvNormBackward] = {}
+
+    def on(self, operands: Operands, settings: Settings) -> Self:
+        op, window = object.__new__(type(self)), self.config.window
+        op.__dict__ = vars(self).copy()  # `copy.copy` takes several times as long.
+        op.operands, op.settings, op.norms, op._late_bytes = operands, settings, [], []
+        for _, weight, bias, norm in operands.branches:
+            op.norms.append(norm)
+            op._late_bytes.append(self.is_frozen and late_bytes(window, weight, bias, True))
+        return op
 
     def _what_to_save(self, operands: Operands) -> Literal["mask", "convolution"] | None:
         """Without a mask, backward reads the convolution's output, or recomputes a cheap one."""
@@ -191,17 +220,17 @@ class ConvNormOp(Op):
 
     def forward(self, _: Tensors) -> Sequence[Any]:
         """The plan's `Results`, then each training norm's reserve."""
-        operands, filters, branches, reserves = self._operands, self.config.window.filters, [], []
+        operands, filters, branches, reserves = self.operands, self.config.window.filters, [], []
         for at, (input, weight, bias, norm) in enumerate(operands.branches):
             input, weight = in_chunks(input), aligned_dense(weight)
             if self.is_frozen:
-                vectors = {
-                    field: fitted_vector(name, getattr(norm, field), self._per_filter)
-                    for field, name in VECTOR_NAMES.items()
-                }
-                bias, norm = None if bias is None else bias.contiguous(), norm._replace(**vectors)
+                bias = None if bias is None else bias.contiguous()
+                norm = norm if self._are_plain else self._with_fitted_vectors(norm)
             else:
-                with running.prepared((norm,), self._per_filter) as (ready,):
+                own = (norm,)
+                is_ready = self._are_plain and running.can_move_in_a_plan(own)
+                prepared = nullcontext(own) if is_ready else running.prepared(own, self._per_filter)
+                with prepared as (ready,):
                     reserve = prepare(self.grams[at], self.settings).run(input, weight, ready)
                 bias, norm = None, Norm("given", reserve[:filters], reserve[filters : 2 * filters])
                 reserves.append(reserve)
@@ -217,6 +246,13 @@ class ConvNormOp(Op):
             named["output"] = operands.concat_buffer[:, start : start + filters].data
         return [prepare(self.problem, self.settings).run(tuple(branches), named), *reserves]
 
+    def _with_fitted_vectors(self, norm: Norm) -> Norm:
+        vectors = {
+            field: fitted_vector(name, getattr(norm, field), self._per_filter)
+            for field, name in VECTOR_NAMES.items()
+        }
+        return norm._replace(**vectors)
+
     def outputs(self, results: Tensors) -> tuple[Tensor, ...]:
         """The config's one or two, any proxy for a consumer, and any low part."""
         config, (first, second, *_) = self.config, results[0]
@@ -227,21 +263,21 @@ class ConvNormOp(Op):
             whole = first if second is None else second
             outputs.append(every((config.second_stride,) * 2, whole).detach())
         if self.consumer_filters:
-            shape = len(first), self.consumer_filters, *first.shape[2:]
+            shape = self.problem.shape[0], self.consumer_filters, *self.problem.output_shape[2:]
             outputs.append(_proxy(first, shape, config.dtype))
         return *outputs, *[second] * is_split
 
     def saved(self, _: Tensors, results: Tensors) -> Tensors:
         """A `_Saved`, then a `_SavedBranch` for each branch, as one sequence."""
-        operands, (own, *reserves) = self._operands, results
-        del self._operands  # autograd keeps the op, and must be able to free these
+        operands, (own, *reserves) = self.operands, results
+        del self.operands  # autograd keeps the op, and must be able to free these
         vectors = operands.sample_scale, operands.slopes
         saved = list(_Saved(own.mask, own.saved_conv, *vectors, snapshot(operands.consumer_weight)))
         # Stock computes a shortcut's or a PReLU's gradients without the other layers' parameters.
         is_shared = len(self.norms) == 2 or self.problem.learned_slope
         kept = snapshot if is_shared else lambda parameter: parameter
         recomputes = self._branches_learn and self.problem.needs_preactivation
-        for at, needs in enumerate(_grouped(self._needs, _Own, _PerBranch)[1]):
+        for at, needs in enumerate(self._branch_needs):
             branch: Any = operands.branches[at]
             input, weight, bias, norm = branch
             if self.is_frozen:
@@ -252,12 +288,13 @@ class ConvNormOp(Op):
             else:
                 weight, gamma = snapshot(weight), kept(norm.weight)
                 saved += _SavedBranch(input, weight, gamma, None, reserves[at])
-        self._kinds = [None if each is None else (each.shape, each.dtype) for each in saved]
+        self._kinds = [(at, x.shape, x.dtype) for at, x in enumerate(saved) if x is not None]
         return saved
 
     def without_gradients(self, operands: Set[int]) -> Op:
         op = copy.copy(self)
         op._wanted = [each and at not in operands for at, each in enumerate(self._needs)]
+        op._branch_wants = _grouped(op._wanted, _Own, _PerBranch)[1]
         return op
 
     def completed(self, grads: Tensors, saved: Tensors) -> Tensors:
@@ -280,22 +317,22 @@ class ConvNormOp(Op):
     def _checked(self, saved: Tensors) -> tuple[_Saved, list[_SavedBranch]]:
         """Hooks, and assigning to `.data`, may have changed anything about the saved tensors."""
         checked = list(saved)
-        for at, name in enumerate(_Saved._fields + _SavedBranch._fields * len(self.norms)):
-            if kind := self._kinds[at]:
-                check_operand(name, saved[at], kind[0], self.problem.device)
-                checked[at] = each = saved[at].to(kind[1])
-                if each.dim() == 1 and (each.stride(0) != 1 or each.data_ptr() % VECTOR_BYTES):
-                    checked[at] = each.clone(memory_format=torch.contiguous_format)
+        for at, shape, dtype in self._kinds:
+            check_operand(_SAVED_NAMES[at], each := saved[at], shape, self.problem.device)
+            if each.dtype != dtype:
+                checked[at] = each = each.to(dtype)
+            if len(shape) == 1 and (each.stride() != (1,) or each.data_ptr() % VECTOR_BYTES):
+                checked[at] = each.clone(memory_format=torch.contiguous_format)
         return _grouped(checked, _Saved, _SavedBranch)
 
-    def _backward_problem(self, grads: Sequence[Tensor]) -> tuple[ConvNormBackward, list[Tensor]]:
-        """The problem, and those gradients of the config's outputs that are present."""
+    def _backward_problem(self, dtypes: Sequence[torch.dtype | None]) -> ConvNormBackward:
+        """From the dtype of each output's gradient, or None if it has none."""
         forward, config, count = self.problem, self.config, len(self.config.outputs)
-        is_present = [grad is not None for grad in grads]
-        incoming = [grad for grad in grads[:count] if grad is not None]
+        is_present = [dtype is not None for dtype in dtypes]
+        incoming = tuple(filter(None, dtypes[:count]))
         factor = config.second_stride if count == 2 and is_present[1] else 1
         consumer_filters = self.consumer_filters and self.consumer_filters * is_present[count]
-        addend_learns = _Own(*self._needs[: len(_Own._fields)]).addend
+        addend_learns = self._own_needs.addend
         residual_learns = addend_learns and not forward.post_add
         result_dtype = torch.float32 if config.is_float32 else config.dtype
         is_scaled = self.is_frozen and (self._branches_learn or not residual_learns)
@@ -306,7 +343,7 @@ class ConvNormOp(Op):
         is_sum = len(incoming) != 1 or factor > 1 or consumer_filters
         stores_sum = forward.post_add and addend_learns and is_sum
         recomputes = forward.needs_preactivation and not forward.saves
-        return _problem(
+        problem: ConvNormBackward = _problem(
             ConvNormBackward,
             *(forward.output_shape, forward.dtype, forward.device),
             activation=config.activation,
@@ -314,18 +351,23 @@ class ConvNormOp(Op):
             sample_scale=forward.sample_scale,
             concat=forward.concat and is_present[0],
             factor=factor,
-            gradients=tuple(grad.dtype for grad in incoming),
+            gradients=incoming,
             consumer_filters=consumer_filters,
             input_channels=forward.channels if recomputes else 0,
             frozen_norms=len(self.norms) if is_scaled else 0,
             preactivation_gradient=preactivation,
             summed_gradient=forward.residual if stores_sum else None,
-        ), incoming
+        )
+        return problem
 
     def _through_epilogue(
         self, grads: Sequence[Tensor], own: _Saved, branches: list[_SavedBranch], is_planned: bool
     ) -> Gradients:
-        (problem, incoming), first = self._backward_problem(grads), branches[0]
+        dtypes = tuple([None if grad is None else grad.dtype for grad in grads])
+        if (problem := self._backward_problems.get(dtypes)) is None:
+            problem = self._backward_problems[dtypes] = self._backward_problem(dtypes)
+        incoming = [grad for grad in grads[: len(self.config.outputs)] if grad is not None]
+        first = branches[0]
         if problem.gradients == (problem.dtype,) and problem.factor == 1 and not problem.pattern:
             # The epilogue would only copy the one gradient.
             grad = in_chunks(incoming[0]) if is_planned else incoming[0]
@@ -383,7 +425,7 @@ class ConvNormOp(Op):
         self, at: int, found: Gradients, saved: _SavedBranch, is_planned: bool
     ) -> Tensors:
         """Torch's convolution backward, of a gradient that already has the norm's scale."""
-        grad, wanted = found.of_branch(at), _grouped(self._wanted, _Own, _PerBranch)[1][at]
+        grad, wanted = found.of_branch(at), self._branch_wants[at]
         for_bias = wanted.bias and found.bias_grad is None
         needs = wanted.input and not (at == 0 and self._is_consumer), wanted.weight, for_bias
         if not any(needs):
