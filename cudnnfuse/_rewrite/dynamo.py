@@ -193,6 +193,12 @@ def usual(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
+def expression(size: int | torch.SymInt) -> Any:
+    """The size in sympy, in terms of the symbols of the graph's inputs. A fixed one is an int."""
+    found = size if isinstance(size, int) else size.node.expr
+    return int(found) if getattr(found, "is_Integer", False) else found
+
+
 def decisive_sizes(shape: Sequence[Any]) -> list[Any]:
     """The sizes on which to base a choice that changes what is saved for backward.
 

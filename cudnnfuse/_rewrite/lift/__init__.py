@@ -5,11 +5,12 @@ from torch.fx import Graph, Node
 from ..._torch_private import group_named
 from ..dynamo import example
 from ..ir import effects, nodes, ops
-from . import spellings
+from . import sizes, spellings
 from .mutation import declare_effects
 
 
 def lift(graph: Graph) -> None:
+    sizes.detach_from_tensors(graph)
     declare_effects(graph)
     for node in graph.nodes:
         nodes.facts(node).op = spellings.read(node)
