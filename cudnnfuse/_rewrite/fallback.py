@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 _CAPTURED = "cudnnfuse_captured_graphs"
 _FAILURE = "cudnnfuse_failure"
@@ -19,6 +19,11 @@ _reported: set[str] = set()
 def keep_copies(modules: Sequence[GraphModule]) -> None:
     """Copy the graphs of a module, which comes first, and of its checkpointed blocks."""
     modules[0].meta[_CAPTURED] = [(each, copy.deepcopy(each.graph)) for each in modules]
+
+
+def captured_graphs(module: GraphModule) -> list[tuple[GraphModule, Graph]]:
+    """Each module with its copy. Empty once rewriting has ended or failed."""
+    return list(module.meta.get(_CAPTURED, ()))
 
 
 def drop_copies(module: GraphModule) -> None:

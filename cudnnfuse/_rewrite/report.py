@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 Cells = Sequence[Sequence[str]]  # the rows of a table, with its titles first
 
 _MAX_COLUMN_WIDTH = 64
+_LEFTOVERS_PRINTED = 5
 
 
 class Row(NamedTuple):
@@ -50,6 +52,17 @@ class Conversion(NamedTuple):
     times: int
 
 
+class Leftover(NamedTuple):
+    """An operation that torch still runs, summed over all runs of its line."""
+
+    operator: str
+    where: str  # a file and a line in it; empty if only torch's own code led to it
+    code: str  # the text of that line
+    bytes: int  # read and written, in forward
+    times: int
+    help: str
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What `fuse` does with each norm of a model. Print it for a table."""
@@ -60,6 +73,8 @@ class Report:
     stops: dict[str, str] = field(default_factory=dict, hash=False)  # why each pattern ends
     refusals: tuple[Refused, ...] = ()
     conversions: tuple[Conversion, ...] = ()
+    traffic_bytes: int = 0  # of stock's forward in the regions, outside convolutions and GEMMs
+    leftovers: tuple[Leftover, ...] = ()  # largest first
 
     @property
     def total(self) -> int:
@@ -74,6 +89,12 @@ class Report:
     def bare(self) -> int:
         """How many of those took nothing with them."""
         return sum(row.pattern == "bn" for row in self.rows)
+
+    @property
+    def fused_share(self) -> float:
+        """How much of that traffic belongs to operations that cudnnfuse runs, from 0 to 1."""
+        left = sum(each.bytes for each in self.leftovers)
+        return 1 - left / self.traffic_bytes if self.traffic_bytes else 0.0
 
     def _tables(self) -> list[Cells]:
         norms = [("norm", "pattern", "ends because", "backend", "reason")] + [
@@ -92,14 +113,27 @@ class Report:
         conversions = [("converted", "to", "times", "because")] + [
             (tensor, to, str(times), reason) for tensor, to, reason, times in self.conversions
         ]
-        return [norms, *(table for table in (refusals, conversions, regions) if table[1:])]
+        leftovers = [("left to torch", "traffic", "times", "where", "what would help")] + [
+            (x.operator, f"{x.bytes / self.traffic_bytes:.1%}", str(x.times), _where(x), x.help)
+            for x in self.leftovers[:_LEFTOVERS_PRINTED]
+        ]
+        others = refusals, conversions, regions, leftovers
+        return [norms, *(table for table in others if table[1:])]
 
     def _closing_lines(self) -> tuple[str, ...]:
         summary = (
             f"{self.fused} of {self.total} norms run through cudnnfuse: "
             f"{self.fused - self.bare} with what follows them, {self.bare} bare."
         )
-        return summary, *self.notes
+        if not self.traffic_bytes:
+            return summary, *self.notes
+        share = (
+            f"{self.fused_share:.1%} of the memory traffic outside convolutions and matrix "
+            "products is fused."
+        )
+        if any(region.ending for region in self.regions):
+            share += " That does not count the code outside the regions."
+        return summary, share, *self.notes
 
     def __rich__(self) -> "Group":
         # Only rich calls this, so `fuse` and `explain` also work where it is not installed.
@@ -118,6 +152,10 @@ class Report:
 
     def __repr__(self) -> str:
         return "\n\n".join([*map(aligned, self._tables()), "\n".join(self._closing_lines())])
+
+
+def _where(leftover: Leftover) -> str:
+    return f"{PurePath(leftover.where).name}: {leftover.code}".strip(": ")
 
 
 def _replay_cell(region: Region) -> str:

@@ -12,10 +12,10 @@ from .._api.scratch import scratch_buffers, scratch_random_state
 from .._ops import Norm
 from .._planning import PlanInfo, record
 from .._torch_private import tree_map_only
-from . import checkpoints, fallback, replay
+from . import checkpoints, fallback, replay, traffic
 from .backend import Options
 from .capture.entries import attachment_of
-from .capture.fusion import Fusion, obstacle_to_capture
+from .capture.fusion import Fusion, fusion_of, obstacle_to_capture
 from .capture.reach import NORMS
 from .capture.regions import Outcome
 from .dynamo import example, usual
@@ -23,7 +23,7 @@ from .ir import nodes, ops
 from .layout.rewriting import WEIGHT
 from .lift import spellings
 from .model import checked_model
-from .report import Conversion, Refused, Region, Report, Row
+from .report import Conversion, Leftover, Refused, Region, Report, Row
 
 _NOT_SEEN = "it was not called"
 _IN_NO_REGION = "it lies in no region"
@@ -49,6 +49,10 @@ class _Trial(Fusion):
         self.regions: list[Region] = []
         self.refusals: Counter[tuple[str, str]] = Counter()
         self.conversions: Counter[tuple[str, str, str]] = Counter()
+        self.traffic: list[traffic.Traffic] = []  # one for each run of a graph
+        self._stock_traffic: dict[Graph, dict[str, int]] = {}
+        fusion = fusion_of(model)
+        self._has_inductor = fusion is not None and fusion.options.inductor
         self._plans = plans
         self._names = {id(module): name for name, module in _named_modules(model)}
         self._norm_count, self._replay_obstacle = 0, ""
@@ -69,6 +73,10 @@ class _Trial(Fusion):
             self._replay_cuts = tuple(dict.fromkeys(map(nodes.name, cuts)))
             graphs = (each.graph for each in checkpoints.with_bodies(module))
             self._norm_count = sum(_norms_in(node) for graph in graphs for node in graph.nodes)
+        self._stock_traffic = {
+            each.graph: traffic.stock_traffic(captured)
+            for each, captured in fallback.captured_graphs(module)
+        }
         return super().finish(module)
 
     def inspect(self, graph: Graph) -> None:
@@ -89,6 +97,17 @@ class _Trial(Fusion):
                 if norm.source != "given":
                     last = excitations.get(norm.site, node)
                     self._watch(norm, last, isinstance(op, ops.Fused))
+        self._count_traffic(graph)
+
+    def _count_traffic(self, graph: Graph) -> None:
+        """It is counted as the graph runs, which may be more than once."""
+        found = traffic.traffic_of(graph, self._stock_traffic[graph], self._has_inductor)
+
+        def count() -> None:
+            self.traffic.append(found)
+
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(count)
 
     def _watch(self, norm: ops.NormOperands, last: Node, is_fused: bool) -> None:
         site = norm.site
@@ -190,7 +209,19 @@ def _report(model: nn.Module, trial: _Trial) -> Report:
     rows = tuple(_row(name, observations) for name, observations in outcomes.items())
     refusals = tuple(Refused(*refusal, count) for refusal, count in trial.refusals.items())
     conversions = tuple(Conversion(*each, count) for each, count in trial.conversions.items())
-    return Report(rows, notes, tuple(dict.fromkeys(trial.regions)), stops, refusals, conversions)
+    regions, total = tuple(dict.fromkeys(trial.regions)), sum(x.total_bytes for x in trial.traffic)
+    leftovers = _by_line([each for run in trial.traffic for each in run.leftovers])
+    return Report(rows, notes, regions, stops, refusals, conversions, total, leftovers)
+
+
+def _by_line(leftovers: list[Leftover]) -> tuple[Leftover, ...]:
+    """Each line gets the advice for its largest operation."""
+    lines: dict[tuple[str, str], Leftover] = {}
+    for each in sorted(leftovers, key=lambda each: -each.bytes):
+        key = each.operator, each.where
+        so_far = lines.get(key, each._replace(bytes=0, times=0))
+        lines[key] = so_far._replace(bytes=so_far.bytes + each.bytes, times=so_far.times + 1)
+    return tuple(sorted(lines.values(), key=lambda each: -each.bytes))
 
 
 def _row(name: str, observations: list[_Observation]) -> Row:
