@@ -53,6 +53,7 @@ __all__ = [
     "is_ordinary_call",
     "is_plain_backward",
     "is_plain_tensor",
+    "is_profiling",
     "is_recomputing",
     "is_transforming",
     "is_view",
@@ -60,6 +61,7 @@ __all__ = [
     "kernel_settings",
     "materialised",
     "missing",
+    "profiler_range",
     "scale_each",
     "step_aside",
     "storage_at",
@@ -221,6 +223,10 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 keeps_graph: Callable[[], bool] = _bare("_C._autograd._get_current_graph_task_keep_graph")
 current_backward: Callable[[], int] = _bare("_C._current_graph_task_id")
 is_plain_backward: Callable[[], bool] = _bare("autograd._is_checkpoint_valid")
+
+# The range appears in torch's profiler as an operator does, and no dispatch mode sees it.
+is_profiling: Callable[[], bool] = _bare("_C._autograd._profiler_enabled")
+profiler_range: Callable[[str], Any] = _bare("_C._profiler._RecordFunctionFast")
 
 # For captures, `explain`, warm-up and tuning. No eager call needs them.
 tree_leaves: Callable[[Any], list[Any]] = _bare("utils._pytree.tree_leaves")
@@ -395,6 +401,9 @@ if missing(["compiler._is_exporting_flag"]):  # by then the public function tell
 
 if missing(["autograd._is_checkpoint_valid", "_C._will_engine_execute_node"]):
     is_plain_backward = _always(True)  # an eager op then computes every gradient, as is safe
+
+if missing(["_C._autograd._profiler_enabled", "_C._profiler._RecordFunctionFast"]):
+    is_profiling = _always(False)
 
 if LACKS["plans"]:
     step_aside(LACKS["plans"], "everything runs unfused, on torch's own operations")

@@ -21,6 +21,7 @@ NO_FUSE = FUSED, [], False, "leave models unfused"
 NO_REPLAY = FUSED, FUSED, False, "nothing is replayed"
 CASES = {
     "compiler._is_exporting_flag fuse": NOTHING_LOST,
+    "_C._profiler._RecordFunctionFast fuse": NOTHING_LOST,
     "utils._pytree.tree_leaves fuse": NO_REPLAY,
     "_C._current_graph_task_id fuse": NO_PLANS,
     "_C._dynamo.guards.TensorGuards backend": NO_PLANS,

@@ -15,6 +15,7 @@ from .._api.scratch import scratch_random_state
 from .._rewrite import fuse
 from .._rewrite.capture.fusion import fusion_of
 from .._rewrite.model import checked_model
+from .._runtime.progress import waiting
 from .._warmup.models import summary
 from .._warmup.recording import tensors_in
 from .draws import RecordedDraws
@@ -37,7 +38,8 @@ def compare(
         loss: gets the model's result, and returns a scalar. Without one, each output gets a random
             gradient.
     """
-    return run_comparison(model, inputs, kwargs, loss)
+    with waiting("comparing the fused model with stock"):
+        return run_comparison(model, inputs, kwargs, loss)
 
 
 def run_comparison(

@@ -9,6 +9,7 @@ import torch
 
 from .._runtime.plan import BuildOptions, Refusal, Run
 from .._runtime.store import CacheMiss
+from .._torch_private import is_profiling, profiler_range
 from . import tuned
 from .backends import build, remember
 from .cache import CacheInfo, LruCache
@@ -44,7 +45,11 @@ class CachedPlan(Generic[Run]):
     def _run(self, *operands: object, **options: object) -> object:
         plan, info, choice = self._current
         try:
-            result = plan.run(*operands, **options)
+            if is_profiling():
+                with profiler_range(f"cudnnfuse::{info.pattern} {info.direction}"):
+                    result = plan.run(*operands, **options)
+            else:
+                result = plan.run(*operands, **options)
         except Refusal as refusal:
             remember(refusal, self._problem, choice.backend, self._options_for(choice))
             self._build(self._choice_after(choice, refusal))

@@ -13,7 +13,14 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Graph, GraphModule
 
 from .._ops.conv.rules import capability
-from .._torch_private import LACKS, BatchNorm, has_saved_tensor_hooks, step_aside
+from .._torch_private import (
+    LACKS,
+    BatchNorm,
+    has_saved_tensor_hooks,
+    is_profiling,
+    profiler_range,
+    step_aside,
+)
 from . import checkpoints, dynamo, fallback, inductor, modes, replay
 from .ir import nodes, ops
 from .layout import choose_layouts
@@ -203,6 +210,9 @@ def _counted(function: Callable[..., Any], is_fused: bool, usage: Usage) -> Call
         usage.last_call = next(clock)
         if activity.hidden_modes:
             with dynamo.under_dispatch_modes(activity.hidden_modes):
+                return function(*inputs)
+        if is_profiling():
+            with profiler_range(f"cudnnfuse::{usage.name}"):
                 return function(*inputs)
         return function(*inputs)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
-from itertools import chain
+from itertools import chain, count
 from operator import attrgetter
 from types import FunctionType
 from typing import Any
@@ -22,11 +22,14 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 
+from .._runtime.progress import waiting
 from .._torch_private import has_saved_tensor_hooks
 
 __all__ = ["CompiledModule", "DispatchMode", "at_trace_time", "is_fx_symbolic_tracing"]
 
 CALL_OVERRIDE = "_compiled_call_impl"
+
+_inductor_graphs = count(1)
 
 NEEDS = (  # The import checks that `torch` has these, which are read only later.
     "_C._log_api_usage_once",
@@ -95,7 +98,8 @@ def inductor(
     def compile_part(*args: Any, **kwargs: Any) -> Any:
         # Left unset, the list would later be taken for one that is not empty.
         torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []  # type: ignore[union-attr]
-        return compile_fx_inner(*args, **kwargs)
+        with waiting(f"compiling graph {next(_inductor_graphs)} with Inductor"):
+            return compile_fx_inner(*args, **kwargs)
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
         # A backward that overwrites what forward saved could not run twice.

@@ -11,6 +11,7 @@ from .._api.scratch import scratch_random_state
 from .._kernels.transpose import transposer
 from .._planning import PlanInfo, Problem, current_settings, prepare, tuning
 from .._planning.backends import sample_operands
+from .._runtime.progress import waiting
 from .._torch_private import BatchNorm, InstanceNorm
 from .recording import record_fused_step, record_step
 
@@ -37,7 +38,8 @@ def warm(problem: Problem[Any], *, tune: bool = False) -> Warmed:
 
 def _tuned(problem: Problem[Any]) -> tuning.Outcome | None:
     try:
-        outcome = tuning.tune(problem, current_settings())
+        with waiting(f"tuning {problem}"):
+            outcome = tuning.tune(problem, current_settings())
     except torch.OutOfMemoryError:
         message = f"{problem} is not tuned: the GPU has too little memory to check it"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.fx import GraphModule
 from torch.nn.parameter import is_lazy
 
+from ..._runtime.progress import waiting
 from .. import dynamo
 from ..backend import match
 from . import frames, metadata, reach, tracer
@@ -126,7 +127,8 @@ class Function:
             total = self._captures.total() + len(self.given_up)
             if self._captures[mode] >= MAX_CAPTURES_PER_MODE or total >= MAX_CAPTURES:
                 return self._give_up(mode, "something that it reads keeps changing")
-            return self._capture(frame, cache, mode)
+            with waiting(f"tracing {type(module).__name__}.{self.name}"):
+                return self._capture(frame, cache, mode)
 
     def _capture(self, frame: frames.Frame, cache: tuple[Any, Any], mode: _Mode) -> frames.Verdict:
         stop_at, why_stop = self._stop_at.get(mode, (None, ""))

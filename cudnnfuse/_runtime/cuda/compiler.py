@@ -2,13 +2,17 @@
 
 import hashlib
 from functools import cache
+from itertools import count
 from typing import Any, NamedTuple
 
 from .. import source, store
 from ..plan import Refusal
+from ..progress import waiting
 from .libraries import nvrtc
 
 _OPTIONS = ("--std=c++20",)
+
+_compilations = count(1)
 
 
 class Variant(NamedTuple):
@@ -50,14 +54,15 @@ def architecture_for(capability: tuple[int, int]) -> str:
 
 
 def cubin_for(variant: Variant, architecture: str, purpose: str) -> Cubin:
-    """The stored cubin, or a fresh one. `purpose` names the problem if compiling is forbidden."""
+    """The stored cubin, or a fresh one. `purpose` names the problem to the user."""
     stub = hashlib.sha256(repr((variant.stub, _OPTIONS)).encode()).hexdigest()[:32]
     label = "cubin", variant.kernel, {"architecture": architecture, **fingerprint(), "stub": stub}
     if stored := store.load(*label):
         symbol, _, image = stored.partition(b"\n")
         return Cubin(symbol.decode(), image, from_disk=True)
     store.check_may_build(purpose)
-    cubin = compile_variant(variant, architecture)
+    with waiting(f"compiling kernel {next(_compilations)}, for {purpose}"):
+        cubin = compile_variant(variant, architecture)
     store.save(*label, cubin.symbol.encode() + b"\n" + cubin.image)
     return cubin
 

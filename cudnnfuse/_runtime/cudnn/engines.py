@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import source, store
 from ..plan import BuildOptions, Knobs, Refusal
+from ..progress import waiting
 from .builder import Builder, Problem, uid_of
 from .frontend import frontend, handle_for
 
@@ -109,7 +110,8 @@ class Engine:
         self.from_disk = self._graph is not None
         if self._graph is None:
             store.check_may_build(str(problem))
-            self._graph = self._build(graph, options.knobs)
+            with waiting(f"building cuDNN's plan for {problem}"):
+                self._graph = self._build(graph, options.knobs)
             store.save(*label, bytes(self._graph.serialize()))
         self.workspace_bytes: int = self._graph.get_workspace_size()
         self._constants = {uid_of(name): _by_value(x) for name, x in graph.constants.items()}
