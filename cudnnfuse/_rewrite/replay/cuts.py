@@ -1,13 +1,14 @@
 """Finds the nodes at which a region must be cut to be replayed."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch.fx import Graph, Node
 
 from .. import dynamo
-from ..dynamo import example
-from ..ir import effects, nodes
+from ..dynamo import example, usual
+from ..ir import effects, nodes, ops
 from ..ir.nodes import SHARED, Memory, needs_gradient
 from ..lift.mutation import may_return_operand
 from . import operators
@@ -34,9 +35,12 @@ def host_numbers(graph: Graph) -> set[Node]:
 def eager_nodes(graph: Graph) -> list[Node]:
     """The nodes that must run outside any CUDA graph, in order."""
     eager, ends = set(_uncapturable(graph)), set(ends_at_results(graph))
-    while writers := set(_writers_to_copies(graph, with_mode_switches(graph, eager), ends)):
-        eager |= writers
-    return sorted(eager)
+    while True:
+        cuts = with_mode_switches(graph, eager)
+        found = {*_writers_to_copies(graph, cuts, ends), *_views_with_gaps(graph, cuts, ends)}
+        if not found:
+            return sorted(eager)
+        eager |= found
 
 
 def with_mode_switches(graph: Graph, eager: Collection[Node]) -> set[Node]:
@@ -69,6 +73,29 @@ def _writers_to_copies(graph: Graph, eager: set[Node], ends: set[Node]) -> Itera
                 segment.add(node)
         if node in eager or node in ends:
             segment, copied = set(), frozenset()
+
+
+def _views_with_gaps(graph: Graph, eager: set[Node], ends: set[Node]) -> Iterator[Node]:
+    """A segment hands out copies of its results, and a copy would not have such a view's strides."""
+    segments: dict[Node, int] = {}
+    count = 0
+    for node in graph.nodes:
+        if node.op.startswith("call_") and node not in eager:
+            segments[node] = count
+        count += node in eager or node in ends
+    for node, segment in segments.items():
+        leaves = any(segments.get(user) != segment for user in node.users)
+        if leaves and any(map(_has_gaps, nodes.tensors_in(example(node)))):
+            yield node
+            # A segment takes no tuple, so the parts of a split are picked outside too.
+            yield from (user for user in node.users if nodes.match(user, ops.Item))
+
+
+def _has_gaps(tensor: torch.Tensor) -> bool:
+    """Also true for a tensor that repeats its elements."""
+    sizes, strides = list(map(usual, tensor.shape)), map(usual, tensor.stride())
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    return 0 not in sizes and span != math.prod(sizes)
 
 
 def _is_state(node: Node) -> bool:

@@ -145,3 +145,16 @@ def test_inductor_gets_the_leftovers_of_each_segment(device, launches, compiled)
     wrap = partial(always, inductor=True)
     assert compare_loop(network(device, body), plain_step, launches, wrap=wrap)[-1] == 4
     assert compiled == [["sin", "cos"], ["cos", "sin"]]
+
+
+def test_a_result_that_is_half_of_a_tensor_does_not_stop_replay(device, launches):
+    def body(n, x):
+        mean, log_variance = block(n, x).chunk(2, 1)
+        sample = mean * log_variance.sigmoid()
+        return n.b(torch.cat([sample, sample.sin()], 1)), mean
+
+    def step(net, index):
+        outputs, grads = plain_step(net, index)
+        return outputs, grads, torch.tensor(outputs[1].stride())
+
+    assert compare_loop(network(device, body), step, launches)[-1] == 6

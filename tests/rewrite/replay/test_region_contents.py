@@ -41,11 +41,16 @@ def views_a_result(n, x):
     return output, output[0], smooth(n, x)
 
 
+def test_a_view_with_gaps_is_taken_outside_the_graph(device, launches):
+    net = network(device, lambda n, x: smooth(n, x)[:, ::2])
+    assert compare_loop(net, plain_step, launches)[-1] == 2
+    assert net(batch(net)).stride() == (3, 2)
+
+
 @pytest.mark.parametrize(
     "body",
     [
         views_a_result,
-        lambda n, x: smooth(n, x)[:, ::2],
         lambda n, x: (smooth(n, x), x[0]),
     ],
 )
