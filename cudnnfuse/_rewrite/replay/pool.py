@@ -35,7 +35,8 @@ class Reservation:
     """
 
     def __init__(self, pool: "Pool") -> None:
-        self.pool, self.is_evicted = pool, False
+        self.pool, self.is_evicted, self.is_outgrown = pool, False, False
+        self.expected_bytes = 0  # the most that a capture into it has saved for backward
         self.large: list[Block] = []
         # There are many small blocks, and allocating each at every step would cost the host too
         # much. They stay allocated.
@@ -50,10 +51,18 @@ class Reservation:
     def claim(self) -> "Lease | None":
         """While the lease lives, the blocks hold what one forward has saved."""
         with self.pool.lock:
-            if self._lease() is not None or not (lease := self.pool.lease(self)):
+            if self.is_outgrown or self._lease() or not (lease := self.pool.lease(self)):
                 return None
             self._lease = weakref.ref(lease)
             return lease
+
+    def give_up(self) -> bool:
+        """Free the blocks for a larger reservation. False if a forward is using them."""
+        with self.pool.lock:
+            if lease := self.claim():
+                self.is_outgrown = True
+                self.pool.forget(self.large, self.small)
+            return lease is not None
 
 
 class Lease:

@@ -23,7 +23,7 @@ from .. import dynamo
 from ..ir.nodes import tensors_in
 from ..watching import watch
 from . import allocator, bridge, capture_lock, pool, segments, tally
-from .capture_memory import TransientCaptureError
+from .capture_memory import MIN_FIRST_BLOCK_BYTES, TransientCaptureError
 from .inputs import has_cached_cast
 from .instance import GraphInstance
 from .pool import STEPS_TO_PAY_OFF, Lease, Pool, Reservation
@@ -81,6 +81,20 @@ class Replayers:
             alive.append(found := Reservation(pool))
         self._reservations = list(map(weakref.ref, alive))
         return found
+
+    def large_enough(self, reservation: Reservation, expected_bytes: int) -> Reservation:
+        """The reservation, or a new one in its place if it was made for a smaller shape.
+
+        Larger tensors fit badly into the blocks of smaller ones: growing step by step took twice
+        the memory. The smaller shapes are captured again as they come.
+        """
+        is_small = max(reservation.expected_bytes, MIN_FIRST_BLOCK_BYTES) < expected_bytes
+        if is_small and reservation.expected_bytes and reservation.give_up():
+            at = self._reservations.index(weakref.ref(reservation))
+            reservation = Reservation(reservation.pool)
+            self._reservations[at] = weakref.ref(reservation)
+        reservation.expected_bytes = max(reservation.expected_bytes, expected_bytes)
+        return reservation
 
 
 class Replayer:
@@ -250,16 +264,24 @@ class Replayer:
     def _capture_if_due(
         self, shape: Shape, key: Key, kind: int, inputs: Sequence[Any]
     ) -> tuple[GraphInstance, Lease] | None:
-        if kind not in shape.samples or not self._is_due(shape, key, kind):
-            return None
-        sample = shape.samples.pop(kind)
+        if (sample := shape.take_outgrown(kind)) is None:
+            if kind not in shape.samples or not self._is_due(shape, key, kind):
+                return None
+            sample = shape.samples.pop(kind)
         reservation = self._owner.free_reservation(Pool.current(self.device))
         more_bytes = max(int(POOL_OVER_SAVED * sample.saved_bytes) - reservation.large_bytes, 0)
         shape.setback = self._why_no_capture(shape, sample, more_bytes)
         if shape.setback:
             shape.paused_until = self._now + PAUSE
             return None
-        self._attempt(lambda: self._capture(shape, key, inputs, sample, reservation))
+        memory = self._owner.large_enough(reservation, sample.saved_large_bytes)
+
+        def capture() -> None:
+            needs = sample.saved_large_bytes, sample.backward
+            instance = GraphInstance(self._function, inputs, self._arguments, memory, *needs)
+            shape.entries.append(Entry(key, instance, self._watches(inputs), kind, sample))
+
+        self._attempt(capture)
         shape.forgive(kind)
         return self._claim(shape, key)
 
@@ -276,16 +298,11 @@ class Replayer:
         self._drop(lambda owner, _: owner is not shape and not owner.is_in_use(self._now))
         return sum(len(each.entries) for each in self._shapes.values()) < MAX_INSTANCES
 
-    def _capture(
-        self, shape: Shape, key: Key, inputs: Sequence[Any], sample: Sample, memory: Reservation
-    ) -> None:
-        needs = sample.saved_large_bytes, sample.backward
-        instance = GraphInstance(self._function, inputs, self._arguments, memory, *needs)
-        # However a model leaves the GPU, the storages of its weights die.
+    def _watches(self, inputs: Sequence[Any]) -> object:
+        """However a model leaves the GPU, the storages of its weights die."""
         state = [inputs[at] for at in self._state]
         weights = [x for x in state if isinstance(x, nn.Parameter)] or state
-        watches = [watch(weight.untyped_storage(), self.release) for weight in weights]
-        shape.entries.append(Entry(key, instance, watches))
+        return [watch(weight.untyped_storage(), self.release) for weight in weights]
 
     def _attempt(self, capture: Callable[[], None]) -> bool:
         try:

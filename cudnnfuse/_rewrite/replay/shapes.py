@@ -24,6 +24,8 @@ class Entry(NamedTuple):
     key: Key
     instance: GraphInstance
     watches: object  # while these are kept, the weights' death releases the instance
+    kind: int  # of the call that it was captured in
+    sample: Sample
 
 
 class Call(NamedTuple):
@@ -59,6 +61,14 @@ class Shape:
         """Start counting the misses of this kind anew."""
         calls = (each._replace(is_miss=each.is_miss and each.kind != kind) for each in self.calls)
         self.calls = deque(calls, WINDOW)
+
+    def take_outgrown(self, kind: int) -> Sample | None:
+        """Removes an entry whose memory went to a larger shape, and returns its sample."""
+        for entry in self.entries:
+            if entry.kind == kind and entry.instance.reservation.is_outgrown:
+                self.entries.remove(entry)
+                return entry.sample
+        return None
 
     def kinds_lately(self, count: int, now: int) -> set[int]:
         return {call.kind for call in self._recent(count, now)}

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cudnnfuse._rewrite.replay import pool
+from cudnnfuse._rewrite.replay import pool, replayer
 
 from .loops import always, batch, compare_loop, descend, gradients, loss_of, network, smooth
 from .test_deciding import images, wide
@@ -35,6 +35,29 @@ def test_six_shapes_in_turn_share_their_memory(device, launches):
     counts = compare_loop(net, step, launches, ROUNDS * len(SIZES))
     assert counts[-len(SIZES) :] == [2] * len(SIZES)
     assert reservations() == before + 1
+
+
+def test_a_larger_shape_takes_new_memory_and_the_others_follow_it(device, launches, monkeypatch):
+    def sized_call(function, inputs, *rest):
+        results, sample = real(function, inputs, *rest)
+        return results, sample._replace(saved_large_bytes=len(results[0]))
+
+    def step(net, index):
+        loss_of(net(batch(net, 2 + index % 6))).backward()
+        grads = gradients(net)
+        descend(net)
+        return grads
+
+    real, before = replayer.sampled_call, reservations()
+    monkeypatch.setattr(replayer, "sampled_call", sized_call)
+    monkeypatch.setattr(replayer, "MIN_FIRST_BLOCK_BYTES", 0)
+    captures, capture = [], replayer.GraphInstance
+    monkeypatch.setattr(replayer, "GraphInstance", lambda *x: captures.append(1) or capture(*x))
+    counts = compare_loop(net := network(device), step, launches, 8 * 6)
+    assert counts[-18:] == [2] * 18
+    assert len(captures) > 6
+    assert reservations() == before + 1
+    del net
 
 
 @pytest.mark.parametrize("order", [1, -1])
