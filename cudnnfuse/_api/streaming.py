@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._autograd import run
 from .._ir import Expr, evaluate, is_printable, symbol, symbols
-from .._kernels.layout import MAX_REMEMBERED, fits_both_formats, is_channels_last
+from .._kernels.layout import MAX_REMEMBERED, as_dense, fits_both_formats, is_channels_last
 from .._kernels.stream import MAX_PIXELS, RANKS, Operand, geometry_of, operand_of, upsampling
 from .._ops import IDENTITY, Activation, Norm, Source, pointwise, pool, resize
 from .._ops.common.formulas import widened
@@ -248,7 +248,12 @@ def _pooled(kind: Any, input: Tensor, pooling: Pooling) -> Tensor | None:
 
 def average_pool(input: Tensor, pooling: Pooling) -> Tensor:
     output = _pooled(pool.avg_pool, input, pooling)
-    return pool.torch_avg_pool(input, pooling) if output is None else output
+    if output is not None:
+        return output
+    if not (any(pooling.padding) and is_channels_last(input)):
+        return pool.torch_avg_pool(input, pooling)
+    # On a GPU, torch 2.11's gradient is wrong for channels-last data with padding.
+    return as_dense(pool.torch_avg_pool(input.contiguous(), pooling), channels_last=True)
 
 
 def max_pool(input: Tensor, pooling: Pooling) -> Tensor:

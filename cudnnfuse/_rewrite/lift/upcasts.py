@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ..._kernels.layout import fits_both_formats, is_dense_channels_last
+from ..._kernels.layout import fits_both_formats, is_channels_last
 from .. import dynamo
 from ..dynamo import example, set_example
 from ..ir.nodes import tensors_in
@@ -34,7 +34,7 @@ def with_true_dtype(node: Node, value: Any) -> Any:
 
 
 def _is_only_channels_last(images: Tensor) -> bool:
-    return is_dense_channels_last(images) and not fits_both_formats(images.shape)
+    return is_channels_last(images) and not fits_both_formats(images.shape)
 
 
 def correct_examples(graph: Graph, widened: set[Node]) -> None:
