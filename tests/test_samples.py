@@ -42,6 +42,8 @@ def test_train_digits():
         (accuracy,) = re.findall(rf"{name}\W+\d+\.\d+\W+(\d+\.\d)%", output)
         assert float(accuracy) > 85, output
     assert "bn+bn+add+relu" in output
+    assert "median error of gradients" in output
+    assert output.splitlines()[-1].startswith("Right: ")
     assert_ran_where_it_should(output)
 
 
