@@ -1,1 +1,1 @@
-"""Measurements against the peers. Run each as a module, such as `python -m benchmarks.layers`."""
+"""Measurements against the peers. Start with `python -m benchmarks.jobs --help`."""

@@ -128,6 +128,19 @@ def note_if_wrong(result, step, check, *arguments):
         result.wrong = result.wrong or f"{step}: {error}"
 
 
+def measure_first_step(link, task):
+    """It checks that every norm ran fused, but not the values."""
+
+    def take_step(result):
+        trainer = Trainer(task.job, result.peer, default_device())
+        result.first_step_s, plans, _ = trainer.first_step()
+        note_if_wrong(result, "first step", check_plans, result, trainer, plans)
+
+    result = Result(task.name, *task.peers, is_finished=True)
+    attempt(result, take_step)
+    link.report(result)
+
+
 def measure(link, task):
     torch.set_num_threads(1)
     job, file, device = task.job, task.yardstick_file, default_device()

@@ -19,17 +19,18 @@ import tempfile
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from .job_list import GROUPS, JOBS, shrunk
-from .job_worker import Method, Result, Task, measure
+from .job_worker import Method, Result, Task, measure, measure_first_step
 from .report import describe_machine, number, print_table, without_nan
 from .timing import default_device
-from .training import CHANNELS_LAST_OF_PEER, INDUCTOR_PEERS, kernel_table
+from .training import INDUCTOR_PEERS, WRAPPERS, kernel_table
 from .workers import DROPPED, Pool
 
-PEERS = ("eager", "compile", "reduce-overhead", "fused", "fused-no-replay", *CHANNELS_LAST_OF_PEER)
+CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "CUDNNFUSE_CACHE_DIR")
 SLOWEST_TO_PREPARE = (
     "densenet121",
     "diffusion-unet",
@@ -57,14 +58,17 @@ class Board:
         before = self.results[result.job, result.peer]
         self.results[result.job, result.peer] = result
         if result.is_finished:
-            figures = f"clock {number(result.clock_ms, 2)} ms, GPU {number(result.gpu_ms, 2)} ms"
-            figures += f", peak {number(result.peak_gb, 2)} GB, replayed {replayed(result)}"
-            self.say(f"{result}: {figures}; {result.failure or result.wrong or 'checked'}")
+            outcome = result.failure or result.wrong or "checked"
+            self.say(f"{result}: {self.figures_of(result)}; {outcome}")
         elif result.errors and not before.errors:
             errors = ", ".join(f"{name} {error:.2g}" for name, error in result.errors.items())
             self.say(f"{result}: first step {result.first_step_s:.1f} s; errors: {errors}")
         if result.is_finished or result.failure:
             self.save()  # not at every round: the host must be quiet then
+
+    def figures_of(self, result):
+        figures = f"clock {number(result.clock_ms, 2)} ms, GPU {number(result.gpu_ms, 2)} ms"
+        return f"{figures}, peak {number(result.peak_gb, 2)} GB, replayed {replayed(result)}"
 
     def note_loss(self, task, why):
         """Peers that shared a lost process get one each, since only one may be to blame."""
@@ -118,6 +122,15 @@ class Board:
         print_table("Training step (x: this clock is so many times as fast)", ["", *columns], lines)
 
 
+class FirstStepBoard(Board):
+    def figures_of(self, result):
+        return f"first step {number(result.first_step_s, 1)} s"
+
+    def print_summary(self):
+        lines = [[str(r), number(r.first_step_s, 1), verdict(r)] for r in self.results.values()]
+        print_table("First step, with empty caches", ["", "seconds", "check"], lines)
+
+
 def ratio(numerator, denominator):
     return number(numerator / denominator if denominator else math.nan, 3)
 
@@ -139,6 +152,11 @@ def peers_of(name, peers):
     return [peer for peer in peers if len(JOBS[name].sizes) == 1 or peer not in INDUCTOR_PEERS]
 
 
+def job_for(name, options, on_gpu):
+    job = JOBS[name] if on_gpu else shrunk(JOBS[name])
+    return replace(job, channels_last=options.layout == "channels-last") if options.layout else job
+
+
 def plan_tasks(options, on_gpu, folder):
     """A task for each job's quick peers, which also takes the fp32 step, and one for each other."""
     method = Method() if on_gpu else Method(warm_up_steps=1, rounds=1, steps=1)
@@ -147,9 +165,7 @@ def plan_tasks(options, on_gpu, folder):
     # A fused peer that uses Inductor is not worth a second wave of processes by itself.
     has_slow_phase = any(peer in INDUCTOR_PEERS for peer in options.peers)
     for name in sorted(options.jobs, key=lambda name: name not in SLOWEST_TO_PREPARE):
-        job, peers = JOBS[name] if on_gpu else shrunk(JOBS[name]), peers_of(name, options.peers)
-        if options.layout:
-            job = replace(job, channels_last=options.layout == "channels-last")
+        job, peers = job_for(name, options, on_gpu), peers_of(name, options.peers)
         slow = [peer for peer in peers if has_slow_phase and job.uses_inductor(peer)]
         file = Path(folder, f"{name}.pt") if slow else None
         others = tuple(peer for peer in peers if peer not in slow)
@@ -157,6 +173,29 @@ def plan_tasks(options, on_gpu, folder):
         quick += [Task(name, job, group, method, file) for group in groups]
         compiled += [Task(name, job, (peer,), method, file) for peer in slow]
     return quick, compiled
+
+
+def time_steps(board, options, on_gpu):
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(COMPILE_THREADS))
+    # No memory to share out on a CPU, so there one process runs at a time.
+    memory_gb = USABLE_MEMORY * torch.cuda.mem_get_info()[0] / 1e9 if on_gpu else 0
+    pool = Pool(measure, memory_gb, board.started + options.deadline, board.update, board.note_loss)
+    with tempfile.TemporaryDirectory() as folder:
+        quick, compiled = plan_tasks(options, on_gpu, folder)
+        pool.run(quick)
+        pool.run(board.to_retry)
+        pool.run(compiled)
+
+
+def time_first_steps(board, options, on_gpu):
+    """Each peer has the machine to itself, in a new process that inherits empty caches."""
+    deadline = board.started + options.deadline
+    pool = Pool(measure_first_step, 0, deadline, board.update, board.note_loss)
+    for name, peer in board.results:
+        with tempfile.TemporaryDirectory() as folder:
+            caches = {cache: str(Path(folder, cache.lower())) for cache in CACHES}
+            with mock.patch.dict(os.environ, caches):
+                pool.run([Task(name, job_for(name, options, on_gpu), (peer,), Method())])
 
 
 def parse_options(arguments, on_gpu):
@@ -179,13 +218,18 @@ def parse_options(arguments, on_gpu):
         help="of every job's model and inputs, in place of the job's own",
     )
     default_peers = ["eager", "compile", "reduce-overhead"] if on_gpu else ["eager"]
-    add("--peers", nargs="+", choices=PEERS, default=[*default_peers, "fused"])
+    add("--peers", nargs="+", choices=WRAPPERS, default=[*default_peers, "fused"])
     add(
         "--deadline",
         type=float,
         default=math.inf,
         metavar="SECONDS",
         help="then drop the peers that are still preparing, and time the rest",
+    )
+    add(
+        "--first-step",
+        action="store_true",
+        help="time only the first step, in a new process with empty caches and no cudnn.benchmark",
     )
     add("--profile", type=int, nargs="?", const=20, default=0, metavar="N", help="top N kernels")
     add("--json", type=Path, metavar="FILE", help="also write every figure here, as it arrives")
@@ -205,18 +249,11 @@ def main(arguments=None):
     on_gpu = device.type == "cuda"
     options = parse_options(arguments, on_gpu)
     rows = [(name, peer) for name in options.jobs for peer in peers_of(name, options.peers)]
-    board = Board(rows, describe_machine(device), options.json, options.kernels)
+    kind, run = (FirstStepBoard, time_first_steps) if options.first_step else (Board, time_steps)
+    board = kind(rows, describe_machine(device), options.json, options.kernels)
     board.save()  # a path that cannot be written fails before the work
     board.say(board.machine)
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(COMPILE_THREADS))
-    # No memory to share out on a CPU, so there one process runs at a time.
-    memory_gb = USABLE_MEMORY * torch.cuda.mem_get_info()[0] / 1e9 if on_gpu else 0
-    pool = Pool(measure, memory_gb, board.started + options.deadline, board.update, board.note_loss)
-    with tempfile.TemporaryDirectory() as folder:
-        quick, compiled = plan_tasks(options, on_gpu, folder)
-        pool.run(quick)
-        pool.run(board.to_retry)
-        pool.run(compiled)
+    run(board, options, on_gpu)
     board.print_summary()
     failures = [result for result in board.results.values() if verdict(result) != "ok"]
     if failures:

@@ -1,8 +1,13 @@
-"""Norm + add + activation layers in bf16, forward and backward back to back, beside the peers."""
+"""Single layers in bf16, forward and backward back to back, beside the peers.
+
+Most suites are of a norm with its add and its activation. The suites two-norms, synchronised and
+gram each compare two ways to run one layer, so --peers, --pitched and --host do not apply to them.
+"""
 
 import argparse
 import math
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -10,31 +15,12 @@ from torch import nn
 
 import cudnnfuse
 
-from . import report, timing
+from . import expanding_layers, report, residual_layers, timing
+from .norm_layers import eager, fused, layer_inputs, preactivation
 from .suites import SUITES
-from .workload import Peer, Workload, random_norm, random_tensor
+from .workload import Peer, Workload, random_norm
 
 NORM_FOR_RANK = {2: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
-
-
-def preactivation(modules, input, residual=None):
-    output = modules[0](input)
-    return output if residual is None else output.add_(residual)
-
-
-def eager(modules, input, residual=None):
-    norm = modules[0]
-    if isinstance(norm, nn.GroupNorm):
-        return getattr(F, norm.activation)(norm(input), inplace=True)
-    return preactivation(modules, input, residual).relu_()
-
-
-def fused(modules, input, residual=None):
-    norm = modules[0]
-    if isinstance(norm, nn.GroupNorm):
-        operands = norm.num_groups, norm.weight, norm.bias, norm.eps
-        return cudnnfuse.group_norm_act(input, *operands, activation=norm.activation)
-    return cudnnfuse.apply_bn(norm, input, residual=residual)
 
 
 class SampleNorm(nn.GroupNorm):
@@ -69,11 +55,12 @@ PEERS = {
 }
 
 
-def layer_inputs(layer, device):
-    return [
-        random_tensor(layer.shape, torch.bfloat16, layer.channels_last, device).requires_grad_()
-        for _ in range(1 + layer.add)
-    ]
+# What measures a row of each suite that has two peers of its own, the baseline first.
+PAIRED_SUITES = {
+    "two-norms": residual_layers.measure_two_norms,
+    "synchronised": residual_layers.measure_synchronised,
+    "gram": expanding_layers.measure,
+}
 
 
 def as_slice(tensor):
@@ -143,6 +130,25 @@ def print_memory(rows, layers, peers):
     report.print_table(title, ["", *peers], lines)
 
 
+def print_pair(suite, rows, shows_memory):
+    baseline, peer = rows[0].peers
+    report.print_times(suite, rows, ran=(peer,))
+    report.print_ratio(rows, peer, baseline)
+    if shows_memory:
+        lines = [
+            [row.label, *(report.number(m.peak_bytes / 1e6) for m in row.peers.values())]
+            for row in rows
+        ]
+        report.print_table("peak of memory beyond the inputs: MB", ["", baseline, peer], lines)
+
+
+def _share(text):
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise argparse.ArgumentTypeError(f"expected I/N with 0 <= I < N, got {text!r}")
+    return int(index), int(count)
+
+
 def parse_options(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=["batch256"])
@@ -159,8 +165,17 @@ def parse_options(arguments):
         help='also run the kernels on slices of tensors twice as wide; compare it with "cuda"',
     )
     parser.add_argument("--host", action="store_true", help="also report host time per call")
-    parser.add_argument("--memory", action="store_true", help="also report memory held")
-    report.add_common_options(parser)
+    parser.add_argument(
+        "--memory", action="store_true", help="also report the memory that each takes"
+    )
+    parser.add_argument("--batch", type=int, help="replace every row's batch size")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    parser.add_argument(
+        "--prepare", action="store_true", help="only build, compile and check: fills the caches"
+    )
+    parser.add_argument(
+        "--share", type=_share, default=(0, 1), metavar="I/N", help="take rows I, I+N, I+2N..."
+    )
     return parser.parse_args(arguments)
 
 
@@ -174,17 +189,24 @@ def main(arguments=None):
         for suite in options.suites
         for layer in SUITES[suite]
     ]
-    jobs = report.share_of(jobs, options.share)
+    index, count = options.share
+    jobs = jobs[index::count]
     if not options.prepare:
         print(machine)
     tables = {}
     for suite in options.suites:
         layers = [layer for name, layer in jobs if name == suite]
-        for_host = smallest_of_each_kind(layers) if options.host else ()
         with timing.capturable(device):
-            rows = [measure_layer(layer, options, device, layer in for_host) for layer in layers]
+            if suite in PAIRED_SUITES:
+                rows = [PAIRED_SUITES[suite](layer, device, options.prepare) for layer in layers]
+            else:
+                for_host = smallest_of_each_kind(layers) if options.host else ()
+                rows = [measure_layer(each, options, device, each in for_host) for each in layers]
         tables[suite] = rows
         if options.prepare or not rows:
+            continue
+        if suite in PAIRED_SUITES:
+            print_pair(suite, rows, options.memory)
             continue
         report.print_times(suite, rows, ran=("cudnn", "auto", "untuned"))
         print_ratios(rows)

@@ -1,11 +1,9 @@
-"""Plain tables and JSON for measured rows, and the options that the benchmarks share."""
+"""Plain tables and JSON for measured rows."""
 
-import argparse
 import json
 import math
 import sys
 from dataclasses import asdict, is_dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -16,29 +14,6 @@ class Row(NamedTuple):
     repeats: int
     peers: dict  # name -> Measurement
     floor: float = math.nan
-
-
-def _share(text):
-    index, _, count = text.partition("/")
-    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
-        raise argparse.ArgumentTypeError(f"expected I/N with 0 <= I < N, got {text!r}")
-    return int(index), int(count)
-
-
-def add_common_options(parser):
-    parser.add_argument("--batch", type=int, help="replace every row's batch size")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
-    parser.add_argument(
-        "--prepare", action="store_true", help="only build, compile and check: fills the caches"
-    )
-    parser.add_argument(
-        "--share", type=_share, default=(0, 1), metavar="I/N", help="take rows I, I+N, I+2N..."
-    )
-
-
-def share_of(jobs, share):
-    index, count = share
-    return jobs[index::count]
 
 
 def describe_machine(device):

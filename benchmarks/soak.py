@@ -28,7 +28,7 @@ from cudnnfuse._planning import CachedPlan, planner
 from . import report, timing
 from .checking import Expectation, results_of
 from .job_list import JOBS, shrunk
-from .layers import fused, layer_inputs, preactivation
+from .norm_layers import fused, layer_inputs, preactivation
 from .suites import Layer
 from .training import Trainer
 from .workload import random_norm

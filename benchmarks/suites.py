@@ -29,6 +29,24 @@ class Layer(NamedTuple):
         return math.prod(self.shape) * (2 * tensors + mask_bits / 8) / FLOOR_BYTES_PER_US
 
 
+class Expansion(NamedTuple):
+    """A 1x1 convolution to more channels, with its norm and its activation."""
+
+    batch: int
+    channels: int
+    filters: int
+    side: int
+    activation: str = "relu"
+    is_bottleneck: bool = True  # a residual is added, and a narrowing convolution follows
+
+    def __str__(self):
+        batch, channels, filters, side, activation, _ = self
+        return f"{batch}x{channels}x{side}x{side} to {filters}, {activation}"
+
+    def at_batch(self, batch):
+        return self._replace(batch=batch or self.batch)
+
+
 RESNET50 = [
     Layer((256, channels, side, side), add, repeats)
     for channels, side, add, repeats in [
@@ -68,6 +86,16 @@ AUTOENCODER = [
     *((512, 64, 9), (512, 32, 21)),
 ]
 
+EXPANSIONS = [
+    *(Expansion(n, 64 << i, 256 << i, 56 >> i) for n in (256, 128, 32, 8) for i in range(4)),
+    *(Expansion(128, 128 << i, 256 << i, 56 >> i) for i in range(3)),
+    *(
+        Expansion(128, channels, 6 * channels, side, activation, is_bottleneck=False)
+        for activation in ("relu6", "silu")
+        for channels, side in ((16, 112), (24, 56), (32, 28), (64, 14), (112, 14), (160, 7))
+    ),
+]
+
 SUITES = {
     "batch256": RESNET50,
     "batch32": [layer.at_batch(32) for layer in RESNET50],
@@ -90,6 +118,7 @@ SUITES = {
         *_sample_norms(4, 2, 32, "silu", AUTOENCODER),
     ],
     "extremes": [Layer((140000, 8)), Layer((900000, 8)), Layer((2, 65544))],
+    "two-norms": [layer._replace(repeats=1) for layer in RESNET50 if layer.add],
+    "synchronised": RESNET50,
+    "gram": EXPANSIONS,
 }
-
-PROJECTION_SHORTCUTS = [layer._replace(repeats=1) for layer in RESNET50 if layer.add]

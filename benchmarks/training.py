@@ -24,6 +24,7 @@ WRAPPERS = {
     "eager": lambda model: model,
     "compile": lambda model: torch.compile(model, dynamic=False),
     "reduce-overhead": lambda model: torch.compile(model, dynamic=False, mode="reduce-overhead"),
+    "max-autotune": lambda model: torch.compile(model, dynamic=False, mode="max-autotune"),
     "fused": cudnnfuse.fuse,
     "fused-no-replay": partial(cudnnfuse.fuse, replay=False),
     "fused-replay": partial(cudnnfuse.fuse, replay=True),
@@ -31,7 +32,7 @@ WRAPPERS = {
     "fused+inductor": partial(cudnnfuse.fuse, inductor=True),
     **dict.fromkeys(CHANNELS_LAST_OF_PEER, cudnnfuse.fuse),
 }
-INDUCTOR_PEERS = ("compile", "reduce-overhead", "fused+inductor")
+INDUCTOR_PEERS = ("compile", "reduce-overhead", "max-autotune", "fused+inductor")
 CHANNELS_LAST_OF_RANK = {4: torch.channels_last, 5: torch.channels_last_3d}
 PROFILED_STEPS = 3
 KERNEL_NAME_LENGTH = 110

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import cudnnfuse
-from benchmarks import jobs, long_tail, step, training, workers
+from benchmarks import jobs, long_tail, training, workers
 from benchmarks.job_list import AS_WRITTEN_JOBS, GROUP_NORM_JOBS, JOBS, TEN_JOBS, shrunk
 from benchmarks.job_worker import Method, Result, Task, measure
 from benchmarks.networks import Detector, UNet, unit
@@ -315,11 +315,18 @@ def test_the_command(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_step_benchmark(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-    path = tmp_path / "step.json"
-    options = ["--models=resnet18", "--batches=8", "--size=32", "--rounds=1", f"--json={path}"]
-    step.main([*options, "--peers", "eager", "fused"])
+def test_the_first_step_is_timed_with_empty_caches(tmp_path, monkeypatch):
+    path, caches = tmp_path / "jobs.json", []
+    start = workers.Worker.__init__
+
+    def noting(self, work, task):
+        caches.append(Path(os.environ["CUDNNFUSE_CACHE_DIR"]))
+        assert not caches[-1].exists()
+        start(self, work, task)
+
+    monkeypatch.setattr(workers.Worker, "__init__", noting)
+    jobs.main(["--first-step", "--jobs=unet-fp16", "--peers", "eager", "fused", f"--json={path}"])
     eager, fused = json.loads(path.read_text())["results"]
-    assert min(eager["clock_ms"], fused["clock_ms"]) > 0
-    assert sum(fused["backends"].values()) == 34
+    assert min(eager["first_step_s"], fused["first_step_s"]) > 0
+    assert fused["backends"] and not eager["backends"]
+    assert len(set(caches)) == 2

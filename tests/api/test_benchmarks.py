@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cudnnfuse
-from benchmarks import layers, timing, units
+from benchmarks import layers, timing
 from benchmarks.suites import RESNET50
 from benchmarks.workload import Peer
 
@@ -61,17 +61,20 @@ def test_a_wrong_result_fails_the_benchmark(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("comparison", "share", "peer", "plans"),
+    ("suite", "share", "peer", "plans"),
     [
         ("two-norms", "3/4", "once", 2),
         ("synchronised", "11/12", "auto", 4),
+        ("gram", "23/31", "fused", 4),
     ],
 )
-def test_units(tmp_path, comparison, share, peer, plans):
-    path = tmp_path / "units.json"
-    units.main(["--comparisons", comparison, "--share", share, "--batch", "2", "--json", str(path)])
-    (row,) = json.loads(path.read_text())["tables"][comparison]
+def test_suites_with_peers_of_their_own(tmp_path, capsys, suite, share, peer, plans):
+    path = tmp_path / "layers.json"
+    layers.main(["--suites", suite, "--share", share, "--batch=2", "--memory", f"--json={path}"])
+    (row,) = json.loads(path.read_text())["tables"][suite]
     assert len(row["peers"][peer]["backends"]) == plans
+    assert all(result["time"] > 0 for result in row["peers"].values())
+    assert f"{peer} against " in capsys.readouterr().out
 
 
 def test_a_short_soak():

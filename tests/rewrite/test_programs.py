@@ -1,6 +1,5 @@
-"""The samples and the benchmark that show `fuse`."""
+"""The samples that show `fuse`."""
 
-import json
 import re
 import runpy
 import sys
@@ -8,8 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
-from benchmarks import step
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 
@@ -43,19 +40,3 @@ def test_an_ordinary_loop_is_replayed(monkeypatch, capsys):
     assert last < first
     assert "first batch norm: 61" in text
     assert re.search(r"^([1-9]\d+) of \1 fused calls were replayed", text, re.MULTILINE)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", ["--profile", "--prepare", "--first-step"])
-def test_the_step_benchmark(mode, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # restored afterwards
-    file = tmp_path / "results.json"
-    options = ["--models=resnet18", "--batches=8", "--size=32", "--steps=1", f"--json={file}"]
-    step.main([*options, mode, "--peers", "eager", "fused"])
-    results = json.loads(file.read_text())["results"]
-    assert [(result["peer"], result["failure"]) for result in results] == [
-        ("eager", ""),
-        ("fused", ""),
-    ]
-    assert all(result["first_step_s"] > 0 for result in results)
-    assert bool(results[1]["kernels"]) == (mode == "--profile")
