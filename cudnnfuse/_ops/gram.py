@@ -1,6 +1,22 @@
 """A training batch norm of a 1x1 convolution, computed from the input's Gram matrix.
 
-The convolution's output is never stored. docs/convolutions.md has the formulas.
+The convolution is `Z = A W^T`, where `A` has a row for each of `M` pixels. The statistics of `Z`
+follow from the column means `mu` and the covariance `C` of the smaller `A`. So one GEMM with an
+epilogue writes the result, and `Z` is never stored:
+
+    mean = W mu      var = diag(W C W^T)      s = gamma * invstd
+    out  = activation(s * A W^T + beta - s * mean + residual)
+
+In backward, `G` is the gradient of the activation's input, `g` holds its column means, and
+`P = G^T (A - mu)`:
+
+    d_beta = M g      d_gamma = invstd * rowsum(W * P)      alpha = -s * invstd * d_gamma / M
+    dW = s * P + M alpha * W C
+    dA = (G - g)(s * W) + (A - mu) W^T diag(alpha) W
+
+A projection shortcut adds its GEMM to the same accumulator. Where the terms of a filter's variance
+cancel, a second pass writes its centred output `Z - mean`, sums the squares for the variance, and
+multiplies it with `A` for `W C`. docs/numerics.md says how accurate the results are.
 """
 
 from collections.abc import Callable, Sequence

@@ -125,7 +125,7 @@ def _why_norms_stop(node: Node) -> Iterator[str]:
             before = nodes.match(result.source if result else operand, ops.FusedNorm)
             stop = before.norms[0].site.stop if before else ""
             if stop and stop != f"`{nodes.name(node)}` follows":
-                yield f"the norm before it ends its pattern because {stop}"
+                yield f"the preceding norm's fusion stops because {stop}"
 
 
 def _what_a_kernel_needs(node: Node) -> Iterator[str]:

@@ -1,4 +1,4 @@
-// The small matrices of the Gram route, in fp32. See docs/convolutions.md for the formulas.
+// The small matrices of the Gram route, in fp32. See _ops/gram.py for the formulas.
 #pragma once
 #include "matrix.cuh"
 #include "norm.cuh"

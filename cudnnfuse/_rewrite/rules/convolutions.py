@@ -1,4 +1,4 @@
-"""Fuses convolutions with the norms after them, and serves the rest. See docs/convolutions.md."""
+"""Fuses convolutions with the norms after them, and serves the rest. See docs/fusions.md."""
 
 import math
 from dataclasses import fields
