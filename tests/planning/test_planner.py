@@ -5,6 +5,7 @@ import torch
 
 import cudnnfuse
 from cudnnfuse._ops import Activation, Epilogue, Window
+from cudnnfuse._ops.norm.problem import Shift
 from cudnnfuse._planning import Settings, clear_plans, prepare, tuned
 from cudnnfuse._planning.backends import sample_operands
 from cudnnfuse._planning.encoding import key_of
@@ -192,6 +193,9 @@ def test_keys_tell_every_field_apart_but_the_device():
         "input_activation": Activation("silu"),
         "extra_outputs": 1,
         "splits": 2,
+        "num_groups": 2,
+        "sample_affine": True,
+        "shifts": (Shift(False, torch.float32),),
         "device": torch.device("cuda", 3),
     }
     assert {*changes, "epilogue"} == {"op", "direction", *problem().values(), *Epilogue._fields}

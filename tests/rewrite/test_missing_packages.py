@@ -23,8 +23,8 @@ print(cudnnfuse.explain(model, torch.randn(3, 4)))
 """
     run = run_without("rich", program)
     assert run.returncode == 0, run.stderr
-    assert run.stdout.startswith("bn+relu\nbatch norm  pattern")
-    assert "1 of 1 batch norms" in run.stdout
+    assert run.stdout.startswith("bn+relu\nnorm  pattern")
+    assert "1 of 1 norms" in run.stdout
 
 
 def test_a_missing_dependency_of_dynamo_is_named():
