@@ -195,7 +195,7 @@ def test_keys_tell_every_field_apart_but_the_device():
         "splits": 2,
         "num_groups": 2,
         "sample_affine": True,
-        "shifts": (Shift(False, torch.float32),),
+        "shifts": (Shift(per_sample=False, is_16_bit=False),),
         "device": torch.device("cuda", 3),
     }
     assert {*changes, "epilogue"} == {"op", "direction", *problem().values(), *Epilogue._fields}
