@@ -9,7 +9,7 @@ from .._autograd import run
 from .._ops import is_channels_last
 from .._ops.common.formulas import per_channel
 from .._ops.concat import ConcatenateOp, concatenated_shape
-from .._ops.resize import Upsampling
+from .._ops.resize import Upsampling, with_whole_factors
 from .._planning import current_settings
 from . import routing
 
@@ -29,6 +29,7 @@ def concatenate(
 
     Those already in the buffer stay as they are.
     """
+    inputs, upsamplings = with_whole_factors(inputs, upsamplings)
     shape, first = concatenated_shape(inputs, upsamplings), inputs[0]
     are_alike = all(
         is_channels_last(input) and (input.dtype, input.device) == (first.dtype, first.device)

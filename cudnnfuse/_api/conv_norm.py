@@ -239,9 +239,8 @@ def _step_by_step(config: ConvNormConfig, operands: Operands) -> tuple[Any, ...]
     input, residual, *_ = *(x.float() if config.is_float32 else x for x in convolved), residual
     is_shared = len(config.outputs) == 2 or (has_consumer and not config.is_float32)
     if config.upsample > 1:
-        results: tuple[Tensor, ...] = (
-            input + F.interpolate(residual, scale_factor=config.upsample),
-        )
+        # A level whose sides are odd is not quite twice as large as the coarser one.
+        results: tuple[Tensor, ...] = (input + F.interpolate(residual, input.shape[2:]),)
     else:
         norms = tuple(branch.norm for branch in operands.branches)
         call = Call(

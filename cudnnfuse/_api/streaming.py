@@ -193,6 +193,9 @@ def upsample_and_add(
     dtype: torch.dtype,
 ) -> Tensor:
     """The activation of a sum of one or more images, each with its own upsampling."""
+    terms, upsamplings = resize.with_whole_factors(terms, upsamplings)
+    if upsamplings == (resize.UNCHANGED,):
+        return activation.apply(terms[0]).to(dtype)
     sources = tuple([each.shape[2:] for each in terms])
     sides = upsamplings[0].sides(sources[0]) or ()
     if all(map(math.prod, sources)) and all(sides):

@@ -42,7 +42,6 @@ from .common.op import Op, Tensors
 NAMES = "abcdef"  # of the operands. With more, their loads would not fit in registers.
 
 # Torch finds the nearest pixel with a float's reciprocal, which is exact for these factors.
-SCALE_FACTORS = (1, 2, 4, 8)
 
 _SUM_OVER: dict[str, Operator] = {"c": channel_sum, "nc": spatial_sum}
 
@@ -96,8 +95,8 @@ def obstacle(expression: Expr, shape: Sequence[int], has_norm: bool) -> str | No
 
 
 def _obstacle_to_upsampling(factors: ScaleFactors, shape: Sequence[int]) -> str | None:
-    if not all(type(each) is int and each in SCALE_FACTORS for each in factors):
-        return f"each scale factor must be one of {SCALE_FACTORS}"
+    if not all(type(each) is int and each in resize.SCALE_FACTORS for each in factors):
+        return f"each scale factor must be one of {resize.SCALE_FACTORS}"
     own = factors.of_rank(len(shape))
     if math.prod(own) != math.prod(factors) or any(map(operator.mod, shape[2:], own)):
         return "the scale factors must divide the sides"

@@ -17,6 +17,7 @@ from .._ir import Expr
 from .._kernels.stream import MAX_PIXELS, Geometry, Load, geometry_of, upsample
 
 MAX_SIDE = 2**23  # A kernel holds a coordinate, and a half more, in a float.
+SCALE_FACTORS = (1, 2, 4, 8)  # of a nearest upsampling
 LINEAR_MODES = ("linear", "bilinear", "trilinear")
 
 PadMode = Literal["constant", "reflect", "replicate"]
@@ -200,8 +201,9 @@ def obstacle(load: Expr, shape: Sequence[int]) -> str | None:
 class Upsampling(NamedTuple):
     """A call of `F.interpolate`, before the sides of its input are known.
 
-    By default it leaves an image as it is. A nearest one has whole factors and no size. A linear
-    one with neither stands for `expand`: it repeats one pixel to the sides of whatever it meets.
+    By default it leaves an image as it is. A nearest one has whole factors, or a size that
+    `with_whole_factors` turns into those. A linear one with neither stands for `expand`: it repeats
+    one pixel to the sides of whatever it meets.
     """
 
     scale_factor: tuple[Any, ...] | None = None
@@ -242,3 +244,20 @@ class Upsampling(NamedTuple):
 
 
 UNCHANGED, EXPANDED = Upsampling(), Upsampling(is_linear=True)
+
+
+def with_whole_factors(
+    images: Sequence[Tensor], upsamplings: Sequence[Upsampling]
+) -> tuple[list[Tensor], tuple[Upsampling, ...]]:
+    """Gives each nearest upsampling to a size its factors. Torch runs any that has none."""
+    images, upsamplings = list(images), list(upsamplings)
+    for at, (image, own) in enumerate(zip(images, upsamplings, strict=True)):
+        if own.size is None or own.is_linear:
+            continue
+        pairs = zip(image.shape[2:], own.size, strict=True)
+        factors = tuple(new // old if old and new % old == 0 else 0 for old, new in pairs)
+        if math.prod(factors) > 1 and all(each in SCALE_FACTORS for each in factors):
+            upsamplings[at] = Upsampling(factors)
+        else:  # Autocast widens the result, which holds only the image's own values.
+            images[at], upsamplings[at] = F.interpolate(image, own.size).to(image.dtype), UNCHANGED
+    return images, tuple(upsamplings)

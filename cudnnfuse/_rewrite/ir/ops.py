@@ -144,6 +144,7 @@ class Upsample(Unary):
     """Nearest upsampling by whole factors."""
 
     factors: tuple[int, ...]  # one for each spatial axis
+    size: Any = None  # if sizes change, each call decides whether the factors give this one
 
 
 class Interpolate(Unary):

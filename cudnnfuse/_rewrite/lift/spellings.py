@@ -18,10 +18,9 @@ from ..._api import registered
 from ..._ir.activations import ROWS
 from ..._kernels.stream import RANKS
 from ..._ops import Activation, Window
-from ..._ops.pointwise import SCALE_FACTORS
 from ..._ops.pool import Pooling
-from ..._ops.resize import LINEAR_MODES, PADDINGS, Upsampling
-from ..dynamo import calling_module_id, example, is_call_input
+from ..._ops.resize import LINEAR_MODES, PADDINGS, SCALE_FACTORS, Upsampling
+from ..dynamo import calling_module_id, example, expression, is_call_input, usual
 from ..ir import nodes, ops
 from .formulas import FORMULAS, OTHER_NAMES
 
@@ -378,10 +377,18 @@ def _interpolate(node: Node) -> ops.Op | None:
         return ops.Interpolate(input, Upsampling(scales, size, True, *map(bool, flags[:2])))
     if given["mode"] not in ("nearest", "nearest-exact") or large.dim() not in RANKS:
         return None
+    sides = list(zip(example(input).shape[2:], large.shape[2:], strict=True))
     factors = tuple(
         next((n for n in SCALE_FACTORS if statically_known_true(after == n * before)), 0)
-        for before, after in zip(example(input).shape[2:], large.shape[2:], strict=True)
+        for before, after in sides
     )
+    may_change = any(type(expression(side)) is not int for pair in sides for side in pair)
+    has_size = is_shape or (size and _are_integers(size))
+    if may_change and has_size and 0 in factors and given["mode"] == "nearest":
+        # A pyramid rounds each level's sides up, so they double for some sizes and not for others.
+        factors = tuple(math.ceil(usual(after) / max(usual(before), 1)) for before, after in sides)
+        is_served = set(factors) <= set(SCALE_FACTORS) and math.prod(factors) > 1
+        return ops.Upsample(input, factors, size) if is_served else None
     # Any other scale moves the pixels, even where the size comes out the same.
     is_whole = scales in (None, factors) and math.prod(factors) > 1
     return ops.Upsample(input, factors) if is_whole else None

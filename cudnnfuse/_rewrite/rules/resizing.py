@@ -35,7 +35,8 @@ def _has_one_pixel(node: Node) -> bool:
 
 def upsampling_of(node: Node) -> Term | None:
     if nearest := nodes.match(node, ops.Upsample):
-        return Term(nearest.input, Upsampling(nearest.factors))
+        factors = nearest.factors if nearest.size is None else None
+        return Term(nearest.input, Upsampling(factors, nearest.size))
     linear = nodes.match(node, ops.Interpolate)
     return Term(linear.input, linear.upsampling) if linear else None
 
