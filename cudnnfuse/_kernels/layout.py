@@ -22,7 +22,8 @@ _MAX_GAP = 2**30 - 1  # the kernels hold it in 32 bits, as bytes
 
 
 def is_dense_channels_last(tensor: Tensor) -> bool:
-    if tensor.dim() == 4:
+    # Torch 2.11 may deny it for a fake tensor whose sizes are symbolic.
+    if tensor.dim() == 4 and not isinstance(tensor.numel(), torch.SymInt):
         return tensor.is_contiguous(memory_format=torch.channels_last)
     return tensor.movedim(1, -1).is_contiguous()
 

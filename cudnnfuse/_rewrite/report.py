@@ -29,7 +29,7 @@ class Region(NamedTuple):
     """A stretch of the program that was captured, or a function that could not be."""
 
     name: str  # the module, and its function
-    norms: int  # 0 if it runs as written
+    norms: int  # 0 for a head, and for a function that runs as written, which has an ending
     ending: str  # why it ends before its function does; empty if it does not
     replay_obstacle: str  # why it is never replayed; empty if it may be
     replay_cuts: tuple[str, ...] = ()  # the operators that run eagerly between its CUDA graphs
@@ -103,7 +103,7 @@ class Report:
         ]
         regions = [("region", "norms", "ends at", "replay")] + [
             (each.name, str(each.norms), each.ending or "its return", _replay_cell(each))
-            if each.norms
+            if each.norms or not each.ending
             else (each.name, "runs as written", each.ending, "")
             for each in self.regions
         ]

@@ -71,6 +71,21 @@ def forget(code: CodeType, verdicts: list[Verdict]) -> None:
         table._remove_id(id(code))
 
 
+def yield_to(earlier: list[Verdict], verdict: Verdict) -> None:
+    """Have the verdict's graph refuse the calls that an earlier one fits.
+
+    Dynamo tries the graph that it used last first, and one with symbolic sizes fits them all.
+    """
+    others: list[Any] = [each.guarded_code.guard_manager for each in earlier if each.guarded_code]
+    if others and verdict.guarded_code:
+        guards: Any = verdict.guarded_code.guard_manager
+
+        def fits_no_other(scope: Any) -> bool:
+            return not any(each.check(scope) for each in others)
+
+        guards.root.add_lambda_guard(fits_no_other, ["no earlier graph fits"], None)
+
+
 def can_redirect(code: CodeType) -> bool:
     names = (*code.co_varnames[: code.co_argcount], *code.co_cellvars, *code.co_freevars)
     return not code.co_flags & _SUSPENDS and all(map(str.isidentifier, names))

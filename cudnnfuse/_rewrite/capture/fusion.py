@@ -24,7 +24,8 @@ from ..._torch_private import (
 )
 from .. import backend, dynamo
 from ..backend import Options, activity
-from . import entries, frames, guards, metadata, norms, reach, regions
+from . import entries, frames, guards, heads, metadata, norms, reach, regions
+from .deferral import Deferral
 from .entries import CALL, Attachment, Entry, attachment_of, stock_method
 from .journal import Journal
 from .snapshots import Snapshots
@@ -37,6 +38,7 @@ _NO_NORM = (
     "fuse looks for batch, group and instance norms, as modules or as calls of "
     "torch.nn.functional, and this model has none"
 )
+_DEFERRED = "a rare call, such as a short last batch or an early validation, is not worth a trace"
 _OUTER_COMPILER = (
     "torch.compile has taken over. To have both, call cudnnfuse.fuse(model, inductor=True) in "
     "place of torch.compile"
@@ -46,6 +48,7 @@ _OUTER_COMPILER = (
 class _Thread(threading.local):
     fusion: "Fusion | None" = None  # of the innermost call that is running
     is_capturing = False
+    is_deferred = False  # the rest of the outermost call runs as stock
     unchecked: nn.Module | None = None  # the called module, until it is checked for new children
 
 
@@ -79,7 +82,8 @@ class Fusion:
     def __init__(self, model: nn.Module, options: Options) -> None:
         self.options, self.hook_count, self.lone_norms = options, 0, 0
         self.replayers, self.snapshots = options.replayers(), Snapshots()
-        self._has_regions = False
+        self.deferral, self.results = Deferral(), heads.Results()
+        self._has_regions = self._has_heads = False
         self._outline: reach.Outline | None = None  # of a model that has nothing to fuse
         self._name, self._has_warned = type(model).__name__, False
         self._members: weakref.WeakSet[Member] = weakref.WeakSet()
@@ -97,12 +101,17 @@ class Fusion:
 
     def _adopt_children(self, model: nn.Module) -> None:
         with self._lock:
-            for module in reach.modules_with_norms(model):
+            with_norms = reach.modules_with_norms(model)
+            may_be_heads = heads.candidates(with_norms)
+            self._has_heads |= bool(may_be_heads)
+            for module in (*with_norms, *may_be_heads):
                 entries.drop_inherited(module)
                 if (member := attachment_of(module)) and member.fusion.root() is None:
                     member.undo()  # The model that this module was fused in no longer exists.
                 if self.may_take(module):
                     self._members.add(Member(module, self))
+                if (member := attachment_of(module)) and member.fusion is self:
+                    member.note_norms(module not in may_be_heads)
 
     def may_take(self, module: nn.Module) -> bool:
         """False for a child that the user has compiled or fused separately."""
@@ -150,7 +159,12 @@ class Fusion:
     def finish(self, module: GraphModule) -> Callable[..., Any]:
         compiler = dynamo.inductor(None, {}) if self.options.inductor else None
         function = backend.finish(module, self.options, self.replayers, compiler, self.inspect)
-        return function or backend.as_captured(module, self.inspect)
+        function = function or backend.as_captured(module, self.inspect)
+        return self.results.noting(function) if self._has_heads else function
+
+    def defer(self) -> None:
+        _thread.is_deferred = True
+        self.journal.unfused[_DEFERRED] = None
 
     def inspect(self, graph: Graph) -> None:
         """Subclasses may look at each graph, and add to it, just before it is lowered."""
@@ -171,8 +185,14 @@ class Member(Attachment):
     def __init__(self, module: nn.Module, fusion: Fusion, is_root: bool = False) -> None:
         self.fusion, self.is_root = fusion, is_root
         self._functions: dict[CodeType, regions.Function | None] = {}
-        self._checkpoint_ran_fused = True
+        self._checkpoint_ran_fused, self._is_head = True, False
         super().__init__(module)
+
+    def note_norms(self, has_norms: bool) -> None:
+        """A module without any may be a head. That changes if it is given a norm later."""
+        if self._is_head == has_norms:
+            self._is_head = not has_norms
+            self._functions.clear()
 
     def detach(self) -> None:
         """Also called when the module dies, so that no collection is needed to free the graphs."""
@@ -216,12 +236,15 @@ class Member(Attachment):
             is_fused = (obstacle := obstacle_to_capture()) is None
             if has_saved_tensor_hooks():
                 self._checkpoint_ran_fused = is_fused
+            elif _thread.is_deferred:
+                is_fused = False
             if obstacle:
                 self.fusion.warn_once(obstacle, stacklevel=4)
         if not is_fused:
             return stock_method(module, name)(*args, **kwargs)
         if outer is not self.fusion:
             _thread.unchecked = module
+            self.fusion.deferral.calls += 1
         _thread.fusion, runs_before = self.fusion, activity.fused_runs
         try:
             if is_recomputation:
@@ -233,12 +256,13 @@ class Member(Attachment):
                 regions.retry_recent_failures()
             raise
         finally:
-            _thread.fusion = outer
+            _thread.fusion, is_deferred = outer, _thread.is_deferred
             if outer is not self.fusion:
                 _thread.unchecked = None
             if outer is None:
                 regions.failures.recent.clear()
-        if activity.fused_runs == runs_before and self.is_root and name == CALL:
+                _thread.is_deferred = False
+        if activity.fused_runs == runs_before and self.is_root and name == CALL and not is_deferred:
             self.fusion.note_unfused_call(module)
         return result
 
@@ -260,8 +284,11 @@ class Member(Attachment):
         """This module's own copy of the code. None if the code is unlikely to run a norm."""
         if code not in self._functions:
             is_wanted = reach.may_run_a_norm(code, self.module())
+            is_wanted &= code.co_name == "forward" or not self._is_head
             copy = (
-                regions.Function(code.replace(), code.co_name, self.reference, self.fusion)
+                regions.Function(
+                    code.replace(), code.co_name, self.reference, self.fusion, self._is_head
+                )
                 if is_wanted
                 else None
             )
@@ -271,6 +298,8 @@ class Member(Attachment):
     def run(self, function: FunctionType, args: Any, kwargs: Any) -> Any:
         if function.__code__ in norms.STOCK_CODE:
             return norms.run_alone(function, args, kwargs, self.fusion.watch_norm)
+        if self._is_head and has_saved_tensor_hooks():  # A checkpoint recomputes from copies.
+            return function(*args, **kwargs)
         self.fusion.lone_norms += isinstance(self.module(), reach.SAMPLE_NORMS)
         own = self.function_for(function.__code__)
         if own is None:

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.nn.parameter import is_lazy
 
 from ..._runtime.progress import waiting
 from .. import dynamo
 from ..backend import match
-from . import frames, metadata, reach, tracer
+from ..ir.nodes import tensors_in
+from . import frames, heads, metadata, reach, tracer
+from .deferral import Deferral
 from .tails import Tail
 
 MAX_CAPTURES_PER_MODE = 8  # past these the function runs as written, and its callees are regions
@@ -38,6 +40,10 @@ class Compiler(Protocol):
     """What regions need of a fused model."""
 
     hook_count: int
+    deferral: Deferral
+    results: heads.Results
+
+    def defer(self) -> None: ...
 
     def finish(self, module: GraphModule) -> Callable[..., Any]: ...
 
@@ -74,19 +80,31 @@ def retry_recent_failures() -> None:
             function.given_up.discard(mode)
 
 
+def _has_symbolic_size(node: Node) -> bool:
+    shapes = (each.shape for each in tensors_in(dynamo.example(node)))
+    return any(type(dynamo.expression(size)) is not int for shape in shapes for size in shape)
+
+
 class Function:
     """One module's own copy of a function, or of the rest of one after a graph break."""
 
     def __init__(
-        self, code: CodeType, name: str, module: Callable[[], Any], compiler: Compiler
+        self,
+        code: CodeType,
+        name: str,
+        module: Callable[[], Any],
+        compiler: Compiler,
+        is_head: bool = False,
     ) -> None:
-        self.code, self.name = code, name
+        self.code, self.name, self._is_head = code, name, is_head
         self.given_up: set[_Mode | None] = set()  # None stands for every mode
         self.retries = 0
         self._module, self._compiler = module, compiler
         self._history = tracer.new_history()
         self._captures: Counter[_Mode] = Counter()
         self._stop_at: dict[_Mode, tuple[int, str]] = {}
+        self._fixed: dict[tuple[_Mode, int | None], list[frames.Verdict]] = {}  # by where they stop
+        self._operations = 0  # of its last capture
         self._tails: dict[_Mode, list[str]] = {}
         self._continuations: list[Function] = []
         _by_code[id(code)] = self
@@ -116,6 +134,8 @@ class Function:
         module = self._module()
         if None in self.given_up or module is None or tracer.is_disabled():
             return frames.AS_WRITTEN
+        if self._is_head and not self._compiler.results.are_all(frame.f_locals.values()):
+            return frames.AS_WRITTEN_WITH_CALLEES
         autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
         mode = _Mode(module.training, torch.is_grad_enabled(), autocast, self._compiler.hook_count)
         # Dynamo would initialise a lazy module, and then take back the random numbers.
@@ -124,11 +144,22 @@ class Function:
         with tracer.lock:
             if cache[0] is None:  # `torch.compiler.reset` drops the graphs
                 self._captures.clear()
+                self._fixed.clear()
             total = self._captures.total() + len(self.given_up)
             if self._captures[mode] >= MAX_CAPTURES_PER_MODE or total >= MAX_CAPTURES:
                 return self._give_up(mode, "something that it reads keeps changing")
+            if self._defers(mode):
+                self._compiler.defer()
+                return frames.AS_WRITTEN_WITH_CALLEES
+            self._compiler.deferral.note_trace()
             with waiting(f"tracing {type(module).__name__}.{self.name}"):
                 return self._capture(frame, cache, mode)
+
+    def _defers(self, mode: _Mode) -> bool:
+        has_trained = any(each.grad for each in self._captures)
+        is_validation = has_trained and not (mode.grad or self._captures[mode])
+        validation = mode if is_validation else None
+        return self._compiler.deferral.defers(self._module(), self._operations, validation)
 
     def _capture(self, frame: frames.Frame, cache: tuple[Any, Any], mode: _Mode) -> frames.Verdict:
         stop_at, why_stop = self._stop_at.get(mode, (None, ""))
@@ -137,6 +168,7 @@ class Function:
             reach.attributes_to_norms(self._module()),
         )
         graphs: list[GraphModule] = []
+        has_symbols = False
 
         def norms_lie_ahead() -> bool:
             is_named = not attributes.isdisjoint(trace.attributes_ahead())
@@ -144,13 +176,17 @@ class Function:
             return not trace.has_stopped and (is_named or is_pending)
 
         def backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            nonlocal has_symbols
+            has_symbols = any(map(_has_symbolic_size, graph.graph.find_nodes(op="placeholder")))
             if any(map(dynamo.switches_inference_mode, graph.graph.nodes)):
                 trace.obstacle = "a change of inference mode, which an error would leave on"
                 tracer.discard()
             goes_on = tracer.graph_break(graph) is not None and norms_lie_ahead()
             origins = metadata.Origins(graph.graph, trace.stand_ins.positions_in(inputs))
             has_norm = match(graph)
-            if not (has_norm or goes_on):
+            is_whole_head = self._is_head and tracer.graph_break(graph) is None
+            is_region = has_norm or (is_whole_head and heads.has_convolutions(graph.graph))
+            if not (is_region or goes_on):
                 tracer.discard()
             # Ending early would lose the patterns of later norms, so it needs a second capture.
             may_end_early = has_norm and (not goes_on or self._captures[mode])
@@ -159,7 +195,7 @@ class Function:
             if origins.obstacle:
                 trace.obstacle = origins.obstacle
                 tracer.discard()
-            graphs.extend([graph] * has_norm)
+            graphs.extend([graph] * is_region)
             return origins.labelling(self._compiler.finish(graph))
 
         verdict = trace.run(frame, cache, backend, self._history)
@@ -167,6 +203,13 @@ class Function:
         self._adopt_continuations(worth_trying=norms_lie_ahead())
         if verdict and (graphs or (norms_lie_ahead() and self._continuations)):
             self._captures[mode] += 1
+            self._operations = trace.operations
+            # A graph for fixed sizes keeps serving them, with its own choices and CUDA graphs.
+            fixed = self._fixed.setdefault((mode, stop_at), [])
+            if has_symbols:
+                frames.yield_to(fixed, verdict)
+            else:
+                fixed.append(verdict)
             for graph in graphs:
                 ending = why_stop if trace.has_stopped else tracer.graph_break(graph)
                 if ending and ending.startswith("step_unsupported"):

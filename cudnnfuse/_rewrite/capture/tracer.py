@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import _meta_registrations, nn
 from torch._dynamo import convert_frame, exc, pgo, utils, variables
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import GraphCompileReason, OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
-from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables import builder
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
@@ -69,10 +69,12 @@ NEEDS = (  # see `dynamo.NEEDS`
     "_dynamo.output_graph.OutputGraph.compile_subgraph",
     "_dynamo.pgo.CodeState",
     "_dynamo.pgo._CODE_STATE",
+    "_dynamo.pgo.auto_dynamic",
     "_dynamo.utils.CleanupManager.instance.values",
     "_dynamo.utils.run_node",
     "_dynamo.variables.BuiltinVariable._call_min_max_binary",
     "_dynamo.variables.ConstantVariable.create",
+    "_dynamo.variables.builder.record_automatic_dynamic",
     "_dynamo.variables.tensor.SymNodeVariable.evaluate_expr",
     "_dynamo.variables.TensorVariable",
     "_dynamo.variables.UserFunctionVariable",
@@ -127,7 +129,7 @@ class Trace:
         self.first_norm: int | None = None  # in operations
         self.obstacle = ""  # the last thing that could not be traced
         self.stand_ins = metadata.StandIns()
-        self._operations = 0
+        self.operations = 0
         self._calls: Counter[int] = Counter()
         self._attempt: object = None
         self._fakes: list[list[Any]] = []
@@ -173,13 +175,18 @@ class Trace:
         with ExitStack() as stack:
             stack.enter_context(torch._dynamo.config.patch(_SETTINGS))
             stack.enter_context(patch.object(pgo, "_CODE_STATE", history))
+            # The pools' shape rule divides with a branch, which costs a trace for each remainder.
+            stack.enter_context(
+                patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True)
+            )
             for owner, name, ours in (
                 (Translator, "step", self._step),
                 (Translator, "speculate", self._speculate),
                 (Translator, "call_function", self._call),
                 (Translator, "inline_user_function_return", self._inline),
                 (OutputGraph, "compile_subgraph", self._end_graph),
-                (VariableBuilder, "__call__", self._build_variable),
+                (builder.VariableBuilder, "__call__", self._build_variable),
+                (builder, "record_automatic_dynamic", _with_all_sides_changing),
                 (utils, "run_node", self._run_node),
                 (variables.BuiltinVariable, "_call_min_max_binary", _min_or_max),
             ):
@@ -189,7 +196,7 @@ class Trace:
     def _step(self, step: Any, tx: Any) -> Any:
         if tx.parent is None:
             if tx is not self._attempt:  # after a graph break Dynamo starts again
-                self._attempt, self._operations, self.stops, self.first_norm = tx, 0, [], None
+                self._attempt, self.operations, self.stops, self.first_norm = tx, 0, [], None
                 self._calls.clear()
                 self._fakes.append(tx.output.tracked_fakes)
                 self._attributes = [
@@ -215,8 +222,8 @@ class Trace:
         attribute = tx.instructions[at].argval
         return self.stand_ins.objection_to_attribute(tx.stack[-1], attribute, name == "STORE_ATTR")
 
-    def _build_variable(self, build: Any, builder: Any, value: Any) -> Any:
-        return build(builder, self.stand_ins.shown_for(value))
+    def _build_variable(self, build: Any, maker: Any, value: Any) -> Any:
+        return build(maker, self.stand_ins.shown_for(value))
 
     def _speculate(self, speculate: Any, tx: Any) -> Any:
         entry = speculate(tx)
@@ -226,7 +233,7 @@ class Trace:
         if tx.parent is None and tx.should_compile_partial_graph():
             if tx.stack and tx.maybe_has_backedge():
                 return entry
-            self.stops.append(Stop(entry.instruction_pointer, self._operations, not tx.stack))
+            self.stops.append(Stop(entry.instruction_pointer, self.operations, not tx.stack))
             if entry.instruction_pointer == self.stop_at:
                 entry._failed, entry.error_on_graph_break, self.has_stopped = True, False, True
                 entry.reason = GraphCompileReason("the region ends", [tx.frame_summary()])
@@ -273,10 +280,10 @@ class Trace:
         tx = output.current_tx
         if what := next(filter(None, map(_handler_around, _callers(tx))), None):
             raise exc.Unsupported(what)
-        node.meta[_POSITION] = Position(self._operations, tx.parent is not None)
+        node.meta[_POSITION] = Position(self.operations, tx.parent is not None)
         if self.first_norm is None and spellings.is_norm(node):
-            self.first_norm = self._operations
-        self._operations += 1
+            self.first_norm = self.operations
+        self.operations += 1
         # Checking a symbolic rate's range would guard on its value. The graph keeps the symbol,
         # and the operator checks the range when it runs.
         if spellings.takes_any_rate(node):
@@ -303,6 +310,18 @@ def _is_a_lost_name(error: BaseException) -> bool:
         owner = error.obj.__name__ if inspect.ismodule(error.obj) else type(error.obj).__module__
         return owner.startswith("torch._")
     return isinstance(error, ImportError) and (error.name or "").startswith("torch._")
+
+
+def _with_all_sides_changing(record: Any, *args: Any) -> Any:
+    """Once one side of a batch of images has changed, the other sides and the batch are symbols.
+
+    Dynamo would trace again as each of them changes for the first time.
+    """
+    seen = record(*args)
+    sizes = seen.size if isinstance(seen.size, tuple) else ()
+    if len(sizes) > 3 and pgo.auto_dynamic in sizes[2:]:
+        seen.size = tuple(x if axis == 1 else pgo.auto_dynamic for axis, x in enumerate(sizes))
+    return seen
 
 
 def _min_or_max(call: Any, builtin: Any, tx: Any, first: Any, second: Any) -> Any:
