@@ -61,7 +61,7 @@ def forget(code: CodeType, verdicts: list[Verdict]) -> None:
     """Free the graphs of a copied code object, which the garbage collector cannot reach."""
     guards = {id(each.guarded_code.guard_manager) for each in verdicts if each.guarded_code}
     # Otherwise a guard would live as long as the classes and functions that it checks.
-    for finalizer, entry in list(weakref.finalize._registry.items() if guards else ()):  # type: ignore[attr-defined]
+    for finalizer, entry in weakref.finalize._registry.copy().items() if guards else ():  # type: ignore[attr-defined]
         owner = getattr(getattr(entry.func, "func", None), "__self__", None)
         if type(owner) is CheckFunctionManager and id(vars(owner).get("guard_manager")) in guards:
             finalizer.detach()
