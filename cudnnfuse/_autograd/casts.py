@@ -1,7 +1,8 @@
-"""Autocast's casts of several weights, as one launch on a CUDA graph's side stream."""
+"""The casts and layout conversions of several weights, as one launch."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,23 +11,43 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from .._kernels.copies import copy_all
-from .._ops.convert import channels_last, converted_in_torch, known_strides
+from .._kernels.layout import fits_both_formats
+from .._ops.convert import channels_last, converted, converted_in_torch, known_strides
 from .._runtime.side_stream import SideStream
-from .._torch_private import direct_apply
+from .._torch_private import direct_apply, is_plain_tensor
 from . import history
+
+MIN_TRANSPOSED = (
+    1 << 20
+)  # elements; for fewer, our kernel costs the host more than it saves the GPU
 
 
 def cast_together(weights: Sequence[Tensor], are_converted: Sequence[bool]) -> Sequence[Tensor]:
     """In a capture, cast the weights as autocast would, and make those that are converted
-    channels-last. Otherwise return them unchanged.
+    channels-last. Otherwise do so for the converted ones alone, since autocast's casts are cheap.
 
     Nothing else in the region uses these weights, so a CUDA graph may cast them at any time.
     """
     if not (side := SideStream.of(weights[0])):
-        return weights
+        return _converted_now(weights, are_converted) if any(are_converted) else weights
     with torch.no_grad():
         casts = side.early(partial(_casts, weights, are_converted))
     return [_apply(*each) for each in zip(weights, zip(casts), are_converted, strict=True)]
+
+
+def _converted_now(weights: Sequence[Tensor], are_converted: Sequence[bool]) -> Sequence[Tensor]:
+    dtype, results, copies = _autocast_dtype(weights[0]), list(weights), {}
+    for at in compress(range(len(weights)), are_converted):
+        weight = weights[at]
+        is_kept = dtype in (None, weight.dtype)
+        # A 1x1 weight that needs no cast needs no copy either, and `convert` makes none.
+        if is_plain_tensor(weight) and not (is_kept and fits_both_formats(weight.shape)):
+            copies[at] = _empty_channels_last(weight, dtype)
+    with torch.no_grad():
+        copy_all(list(copies.values()), [weights[at] for at in copies])
+    for at, copy in copies.items():
+        results[at] = _apply(weights[at], (copy,), True)
+    return results
 
 
 def narrow_edges(nodes: Iterable[Any]) -> dict[int, GradientEdge]:
@@ -43,13 +64,22 @@ def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def _autocast_dtype(weight: Tensor) -> torch.dtype | None:
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def _empty_channels_last(like: Tensor, dtype: torch.dtype | None) -> Tensor:
+    shape = like.shape
+    return like.new_empty_strided(
+        shape, known_strides(channels_last(len(shape)), shape), dtype=dtype
+    )
+
+
 def _casts(weights: Sequence[Tensor], are_converted: Sequence[bool]) -> list[Tensor]:
-    kind = weights[0].device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    dtype = _autocast_dtype(weights[0])
     results = [
-        x.new_empty_strided(x.shape, known_strides(channels_last(x.dim()), x.shape), dtype=dtype)
-        if is_converted
-        else torch.empty_like(x, dtype=dtype)
+        _empty_channels_last(x, dtype) if is_converted else torch.empty_like(x, dtype=dtype)
         for x, is_converted in zip(weights, are_converted, strict=True)
     ]
     copy_all(results, weights)
@@ -73,9 +103,14 @@ class Cast(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, None, None]:
-        if grad is not None and ctx.strides:
-            grad = converted_in_torch(grad, ctx.strides, ctx.dtype)
-        return None if grad is None else grad.to(ctx.dtype), None, None
+        if grad is None or not ctx.strides:
+            return None if grad is None else grad.to(ctx.dtype), None, None
+        if torch.is_grad_enabled() or not is_plain_tensor(grad):
+            return converted_in_torch(grad, ctx.strides, ctx.dtype), None, None
+        if grad.numel() >= MIN_TRANSPOSED:
+            return converted(grad, ctx.strides, ctx.dtype, copy=False), None, None
+        result = grad.new_empty_strided(grad.shape, ctx.strides, dtype=ctx.dtype)
+        return result.copy_(grad), None, None
 
 
 _apply = direct_apply(Cast)

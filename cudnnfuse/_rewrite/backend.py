@@ -139,7 +139,8 @@ def finish(
     if fallback.failure(module):
         return None
     with fallback.on_error(module):
-        modules, available = checkpoints.with_bodies(module), Needs.NOTHING
+        modules = checkpoints.with_bodies(module)
+        available = Needs.GROUPED_CASTS if options.group_casts else Needs.NOTHING
         every_node = [node for each in modules for node in each.graph.nodes]
         has_fused_norm = any(nodes.match(node, ops.FusedNorm) for node in every_node)
         switches_modes = any(map(dynamo.switches_mode, every_node))
@@ -147,7 +148,7 @@ def finish(
         usage.obstacle = replay.obstacle(module.graph) if replayers else tally.TURNED_OFF
         if not usage.obstacle:
             replay.mark_segments(module.graph)
-            available = Needs.REPLAY | Needs.GROUPED_CASTS if options.group_casts else Needs.REPLAY
+            available |= Needs.REPLAY
         for each in modules:
             checkpoints.make_real(each.graph)
             apply_stages(each.graph, NEIGHBOUR_STAGES, available | _available_in(each))
@@ -155,7 +156,7 @@ def finish(
             lower(each.graph)
             each.recompile()
         compiled = inductor.Leftovers(module.graph, compiler).compiled if compiler else lambda x: x
-        if replayers and available:
+        if replayers and Needs.REPLAY in available:
             wrap, note = replayers.wrap, usage.add_segment
             outer = replay.in_segments(module, lambda x: note(wrap(_forward(compiled(x)), x.graph)))
         else:

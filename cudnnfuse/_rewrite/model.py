@@ -41,7 +41,7 @@ def fuse(
 
     Args:
         inductor: have Inductor compile the operations that cudnnfuse does not fuse.
-        group_casts: under autocast, have a CUDA graph cast several convolutions' weights at once.
+        group_casts: cast several convolutions' weights, and convert their layout, in one launch.
         replay: run steady calls as CUDA graphs. None does where the host is the limit, True does
             wherever it is safe, and False never does.
     """

@@ -25,6 +25,7 @@ from . import (
 from .driver import Needs, Rule, Stage
 
 _KERNELS, _NO_POLICY = Needs.KERNELS, Needs.NO_POLICY
+_GROUPED = Needs.GROUPED_CASTS
 _BOTH = _KERNELS | _NO_POLICY
 
 NORM_STAGES = (
@@ -84,7 +85,8 @@ NEIGHBOUR_STAGES = (
             Rule("convolution's bias", ops.FusedNorm, parameters.fold_bias, _NO_POLICY),
             Rule("bias and activation", ops.Convolution, biases.fuse_bias_and_activation, _BOTH),
             Rule("bias and activation", ops.Add, biases.fuse_bias_and_activation, _BOTH),
-            Rule("grouped casts", ops.Output, casts.group_casts, Needs.GROUPED_CASTS),
+            Rule("grouped casts", ops.Output, casts.group_casts, _GROUPED | Needs.REPLAY),
+            Rule("grouped casts", ops.Output, casts.group_conversions, _GROUPED | _NO_POLICY),
         ],
     ),
     Stage("dense blocks", [Rule("dense block", ops.Output, dense.fuse_dense_blocks, _BOTH)]),

@@ -19,13 +19,22 @@ MAX_GROUP_BYTES = 32 << 20  # a group's first convolution waits for all of its c
 
 
 def group_casts(output: Node, _: ops.Output) -> None:
-    for weights in list(filter(None, _groups(output.graph))):
+    _group(output.graph, only_converted=False)
+
+
+def group_conversions(output: Node, _: ops.Output) -> None:
+    """Without replay, a launch of ours for each weight would cost the host more than autocast's."""
+    _group(output.graph, only_converted=True)
+
+
+def _group(graph: Graph, only_converted: bool) -> None:
+    for weights in list(filter(None, _groups(graph, only_converted))):
         readers = [next(iter(weight.users)) for weight in weights]
         are_converted = tuple(bool(nodes.match(each, ops.Convert)) for each in readers)
         call = nodes.insert(min(readers), ops.Call(cast_together, (tuple(weights), are_converted)))
         for index, (weight, reader) in enumerate(zip(weights, readers, strict=True)):
-            # Outside a capture the result is the weight itself. Inside one, a conversion that
-            # reads it has nothing left to do.
+            # The result may be the weight itself. If it is not, a conversion that reads it has
+            # nothing left to do.
             result = ops.Result(call, index)
             cast = nodes.insert(min(readers), result, example(weight), nodes.memory([weight]))
             nodes.redirect(reader, weight, cast)
@@ -53,7 +62,7 @@ def nodes_that_make(weight: Node) -> list[Node]:
     )
 
 
-def _groups(graph: Graph) -> Iterator[list[Node]]:
+def _groups(graph: Graph, only_converted: bool) -> Iterator[list[Node]]:
     """The weights in order of use. No group spans a node that its casts may not move past."""
     inputs = graph.find_nodes(op="placeholder")
     owners = Counter(storage for node in inputs for storage in effects.storages([node]))
@@ -66,7 +75,11 @@ def _groups(graph: Graph) -> Iterator[list[Node]]:
         for parameter in op.parameters if op else ():
             weight = unconverted(parameter)
             is_tied = any(owners[storage] > 1 for storage in effects.storages([weight]))
-            if is_tied or not _is_copied_for(node, parameter):
+            if (
+                is_tied
+                or (only_converted and weight is parameter)
+                or not _is_copied_for(node, parameter)
+            ):
                 continue
             if total + example(weight).nbytes > MAX_GROUP_BYTES:
                 yield group

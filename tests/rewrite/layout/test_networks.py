@@ -2,17 +2,20 @@
 
 import copy
 import json
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 import cudnnfuse
+from cudnnfuse._autograd import casts
 from cudnnfuse._ops.conv import rules
 
 from ..conv_norm import mixed
 from ..test_zoo import networks, train_step, with_optimizers
-from ..twins import patterns, sample
+from ..twins import Twins, assert_close, patterns, sample
+from .channels_first import net_of
 
 
 @networks
@@ -57,3 +60,23 @@ def test_a_dry_run_lists_the_problems_of_a_channels_last_model(capsys):
         main(["warmup", *model, "--memory-format", layout, "--dry-run", "--json"])
         found.append(json.loads(capsys.readouterr().out)["problems"])
     assert found[0] == found[1]
+
+
+def test_weights_are_converted_together_and_differentiated_apart(device, monkeypatch):
+    copy_all, sizes = casts.copy_all, []
+    monkeypatch.setattr(casts, "copy_all", lambda *x: (sizes.append(len(x[0])), copy_all(*x)))
+    twins = Twins(
+        net_of(lambda n, x: n.conv(n.a(n.first(x)).relu())).to(device),
+        partial(cudnnfuse.fuse, replay=False),
+    )
+    x = sample(device=device, channels_last=False)
+    twins.check(x)
+    assert sizes == [2]
+    found = []
+    for model, input in zip(twins, (x, x.double()), strict=True):
+        loss = model(input).sin().sum()
+        with torch.no_grad():
+            model.a.weight.mul_(2)  # A backward through the earlier layers would now raise.
+        found += torch.autograd.grad(loss, model.conv.weight)
+    assert_close(*found)
+    assert found[0].stride() == found[1].stride()
