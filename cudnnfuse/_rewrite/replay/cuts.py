@@ -76,7 +76,7 @@ def _writers_to_copies(graph: Graph, eager: set[Node], ends: set[Node]) -> Itera
 
 
 def _views_with_gaps(graph: Graph, eager: set[Node], ends: set[Node]) -> Iterator[Node]:
-    """A segment hands out copies of its results, and a copy would not have such a view's strides."""
+    """A segment hands out copies of its results, and a copy cannot have such a view's strides."""
     segments: dict[Node, int] = {}
     count = 0
     for node in graph.nodes:

@@ -165,8 +165,10 @@ def _check_gram(node: Node, op: ops.Normalize, convolutions: list[Node]) -> None
         limits.can_run_gram(op.activation, bool(op.residual or op.sample_scale), bool(op.slopes)),
         "a PReLU or a smooth activation follows an add or a scale",
     )
-    is_split = any(nodes.match(reader, ops.ChannelSplit) for reader in node.users)
-    require(not is_split, "on its own, the norm saves a reader's pass")
+    # A GEMM can write its parts into a concatenation, but only the norm can write them apart.
+    parts = [x for each in node.users if nodes.match(each, ops.ChannelSplit) for x in each.users]
+    are_joined = all(any(nodes.match(each, ops.Cat) for each in part.users) for part in parts)
+    require(are_joined, "on its own, the norm saves a reader's pass")
     batch, filters, *sides = decisive_sizes(example(node).shape)
     channels = list(map(_input_channels, convolutions))
     pays = limits.gram_pays(example(node).device, batch * math.prod(sides), channels, filters)

@@ -155,6 +155,7 @@ def test_a_result_that_is_half_of_a_tensor_does_not_stop_replay(device, launches
 
     def step(net, index):
         outputs, grads = plain_step(net, index)
-        return outputs, grads, torch.tensor(outputs[1].stride())
+        assert outputs[1].stride(0) == CHANNELS * outputs[1][0, 0].numel()
+        return outputs, grads
 
     assert compare_loop(network(device, body), step, launches)[-1] == 6
