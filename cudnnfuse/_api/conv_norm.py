@@ -24,6 +24,7 @@ from .._ops.conv.subsampling import SubsamplingOp
 from .._ops.conv_norm.passes import ConvNormConfig, ConvNormOp, Operands
 from .._ops.conv_norm.problem import POINTWISE, Branch
 from .._ops.conv_norm.split import SplitResidual
+from .._ops.depthwise import DepthwiseOp
 from .._ops.lateral import LateralOp
 from .._ops.norm.call import Call
 from .._ops.norm.outputs import ONE_OUTPUT, TWO_ALIASES
@@ -97,7 +98,7 @@ def convolve_and_normalize(
     An output of the dtype LOW_PART is fp32, and may be a `SplitResidual`. A caller that keeps
     `known` for all its calls with this config has each kind of operands checked only once.
     """
-    if (op := _op_for(config, operands, known)) is None or not _is_warm(op):
+    if (op := _op_for(config, operands, known)) is None or not is_warm(op):
         return _step_by_step(config, operands)
     outputs: tuple[Any, ...] = run(op, op.operands.differentiable())
     if LOW_PART in config.outputs:
@@ -194,7 +195,7 @@ def _holds(buffer: Tensor, config: ConvNormConfig, input: Tensor) -> bool:
     )
 
 
-def _is_warm(op: ConvNormOp | StemOp) -> bool:
+def is_warm(op: ConvNormOp | DepthwiseOp | StemOp) -> bool:
     try:
         op.prepare()
     except CacheMiss as miss:  # a manifest from another GPU may list only the separate ops
@@ -342,7 +343,7 @@ def stem(images: Tensor, weight: Tensor, window: Window) -> Tensor:
             and (is_float32 or images.dtype == weight.dtype)
             and not images.requires_grad
             and 0 < math.prod(problem.padded_shape[:3]) <= MAX_ROWS
-            and _is_warm(op)
+            and is_warm(op)
         ):
             return run(op, (images, weight))[0]
     return window.convolve(images, weight)

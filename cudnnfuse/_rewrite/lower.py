@@ -14,6 +14,8 @@ from torch.fx import Graph, Node
 
 from .._api import concat, dense_layer, global_max, routing, squeeze_excite, streaming
 from .._api.conv_norm import convolve_and_normalize
+from .._api.depthwise import depthwise
+from .._api.padding import normalize_padded
 from .._ops import IDENTITY, RELU
 from .._ops.common.memo import Memo
 from .._ops.conv_norm import Branch, Operands
@@ -82,6 +84,8 @@ def _convolution(op: ops.Convolution, node: Node) -> Lowered:
 @_lowered.register
 def _normalize(op: ops.Normalize, node: Node) -> Lowered:
     norms = tuple(norm.as_norm() for norm in op.norms)
+    if op.padding:
+        return Lowered(normalize_padded, (op.input, *norms, op.activation, op.padding))
     if op.addend:
         args: tuple[Any, ...] = op.input, op.addend, *norms, op.activation, op.has_two_aliases
         return Lowered(routing.normalize_sum, args)
@@ -128,6 +132,13 @@ def _conv_norm(op: ops.ConvNorm, node: Node) -> Lowered:
         return convolve_and_normalize(config, operands, known)
 
     return Lowered(conv_norm, tuple(branches), operands)
+
+
+@_lowered.register
+def _depthwise(op: ops.Depthwise, node: Node) -> Lowered:
+    norm = op.norms[0].as_norm() if op.norms else None
+    args = op.input, norm, op.activation, op.weight, op.window, op.takes_moments
+    return Lowered(depthwise, args)
 
 
 @_lowered.register

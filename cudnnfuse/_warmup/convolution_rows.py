@@ -19,9 +19,10 @@ from .._formats.spelling import (
 )
 from .._formats.table import Table
 from .._ir.activations import PRELU
+from .._kernels.depthwise.launch import MAX_SIZE, MAX_STRIDE
 from .._kernels.gemm.epilogue import LOW_PART
 from .._kernels.gemm.matrices import CHUNK, ELEMENTS, MAX_ROWS
-from .._ops import Window
+from .._ops import Window, depthwise
 from .._ops.conv.problem import ConvForward
 from .._ops.conv.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
 from .._ops.conv_norm.problem import ConvNormBackward, ConvNormForward, is_pointwise
@@ -29,12 +30,12 @@ from .._ops.gram import GramForward
 from .._ops.stem import MAX_CHANNELS, MAX_SIZES, StemForward, is_stem
 from .._planning import Problem
 from .._planning.problem import VECTOR_BYTES
-from .table import WINDOW_KEYS, Data, check_window, take_activation
+from .table import STATISTICS, WINDOW_KEYS, Data, check_window, take_activation
 
 KEYS = (
     *("convolution", "filters", "input_dtype", "shortcut_channels", "upsample", "saves"),
     *("gradients", "gradient_stride", "consumer_filters", "input_channels", "frozen_norms"),
-    *("preactivation_gradient", "summed_gradient"),
+    *("preactivation_gradient", "summed_gradient", "output_statistics"),
 )
 
 _SPLIT = words("dtype", "split_float32")
@@ -106,6 +107,35 @@ def _take_stem(table: Table, op: str, direction: str, data: Data) -> list[Proble
     dtype = table.take("input_dtype", partial(_parse_storage, data), data.dtype)
     forward = StemForward(*data, window=window, is_float32=dtype == torch.float32)
     require(math.prod(forward.padded_shape[:3]) <= MAX_ROWS, "a stem takes fewer than 2**31 pixels")
+    return [forward, forward.backward]
+
+
+def _take_depthwise(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+    require(
+        len(data.shape) == 4 and data.channels_last and data.dtype != torch.float64,
+        f"{op} needs channels_last images in bfloat16, float16 or float32",
+    )
+    require(
+        (data.alignment, data.pitched) == (VECTOR_BYTES, False),
+        f"alignment and pitched do not apply to {op}",
+    )
+    window = _take_window(table, data)
+    require(
+        depthwise.is_depthwise(data.shape[1], window),
+        f"{op} needs a group and a filter for each channel, a size up to {MAX_SIZE}, a stride up "
+        f"to {MAX_STRIDE} and to the size, less padding than the size, and no dilation",
+    )
+    require(
+        depthwise.has_kernel_sizes(data.shape, window),
+        f"{op} takes fewer than 2**31 pixels, and its windows must reach each of them",
+    )
+    forward = depthwise.DepthwiseForward(
+        *data,
+        window=window,
+        source=table.take("statistics", STATISTICS, None),
+        activation=take_activation(table, default="none"),
+        takes_moments=table.take("output_statistics", parse_boolean, False),
+    )
     return [forward, forward.backward]
 
 
@@ -222,5 +252,6 @@ READERS = {
     "resnet_unit": _take_convolution,
     "gram": _take_gram,
     "stem": _take_stem,
+    "depthwise": _take_depthwise,
     "conv_norm_act": _take_conv_norm,
 }

@@ -23,7 +23,7 @@ from .._ops.finalize import FinalizeBackward, FinalizeForward
 from .._ops.norm.problem import MAX_EXTRA_OUTPUTS, MAX_SPLITS, NormForward, Shift
 from .._ops.stats import StatsBackward, StatsForward
 from .._planning import Problem
-from .table import WINDOW_KEYS, Data, check_window, take_activation
+from .table import STATISTICS, WINDOW_KEYS, Data, check_window, take_activation
 
 KEYS = (
     *("statistics", "stage", "sample_scale", "residual", "residual_position"),
@@ -35,7 +35,6 @@ _PER_SAMPLE_OPS = "group_norm_act", "instance_norm_act"
 _POSITIONS = words("position", "before_activation", "before_norm", "after_activation")
 _OUTPUTS = words("output", "full", "slice", "pool_input")
 _PRELU = words("activation", "prelu")
-_STATISTICS = words("statistics", "batch", "running")
 _RESIDUALS = {
     "batch_norm_act": words("residual", "none", "plain", "batch", "running"),
     "scale_bias_add_relu": words("residual", "none", "plain", "given"),
@@ -63,7 +62,7 @@ def _take_norm(table: Table, op: str, direction: str, data: Data) -> list[Proble
     """Refuses what no call can ask for."""
     source: Any = "given" if op == "scale_bias_add_relu" else "batch"
     if op == "batch_norm_act":
-        source = table.take("statistics", _STATISTICS, source)
+        source = table.take("statistics", STATISTICS, source)
     position = table.take("residual_position", _POSITIONS, "before_activation")
     epilogue = _take_epilogue(table, op, position)
     outputs = table.take("outputs", _parse_outputs, ["full"])

@@ -25,17 +25,17 @@ from .._ops.dense_layer import DenseLayer
 from .._ops.global_max import MAX_MAP_PIXELS, GlobalMax, NormMax
 from .._ops.lateral import Lateral
 from .._ops.norm_pointwise import NormPointwise
+from .._ops.pad_groups import PadGroups
 from .._ops.pool import Pool, Pooling
 from .._ops.squeeze_excite import Excite, Squeeze
 from .._planning import Problem
-from .table import Data, take_activation
+from .table import STATISTICS, Data, take_activation
 
 KEYS = (
     *("computes", "operands", "result", "incoming_gradients", "constants"),
-    *("added", "prepends", "after_gate", "window", "ceil_mode", "ties"),
+    *("added", "prepends", "after_gate", "window", "ceil_mode", "ties", "group_width"),
 )
 
-_STATISTICS = words("statistics", "batch", "running")
 _RESIDUALS = words("residual", "none", "plain")
 _AXES = words("axes", "nchw", "nc", "c")
 _SYMBOLS = {name: _ir.symbol(name) for name in pointwise.NAMES}
@@ -92,7 +92,7 @@ def _parse_list(parse: Any, most: int, value: object) -> tuple[Any, ...]:
 
 
 def _take_source(table: Table) -> dict[str, Any]:
-    return {"source": table.take("statistics", _STATISTICS, "batch")}
+    return {"source": table.take("statistics", STATISTICS, "batch")}
 
 
 def _take_dense_layer(table: Table, op: str, data: Data) -> StreamProblem:
@@ -102,6 +102,12 @@ def _take_dense_layer(table: Table, op: str, data: Data) -> StreamProblem:
     return DenseLayer(
         *data, **_take_source(table), activation=activation, added=added, prepends=prepends
     )
+
+
+def _take_pad_groups(table: Table, op: str, data: Data) -> StreamProblem:
+    width = table.take("group_width", parse_integer)
+    require(width < data.shape[1], f"group_width is {width}, and {data.shape[1]} with its padding")
+    return PadGroups(*data, width=width)
 
 
 def _take_squeeze(table: Table, op: str, data: Data) -> StreamProblem:
@@ -192,6 +198,7 @@ _TAKE = {
     "avg_pool": _take_pool,
     "max_pool": _take_pool,
     "dense_layer": _take_dense_layer,
+    "pad_groups": _take_pad_groups,
     "squeeze": _take_squeeze,
     "excite": _take_excite,
     "global_max": _take_global_max,

@@ -1,7 +1,7 @@
 """The values that the rows of several ops hold."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from .._ir.activations import BY_NAME, X
 from .._ops import IDENTITY, Activation, Window
 
 WINDOW_KEYS = words("key", "size", "stride", "padding", "dilation", "filters", "groups")
+STATISTICS: Any = words("statistics", "batch", "running")
 _ACTIVATIONS = words("activation", "none", *BY_NAME, identity="none", swish="silu")
 
 

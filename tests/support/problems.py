@@ -102,14 +102,21 @@ STREAMING = [
         result=FLOAT32,
     ),
     *streaming("dense_layer", added=8),
+    *streaming("pad_groups", group_width=12),
     *streaming("squeeze", activation="silu"),
     *streaming("excite", activation="silu"),
 ]
+DEPTHWISE = {"size": 3, "stride": 2, "padding": 1, "filters": 16, "groups": 16}
 EVERY_KIND = [
     *TUNABLE,
     *JOINED,
     *PER_SAMPLE,
     *STREAMING,
+    *(
+        problem
+        for load in ({}, {"statistics": "batch", "activation": "silu", "output_statistics": True})
+        for problem in streaming("depthwise", convolution=DEPTHWISE, **load)
+    ),
     *(
         problem(direction, (1, 8), op="bn_finalize", dtype=torch.float32)
         for direction in ("forward", "backward")

@@ -58,6 +58,11 @@ class Kernels:
         self._from_disk &= kernel.from_disk
         return self.gpu.launcher(kernel, grid, [pack(f"{len(size)}I", *size)], operands.packer)
 
+    def included(self, plan: Plan[Run]) -> Run:
+        """Another plan, which runs as a part of this one."""
+        self._from_disk &= plan.from_disk
+        return plan.run
+
     def floats(self, count: int) -> Tensor:
         return self.gpu.empty((count,), (1,), torch.float32)
 

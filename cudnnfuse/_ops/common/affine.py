@@ -116,8 +116,12 @@ def norm_arguments(
             "batches": own.counter,
             "momentum": own.momentum or 0.0,
             "eps": own.eps,
-            "batch_moments": run_moments(input, True, settings) if own.source == "batch" else None,
+            "batch_moments": _moments(own, input, settings) if own.source == "batch" else None,
         }
+
+
+def _moments(norm: Norm, input: Tensor, settings: Settings) -> Tensor:
+    return run_moments(input, True, settings) if norm.moments is None else norm.moments[0]
 
 
 def differentiable_table(table: Tensor, input: Tensor, norm: Norm) -> Tensor:

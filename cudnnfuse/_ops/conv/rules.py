@@ -29,6 +29,7 @@ MIN_PASS_BYTES = 2 << 20  # for a pass of ours before or after torch's convoluti
 MIN_COPY_EPILOGUE_BYTES = 16 << 20  # for one in the copy out of a CUDA graph
 MIN_LAYOUT_BYTES = 4 << 20  # of feature maps that cuDNN would transpose, in a set of convolutions
 MAX_GROUPED_WINDOW = 7 * 7
+MAX_GROUP_WIDTH, MAX_GROUP_GROWTH = 128, 1.6  # for padding the groups of a convolution
 
 AMPERE, HOPPER = (8, 0), (9, 0)
 
@@ -63,6 +64,27 @@ def pass_pays(like: Tensor, shape: Sequence[int]) -> bool:
     """True if a streaming pass over channels-last images of that shape pays."""
     is_served = like.dtype in ELEMENTS and shape[1] % CHUNK == 0 and has_gemm_kernels(like.device)
     return is_served and 2 * math.prod(shape) >= MIN_PASS_BYTES
+
+
+def depthwise_pays(like: Tensor, shape: Sequence[int]) -> bool:
+    is_large = like.itemsize * math.prod(shape) >= MIN_PASS_BYTES
+    return has_gemm_kernels(like.device) and bool(is_large)
+
+
+def padding_pays(like: Tensor, shape: Sequence[int]) -> bool:
+    return torch.backends.cudnn.enabled and depthwise_pays(like, shape)
+
+
+def fast_group_width(width: int, size: Sequence[int]) -> int | None:
+    """The width to pad a convolution's groups to, if any.
+
+    cuDNN has kernels for powers of two. Otherwise it copies each group out, convolves it, and
+    copies it back. On an H100, padded 3x3 convolutions were 1.1 to 4 times as fast with
+    their two copies.
+    """
+    wide = 1 << (width - 1).bit_length()
+    is_measured = tuple(size) == (3, 3) and CHUNK <= wide <= MAX_GROUP_WIDTH
+    return wide if is_measured and width < wide <= MAX_GROUP_GROWTH * width else None
 
 
 def chooses_layouts(device: torch.device) -> bool:

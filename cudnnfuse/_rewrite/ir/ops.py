@@ -209,6 +209,7 @@ class NormOperands(NamedTuple):
     group: Node | None = None
     num_groups: int = 0
     shifts: tuple[Node, ...] = ()
+    moments: Node | None = None
 
     @property
     def statistics(self) -> list[Node]:
@@ -313,6 +314,7 @@ class Normalize(FusedNorm):
     addend: Node | None = None  # it is added to the input first, and the sum is a result too
     outputs: NormOutputs | None = None
     has_two_aliases: bool = False  # backward adds the gradients of two aliases of the result
+    padding: int = 0  # the input ends in so many channels of zeros, which have no parameters
 
     @property
     def is_affine(self) -> bool:
@@ -352,6 +354,14 @@ class ConvNorm(FusedNorm):
     residual_upsampling: int = 1
     config: ConvNormConfig | None = None  # set once the readers have been looked at
     consumer_weight: Node | None = None  # of the 1x1 convolution whose input gradient it computes
+
+
+class Depthwise(FusedNorm, kw_only=True):
+    """A depthwise convolution of `activation(norm(input))`. There is one norm, or none."""
+
+    weight: Node
+    window: Window
+    takes_moments: bool = False  # its second result is then the first one's moments
 
 
 class NormExpression(FusedNorm, kw_only=True):

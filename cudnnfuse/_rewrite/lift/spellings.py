@@ -251,6 +251,16 @@ def _convolution(node: Node) -> ops.Op | None:
     return ops.Convolution(input, weight, bias, node.target, settings, window)
 
 
+def window_of_sequences(op: ops.Convolution) -> Window | None:
+    """A 1-D convolution's, as that of a 2-D one of height 1."""
+    settings = {"stride": 1, "padding": 0, "dilation": 1} | op.settings
+    if any(isinstance(setting, (Node, str)) for setting in settings.values()):
+        return None
+    for name, along_height in ("stride", 1), ("padding", 0), ("dilation", 1):
+        settings[name] = along_height, *_for_each(settings[name], 1)
+    return _window(example(op.weight).unsqueeze(2), **settings)
+
+
 def _window(
     weight: Tensor, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
 ) -> Window | None:

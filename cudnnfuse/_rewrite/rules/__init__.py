@@ -8,12 +8,14 @@ from . import (
     convolution_outputs,
     convolutions,
     dense,
+    depthwise,
     epilogues,
     excitation,
     expressions,
     frozen,
     norms,
     outputs,
+    padding,
     parameters,
     pools,
     renamed_axes,
@@ -105,6 +107,9 @@ NEIGHBOUR_STAGES = (
         "convolutions",
         [
             Rule("stem", ops.Convolution, convolutions.fuse_stem, _NO_POLICY),
+            Rule("depthwise convolution", ops.Convolution, depthwise.fuse_depthwise, _BOTH),
+            Rule("norm in the load", ops.Depthwise, depthwise.load_norm),
+            Rule("activation in the load", ops.Depthwise, depthwise.load_activation),
             Rule("lateral", ops.Add, convolutions.fuse_lateral, _NO_POLICY),
             Rule("convolution and norm", ops.Normalize, convolutions.fuse_with_norm, _NO_POLICY),
             Rule("written-out norm", ops.Normalize, frozen.finish_written_out_norm, _NO_POLICY),
@@ -131,6 +136,15 @@ NEIGHBOUR_STAGES = (
             Rule("excitation into a concatenation", ops.Excite, outputs.excite_into_concatenation),
             Rule("two gradients", ops.Excite, outputs.give_two_aliases),
             Rule("concatenation", ops.Concatenate, concatenations.finish),
+        ],
+    ),
+    # Only now is it known which norms have taken in nothing but an activation.
+    Stage(
+        "plain norms",
+        [
+            Rule("the next norm's sums", ops.Depthwise, depthwise.give_moments),
+            Rule("padded channels", ops.Normalize, padding.pad_channels, _BOTH),
+            Rule("padded groups", ops.Convolution, padding.pad_groups, _BOTH),
         ],
     ),
     Stage(

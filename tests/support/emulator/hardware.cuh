@@ -191,6 +191,18 @@ void store_words(void* to, const u32* words, CachePolicy) {
   if (emulator::is_aligned(to, kBytes)) memcpy(to, words, kBytes);
 }
 
+template <int kBytes>
+u32 load_if(u32 bits, u32 bit, const void* address) {
+  u32 word = 0;
+  if (bits & bit) load_words<kBytes>(&word, address, {});
+  return word;
+}
+
+template <int kBytes>
+void store_if(u32 bits, u32 bit, void* address, u32 word) {
+  if (bits & bit) store_words<kBytes>(address, &word, {});
+}
+
 inline void prefetch_to_l2(const void*) {}
 
 inline void await_earlier_kernel() {}

@@ -110,6 +110,33 @@ DEVICE void store_words(void* to, const u32* w, CachePolicy policy) {
   }
 }
 
+// These two make an access if `bits & bit` is not zero. Written in C++, each got a branch and its
+// own 64-bit multiplication, which took more instructions than a depthwise convolution does.
+#define IF_BIT(access) \
+  "{.reg .pred p; .reg .b32 b; and.b32 b, %2, %3; setp.ne.b32 p, b, 0; @p " access ";}"
+#define IF_BIT_OPERANDS "l"(address), "r"(bits), "r"(bit)
+
+// Zero if the bit is not set.
+template <int kBytes>
+DEVICE u32 load_if(u32 bits, u32 bit, const void* address) {
+  u32 word = 0;
+  if constexpr (kBytes == 4) {
+    asm volatile(IF_BIT("ld.global.nc.b32 %0, [%1]") : "+r"(word) : IF_BIT_OPERANDS);
+  } else {
+    asm volatile(IF_BIT("ld.global.nc.u16 %0, [%1]") : "+r"(word) : IF_BIT_OPERANDS);
+  }
+  return word;
+}
+
+template <int kBytes>
+DEVICE void store_if(u32 bits, u32 bit, void* address, u32 word) {
+  if constexpr (kBytes == 4) {
+    asm volatile(IF_BIT("st.global.b32 [%1], %0") :: "r"(word), IF_BIT_OPERANDS);
+  } else {
+    asm volatile(IF_BIT("st.global.u16 [%1], %0") :: "r"(word), IF_BIT_OPERANDS);
+  }
+}
+
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }

@@ -1,0 +1,1 @@
+"""The depthwise skeleton: a sliding window in registers, with a norm and activation in its load."""

@@ -1,0 +1,265 @@
+// A depthwise convolution of `activation(norm(input))`, whose operand is never stored. Forward also
+// takes the moments of its output. Backward finds the gradients of the input and of the filters in
+// one pass, with the two sums that the norm's gradient needs.
+//
+// launch.py writes the `Body`: the element type, the window, the strip's width, and the activation.
+#pragma once
+#include "norm.cuh"
+#include "strip.cuh"
+#include "sums.cuh"
+
+enum class Statistics { kNone, kRunning, kBatch };  // of the norm in the load
+
+struct ForwardOperands {
+  void* workspace;
+  const void *input, *weight;
+  void* output;
+  float* table;  // (4, channels): the norm's mean, inverse deviation, weight and bias
+  Moments* partials;
+  float* moments;  // (3, channels): the output's count, mean and biased variance
+  Norm norm;
+};
+
+struct Sum {
+  float value;
+
+  DEVICE void merge(Sum other) { value += other.value; }
+};
+
+struct BackwardOperands {
+  void* workspace;
+  const void *input, *weight, *grad;
+  const float* table;
+  void* input_grad;  // for a norm in training, still without what flows through its statistics
+  Sum* partials;
+  void* weight_grad;
+  float* norm_grads;  // (2, channels): of the norm's weight and bias
+};
+
+// One channel's filter and norm.
+template <class Body>
+struct Channel {
+  static constexpr int kTaps = Body::kHeight * Body::kWidth;
+  float filter[Body::kHeight][Body::kWidth];
+  float mean, scale, bias;
+
+  DEVICE void load_filter(const void* weight, u32 channel) {
+    using Single = Vector<typename Body::Element, 1>;
+    UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+      const Single value = Single::load_shared_by_neighbours(weight, channel * kTaps + tap);
+      filter[tap / Body::kWidth][tap % Body::kWidth] = value[0];
+    }
+  }
+
+  // Both directions compute this same `fma`, so they agree on the side of every kink.
+  DEVICE float normalized(float value) const {
+    return Body::kStatistics == Statistics::kNone ? value : fmaf(value - mean, scale, bias);
+  }
+
+  // The convolution pads after the activation.
+  static DEVICE float activated(float normalized, bool is_inside) {
+    return Body::kKeepsZero || is_inside ? Body::activate(normalized) : 0.f;
+  }
+};
+
+template <class Body>
+DEVICE void finalize(Channel<Body>& own, const ForwardOperands& p, u32 channel, u32 channels,
+                     bool leads) {
+  constexpr bool kIsFrozen = Body::kStatistics == Statistics::kRunning;
+  const Parameters old = p.norm.load(channel, kIsFrozen || leads);
+  const float* moments = p.norm.moments;  // of the whole batch, in one part
+  const float var = kIsFrozen ? old.var : moments[2 * channels + channel];
+  const float invstd = rsqrtf(var + p.norm.eps);
+  own.mean = kIsFrozen ? old.mean : moments[channels + channel];
+  own.scale = old.weight * invstd, own.bias = old.bias;
+  if (!leads) return;
+  const float rows[] = {own.mean, invstd, old.weight, old.bias};
+  UNROLL for (int row = 0; row < 4; ++row) p.table[row * channels + channel] = rows[row];
+  if constexpr (!kIsFrozen) {
+    p.norm.update_running(channel, old, {own.mean, var * moments[channel], moments[channel]});
+  }
+}
+
+template <class Body>
+__global__ __launch_bounds__(Body::kThreads, Body::kResident)
+void depthwise_forward(const Tiling t, const ForwardOperands p) {
+  constexpr int kLanes = Body::kLanes, kColumns = Body::kColumns, kBytes = Body::Element::kBytes;
+  constexpr int kHeight = Body::kHeight, kDown = Body::kStrideY, kAcross = Body::kStrideX;
+  constexpr int kSpan = (kColumns - 1) * kAcross + Body::kWidth;
+  using Vec = Vector<typename Body::Element, kLanes>;
+
+  const Strip<kLanes> strip(t);
+  MomentsAccumulator moments[kLanes];
+  float count = 0.f;
+  if (strip.has_work) {
+    Channel<Body> channels[kLanes];
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      channels[lane].load_filter(p.weight, strip.channel + lane);
+      if constexpr (Body::kStatistics != Statistics::kNone) {
+        finalize(channels[lane], p, strip.channel + lane, t.channels, strip.leads());
+      }
+    }
+    const int left = strip.index * kColumns;
+    const u32 pitch = t.channels * kBytes, offset = strip.channel * kBytes;
+    const Columns<Vec, kSpan> in(t.height, t.width, pitch, offset, left * kAcross - int(t.pad_x));
+    const Columns<Vec, kColumns> out(t.out_height, t.out_width, pitch, offset, left);
+    const float stored_count = lesser(int(t.out_width) - left, kColumns);
+    float window[kHeight][kSpan][kLanes] = {};
+    using Loaded = typename decltype(in)::template Rows<kDown>;
+
+    auto first_new_row = [&](Step step) { return (step.row - 1) * kDown + kHeight - int(t.pad_y); };
+    auto load = [&](Step step, bool exists) {
+      return in.template load<kDown>(p.input, step.sample, first_new_row(step), exists);
+    };
+    constexpr int kFilling = (kHeight - 1) / kDown;
+    // After this many steps the window is back in its first registers, so nothing is moved.
+    strip.template walk<kFilling, kFilling + 1>(load, [&](Step step, const Loaded& loaded) {
+      slide<kDown>(window, [&](int i, int j, int lane) {
+        const bool is_inside = has_bit(in.mask(first_new_row(step) + i), j);
+        const float normalized = channels[lane].normalized(loaded.of[i][j][lane]);
+        return Channel<Body>::activated(normalized, is_inside);
+      });
+      if (!step.is_due) return;
+      UNROLL for (int column = 0; column < kColumns; ++column) {
+        float sums[kLanes] = {};
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+          UNROLL for (int i = 0; i < kHeight; ++i) {
+            UNROLL for (int j = 0; j < Body::kWidth; ++j) {
+              const float value = window[i][column * kAcross + j][lane];
+              sums[lane] = fmaf(value, channels[lane].filter[i][j], sums[lane]);
+            }
+          }
+        }
+        const Vec result = Vec::rounded(sums);
+        out.store(p.output, step.sample, step.row, column, result);
+        // The next norm reads the rounded values, so the moments must be theirs.
+        UNROLL for (int lane = 0; lane < kLanes * Body::kTakesMoments; ++lane) {
+          if (column == 0 && count == 0.f) moments[lane].centre = result[lane];
+          if (column == 0 || has_bit(out.mask(0), column)) moments[lane].add(result[lane]);
+        }
+      }
+      count += stored_count;
+      UNROLL for (int lane = 0; lane < kLanes * Body::kTakesMoments; ++lane) {
+        moments[lane].recentre(count, __fdividef(1.f, count));
+      }
+    });
+  }
+  if constexpr (Body::kTakesMoments) {
+    Moments own[1][kLanes];
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      const float squares = moments[lane].squares;
+      own[0][lane] = {moments[lane].centre, squares < 0.f ? 0.f : squares, count};
+    }
+    strip.publish(own, p.partials);
+  }
+}
+
+__global__ __launch_bounds__(kMergeThreads)
+void merge_moments(const MergeSizes sizes, const ForwardOperands p) {
+  merge_partials(sizes, p.partials, [&](u32 channel, Moments total) {
+    const float rows[] = {total.count, total.mean, total.squares / total.count};
+    UNROLL for (int row = 0; row < 3; ++row) p.moments[row * sizes.channels + channel] = rows[row];
+  });
+}
+
+// The steps and the strips tile the padded input in cells of one stride by one stride. So which
+// taps reach a pixel of a cell is known at compile time, whatever the padding.
+template <class Body>
+__global__ __launch_bounds__(Body::kThreads, Body::kResident)
+void depthwise_backward(const Tiling t, const BackwardOperands p) {
+  constexpr int kLanes = Body::kLanes, kColumns = Body::kColumns, kBytes = Body::Element::kBytes;
+  constexpr int kDown = Body::kStrideY, kAcross = Body::kStrideX, kTaps = Channel<Body>::kTaps;
+  constexpr int kAbove = (Body::kHeight - 1) / kDown, kBefore = (Body::kWidth - 1) / kAcross;
+  constexpr bool kHasNorm = Body::kStatistics != Statistics::kNone;
+  constexpr bool kIsFrozen = Body::kStatistics == Statistics::kRunning;
+  using Vec = Vector<typename Body::Element, kLanes>;
+
+  const Strip<kLanes> strip(t);
+  Sum sums[kTaps + 2 * kHasNorm][kLanes] = {};  // for each tap, then for the norm's weight and bias
+  if (strip.has_work) {
+    Channel<Body> channels[kLanes];
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      channels[lane].load_filter(p.weight, strip.channel + lane);
+      if constexpr (kHasNorm) {
+        const float* column = p.table + strip.channel + lane;
+        channels[lane].mean = column[0], channels[lane].bias = column[3 * t.channels];
+        channels[lane].scale = column[2 * t.channels] * column[t.channels];
+      }
+    }
+    const int top = t.pad_y / kDown, left = t.pad_x / kAcross + strip.index * kColumns;
+    const u32 pitch = t.channels * kBytes, offset = strip.channel * kBytes;
+    const Columns<Vec, kColumns + kBefore> out(t.out_height, t.out_width, pitch, offset,
+                                               left - kBefore);
+    const Columns<Vec, kColumns * kAcross> in(t.height, t.width, pitch, offset,
+                                              left * kAcross - int(t.pad_x));
+    float window[kAbove + 1][kColumns + kBefore][kLanes] = {};
+    struct Loaded {
+      typename decltype(out)::template Rows<1> grad;
+      typename decltype(in)::template Rows<kDown> input;
+    };
+
+    auto first_row = [&](Step step) { return (top + step.row) * kDown - int(t.pad_y); };
+    auto load = [&](Step step, bool exists) -> Loaded {
+      const bool has_results = exists && step.is_due;
+      return {out.template load<1>(p.grad, step.sample, top + step.row, exists),
+              in.template load<kDown>(p.input, step.sample, first_row(step), has_results)};
+    };
+    // Unrolling this longer loop was slower.
+    strip.template walk<kAbove, 1>(load, [&](Step step, const Loaded& loaded) {
+      slide<1>(window, [&](int, int j, int lane) { return loaded.grad.of[0][j][lane]; });
+      if (!step.is_due) return;
+      UNROLL for (int y = 0; y < kDown; ++y) {
+        UNROLL for (int x = 0; x < kColumns * kAcross; ++x) {
+          const bool is_inside = has_bit(in.mask(first_row(step) + y), x);
+          const Vec input = loaded.input.of[y][x];
+          float grads[kLanes] = {};
+          UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+            const float normalized = channels[lane].normalized(input[lane]);
+            const float activated = Channel<Body>::activated(normalized, is_inside);
+            UNROLL for (int i = y; i < Body::kHeight; i += kDown) {
+              UNROLL for (int j = x % kAcross; j < Body::kWidth; j += kAcross) {
+                const int column = x / kAcross + kBefore - j / kAcross;
+                const float grad = window[kAbove - i / kDown][column][lane];
+                float& total = sums[i * Body::kWidth + j][lane].value;
+                total = fmaf(grad, activated, total);
+                grads[lane] = fmaf(grad, channels[lane].filter[i][j], grads[lane]);
+              }
+            }
+            grads[lane] = Body::activation_grad(grads[lane], normalized);
+          }
+          Vec result = Vec::rounded(grads);
+          if constexpr (kHasNorm) {
+            UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+              // A later pass subtracts the mean of what is stored, so these sums must be of that.
+              const float grad = kIsFrozen ? grads[lane] : result[lane];
+              float& centred = sums[kTaps][lane].value;
+              if (is_inside) {
+                centred = fmaf(grad, input[lane] - channels[lane].mean, centred);
+                sums[kTaps + 1][lane].value += grad;
+              }
+              grads[lane] *= channels[lane].scale;
+            }
+          }
+          if constexpr (kIsFrozen) result = Vec::rounded(grads);
+          in.store(p.input_grad, step.sample, first_row(step) + y, x, result);
+        }
+      }
+    });
+  }
+  strip.publish(sums, p.partials);
+}
+
+template <class Element>
+__global__ __launch_bounds__(kMergeThreads)
+void merge_gradients(const MergeSizes sizes, const BackwardOperands p) {
+  merge_partials(sizes, p.partials, [&](u32 output, Sum total) {
+    const u32 sum = output / sizes.channels, channel = output % sizes.channels;
+    if (sum < sizes.taps) {
+      const auto value = Vector<Element, 1>::rounded({total.value});
+      value.store(p.weight_grad, channel * sizes.taps + sum, CachePolicy::keep_if(true));
+    } else {
+      const float factor = sum == sizes.taps ? p.table[sizes.channels + channel] : 1.f;
+      p.norm_grads[output - sizes.taps * sizes.channels] = total.value * factor;
+    }
+  });
+}

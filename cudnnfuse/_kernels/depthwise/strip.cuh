@@ -1,0 +1,184 @@
+// How the depthwise kernels share out their work. A thread keeps to one vector of channels and to
+// a strip of a few columns, and walks down it. It holds the filters and a window of rows in
+// registers, so it loads each row once and computes that row's load expression once.
+#pragma once
+#include "vector.cuh"
+
+struct Tiling {
+  u32 batch, channels, height, width, out_height, out_width, pad_y, pad_x;
+  // The batch is one tall image with `steps` for each sample, and is cut into `parts` of equal
+  // height. A block takes `depth` strips of some parts, for one slice of `vectors` vectors.
+  u32 steps, strips, parts, slices, vectors, depth;
+};
+
+struct Step {
+  u32 sample;
+  int row;      // negative while the window fills at the top of a sample
+  bool is_due;  // the window is full, so the step has results
+};
+
+template <int kLanes>
+class Strip {
+ public:
+  u32 index, channel;  // the first of the thread's channels
+  bool has_work;
+
+  DEVICE explicit Strip(const Tiling& tiling) : t(tiling) {
+    group = blockIdx.x / t.slices;
+    slice_start = blockIdx.x % t.slices * t.vectors * kLanes;
+    channel = slice_start + threadIdx.x % t.vectors * kLanes;
+    const u32 in_block = threadIdx.x / t.vectors, entry = group * t.depth + in_block;
+    index = entry % t.strips;
+    part = entry / t.strips;
+    has_work = in_block < t.depth && part < t.parts && channel < t.channels;
+  }
+
+  // True for one thread of each channel.
+  DEVICE bool leads() const { return index == 0 && part == 0; }
+
+  // Calls use(step, load(step, exists)) for the thread's steps, and loads one step ahead. Before
+  // the first, and again at the top of each sample, `kFilling` more steps fill the window.
+  template <int kFilling, int kUnroll, class Load, class Use>
+  DEVICE void walk(Load load, Use use) const {
+    const u64 total = u64(t.batch) * t.steps;
+    const u32 first = total * part / t.parts;
+    u32 left = u32(total * (part + 1) / t.parts) - first;
+    int filling = kFilling;
+    Step next{first / t.steps, int(first % t.steps) - kFilling, kFilling == 0};
+    auto ahead = load(next, true);
+    ROLLED for (;;) UNROLL for (int repeat = 0; repeat < kUnroll; ++repeat) {
+      if (left == 0) return;
+      const Step now = next;
+      const auto loaded = ahead;
+      left -= now.is_due;
+      filling -= !now.is_due;
+      if (++next.row == int(t.steps)) next = {next.sample + 1, -kFilling}, filling = kFilling;
+      next.is_due = filling == 0;
+      ahead = load(next, left > 0);
+      use(now, loaded);
+    }
+  }
+
+  // Merges the threads' results over the block, into partials of shape (groups, kCount, channels).
+  template <class Total, int kCount>
+  DEVICE void publish(const Total (&own)[kCount][kLanes], Total* partials) const {
+    Total* cells = reinterpret_cast<Total*>(shared_memory());
+    const u32 plane = blockDim.x * kLanes, pitch = t.vectors * kLanes;
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        cells[i * plane + threadIdx.x * kLanes + lane] = own[i][lane];
+      }
+    }
+    __syncthreads();
+    const u32 size = lesser(pitch, t.channels - slice_start);
+    ROLLED for (u32 cell = threadIdx.x; cell < kCount * size; cell += blockDim.x) {
+      const u32 i = cell / size, at = cell % size;
+      Total total{};
+      for (u32 row = 0; row < t.depth; ++row) total.merge(cells[i * plane + row * pitch + at]);
+      partials[(u64(group) * kCount + i) * t.channels + slice_start + at] = total;
+    }
+  }
+
+ private:
+  const Tiling t;
+  u32 group, part, slice_start;
+};
+
+// The `kSpan` columns that a thread reads or writes, in dense channels-last tensors of one shape.
+template <class Vec, int kSpan>
+class Columns {
+ public:
+  static_assert(Vec::kWords == 1 && kSpan < 32);
+
+  template <int kRows>
+  struct Rows {
+    Vec of[kRows][kSpan];
+  };
+
+  // `left` may lie outside the image. The pitch and the channel's offset are in bytes.
+  DEVICE Columns(u32 height, u32 width, u32 pitch, u32 offset, int left)
+      : height(height), pitch(pitch), row_pitch(width * pitch), start(left * int(pitch) + offset) {
+    auto below = [](int column) { return (1u << lesser(greater(column, 0), kSpan)) - 1; };
+    inside = below(int(width) - left) & ~below(-left);
+  }
+
+  // A bit for each of the row's pixels that lie in the image.
+  DEVICE u32 mask(int row) const { return u32(row) < height ? inside : 0; }
+
+  // Pixels outside the image are zero.
+  template <int kRows>
+  DEVICE Rows<kRows> load(const void* tensor, u32 sample, int top, bool is_wanted) const {
+    Rows<kRows> rows;
+    UNROLL for (int i = 0; i < kRows; ++i) {
+      const u8* row = address(tensor, sample, top + i);
+      const u32 bits = is_wanted ? mask(top + i) : 0;
+      UNROLL for (int j = 0; j < kSpan; ++j) {
+        rows.of[i][j] = {{load_if<Vec::kBytes>(bits, 1u << j, row + u64(pitch) * j)}};
+      }
+    }
+    return rows;
+  }
+
+  DEVICE void store(void* tensor, u32 sample, int row, int column, const Vec& value) const {
+    u8* first = const_cast<u8*>(address(tensor, sample, row));
+    store_if<Vec::kBytes>(mask(row), 1u << column, first + u64(pitch) * column, value.words[0]);
+  }
+
+ private:
+  DEVICE const u8* address(const void* tensor, u32 sample, int row) const {
+    return static_cast<const u8*>(tensor) + start + u64(sample * height + row) * row_pitch;
+  }
+
+  const u32 height, pitch, row_pitch;
+  const int start;
+  u32 inside;
+};
+
+DEVICE bool has_bit(u32 bits, int index) { return (bits & 1u << index) != 0; }
+
+// Moves a window down by `kNew` rows, and takes those from value(row, column, lane).
+template <int kNew, int kRows, int kSpan, int kLanes, class Value>
+DEVICE void slide(float (&window)[kRows][kSpan][kLanes], Value value) {
+  UNROLL for (int i = 0; i < kRows; ++i) {
+    UNROLL for (int j = 0; j < kSpan; ++j) {
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        const bool is_kept = i + kNew < kRows;
+        window[i][j][lane] = is_kept ? window[is_kept ? i + kNew : 0][j][lane]
+                                     : value(greater(i + kNew - kRows, 0), j, lane);
+      }
+    }
+  }
+}
+
+struct MergeSizes {
+  u32 outputs, groups, channels, taps;
+};
+
+constexpr int kMergeColumns = 16, kMergeThreads = 256;
+
+// Merges partials of shape (groups, outputs) in a fixed order, and calls finish(output, total).
+template <class Total, class Finish>
+DEVICE void merge_partials(MergeSizes sizes, const Total* partials, Finish finish) {
+  constexpr int kRanks = kMergeThreads / kMergeColumns, kBatch = 8;
+  const u32 rank = threadIdx.x / kMergeColumns;
+  const u32 output = blockIdx.x * kMergeColumns + threadIdx.x % kMergeColumns;
+  const u32 groups = output < sizes.outputs ? sizes.groups : 0;
+  await_earlier_kernel();
+  Total total{};
+  ROLLED for (u32 first = rank; first < groups; first += kBatch * kRanks) {
+    Total batch[kBatch];
+    UNROLL for (int b = 0; b < kBatch; ++b) {
+      const u32 group = first + b * kRanks;
+      batch[b] = group < groups ? partials[u64(group) * sizes.outputs + output] : Total{};
+    }
+    UNROLL for (int b = 0; b < kBatch; ++b) total.merge(batch[b]);
+  }
+  Total* cells = reinterpret_cast<Total*>(shared_memory());
+  cells[threadIdx.x] = total;
+  __syncthreads();
+  if (rank > 0 || groups == 0) return;
+  for (int other = 1; other < kRanks; ++other) {
+    total.merge(cells[other * kMergeColumns + threadIdx.x]);
+  }
+  finish(output, total);
+}

@@ -1,0 +1,88 @@
+"""Fuses a depthwise convolution with the norm before it, and with the sums of the norm after it."""
+
+from torch.fx import Node
+
+from ..._api import convert
+from ..._kernels.structs import ELEMENTS
+from ..._ops import IDENTITY, Window
+from ..._ops.conv import rules as limits
+from ..._ops.depthwise import is_depthwise
+from ..dynamo import decisive_sizes, example, stands_for_plain_tensor
+from ..ir import effects, nodes, ops
+from ..ir.nodes import needs_gradient
+from ..lift.spellings import window_of_sequences
+from .driver import refuse_for, require
+from .parameters import count_bias
+
+
+def fuse_depthwise(node: Node, op: ops.Convolution) -> None:
+    if not (window := _window(op)) or not nodes.has_fixed_channels(op.input):
+        return
+    input, output = example(op.input), example(node)
+    if not (is_depthwise(input.shape[1], window) and nodes.is_image(node)):
+        return
+    if output.dtype not in ELEMENTS or not stands_for_plain_tensor(example(op.weight)):
+        return
+    require(op.bias is None, "the convolution has kept its bias")
+    require(input.dtype == output.dtype, "autocast casts the convolution's input")
+    pays = limits.depthwise_pays(input, decisive_sizes(input.shape))
+    require(pays, "the feature maps are too small, or the GPU is too old")
+    nodes.rewrite(node, ops.Depthwise(op.input, (), weight=op.weight, window=window))
+
+
+def _window(op: ops.Convolution) -> Window | None:
+    return window_of_sequences(op) if op.function is convert.conv1d else op.window
+
+
+def load_norm(node: Node, op: ops.Depthwise) -> None:
+    """The convolution applies the norm before it, and that norm's activation, as it loads."""
+    earlier = nodes.match(op.input, ops.Normalize)
+    if op.norms or not (earlier and earlier.is_batch_norm_and_activation):
+        return
+    _check_sole_reader(op)
+    require(
+        nodes.is_image(earlier.input) and nodes.are_alike(earlier.input, op.input),
+        "the norm changes the dtype",
+    )
+    require(not effects.updates(earlier, [op.weight]), "the norm updates the convolution's weight")
+    # The call that adds a folded bias to the running mean must stay after the norm.
+    after = nodes.match(op.input.next, ops.Call)
+    moved = [op.input, op.input.next] if after and after.function is count_bias else [op.input]
+    for each in moved:
+        refuse_for(effects.obstacle(moved[-1], node, effects.of(each)))
+    if needs_gradient(node) and not needs_gradient(op.input):  # Stock does not save its input.
+        may_change = effects.may_change_after(node, earlier.input)
+        require(not may_change, "backward would need a tensor that may yet be changed")
+    nodes.update(node, input=earlier.input, norms=earlier.norms, activation=earlier.activation)
+    nodes.erase([op.input])
+    for each in moved[1:]:
+        node.append(each)
+
+
+def load_activation(node: Node, op: ops.Depthwise) -> None:
+    """After the Gram route. Its backward then needs no pass of its own for the activation."""
+    earlier = nodes.match(op.input, ops.ConvNorm)
+    if not earlier or op.norms or op.activation != IDENTITY:
+        return
+    is_plain = earlier.residual is None and not earlier.has_steps
+    if is_plain and earlier.norms[0].source == "batch" and earlier.activation != IDENTITY:
+        _check_sole_reader(op)
+        nodes.update(op.input, activation=IDENTITY)
+        nodes.update(node, activation=earlier.activation)
+
+
+def _check_sole_reader(op: ops.Depthwise) -> None:
+    is_alone = len(op.input.users) == op.operands().count(op.input) == 1
+    require(is_alone, "the activation has another reader")
+
+
+def give_moments(node: Node, op: ops.Depthwise) -> None:
+    """The convolution takes the sums of the norm after it, as it stores."""
+    if not (found := nodes.sole_reader(node, ops.FusedNorm)):
+        return
+    reader, later = found
+    is_plain = isinstance(later, ops.Normalize) and later.is_batch_norm_and_activation
+    if (is_plain or isinstance(later, ops.Squeeze)) and (norm := later.norms[0]).source == "batch":
+        refuse_for(effects.obstacle(node, reader, effects.reading(node)))
+        output, moments = nodes.split(nodes.update(node, takes_moments=True), [example(node), ()])
+        nodes.update(reader, input=output, norms=(norm._replace(moments=moments),))
