@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, reduce
 from itertools import chain, compress
 from typing import Any
 
@@ -21,7 +21,6 @@ from ..._torch_private import guard_for, is_plain_tensor
 from ..watching import watch
 from . import frames
 
-MIN_SKIPPED_PER_MODULE = 4  # A snapshot covers the whole tree, of which a region may use little.
 CALLS_TO_PAY_OFF = 16
 
 _TENSORS = "_parameters", "_buffers"
@@ -36,18 +35,26 @@ _PLAIN_GUARDS = {
 _PLAIN_ACCESSORS = {"GetGenericDictGuardAccessor", "DictGetItemGuardAccessor"}
 
 
+Fields = dict[tuple[str, ...], set[str]]
+"""The attributes that guards read of each module, by the names that lead to it from the root."""
+
+
 class Snapshot:
     """The modules' classes, the versions of their dicts, and the layouts of their tensors."""
 
-    def __init__(self, root: nn.Module) -> None:
-        modules = _tree(root)
-        states = list(map(vars, modules))
-        tables = [state[name] for state in states for name in _TENSORS]
-        self._dicts = tables + [state["_modules"] for state in states]
-        self._counted = [state[name] for state in states for name in _HOOKS]
+    def __init__(self, root: nn.Module, fields: Fields) -> None:
+        modules = [reduce(_child, names, root) for names in fields]  # The root comes first.
+
+        def tables(*kinds: str) -> list[Any]:
+            pairs = zip(modules, fields.values(), strict=True)
+            return [vars(module)[kind] for module, read in pairs for kind in kinds if kind in read]
+
+        self._dicts, counted = tables("_modules", *_TENSORS), tables(*_HOOKS)
         if sys.version_info >= (3, 12):  # There, `update` leaves an empty dict's version as it was.
-            self._counted += [table for table in self._dicts if not table]
-        self._values = [table.values() for table in tables if table]
+            counted += [table for table in self._dicts if not table]
+        self._empty = [table for table in counted if not table]
+        self._counted = list(filter(None, counted))
+        self._values = [table.values() for table in tables(*_TENSORS) if table]
         self._facts = self._read(modules)
         values = list(chain.from_iterable(self._values))
         # Torch's guard fails if it sees a tensor twice.
@@ -61,11 +68,12 @@ class Snapshot:
 
     def _release(self) -> None:
         """A module that has died must not leave its weights behind."""
-        self._dicts, self._counted, self._values = [], [], []
+        self._dicts, self._empty, self._counted, self._values = [], [], [], []
 
     def _read(self, modules: list[nn.Module]) -> object:
-        versions = map(guards.dict_version, chain(map(vars, modules), self._dicts))
-        return list(map(type, modules)), list(versions), list(map(len, self._counted))
+        states = list(map(guards.dict_version, map(vars, modules)))
+        tables = sum(map(guards.dict_version, self._dicts))  # A dict's version only ever grows.
+        return list(map(type, modules)), states, tables, list(map(len, self._counted))
 
     def holds_for(self, root: nn.Module) -> bool:
         modules: list[Any] = list(map(weakref.ref.__call__, self._modules))
@@ -73,8 +81,13 @@ class Snapshot:
             bool(self._dicts)
             and modules[0] is root
             and self._read(modules) == self._facts
+            and not any(self._empty)
             and self._fits(*compress(chain.from_iterable(self._values), self._is_checked))
         )
+
+
+def _child(module: Any, name: str) -> Any:
+    return module._modules[name]
 
 
 @cache
@@ -85,11 +98,6 @@ def _versions_follow_attributes() -> bool:
         module.training = not module.training
         versions.add(guards.dict_version(vars(module)))
     return len(versions) == 2
-
-
-def _tree(module: nn.Module) -> list[nn.Module]:
-    """The root comes first. A class may have overridden `modules`."""
-    return [each for _, each in nn.Module.named_modules(module)]
 
 
 class Snapshots(weakref.WeakKeyDictionary["_Check", Snapshot]):
@@ -106,7 +114,7 @@ class Snapshots(weakref.WeakKeyDictionary["_Check", Snapshot]):
             for manager in whole.get_child_managers():
                 if manager.get_source() == f"L[{name!r}]":
                     _find_skipped(manager, name, skipped)
-            if len(skipped) >= MIN_SKIPPED_PER_MODULE * len(_tree(scope[name])):
+            if skipped:
                 root: Any = guards.RootGuardManager()
                 check = _Check(self, name, whole, skipped)
                 root.add_lambda_guard(check, ["the region's guards"], None)
@@ -119,6 +127,7 @@ class _Check:
     def __init__(self, owner: Snapshots, name: str, whole: Any, skipped: set[str]) -> None:
         self._owner, self._name, self._whole = weakref.ref(owner), name, whole
         self._rest = whole.clone_manager(lambda manager: manager.get_source() not in skipped)
+        self._fields = _fields_read(whole, name)
         self._patience, self._passes = 1, 0  # Passes count from a snapshot's start, or its end.
         self._tensor_ids = ids = set[int]()
         for manager in _managers(self._rest):
@@ -147,8 +156,13 @@ class _Check:
     def _take_snapshot(self, owner: Snapshots, module: nn.Module) -> None:
         self._passes = 0
         try:
-            snapshot = Snapshot(module)
-        except (TypeError, KeyError, RuntimeError):  # as for a scripted child or a sparse buffer
+            snapshot = Snapshot(module, self._fields)
+        except (
+            AttributeError,
+            TypeError,
+            KeyError,
+            RuntimeError,
+        ):  # as for a scripted child or a sparse buffer
             self._patience *= 2
         else:
             self._tensor_ids.clear()
@@ -175,10 +189,24 @@ def _find_skipped(manager: Any, name: str, skipped: set[str]) -> bool:
     return all(found)
 
 
+def _split_source(manager: Any, name: str) -> re.Match[str] | None:
+    """The way down to a module of the tree, and then the way from there to the guarded value."""
+    return re.fullmatch(rf"L\['{name}'\]((?:\._modules\['[^']*'\])*)(.*)", manager.get_source())
+
+
+def _fields_read(whole: Any, name: str) -> Fields:
+    fields: Fields = {(): set()}
+    for found in filter(None, (_split_source(each, name) for each in _managers(whole))):
+        names = tuple(re.findall(r"\['([^']*)'\]", found[1]))
+        for depth in range(len(names)):
+            fields.setdefault(names[:depth], set()).add("_modules")
+        fields.setdefault(names, set()).update(re.findall(r"^\.(\w+)", found[2]))
+    return fields
+
+
 def _path(manager: Any, name: str) -> str | None:
-    """How its value is reached from the nearest module of the tree, if it is."""
-    found = re.fullmatch(rf"L\['{name}'\](?:\._modules\['[^']*'\])*(.*)", manager.get_source())
-    return found[1] if found else None
+    found = _split_source(manager, name)
+    return found[2] if found else None
 
 
 def _is_state(manager: Any, name: str) -> bool:
