@@ -67,9 +67,10 @@ def _with_norms(preactivation: Expr, has_two_norms: bool) -> Expr:
     return _ir.substitute(preactivation, {NORMALIZED: first, RESIDUAL: residual})
 
 
+@lru_cache(1024)  # Every new shape asks, and deriving the code is slow.
 def cpp_methods(
     epilogue: Epilogue, gradient_from: GradientFrom, input_activation: Activation
-) -> list[str]:
+) -> tuple[str, ...]:
     """The functions that epilogue.cuh lists."""
     formula, has_two_norms = formula_of(epilogue), epilogue.residual not in (None, "plain")
     results = {
@@ -88,4 +89,4 @@ def cpp_methods(
         lines += cpp.method(f"{head}(const EpilogueInputs& in)", inputs, result)
     inputs, input_grad = {X: "x", GRAD: "grad"}, input_activation.backward(GRAD, X)
     lines += cpp.method("float activate_input(float x)", inputs, input_activation(X))
-    return lines + cpp.method("float input_grad(float grad, float x)", inputs, input_grad)
+    return *lines, *cpp.method("float input_grad(float grad, float x)", inputs, input_grad)
