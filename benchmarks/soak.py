@@ -183,7 +183,7 @@ class Training:
         trainer, yardstick = self._trainer, self._yardstick
         for _ in range(steps):
             trainer.step()
-        with trainer.validating():
+        with trainer.validating(), cudnnfuse.record():  # which has it traced in the first round
             for _ in range(steps // 4):
                 trainer.step()
         _, plans, outputs = trainer.first_step()
