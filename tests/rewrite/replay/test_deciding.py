@@ -84,6 +84,7 @@ def test_the_number_of_graphs_is_bounded(device, launches, monkeypatch):
     monkeypatch.setattr(replayer, "MAX_INSTANCES", 3)
     monkeypatch.setattr(shapes, "WINDOW", 40)
     before, net = live_graphs(), always(network(device))
+    net(batch(net, 9))  # The first size has a trace of its own, and each trace has its own bound.
 
     def replayed(sizes, rounds):
         for _ in range(rounds):
