@@ -104,8 +104,17 @@ def backend(
             "ranks, so it runs unfused. cudnnfuse.fuse(model) fuses both.",
             stacklevel=1,
         )
-    match(module)
     compiler = dynamo.inductor(mode, others) if own.inductor else None
+    every_node = [node for each in checkpoints.with_bodies(module) for node in each.graph.nodes]
+    if view := next(filter(spellings.reshapes_in_place, every_node), None):
+        if any(map(spellings.is_norm, every_node)):
+            warnings.warn(
+                f"A graph that calls `{nodes.name(view)}` runs unfused. Use the form that returns "
+                "a view, or cudnnfuse.fuse(model).",
+                stacklevel=1,
+            )
+        return as_captured(module)
+    match(module)
     return finish(module, own, own.replayers(), compiler) or as_captured(module)
 
 
@@ -180,7 +189,7 @@ def _available_in(module: GraphModule) -> Needs:
 def as_captured(
     module: GraphModule, inspector: Inspector = lambda graph: None
 ) -> Callable[..., Any]:
-    """What runs a graph whose rewriting has failed."""
+    """What runs a graph that cannot be rewritten."""
     modules, failure = checkpoints.with_bodies(module), fallback.failure(module)
     for each in modules[1:]:
         declare_effects(each.graph)
@@ -189,13 +198,14 @@ def as_captured(
         inspector(each.graph)
     for each in modules:
         each.recompile()
-        for node in each.graph.nodes:
+        for node in each.graph.nodes if failure else ():
             node.meta.clear()  # Dynamo releases the example inputs only from its own graph.
     function = modes.restoring_on_error(_forward(module))
 
     def run(*inputs: Any) -> Any:
         # Dynamo may wrap or suppress what a backend raises, so the warning waits for the call.
-        fallback.warn_once(failure)
+        if failure:
+            fallback.warn_once(failure)
         return function(*inputs)
 
     usage = usage_of(module)

@@ -28,6 +28,7 @@ from torch.fx.node import map_aggregate
 
 from ..._torch_private import step_aside
 from .. import dynamo
+from ..ir import nodes
 from ..lift import spellings, upcasts
 from . import frames, guards, metadata, norms, reach
 
@@ -280,6 +281,8 @@ class Trace:
         tx = output.current_tx
         if what := next(filter(None, map(_handler_around, _callers(tx))), None):
             raise exc.Unsupported(what)
+        if spellings.reshapes_in_place(node):
+            raise exc.Unsupported(f"`{nodes.name(node)}`, which makes a tensor another view")
         node.meta[_POSITION] = Position(self.operations, tx.parent is not None)
         if self.first_norm is None and spellings.is_norm(node):
             self.first_norm = self.operations

@@ -53,6 +53,10 @@ _ASSIGNMENTS = (
     *(operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ipow),
     operator.setitem,
 )
+_IN_PLACE_VIEWS = (
+    *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"),
+    *("as_strided_", "resize_", "resize_as_", "detach_"),
+)
 _SYNONYMS = {  # Torch's built-in functions also accept NumPy's keywords.
     **dict.fromkeys(("x", "a", "x1"), "input"),
     **{"x2": "other", "axis": "dim", "keepdims": "keepdim"},
@@ -101,6 +105,12 @@ def arguments(node: Node, *names: str, **defaults: Any) -> dict[str, Any]:
 def asks_for_in_place(node: Node) -> bool:
     is_named = nodes.name(node).endswith("_") or node.target in _ASSIGNMENTS
     return is_named or bool(node.kwargs.get("inplace"))
+
+
+def reshapes_in_place(node: Node) -> bool:
+    """True for a call such as `squeeze_`. It changes the example that earlier nodes share with it,
+    so the graph no longer shows what those compute."""
+    return node.op.startswith("call_") and nodes.name(node).partition(".")[0] in _IN_PLACE_VIEWS
 
 
 def is_norm(node: Node) -> bool:

@@ -140,6 +140,26 @@ def test_programs_give_stock_s_results(device, body):
     assert ran_channels_last(check(net_of(body), device))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda y: y.unsqueeze_(1),
+        lambda y: y.squeeze_(),
+        lambda y: y.transpose_(1, 2),
+        lambda y: y.detach_(),
+    ],
+)
+def test_a_tensor_that_becomes_another_view(device, change):
+    def body(n, x):
+        y = n.b(n.conv(features(n, x))).sum(2, keepdim=True)
+        return y + 1, change(y)
+
+    assert ran_channels_last(check(net_of(body), device))
+    twins = Twins(net_of(body).to(device), lambda net: torch.compile(net, backend="cudnnfuse"))
+    with pytest.warns(UserWarning, match="_` runs unfused"):
+        twins.check(images(device))
+
+
 def test_returned_views_share_their_memory(device):
     first, _, whole, *_ = cudnnfuse.fuse(net_of(return_views).to(device))(images(device))
     with torch.no_grad():
