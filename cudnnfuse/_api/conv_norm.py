@@ -28,6 +28,7 @@ from .._ops.depthwise import DepthwiseOp
 from .._ops.lateral import LateralOp
 from .._ops.norm.call import Call
 from .._ops.norm.outputs import ONE_OUTPUT, TWO_ALIASES
+from .._ops.norm_conv import NormConvOp
 from .._ops.stem import StemForward, StemOp, is_stem
 from .._planning import current_settings
 from .._runtime.copy_epilogues import set_copy_epilogue
@@ -195,7 +196,7 @@ def _holds(buffer: Tensor, config: ConvNormConfig, input: Tensor) -> bool:
     )
 
 
-def is_warm(op: ConvNormOp | DepthwiseOp | StemOp) -> bool:
+def is_warm(op: ConvNormOp | DepthwiseOp | NormConvOp | StemOp) -> bool:
     try:
         op.prepare()
     except CacheMiss as miss:  # a manifest from another GPU may list only the separate ops

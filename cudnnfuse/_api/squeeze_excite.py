@@ -22,7 +22,7 @@ MeanLayout = Literal["flat", "contiguous", "channels_last"]
 """(N, C), or (N, C, 1, ...) of the input's rank with the strides of either format."""
 
 # A problem works out its passes once, so the same object must serve every call.
-_squeeze, _excite = map(lru_cache(MAX_REMEMBERED), (Squeeze, Excite))
+_squeeze, _excite = lru_cache(MAX_REMEMBERED)(Squeeze), lru_cache(MAX_REMEMBERED)(Excite)
 
 
 class Squeezed(NamedTuple):
@@ -79,16 +79,15 @@ def excite(
         return (output, output) if two_aliases else output
     earlier, first = squeezed.op, squeezed.op.problem
     out = None if concat_buffer is None else _slice_for(first, concat_buffer, concat_offset)
-    problem = _excite(
-        *(first.shape, first.dtype, first.device),
-        activation=first.activation,
-        adds=residual is not None,
-        outer=outer,
-        concat=out is not None,
-    )
+    problem = excite_problem(first, residual is not None, outer, out is not None)
     op = ExciteOp(problem, earlier.settings, earlier.norm, two_aliases, out)
     outputs = run(op, (excitation.flatten(1), residual, *squeezed.operands))
     return outputs if two_aliases else outputs[0]
+
+
+def excite_problem(first: Squeeze, adds: bool, outer: Activation, concat: bool) -> Excite:
+    data = first.shape, first.dtype, first.device
+    return _excite(*data, activation=first.activation, adds=adds, outer=outer, concat=concat)
 
 
 def _slice_for(problem: Squeeze, buffer: Tensor, offset: int) -> Tensor | None:

@@ -29,14 +29,13 @@ from .._runtime import BuildOptions, Plan
 from .._runtime.cuda.structs import addresses
 from .._runtime.plan import Run
 from .common import formulas, running
-from .common.affine import BIAS_GRAD, SAVED, WEIGHT_GRAD, differentiable_table
+from .common.affine import BIAS_GRAD, SAVED, WEIGHT_GRAD, batch_moments, differentiable_table
 from .common.cuda import pack_norm
 from .common.epilogue import Epilogue, Window
 from .common.op import Op, Tensors
 from .common.operands import Norm, Source
 from .conv.passes import ConvGradients
 from .conv.problem import KernelOnlyProblem, WindowProblem
-from .stats import run_moments
 
 _INPUT, _GRAD, _INPUT_GRAD = image("input"), image("grad"), image("input_grad")
 
@@ -247,7 +246,7 @@ class DepthwiseOp(Op):
             return run(input, weight, None)
         with running.prepared((self.norm,), self.problem) as (norm,):
             if norm.source == "batch":
-                norm = norm._replace(moments=run_moments(input, True, self.settings)[None])
+                norm = norm._replace(moments=batch_moments(norm, input, self.settings)[None])
             return run(input, weight, norm)
 
     def outputs(self, results: Sequence[Tensor]) -> tuple[Tensor, ...]:

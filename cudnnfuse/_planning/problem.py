@@ -67,8 +67,12 @@ class Problem(ABC, Generic[Run]):
         return math.prod(self.shape)
 
     @property
+    def pixels(self) -> int:
+        return math.prod(self.shape[2:])
+
+    @property
     def per_channel(self) -> int:
-        return self.shape[0] * math.prod(self.shape[2:])
+        return self.shape[0] * self.pixels
 
     @cached_property
     def compute_dtype(self) -> torch.dtype:

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from .._api import concat, dense_layer, global_max, routing, squeeze_excite, streaming
 from .._api.conv_norm import convolve_and_normalize
 from .._api.depthwise import depthwise
+from .._api.norm_conv import excite_and_convolve, normalize_and_convolve
 from .._api.padding import normalize_padded
 from .._ops import IDENTITY, RELU
 from .._ops.common.memo import Memo
@@ -135,6 +136,12 @@ def _conv_norm(op: ops.ConvNorm, node: Node) -> Lowered:
 
 
 @_lowered.register
+def _norm_conv(op: ops.NormConv, node: Node) -> Lowered:
+    args = op.input, op.norms[0].as_norm(), op.activation, op.weight
+    return Lowered(normalize_and_convolve, args)
+
+
+@_lowered.register
 def _depthwise(op: ops.Depthwise, node: Node) -> Lowered:
     norm = op.norms[0].as_norm() if op.norms else None
     args = op.input, norm, op.activation, op.weight, op.window, op.takes_moments
@@ -173,5 +180,7 @@ def _norm_max(op: ops.NormMax, node: Node) -> Lowered:
 
 @_lowered.register
 def _excite(op: ops.Excite, node: Node) -> Lowered:
+    if op.weight:
+        return Lowered(excite_and_convolve, (op.squeezed, op.scale, op.weight))
     args = op.squeezed, op.scale, op.residual, op.activation, op.has_two_aliases
     return Lowered(squeeze_excite.excite, (*args, op.concat_buffer, op.concat_offset))

@@ -123,7 +123,7 @@ def _why_norms_stop(node: Node) -> Iterator[str]:
         for operand in node.all_input_nodes:
             result = nodes.match(operand, ops.Result)
             before = nodes.match(result.source if result else operand, ops.FusedNorm)
-            is_last = before and not isinstance(before, ops.Depthwise)  # Its norm comes first.
+            is_last = before and not isinstance(before, ops.NormConv)  # Its norm comes first.
             stop = before.norms[0].site.stop if before and is_last else ""
             if stop and stop != f"`{nodes.name(node)}` follows":
                 yield f"the preceding norm's fusion stops because {stop}"

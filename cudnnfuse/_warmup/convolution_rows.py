@@ -27,6 +27,7 @@ from .._ops.conv.problem import ConvForward
 from .._ops.conv.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
 from .._ops.conv_norm.problem import ConvNormBackward, ConvNormForward, is_pointwise
 from .._ops.gram import GramForward
+from .._ops.norm_conv import NormConvForward
 from .._ops.stem import MAX_CHANNELS, MAX_SIZES, StemForward, is_stem
 from .._planning import Problem
 from .._planning.problem import VECTOR_BYTES
@@ -35,7 +36,7 @@ from .table import STATISTICS, WINDOW_KEYS, Data, check_window, take_activation
 KEYS = (
     *("convolution", "filters", "input_dtype", "shortcut_channels", "upsample", "saves"),
     *("gradients", "gradient_stride", "consumer_filters", "input_channels", "frozen_norms"),
-    *("preactivation_gradient", "summed_gradient", "output_statistics"),
+    *("preactivation_gradient", "summed_gradient", "output_statistics", "excitation"),
 )
 
 _SPLIT = words("dtype", "split_float32")
@@ -135,6 +136,18 @@ def _take_depthwise(table: Table, op: str, direction: str, data: Data) -> list[P
         source=table.take("statistics", STATISTICS, None),
         activation=take_activation(table, default="none"),
         takes_moments=table.take("output_statistics", parse_boolean, False),
+    )
+    return [forward, forward.backward]
+
+
+def _take_norm_conv(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+    _check_matrix(op, data)
+    require(data.shape[1] % CHUNK == 0, f"{op} needs a multiple of {CHUNK} channels")
+    forward = NormConvForward(
+        *data,
+        filters=table.take("filters", _parse_columns),
+        activation=take_activation(table),
+        excitation=table.take("excitation", parse_boolean, False),
     )
     return [forward, forward.backward]
 
@@ -253,5 +266,6 @@ READERS = {
     "gram": _take_gram,
     "stem": _take_stem,
     "depthwise": _take_depthwise,
+    "norm_conv": _take_norm_conv,
     "conv_norm_act": _take_conv_norm,
 }

@@ -112,6 +112,7 @@ EVERY_KIND = [
     *JOINED,
     *PER_SAMPLE,
     *STREAMING,
+    *streaming("norm_conv", filters=8, activation="silu", excitation=True),
     *(
         problem
         for load in ({}, {"statistics": "batch", "activation": "silu", "output_statistics": True})

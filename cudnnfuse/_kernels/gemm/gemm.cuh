@@ -5,7 +5,7 @@
 // find A in L2. B stays in shared memory if it fits. Instruction issue limits it as much as memory does.
 #pragma once
 #include "gemm_epilogue.cuh"
-#include "matrix.cuh"
+#include "operand_load.cuh"
 
 struct GemmSize {
   u32 rows, columns;
@@ -18,6 +18,7 @@ struct GemmOperands {
   EpilogueOperands epilogue;
   const u8* flags;     // of the result's columns, if the launch is conditional
   float* column_sums;  // (row groups, sums, columns); the blocks that take the same rows are a row group
+  LoadOperands load;   // of the first A
 };
 
 // A block's first tile, and the number of rows to each next one.
@@ -127,7 +128,7 @@ struct ColumnSums {
 };
 
 template <class Element, class Epilogue, int kGemms, Major kMajorOfB, int kPanels, int kStages, bool kKeepsB,
-          bool kIm2col, bool kIsConditional>
+          bool kIm2col, bool kIsConditional, class Load>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
     gemm(const GemmSize size, const __grid_constant__ GemmOperands io) {
   using OwnStage = Stage<kKeepsB ? 0 : kPanels>;
@@ -174,6 +175,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
       sums[i].values[at] *= coefficients.ratio[i * kSide + Accumulator::column(at)] * sample_scales[at / 2 % 2];
     }
   };
+  auto arrive = [&](OwnStage& stage) {
+    if constexpr (Load::kExists) {
+      static_assert(kGemms == 1);
+      apply_load<Element, Load, 4>(io.load, io.a[0], top, step * kSide, [&](int i) -> Panel::Chunk& {
+        return stage.a()[i / 2].chunk(i % 2 * kRowsAtOnce + own_row(), own_chunk());
+      });
+      fence_for_tensor_cores();
+    }
+  };
   auto begin = [&](OwnStage& stage) {
     if (kGemms > 1 && step == first_steps) rescale();
     const Panel* b = kKeepsB ? kept + step * kPanels : stage.b();
@@ -198,7 +208,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   const StageLoader<kGemms, kMajorOfB, kPanels, kKeepsB, kIm2col> loader{io, tile, kept};
   await_earlier_kernel();
   if (kIsConditional && !any_flagged<kColumns>(io.flags, tile.left, size.columns)) return;
-  pipeline<kStages>(stages, steps * ceil_div(size.rows - top, tile.stride), loader, set_up, begin, end);
+  const int all_steps = steps * ceil_div(size.rows - top, tile.stride);
+  pipeline<kStages>(stages, all_steps, loader, set_up, arrive, begin, end);
   if constexpr (Epilogue::kSums > 0) column_sums.template store<kColumns>(io.column_sums, tile.left, size.columns);
 }
 

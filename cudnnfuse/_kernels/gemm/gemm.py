@@ -15,6 +15,7 @@ from ..structs import NO_NORM, NORM, divider
 from .epilogue import GemmEpilogue
 from .launch import MIN_STAGES, PANEL_BYTES, SIDE, THREADS, TILE_ROWS, Kernels, TileWidth
 from .matrices import CHUNK, ELEMENTS, MATRIX, NO_MATRIX
+from .operand_load import LOAD, NO_LOAD, OperandLoad, load_in_cpp
 
 _SLOTS = 8
 _CHANNELS = CStruct(
@@ -38,6 +39,7 @@ _OPERANDS = CStruct(
     epilogue=_EPILOGUE.format,
     flags="Q",
     column_sums="Q",
+    load=LOAD.format,
 )
 _CHECKS = "".join(struct.checks for struct in (MATRIX, NORM, _CHANNELS, _EPILOGUE, _OPERANDS))
 
@@ -74,6 +76,7 @@ class Gemm(NamedTuple):
     is_b_k_major: bool = True  # as a convolution's weight is in forward
     im2col: bool = False  # A is such a view
     conditional: bool = False  # only the tiles with a flagged column are computed
+    load: OperandLoad | None = None  # is applied to A, of which there must be only one
 
     def tiling(self, shared_bytes: int) -> Tiling:
         width = TileWidth.covering(self.shape[1])
@@ -95,12 +98,13 @@ class Gemm(NamedTuple):
         name = re.sub(r"\W+", "_", self.name) + "_epilogue"
         types, panels = f"{ELEMENTS[self.dtype]}, {name}", tiling.width.panels
         kernel = f"epilogue_only<{types}, {panels}>"
+        load, load_source = load_in_cpp(self.load)
         if self.k_sizes:
             major = "Major::kK" if self.is_b_k_major else "Major::kMN"
             sizes = f"{len(self.k_sizes)}, {major}, {panels}, {tiling.stages}"
             flags = f"{tiling.kept_panels > 0:d}, {self.im2col:d}, {self.conditional:d}"
-            kernel = f"gemm<{types}, {sizes}, {flags}>"
-        return Variant("gemm.cuh", kernel, self.epilogue.in_cpp(name) + _CHECKS)
+            kernel = f"gemm<{types}, {sizes}, {flags}, {load}>"
+        return Variant("gemm.cuh", kernel, self.epilogue.in_cpp(name) + load_source + _CHECKS)
 
 
 class GemmLauncher:
@@ -140,6 +144,7 @@ class GemmLauncher:
         tensors: Mapping[str, Any],
         pitch: int = 0,
         flags: int = 0,
+        load: Sequence[int] = NO_LOAD,
     ) -> dict[str, Any]:
         """Returns `tensors`, with a new one for each store that it lacks, and any "column_sums".
 
@@ -148,6 +153,7 @@ class GemmLauncher:
             tensors: the epilogue's operands by name, and optionally "bias" and "coefficients".
             pitch: of the pitched operand, in elements.
             flags: an address, for a conditional launch.
+            load: the packed operands of A's load.
         """
         known = dict(tensors)
         for each in self._stores:
@@ -169,5 +175,6 @@ class GemmLauncher:
             0,
             flags,
             column_sums,
+            *load,
         )
         return known

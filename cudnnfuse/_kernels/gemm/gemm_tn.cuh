@@ -3,7 +3,7 @@
 // K runs down the rows, which are cut into splits. A block computes one tile of one split, and
 // `reduce_splits` adds the splits in a fixed order. A split's result is row-major, and the sums follow it.
 #pragma once
-#include "matrix.cuh"
+#include "operand_load.cuh"
 
 struct GemmTnSize {
   u32 steps;  // of 64 rows, in a split
@@ -15,6 +15,7 @@ struct GemmTnOperands {
   float* splits;
   const u8* flags;  // of A's columns, or null if the launch is not conditional
   const float* centres;  // subtracted from B's columns before the GEMM; may be null
+  LoadOperands load;     // of B
 };
 
 // Copies kCount neighbouring panels of a matrix, 64 rows at each call.
@@ -70,7 +71,7 @@ DEVICE void subtract_centres(Panel* panels, const float* centres, u32 left, u32 
 }
 
 // If A is an im2col view, its sums are left at zero.
-template <class Element, int kPanels, int kStages, bool kIm2col>
+template <class Element, int kPanels, int kStages, bool kIm2col, class Load>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
     gemm_tn(const GemmTnSize size, const __grid_constant__ GemmTnOperands io) {
   const u32 height = io.a.columns, width = io.b.columns, half = own_warpgroup();
@@ -101,6 +102,19 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   };
   bool has_centres = false;
   auto set_up = [&] { has_centres = !kIm2col && io.centres && any_centre<kPanels>(io.centres, left, width); };
+  u32 arrived_row = next_row;
+  auto arrive = [&](Stage<kPanels>& stage) {
+    if constexpr (Load::kExists) {
+      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        auto chunk_of = [&](int i) -> Panel::Chunk& {
+          return stage.b()[panel].chunk(i * kRowsAtOnce + own_row(), own_chunk());
+        };
+        apply_load<Element, Load, 2>(io.load, io.b, arrived_row, left + panel * kSide, chunk_of);
+      }
+      arrived_row += kSide;
+      fence_for_tensor_cores();
+    }
+  };
   auto begin = [&](Stage<kPanels>& stage) {
     if (has_centres) subtract_centres<Element, kPanels>(stage.b(), io.centres, left, width);
     start_mma<Element, Major::kMN, Major::kMN>(latest, stage.a()[half], stage.b(), false);
@@ -120,7 +134,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
       totals[i].values[at] += latest[i].values[at];
     }
   };
-  pipeline<kStages>(reinterpret_cast<Stage<kPanels>*>(shared_memory()), steps, fill, set_up, begin, end);
+  auto* stages = reinterpret_cast<Stage<kPanels>*>(shared_memory());
+  pipeline<kStages>(stages, steps, fill, set_up, arrive, begin, end);
 
   float* result = io.splits + u64(split) * height * (width + 1);
   UNROLL for (int i = 0; i < kPanels; ++i) UNROLL for (int at = 0; at < 32; at += 2) {

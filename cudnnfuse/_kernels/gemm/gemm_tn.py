@@ -10,12 +10,14 @@ from ..._runtime.cuda.driver import Grid
 from ..._runtime.cuda.structs import CStruct
 from .launch import MIN_STAGES, PANEL_BYTES, SIDE, THREADS, TILE_ROWS, Kernels, TileWidth
 from .matrices import ELEMENTS, MATRIX
+from .operand_load import LOAD, NO_LOAD, OperandLoad, load_in_cpp
 
 _OPERANDS = CStruct(
     "GemmTnOperands",
     workspace="Q",
     **dict.fromkeys(("a", "b"), MATRIX.format),
     **dict.fromkeys(("splits", "flags", "centres"), "Q"),
+    load=LOAD.format,
 )
 _REDUCE = CStruct("ReduceSplitsOperands", workspace="Q", splits="Q", totals="Q")
 
@@ -24,7 +26,10 @@ _MIN_STEPS = 4  # in a split; with fewer, it would write more bytes than it read
 
 
 class GemmTnLauncher:
-    """The split-K GEMM `A' * B` in fp32, then A's column sums. `sizes` is (M, N, K)."""
+    """The split-K GEMM `A' * B` in fp32, then A's column sums. `sizes` is (M, N, K).
+
+    Any `load` is applied to B.
+    """
 
     def __init__(
         self,
@@ -33,6 +38,7 @@ class GemmTnLauncher:
         sizes: tuple[int, int, int],
         im2col: bool = False,
         conditional: bool = False,
+        load: OperandLoad | None = None,
     ) -> None:
         m, n, k = sizes
         width = TileWidth.covering(n)
@@ -43,8 +49,9 @@ class GemmTnLauncher:
         fitting = width.shared_limit(kernels.gpu.limits.shared_bytes) // stage_bytes
         stages = min(max(fitting, MIN_STAGES), _MAX_STAGES)
 
-        name = f"gemm_tn<{ELEMENTS[dtype]}, {width.panels}, {stages}, {im2col:d}>"
-        variant = Variant("gemm_tn.cuh", name, MATRIX.checks + _OPERANDS.checks)
+        load_name, load_source = load_in_cpp(load)
+        name = f"gemm_tn<{ELEMENTS[dtype]}, {width.panels}, {stages}, {im2col:d}, {load_name}>"
+        variant = Variant("gemm_tn.cuh", name, load_source + MATRIX.checks + _OPERANDS.checks)
         grid = Grid(self.splits * tiles, THREADS, stages * stage_bytes, starts_early=conditional)
         self._multiply = kernels.launcher(variant, _OPERANDS, grid, [steps])
         self._kernels, self._floats = kernels, m * (n + 1)
@@ -55,11 +62,16 @@ class GemmTnLauncher:
         self.workspace_bytes = 4 * (self.splits + 1) * self._floats
 
     def __call__(
-        self, a: Sequence[int], b: Sequence[int], flags: int = 0, centres: int = 0
+        self,
+        a: Sequence[int],
+        b: Sequence[int],
+        flags: int = 0,
+        centres: int = 0,
+        load: Sequence[int] = NO_LOAD,
     ) -> Tensor:
         """The result of each split. `flags` and `centres` are addresses, or 0."""
         splits = self._kernels.floats(self.splits * self._floats)
-        self._multiply(*a, *b, splits.data_ptr(), flags, centres)
+        self._multiply(*a, *b, splits.data_ptr(), flags, centres, *load)
         return splits
 
     def reduce(self, splits: Tensor) -> Tensor:

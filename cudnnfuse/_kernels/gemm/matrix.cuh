@@ -90,8 +90,10 @@ struct Stage {
 
 // The main loop. In each step, `begin` starts the tensor cores on a stage, `fill` starts the copies
 // for a later step, and `end` waits for the tensor cores. `set_up` overlaps the first copies.
-template <int kStages, class Stage, class Fill, class SetUp, class Begin, class End>
-DEVICE void pipeline(Stage* stages, int steps, Fill fill, SetUp set_up, Begin begin, End end) {
+// `arrive` comes first in a step, when the thread's own copies have arrived but not yet the others'.
+template <int kStages, class Stage, class Fill, class SetUp, class Arrive, class Begin, class End>
+DEVICE void pipeline(Stage* stages, int steps, Fill fill, SetUp set_up, Arrive arrive, Begin begin,
+                     End end) {
   auto start = [&](int step, Stage& stage) {
     if (step < steps) fill(stage);
     commit_copies();
@@ -101,6 +103,7 @@ DEVICE void pipeline(Stage* stages, int steps, Fill fill, SetUp set_up, Begin be
   Stage *now = stages, *spent = stages + kStages - 1;
   ROLLED for (int step = 0; step < steps; ++step) {
     await_copies<kStages - 2>();
+    arrive(*now);
     __syncthreads();
     begin(*now);
     start(step + kStages - 1, *spent);

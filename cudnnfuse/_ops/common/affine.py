@@ -116,11 +116,12 @@ def norm_arguments(
             "batches": own.counter,
             "momentum": own.momentum or 0.0,
             "eps": own.eps,
-            "batch_moments": _moments(own, input, settings) if own.source == "batch" else None,
+            "batch_moments": batch_moments(own, input, settings) if own.source == "batch" else None,
         }
 
 
-def _moments(norm: Norm, input: Tensor, settings: Settings) -> Tensor:
+def batch_moments(norm: Norm, input: Tensor, settings: Settings) -> Tensor:
+    """(3, C): the count, mean and biased variance, which an earlier kernel may have found."""
     return run_moments(input, True, settings) if norm.moments is None else norm.moments[0]
 
 

@@ -58,6 +58,11 @@ class Op(ABC):
         return results
 
 
+def proxy_of(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An output with no data, through which autograd hands back a gradient of that shape."""
+    return like.new_empty((), dtype=dtype).expand(shape).detach()
+
+
 def snapshot(parameter: Tensor | None) -> Tensor | None:
     """What to save of a parameter that only some of an op's gradients depend on.
 

@@ -20,6 +20,8 @@ MAX_GRAM_K = 256
 MAX_K = 512  # up to here our GEMM beats torch's convolution and a separate epilogue
 MAX_SHORTCUT_K = 1024  # the same for two GEMMs in one accumulator, which save another pass
 MIN_EXPANSION = 2  # the ratio of filters to input channels
+MAX_LOAD_FILTERS = 128  # With more, several blocks would apply the same norm as they load.
+MIN_LOAD_BYTES = 16 << 20  # of input; fewer rows do not fill the GPU
 MIN_OUTPUT_BYTES = 32 << 20
 MIN_BYTES_PER_CHANNEL = 384 << 10  # of output, to pay for the algebra on the input's channels
 
@@ -69,6 +71,13 @@ def pass_pays(like: Tensor, shape: Sequence[int]) -> bool:
 def depthwise_pays(like: Tensor, shape: Sequence[int]) -> bool:
     is_large = like.itemsize * math.prod(shape) >= MIN_PASS_BYTES
     return has_gemm_kernels(like.device) and bool(is_large)
+
+
+def load_pays(like: Tensor, shape: Sequence[int], filters: int) -> bool:
+    """True if our GEMM should apply the norm before a 1x1 convolution, which must be narrowing."""
+    is_narrow = filters % CHUNK == 0 and filters <= min(shape[1] // MIN_EXPANSION, MAX_LOAD_FILTERS)
+    is_served = like.dtype in ELEMENTS and gemm_pays(like.device, shape[1], MAX_SHORTCUT_K)
+    return is_narrow and is_served and bool(2 * math.prod(shape) >= MIN_LOAD_BYTES)
 
 
 def padding_pays(like: Tensor, shape: Sequence[int]) -> bool:

@@ -26,7 +26,7 @@ from .. import gram
 from ..common import running
 from ..common.epilogue import Window
 from ..common.formulas import scale_of
-from ..common.op import Op, Tensors, snapshot
+from ..common.op import Op, Tensors, proxy_of, snapshot
 from ..common.operands import VECTOR_NAMES, Norm
 from ..conv import rules
 from ..conv.passes import ConvGradients, late_bytes, needs_gradient
@@ -258,13 +258,13 @@ class ConvNormOp(Op):
         config, (first, second, *_) = self.config, results[0]
         outputs, is_split = [first], LOW_PART in config.outputs
         if is_split:
-            outputs.append(_proxy(first, first.shape, torch.float32))
+            outputs.append(proxy_of(first, first.shape, torch.float32))
         elif config.outputs[1:]:
             whole = first if second is None else second
             outputs.append(every((config.second_stride,) * 2, whole).detach())
         if self.consumer_filters:
             shape = self.problem.shape[0], self.consumer_filters, *self.problem.output_shape[2:]
-            outputs.append(_proxy(first, shape, config.dtype))
+            outputs.append(proxy_of(first, shape, config.dtype))
         return *outputs, *[second] * is_split
 
     def saved(self, _: Tensors, results: Tensors) -> Tensors:
@@ -443,10 +443,6 @@ class ConvNormOp(Op):
         find = ConvGradients(self.config.window, needs, *settings)
         input, weight, bias = (find.planned if is_planned else find.in_torch)(grad, input, weight)
         return _PerBranch(input, weight, None, bias if for_bias else found.bias_grad)
-
-
-def _proxy(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return like.new_empty((), dtype=dtype).expand(shape).detach()
 
 
 def _history(tensor: Tensor | None) -> Tensor | float:

@@ -1,6 +1,5 @@
 """The norm's two problems, and the signatures of their plans."""
 
-import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -133,10 +132,6 @@ class NormProblem(Problem[Run]):
     @property
     def is_instance_norm(self) -> bool:
         return self.num_groups > 0 and self.num_groups == self.channels
-
-    @property
-    def pixels(self) -> int:
-        return math.prod(self.shape[2:])
 
     def _kind(self, per_sample: bool, is_16_bit: bool = False) -> VectorKind:
         shape = self.shape[:2] if per_sample else self.shape[1:2]

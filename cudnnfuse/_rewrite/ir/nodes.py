@@ -83,7 +83,7 @@ def op_of(node: Node, kind: type[OpType]) -> OpType:
 def name(node: Node) -> str:
     """The name by which a user knows the node's operation."""
     if match(node, ops.FusedNorm):
-        return "conv2d" if match(node, ops.Depthwise) else "batch_norm"
+        return "conv2d" if match(node, ops.NormConv) else "batch_norm"
     call = match(node, ops.Call) or match(node, ops.Convolution)
     return getattr(call.function if call else node.target, "__name__", str(node.target))
 

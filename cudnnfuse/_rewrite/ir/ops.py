@@ -356,10 +356,15 @@ class ConvNorm(FusedNorm):
     consumer_weight: Node | None = None  # of the 1x1 convolution whose input gradient it computes
 
 
-class Depthwise(FusedNorm, kw_only=True):
-    """A depthwise convolution of `activation(norm(input))`. There is one norm, or none."""
+class NormConv(FusedNorm, kw_only=True):
+    """A convolution of `activation(norm(input))`. Unless it is `Depthwise`, it is 1x1."""
 
     weight: Node
+
+
+class Depthwise(NormConv, kw_only=True):
+    """It has one norm, or none."""
+
     window: Window
     takes_moments: bool = False  # its second result is then the first one's moments
 
@@ -403,6 +408,7 @@ class Excite(Fused):
     has_two_aliases: bool = False
     concat_buffer: Node | None = None
     concat_offset: int = 0
+    weight: Node | None = None  # the result is then a 1x1 convolution of the product
 
 
 class Concatenate(Fused):

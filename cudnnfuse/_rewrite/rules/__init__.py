@@ -13,6 +13,7 @@ from . import (
     excitation,
     expressions,
     frozen,
+    loads,
     norms,
     outputs,
     padding,
@@ -143,6 +144,8 @@ NEIGHBOUR_STAGES = (
         "plain norms",
         [
             Rule("the next norm's sums", ops.Depthwise, depthwise.give_moments),
+            Rule("norm in the load", ops.Convolution, loads.load_norm, _BOTH),
+            Rule("excitation in the load", ops.Convolution, loads.load_excitation, _BOTH),
             Rule("padded channels", ops.Normalize, padding.pad_channels, _BOTH),
             Rule("padded groups", ops.Convolution, padding.pad_groups, _BOTH),
         ],

@@ -9,10 +9,9 @@ from ..._ops.conv import rules as limits
 from ..._ops.depthwise import is_depthwise
 from ..dynamo import decisive_sizes, example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
-from ..ir.nodes import needs_gradient
 from ..lift.spellings import window_of_sequences
 from .driver import refuse_for, require
-from .parameters import count_bias
+from .loads import check_sole_reader, take_norm
 
 
 def fuse_depthwise(node: Node, op: ops.Convolution) -> None:
@@ -37,26 +36,8 @@ def _window(op: ops.Convolution) -> Window | None:
 def load_norm(node: Node, op: ops.Depthwise) -> None:
     """The convolution applies the norm before it, and that norm's activation, as it loads."""
     earlier = nodes.match(op.input, ops.Normalize)
-    if op.norms or not (earlier and earlier.is_batch_norm_and_activation):
-        return
-    _check_sole_reader(op)
-    require(
-        nodes.is_image(earlier.input) and nodes.are_alike(earlier.input, op.input),
-        "the norm changes the dtype",
-    )
-    require(not effects.updates(earlier, [op.weight]), "the norm updates the convolution's weight")
-    # The call that adds a folded bias to the running mean must stay after the norm.
-    after = nodes.match(op.input.next, ops.Call)
-    moved = [op.input, op.input.next] if after and after.function is count_bias else [op.input]
-    for each in moved:
-        refuse_for(effects.obstacle(moved[-1], node, effects.of(each)))
-    if needs_gradient(node) and not needs_gradient(op.input):  # Stock does not save its input.
-        may_change = effects.may_change_after(node, earlier.input)
-        require(not may_change, "backward would need a tensor that may yet be changed")
-    nodes.update(node, input=earlier.input, norms=earlier.norms, activation=earlier.activation)
-    nodes.erase([op.input])
-    for each in moved[1:]:
-        node.append(each)
+    if earlier and earlier.is_batch_norm_and_activation and not op.norms:
+        take_norm(node, op)
 
 
 def load_activation(node: Node, op: ops.Depthwise) -> None:
@@ -66,14 +47,9 @@ def load_activation(node: Node, op: ops.Depthwise) -> None:
         return
     is_plain = earlier.residual is None and not earlier.has_steps
     if is_plain and earlier.norms[0].source == "batch" and earlier.activation != IDENTITY:
-        _check_sole_reader(op)
+        check_sole_reader(op)
         nodes.update(op.input, activation=IDENTITY)
         nodes.update(node, activation=earlier.activation)
-
-
-def _check_sole_reader(op: ops.Depthwise) -> None:
-    is_alone = len(op.input.users) == op.operands().count(op.input) == 1
-    require(is_alone, "the activation has another reader")
 
 
 def give_moments(node: Node, op: ops.Depthwise) -> None:

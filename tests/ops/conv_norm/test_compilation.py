@@ -10,6 +10,7 @@ from cudnnfuse._ops import RELU, Activation
 from cudnnfuse._ops.conv_norm import POINTWISE
 from cudnnfuse._ops.conv_norm.problem import ConvNormBackward, ConvNormForward
 from cudnnfuse._ops.gram import GramBackward, GramForward
+from cudnnfuse._ops.norm_conv import NormConvBackward, NormConvForward
 from cudnnfuse._ops.stem import StemBackward, StemForward
 from cudnnfuse._planning.backends import build
 from cudnnfuse._runtime import BuildOptions
@@ -20,6 +21,7 @@ pytest.importorskip("cuda.bindings")
 
 BF16, FP32, SPLIT, CPU = torch.bfloat16, torch.float32, torch.int16, torch.device("cpu")
 LEARNED = {"activation": PRELU, "learned_slope": True}
+SILU = Activation("silu")
 STEM = POINTWISE._replace(size=(7, 7), stride=(2, 2), filters=64)
 
 
@@ -66,6 +68,11 @@ PROBLEMS = [
     GramForward((1, 256, 4, 4), torch.float16, CPU, filters=1024),
     GramBackward((1, 64, 4, 4), torch.float16, CPU, filters=256),
     GramBackward((1, 256, 4, 4), BF16, CPU, filters=1024),
+    *(
+        kind((1, channels, 4, 4), BF16, CPU, filters=filters, activation=SILU, excitation=True)
+        for kind in (NormConvForward, NormConvBackward)
+        for channels, filters in ((32, 16), (672, 112))
+    ),
     StemForward((1, 3, 8, 8), BF16, CPU, window=STEM, is_float32=True),
     StemBackward((1, 3, 8, 8), BF16, CPU, window=STEM),
 ]

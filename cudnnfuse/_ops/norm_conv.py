@@ -1,0 +1,226 @@
+"""A 1x1 convolution that applies the norm before it as it loads, so the activation is never stored.
+
+The norm, or the excitation, is still a node of its own, with its own backward. But its forward
+returns only a *proxy*: a tensor with the activation's shape and no data. The convolution reads the
+norm's input and table, and hands the activation's gradient to the proxy.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ir import evaluate
+from .._ir.activations import IDENTITY, Activation
+from .._kernels.gemm.epilogue import ACCUMULATOR, GemmEpilogue, Operand
+from .._kernels.gemm.gemm import Gemm, GemmLauncher
+from .._kernels.gemm.gemm_tn import GemmTnLauncher
+from .._kernels.gemm.launch import Kernels
+from .._kernels.gemm.matrices import (
+    aligned_dense,
+    in_chunks,
+    pack_dense,
+    pack_images,
+    rounded_images,
+)
+from .._kernels.gemm.operand_load import OperandLoad, pack_load
+from .._kernels.layout import MAX_REMEMBERED, check_operand
+from .._kernels.stream import image
+from .._planning import Settings, prepare
+from .._planning.encoding import Fields
+from .._planning.problem import VECTOR_BYTES, Choice
+from .._runtime import Plan
+from .._runtime.plan import Run
+from .common import formulas, running
+from .common.affine import SAVED, batch_moments, differentiable_table
+from .common.epilogue import Epilogue
+from .common.op import Op, Tensors, proxy_of
+from .common.operands import Norm
+from .conv.passes import ConvGradients
+from .conv.problem import KernelOnlyProblem
+from .conv_norm.problem import POINTWISE
+from .finalize import FinalizeForward
+from .norm.passes import NormOp
+from .squeeze_excite import ExciteOp
+
+_INPUT = image("input")
+_finalize_problem = lru_cache(MAX_REMEMBERED)(FinalizeForward)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NormConvProblem(KernelOnlyProblem[Run]):
+    op = "norm_conv"
+    cudnn_refusal = "its graphs with a norm in the load are slower than the two steps apart"
+
+    filters: int
+    activation: Activation = IDENTITY
+    excitation: bool = False  # the activation is multiplied by a scale for each feature map
+
+    @property
+    def pattern(self) -> str:
+        activation = Epilogue(activation=self.activation).words()
+        return "+".join(["bn", *activation, *["gate"] * self.excitation, "conv"])
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.shape[0], self.filters, *self.shape[2:]
+
+    def rule(self) -> Choice:
+        return Choice("cuda", "only the kernels fuse this pattern")
+
+    def own_fields(self) -> Fields:
+        fields = {"filters": self.filters} | Epilogue(activation=self.activation).fields()
+        return fields | ({"excitation": True} if self.excitation else {})
+
+    @property
+    def _load(self) -> OperandLoad:
+        return OperandLoad(self.activation, self.excitation)
+
+    def _activated(self, input: Tensor, table: Tensor, scale: Tensor | None) -> Tensor:
+        """Rounded as the tensor cores see it, but in fp32. Differentiable."""
+        rows = (formulas.per_channel(row, input) for row in table)
+        values = {_INPUT: input.float(), **dict(zip(SAVED, rows, strict=True))}
+        activated = evaluate(self.activation(SAVED(_INPUT)), values)
+        if scale is not None:
+            activated = activated * formulas.per_channel(scale, input)
+        return activated.to(self.dtype).float()
+
+
+class NormConvForward(NormConvProblem[Callable[[Tensor, Tensor, Any, Tensor], Tensor]]):
+    """From the norm's input and table, any scale, and the weight."""
+
+    @cached_property
+    def backward(self) -> "NormConvBackward":
+        return NormConvBackward(**self.values())
+
+    def cuda_plan(self, kernels: Kernels) -> Plan[Any]:
+        epilogue, pixels = GemmEpilogue({Operand("output", self.dtype): ACCUMULATOR}), self.pixels
+        gemm = Gemm("norm_conv", self.output_shape, self.dtype, (self.channels,), epilogue)
+        convolve = GemmLauncher(kernels, gemm._replace(load=self._load))
+
+        def run(input: Tensor, table: Tensor, scale: Tensor | None, weight: Tensor) -> Any:
+            a, b = pack_images(input), pack_dense(weight.data_ptr(), self.filters, self.channels)
+            return convolve(a, b, (), {}, load=pack_load(table, scale, pixels))["output"]
+
+        return kernels.plan(run)
+
+    def reference(self, input: Tensor, table: Tensor, scale: Any, weight: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            output = torch.conv2d(self._activated(input, table, scale), weight.float())
+        return rounded_images(output, self.dtype)
+
+
+class NormConvBackward(NormConvProblem[Callable[[Tensor, Tensor, Any, Tensor], Tensor]]):
+    """The weight's gradient, from the same with the output's gradient in place of the weight."""
+
+    direction = "backward"
+
+    def cuda_plan(self, kernels: Kernels) -> Plan[Any]:
+        filters, channels, pixels = self.filters, self.channels, self.pixels
+        sizes = filters, channels, self.per_channel
+        gemm_tn = GemmTnLauncher(kernels, self.dtype, sizes, load=self._load)
+
+        def run(input: Tensor, table: Tensor, scale: Tensor | None, grad: Tensor) -> Tensor:
+            load = pack_load(table, scale, pixels)
+            totals = gemm_tn.reduce(gemm_tn(pack_images(grad), pack_images(input), load=load))
+            return totals[: filters * channels].view(filters, channels, 1, 1).to(self.dtype)
+
+        return kernels.plan(run, gemm_tn.workspace_bytes)
+
+    def reference(self, input: Tensor, table: Tensor, scale: Any, grad: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            activated = self._activated(input, table, scale)
+            totals = torch.einsum("nkhw,nchw->kc", grad.float(), activated)
+        return totals[:, :, None, None].to(self.dtype)
+
+
+class NormConvOp(Op):
+    """Operands, all checked: the proxy, the weight, and the norm's input, table and any scale.
+
+    The last three get no gradient here. A second derivative reaches them through their history.
+    """
+
+    def __init__(self, problem: NormConvForward, settings: Settings, norm: Norm) -> None:
+        self.problem, self.settings, self.norm = problem, settings, norm
+
+    def prepare(self) -> None:
+        prepare(self.problem, self.settings)
+
+    def forward(self, operands: Tensors) -> Sequence[Tensor]:
+        _, weight, input, table, scale = operands
+        run = prepare(self.problem, self.settings).run
+        return [run(*_readable(input, table, scale), aligned_dense(weight))]
+
+    def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
+        _, weight, *loaded = operands
+        self._weight_learns = weight.requires_grad
+        return weight, *loaded
+
+    def _checked(self, saved: Tensors) -> Tensors:
+        """Hooks, and assigning to `.data`, may have changed anything about the saved tensors."""
+        problem, (weight, input, table, scale) = self.problem, saved
+        check_operand("weight", weight, (problem.filters, problem.channels, 1, 1), problem.device)
+        check_operand("input", input, problem.shape, problem.device)
+        check_operand("the norm's table", table, (len(SAVED), problem.channels), problem.device)
+        if problem.excitation:
+            check_operand("the excitation", scale, problem.shape[:2], problem.device)
+            scale = scale.to(problem.dtype)
+        return weight.to(problem.dtype), input.to(problem.dtype), table.float(), scale
+
+    def _activation_grad(self, grad: Tensor, input: Tensor, weight: Tensor) -> Any:
+        window = POINTWISE._replace(filters=self.problem.filters)
+        convolution = ConvGradients(window, (True, False, False), self.settings)
+        return convolution.in_torch(grad, input.detach(), weight)[0]
+
+    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        (weight, input, table, scale), grad, weight_grad = self._checked(saved), grads[0], None
+        if self._weight_learns:
+            run = prepare(self.problem.backward, self.settings).run
+            weight_grad = run(*_readable(input, table, scale), grad := in_chunks(grad))
+        return self._activation_grad(grad, input, weight), weight_grad, None, None, None
+
+    def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        weight, input, table, scale = self._checked(saved)
+        table = differentiable_table(table, input, self.norm)
+        weight_grad = self.problem.backward.reference(input, table, scale, grads[0])
+        return self._activation_grad(grads[0], input, weight), weight_grad, None, None, None
+
+
+def _readable(input: Tensor, table: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+    def aligned(vector: Tensor) -> Tensor:
+        is_ready = vector.is_contiguous() and vector.data_ptr() % VECTOR_BYTES == 0
+        return vector if is_ready else vector.clone(memory_format=torch.contiguous_format)
+
+    return in_chunks(input), aligned(table), None if scale is None else aligned(scale)
+
+
+class DeferredNormOp(NormOp):
+    """A norm in training that only finds its statistics. It returns the proxy and the table."""
+
+    def forward(self, operands: Tensors) -> Sequence[Tensor]:
+        problem, input = self.problem, operands[0]
+        finalize = _finalize_problem((1, problem.channels), torch.float32, problem.device)
+        with running.prepared(self.norms, problem) as (norm,):
+            _, mean, var = batch_moments(norm, input, self.settings)
+            run = prepare(finalize, self.settings).run
+            _, _, invstd = run(mean, var, problem.per_channel, norm._replace(moments=None))
+        weight = torch.ones_like(mean) if norm.weight is None else norm.weight
+        bias = torch.zeros_like(mean) if norm.bias is None else norm.bias
+        # One launch writes the rows of both the reserve space and the table.
+        rows = torch.stack([mean, invstd, bias, mean, invstd, weight, bias])
+        reserve = rows.flatten().view(torch.uint8)[: problem.reserve_bytes]
+        return proxy_of(input, input.shape, input.dtype), reserve, rows[-len(SAVED) :].detach()
+
+    def outputs(self, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        proxy, _, table = results
+        return proxy, table
+
+
+class DeferredExciteOp(ExciteOp):
+    """An excitation with nothing after it, whose output is the proxy."""
+
+    def forward(self, operands: Tensors) -> Sequence[Tensor]:
+        return [proxy_of(operands[0], self.problem.shape, self.problem.dtype)]
