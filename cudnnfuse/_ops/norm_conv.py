@@ -120,13 +120,14 @@ class NormConvBackward(NormConvProblem[Callable[[Tensor, Tensor, Any, Tensor], T
 
     def cuda_plan(self, kernels: Kernels) -> Plan[Any]:
         filters, channels, pixels = self.filters, self.channels, self.pixels
-        sizes = filters, channels, self.per_channel
+        sizes = channels, filters, self.per_channel  # The wider matrix fills the taller tile.
         gemm_tn = GemmTnLauncher(kernels, self.dtype, sizes, load=self._load)
 
         def run(input: Tensor, table: Tensor, scale: Tensor | None, grad: Tensor) -> Tensor:
             load = pack_load(table, scale, pixels)
-            totals = gemm_tn.reduce(gemm_tn(pack_images(grad), pack_images(input), load=load))
-            return totals[: filters * channels].view(filters, channels, 1, 1).to(self.dtype)
+            totals = gemm_tn.reduce(gemm_tn(pack_images(input), pack_images(grad), load=load))
+            totals = totals[: channels * filters].view(channels, filters, 1, 1).transpose(0, 1)
+            return totals.to(self.dtype, memory_format=torch.contiguous_format)
 
         return kernels.plan(run, gemm_tn.workspace_bytes)
 

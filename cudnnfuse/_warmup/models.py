@@ -16,13 +16,14 @@ from torch import nn
 
 from .._formats.spelling import InputError, unknown
 from .._ops import as_dense
-from .._ops.conv.rules import HOPPER
+from .._ops.conv.rules import AMPERE, HOPPER
 from .._planning import Problem
 from .._runtime.cuda.driver import OLDEST_CAPABILITY
 from .dry_run import QUICK_CONVOLUTIONS, as_on, with_cuda_s_autocast
 from .recording import record_fused_step
 
 # The smallest batch sizes that behave like any other: at 1, dimensions broadcast and vanish.
+_OPS_WITH_A_GEMM = "gram", "conv_norm_act", "norm_conv"
 PROBE_BATCHES = (2, 3)
 
 _MODULE_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -114,7 +115,7 @@ def predicted_problems(
 ) -> list[Problem[Any]]:
     """The same with no GPU: two small batches on the CPU show how each shape grows.
 
-    The result serves any GPU. It has the problems with and without an H100's convolution fusions.
+    The result serves any GPU. It has the problems of each generation's convolution fusions.
     """
     device = torch.device("cpu")
     make_ready(model, workload, device)
@@ -133,7 +134,10 @@ def predicted_problems(
     (small, large), problems = PROBE_BATCHES, []
     gpus_differ = workload.dtype.itemsize == 2 or not workload.channels_last
     for batch in batch_sizes:
-        for gpu in (OLDEST_CAPABILITY, HOPPER)[: 1 + gpus_differ]:
+        for gpu in (OLDEST_CAPABILITY, HOPPER, AMPERE) if gpus_differ else [OLDEST_CAPABILITY]:
+            # Ampere differs from Hopper only in which of our GEMMs it runs.
+            if gpu == AMPERE and not any(each.op in _OPS_WITH_A_GEMM for each in problems):
+                continue
             if batch <= large:
                 problems += step(batch, batch, gpu)
             else:

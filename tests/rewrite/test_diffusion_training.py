@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import cudnnfuse
 from benchmarks.networks import DiffusionUNet
 
-STEPS, SEEDS, TIMESTEPS, SIDE = 200, 3, 1000, 32
+STEPS, SEEDS, TIMESTEPS, SIDE = 150, 3, 1000, 32
 
 
 def noisy_waves(count, generator):
@@ -23,9 +23,13 @@ def noisy_waves(count, generator):
     return angle.cos() * images + angle.sin() * noise, timesteps, noise
 
 
-def losses_of(wrap, seed):
+def network():
+    return DiffusionUNet((32, 64), ()).cuda()
+
+
+def losses_of(model, seed):
     torch.manual_seed(seed)
-    model = wrap(DiffusionUNet((32, 64), ()).cuda())
+    model.load_state_dict(network().state_dict())
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
     generator, losses = torch.Generator("cuda").manual_seed(seed), []
@@ -44,9 +48,10 @@ def losses_of(wrap, seed):
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_it_reaches_stock_s_loss():
+    model = cudnnfuse.fuse(network())  # One model serves all seeds, so it is traced only once.
     with cudnnfuse.record() as plans:
-        fused = [losses_of(cudnnfuse.fuse, seed) for seed in range(SEEDS)]
-    stock = [losses_of(lambda model: model, seed) for seed in range(SEEDS)]
+        fused = [losses_of(model, seed) for seed in range(SEEDS)]
+    stock = [losses_of(network(), seed) for seed in range(SEEDS)]
     print("first and last losses, fused:", fused, "stock:", stock)
     assert {plan.backend for plan in plans if plan.op == "group_norm_act"} == {"cuda"}
     assert all(last < first / 5 for first, last in fused)

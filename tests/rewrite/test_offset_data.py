@@ -60,9 +60,9 @@ def forward_backends(plans):
 
 
 @pytest.fixture
-def hopper():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the Gram route is taken on Hopper alone")
+def ampere():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the Gram route needs compute capability 8.0")
 
 
 @pytest.mark.parametrize("call", [through_fuse, through_resnet_unit])
@@ -76,14 +76,14 @@ def test_a_norm_finds_centred_sums_of_a_large_fp16_convolution(offset, call):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_the_gram_route_on_offset_data(hopper, dtype):
+def test_the_gram_route_on_offset_data(ampere, dtype):
     input = torch.randn(24, 64, 56, 56) * 4 + 1000
     plans = check(nn.Conv2d(64, 256, 1), input, through_fuse, dtype, of_squares)
     assert forward_backends(plans) == {"gram": "cuda", "conv_norm_act": "cuda"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_the_gram_route_on_collinear_channels(hopper, dtype):
+def test_the_gram_route_on_collinear_channels(ampere, dtype):
     conv = nn.Conv2d(64, 256, 1, bias=False)
     with torch.no_grad():
         conv.weight.sub_(conv.weight.mean(1, keepdim=True)).mul_(16)

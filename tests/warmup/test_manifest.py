@@ -255,7 +255,7 @@ def test_a_failed_save_leaves_the_old_manifest(path, monkeypatch):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_shipped_manifests_hold_both_directions_of_both_batch_sizes(name):
     problems = manifest.read_manifest(manifest.find_manifest(name), CPU)
-    found = {(problem.shape[0], problem.direction) for problem in problems}
+    found = {(each.shape[0], each.direction) for each in problems if each.op != "bn_finalize"}
     assert found == {(size, way) for size in (32, 256) for way in ("forward", "backward")}
 
 

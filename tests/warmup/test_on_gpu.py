@@ -39,7 +39,7 @@ def test_a_new_process_trains_on_a_warmed_manifest_without_building(cli, tmp_pat
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
 def test_a_dry_run_predicted_what_the_gpu_runs(cli, tmp_path, name, monkeypatch):
     saved, real = tmp_path / "real.toml", set()
-    for capability in ((9, 0), (8, 0)):  # with units, and without
+    for capability in ((9, 0), (8, 0), (7, 5)):  # with all fused convolutions, some, and none
         monkeypatch.setattr(rules, "capability", lambda device, own=capability: own)
         assert cli("warmup", "--model", f"torchvision:{name}", "--save", saved).code == 0
         real.update(manifest.read_manifest(saved, CPU))

@@ -15,7 +15,7 @@ struct GemmTnOperands {
   float* splits;
   const u8* flags;  // of A's columns, or null if the launch is not conditional
   const float* centres;  // subtracted from B's columns before the GEMM; may be null
-  LoadOperands load;     // of B
+  LoadOperands load;     // of A
 };
 
 // Copies kCount neighbouring panels of a matrix, 64 rows at each call.
@@ -70,7 +70,7 @@ DEVICE void subtract_centres(Panel* panels, const float* centres, u32 left, u32 
   __syncthreads();
 }
 
-// If A is an im2col view, its sums are left at zero.
+// If A is an im2col view or has a load, its sums are left at zero.
 template <class Element, int kPanels, int kStages, bool kIm2col, class Load>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
     gemm_tn(const GemmTnSize size, const __grid_constant__ GemmTnOperands io) {
@@ -105,11 +105,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   u32 arrived_row = next_row;
   auto arrive = [&](Stage<kPanels>& stage) {
     if constexpr (Load::kExists) {
-      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+      UNROLL for (int panel = 0; panel < 2; ++panel) {
         auto chunk_of = [&](int i) -> Panel::Chunk& {
-          return stage.b()[panel].chunk(i * kRowsAtOnce + own_row(), own_chunk());
+          return stage.a()[panel].chunk(i * kRowsAtOnce + own_row(), own_chunk());
         };
-        apply_load<Element, Load, 2>(io.load, io.b, arrived_row, left + panel * kSide, chunk_of);
+        apply_load<Element, Load, 2>(io.load, io.a, arrived_row, top + panel * kSide, chunk_of);
       }
       arrived_row += kSide;
       fence_for_tensor_cores();
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   };
   auto end = [&](Stage<kPanels>& stage) {
     UNROLL for (int i = 0; i < 2; ++i) {
-      if (kIm2col || !sums_panel[i]) continue;
+      if (kIm2col || Load::kExists || !sums_panel[i]) continue;
       const int row = own_row(), at = own_chunk();
       const Panel::Chunk upper = stage.a()[i].chunk(row, at);
       const Panel::Chunk lower = stage.a()[i].chunk(row + kRowsAtOnce, at);

@@ -28,7 +28,7 @@ _MIN_STEPS = 4  # in a split; with fewer, it would write more bytes than it read
 class GemmTnLauncher:
     """The split-K GEMM `A' * B` in fp32, then A's column sums. `sizes` is (M, N, K).
 
-    Any `load` is applied to B.
+    Any `load` is applied to A, whose sums are then left out.
     """
 
     def __init__(

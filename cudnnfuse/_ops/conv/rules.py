@@ -13,15 +13,17 @@ from ..._runtime.cuda import compiler, driver
 
 # The Gram route's kernels fit these sizes into a block's shared memory on an H100.
 MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS = 1024, 4096
+MAX_GRAM_FILTERS_ELSEWHERE = 1792  # for 99 KB, the least that a GPU has from Ampere on
 
 # On collinear channels the Gram route runs up to 6.5 GEMMs of the convolution's size, and stock
 # runs three. With more input channels than this, they would outweigh the traffic that it saves.
 MAX_GRAM_K = 256
 MAX_K = 512  # up to here our GEMM beats torch's convolution and a separate epilogue
+MIN_K_WITHOUT_WGMMA = 64
 MAX_SHORTCUT_K = 1024  # the same for two GEMMs in one accumulator, which save another pass
 MIN_EXPANSION = 2  # the ratio of filters to input channels
 MAX_LOAD_FILTERS = 128  # With more, several blocks would apply the same norm as they load.
-MIN_LOAD_BYTES = 16 << 20  # of input; fewer rows do not fill the GPU
+MIN_LOAD_BYTES = 32 << 20  # of input. On less, cuBLAS and a norm that stays in L2 are faster.
 MIN_OUTPUT_BYTES = 32 << 20
 MIN_BYTES_PER_CHANNEL = 384 << 10  # of output, to pay for the algebra on the input's channels
 
@@ -53,13 +55,15 @@ def has_gemm_kernels(device: torch.device) -> bool:
 
 
 def gemm_pays(device: torch.device, k_size: int, most: int = MAX_K) -> bool:
-    """It has been measured only on Hopper."""
-    return k_size % CHUNK == 0 and k_size <= most and capability(device) == HOPPER
+    """Other GPUs run `mma.sync`. Forced on an H100, with 99 KB of shared memory, that made ResNets
+    10 to 16% faster than cuDNN did, but a mobile network, whose K is small, slower."""
+    least = CHUNK if capability(device) == HOPPER else MIN_K_WITHOUT_WGMMA
+    return k_size % CHUNK == 0 and least <= k_size <= most and has_gemm_kernels(device)
 
 
 def stem_pays(device: torch.device, shape: Sequence[int]) -> bool:
     pixels = shape[0] * shape[2] * shape[3]
-    return capability(device) == HOPPER and bool(pixels >= MIN_STEM_PIXELS)
+    return has_gemm_kernels(device) and bool(pixels >= MIN_STEM_PIXELS)
 
 
 def pass_pays(like: Tensor, shape: Sequence[int]) -> bool:
@@ -77,7 +81,8 @@ def load_pays(like: Tensor, shape: Sequence[int], filters: int) -> bool:
     """True if our GEMM should apply the norm before a 1x1 convolution, which must be narrowing."""
     is_narrow = filters % CHUNK == 0 and filters <= min(shape[1] // MIN_EXPANSION, MAX_LOAD_FILTERS)
     is_served = like.dtype in ELEMENTS and gemm_pays(like.device, shape[1], MAX_SHORTCUT_K)
-    return is_narrow and is_served and bool(2 * math.prod(shape) >= MIN_LOAD_BYTES)
+    is_large = 2 * math.prod(shape) >= MIN_LOAD_BYTES
+    return is_narrow and is_served and capability(like.device) == HOPPER and bool(is_large)
 
 
 def padding_pays(like: Tensor, shape: Sequence[int]) -> bool:
@@ -129,8 +134,9 @@ def can_run_gram(activation: Activation, has_other_terms: bool, has_slopes: bool
 
 def gram_pays(device: torch.device, rows: int, channels: Sequence[int], filters: int) -> bool:
     """`channels` has the input channels of each branch."""
+    most = MAX_GRAM_FILTERS if capability(device) == HOPPER else MAX_GRAM_FILTERS_ELSEWHERE
     return (
         all(type(count) is int and gemm_pays(device, count, MAX_GRAM_K) for count in channels)
-        and MIN_EXPANSION * max(channels) <= filters <= MAX_GRAM_FILTERS
+        and MIN_EXPANSION * max(channels) <= filters <= most
         and bool(2 * rows * filters >= max(MIN_OUTPUT_BYTES, MIN_BYTES_PER_CHANNEL * max(channels)))
     )

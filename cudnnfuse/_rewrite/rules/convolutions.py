@@ -69,7 +69,7 @@ def fuse_stem(node: Node, op: ops.Convolution) -> None:
         require(op.bias is None, "the convolution has a bias")
         require(not images.requires_grad, "the images need a gradient")
         pays = limits.stem_pays(output.device, decisive_sizes(images.shape))
-        require(pays, "it pays only on Hopper, for a large batch")
+        require(pays, "it pays only for a large batch, from compute capability 8.0")
         if input is not op.input:
             refuse_for(effects.obstacle(op.input, node, effects.reading(input)))
         call = ops.Call(conv_norm.stem, (input, op.weight, op.window))

@@ -7,6 +7,7 @@ import torch
 
 from cudnnfuse._ir.activations import PRELU
 from cudnnfuse._ops import RELU, Activation
+from cudnnfuse._ops.conv import rules
 from cudnnfuse._ops.conv_norm import POINTWISE
 from cudnnfuse._ops.conv_norm.problem import ConvNormBackward, ConvNormForward
 from cudnnfuse._ops.gram import GramBackward, GramForward
@@ -95,6 +96,15 @@ def variants(monkeypatch):
 
     monkeypatch.setattr(driver, "gpu", lambda device: Collector())
     return found
+
+
+@pytest.mark.parametrize("kind", [GramForward, GramBackward])
+def test_the_largest_gram_route_fits_the_smallest_shared_memory(kind, variants, monkeypatch):
+    gpu = type(driver.gpu(CPU))
+    monkeypatch.setattr(gpu, "limits", gpu.limits._replace(shared_bytes=99 << 10))
+    largest = kind((1, rules.MAX_GRAM_K, 4, 4), BF16, CPU, filters=rules.MAX_GRAM_FILTERS_ELSEWHERE)
+    build(largest, "cuda", BuildOptions())
+    assert variants
 
 
 OTHER_ARCHITECTURES = [
