@@ -6,7 +6,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from .job_list import TEN_JOBS
+from .job_list import AS_WRITTEN_JOBS, GROUP_NORM_JOBS
 
 PEERS = {
     "eager": ("eager", "#b8b8b8"),
@@ -24,9 +24,9 @@ def draw_layers(figures, suite):
     width = 0.8 / len(peers)
     for index, peer in enumerate(peers):
         label, colour = PEERS[peer]
-        places = [at - 0.4 + (index + 0.5) * width for at in range(len(rows))]
+        centres = [at - 0.4 + (index + 0.5) * width for at in range(len(rows))]
         ratios = [row["peers"][peer]["time"] / row["floor"] for row in rows]
-        axes.bar(places, ratios, width, label=label, color=colour)
+        axes.bar(centres, ratios, width, label=label, color=colour)
     axes.axhline(1, color="black", linestyle="--", linewidth=1, label="floor")
     axes.set_xticks(range(len(rows)), [row["label"] for row in rows], rotation=30, ha="right")
     axes.set_ylabel("time over the floor (lower is better)")
@@ -36,28 +36,25 @@ def draw_layers(figures, suite):
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def draw_jobs(figures):
+def draw_jobs(figures, jobs):
+    """torch.compile is credited with a perfect CUDA graph: only its GPU time counts."""
     results = {(each["job"], each["peer"]): each for each in figures["results"]}
     bars = {
-        ("compile", "clock_ms"): ("torch.compile", "#f3cf80"),
         ("compile", "gpu_ms"): ("torch.compile, its GPU time alone", PEERS["compile"][1]),
-        ("fused", "clock_ms"): PEERS["auto"],
+        ("fused", "clock_ms"): ("cudnnfuse, by the clock", PEERS["auto"][1]),
     }
     _, axes = plt.subplots(figsize=(10, 3.6), layout="constrained")
     width = 0.8 / len(bars)
     for index, ((peer, figure), (label, colour)) in enumerate(bars.items()):
-        places = [at - 0.4 + (index + 0.5) * width for at in range(len(TEN_JOBS))]
-        ratios = [
-            results[job, "eager"]["clock_ms"] / results[job, peer][figure] for job in TEN_JOBS
-        ]
-        drawn = axes.bar(places, ratios, width, label=label, color=colour)
+        centres = [at - 0.4 + (index + 0.5) * width for at in range(len(jobs))]
+        times = [results[job, peer][figure] for job in jobs]
+        drawn = axes.bar(centres, times, width, label=label, color=colour)
         axes.bar_label(drawn, fmt="%.1f", fontsize=8)
-    axes.axhline(1, color="black", linestyle="--", linewidth=1, label="eager", zorder=0)
-    axes.set_xticks(range(len(TEN_JOBS)), TEN_JOBS, rotation=20, ha="right")
-    axes.set_ylabel("times as fast as eager")
-    axes.set_title(f"A training step in bf16: {figures['machine']}", fontsize=10)
+    axes.set_xticks(range(len(jobs)), jobs, rotation=20, ha="right")
+    axes.set_ylabel("ms for a step (lower is better)")
+    axes.set_title(f"Training jobs as people write them: {figures['machine']}", fontsize=10)
     axes.set_ylim(top=axes.get_ylim()[1] * 1.15)
-    axes.legend(ncols=len(bars) + 1, loc="upper center", frameon=False)
+    axes.legend(ncols=len(bars), loc="upper center", frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -71,7 +68,7 @@ def main():
     if "tables" in figures:
         draw_layers(figures, options.suite)
     else:
-        draw_jobs(figures)
+        draw_jobs(figures, [*AS_WRITTEN_JOBS, *GROUP_NORM_JOBS])
     plt.savefig(options.picture, dpi=110)
 
 

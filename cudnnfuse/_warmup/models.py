@@ -131,7 +131,7 @@ def predicted_problems(
         with as_on(capability, Fraction(batch, probe)), with_cuda_s_autocast():
             return _step(model, workload, device, probe)
 
-    (small, large), problems = PROBE_BATCHES, []
+    (small, large), problems = PROBE_BATCHES, list[Problem[Any]]()
     gpus_differ = workload.dtype.itemsize == 2 or not workload.channels_last
     for batch in batch_sizes:
         for gpu in (OLDEST_CAPABILITY, HOPPER, AMPERE) if gpus_differ else [OLDEST_CAPABILITY]:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import cudnnfuse
+from cudnnfuse._ops.conv import rules
 from cudnnfuse._runtime import Refusal
 from cudnnfuse._runtime.cuda import compiler, driver
 from cudnnfuse._runtime.cuda.compiler import Variant
@@ -127,3 +128,20 @@ def test_the_kernels_run_from_ptx(shape, monkeypatch, fresh_plans):
         plans = check_layer(CUDA, [norm(CUDA, shape)], samples(CUDA, 2, shape))
     assert [plan.backend for plan in plans] == ["cuda", "cuda"]
     assert len(gpu._kernels) == 2
+
+
+@pytest.mark.parametrize(
+    ("capability", "channels", "filters", "pays"),
+    [
+        ((9, 0), 16, 96, True),
+        ((8, 6), 16, 96, False),
+        ((8, 6), 64, 256, True),
+        ((12, 0), 256, 1024, True),
+        ((9, 0), 256, 2048, True),
+        ((8, 6), 256, 2048, False),
+        ((7, 5), 64, 256, False),
+    ],
+)
+def test_which_gpus_take_the_gram_route(capability, channels, filters, pays, monkeypatch):
+    monkeypatch.setattr(rules, "capability", lambda device: capability)
+    assert rules.gram_pays(torch.device("cpu"), 1 << 20, [channels], filters) == pays

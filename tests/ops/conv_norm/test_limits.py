@@ -13,7 +13,6 @@ from cudnnfuse._api.modules import read_norm
 from cudnnfuse._api.resnet_unit import window_of
 from cudnnfuse._ir.activations import PRELU
 from cudnnfuse._ops import RELU, Activation
-from cudnnfuse._ops.conv import rules
 from cudnnfuse._ops.conv_norm import Branch, ConvNormConfig, Operands
 from cudnnfuse._ops.conv_norm.passes import ConvNormOp
 from cudnnfuse._runtime.store import CacheMiss
@@ -143,20 +142,3 @@ def test_an_activation_that_is_written_out(kernels):
 
     for values in zip(actual, expected(stock), expected(exact), ("output", "grad"), strict=True):
         assert_near(*values)
-
-
-@pytest.mark.parametrize(
-    ("capability", "channels", "filters", "pays"),
-    [
-        ((9, 0), 16, 96, True),
-        ((8, 6), 16, 96, False),
-        ((8, 6), 64, 256, True),
-        ((12, 0), 256, 1024, True),
-        ((9, 0), 256, 2048, True),
-        ((8, 6), 256, 2048, False),
-        ((7, 5), 64, 256, False),
-    ],
-)
-def test_which_gpus_take_the_gram_route(capability, channels, filters, pays, monkeypatch):
-    monkeypatch.setattr(rules, "capability", lambda device: capability)
-    assert rules.gram_pays(torch.device("cpu"), 1 << 20, [channels], filters) == pays
