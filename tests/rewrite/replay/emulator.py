@@ -73,7 +73,8 @@ class EmulatedGraph(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in str(op):
             raise RuntimeError("the generator is not in capture mode")
         if op._schema.is_mutable:
-            targets = [each for each in tree_leaves(args[0]) if isinstance(each, torch.Tensor)]
+            written = tree_leaves((kwargs or {}).get("out", args[0]))
+            targets = [each for each in written if isinstance(each, torch.Tensor)]
             self.overwritten += [(non_owning(target), target.clone()) for target in targets]
         result = op(*args, **kwargs or {})
         is_cast = op.overloadpacket is torch.ops.aten.to and result is not args[0]
