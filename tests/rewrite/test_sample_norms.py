@@ -13,7 +13,7 @@ from cudnnfuse._ops.conv import rules
 from .conv_norm import mixed
 from .layout.channels_first import SHAPES, check
 from .sample_norm_networks import Autoencoder, DiffusionUNet, GroupNorm32, VolumeUNet
-from .twins import CHANNELS, Net, Twins, assert_ran_on, patterns, sample
+from .twins import CHANNELS, Net, Twins, assert_close, assert_ran_on, patterns, sample
 
 NORMS = {
     "gn": lambda rank: nn.GroupNorm(2, CHANNELS),
@@ -201,3 +201,19 @@ def test_the_input_of_a_16_bit_norm_may_be_overwritten(device, as_on_a_gpu):
 
     plans = mixed.check(net_of(body), torch.randn(SHAPES[4], device=device), channels_last=False)
     assert {plan._problem.dtype for plan in plans if "gn" in plan.pattern} == {torch.bfloat16}
+
+
+def test_a_second_derivative_ignores_a_later_write_to_the_shift(device):
+    def body(n, x):
+        shift = embedding(n, x)
+        return F.silu(n.a(n.first(x) + shift)) + shift.mul_(2)
+
+    def penalty(net, x):
+        (grad,) = torch.autograd.grad(net(x.requires_grad_()).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), net.time.weight)[0]
+
+    twins, x = Twins(net_of(body).to(device)), sample(SHAPES[4], device, channels_last=False)
+    with cudnnfuse.record() as plans:
+        actual = penalty(twins.model, x.clone())
+    assert [shifts for _, shifts in forward_problems(plans)] == [2]
+    assert_close(actual, penalty(twins.stock, x.double()))

@@ -100,6 +100,9 @@ def take_shifts(node: Node, op: ops.Normalize) -> Node | None:
     for data, vector in (add.args, add.args[::-1]) if add else ():
         if _is_shift(vector, data) and nodes.are_alike(data, input):
             _check_add(node, op, data, vector)
+            # A second derivative follows the shift's history, which a later write would extend.
+            if nodes.needs_gradient(vector) and effects.may_change_after(node, vector):
+                vector = nodes.compute(node, torch.clone, vector)
             shift = nodes.compute(node, _as_shift, vector, example(input).dim())
             _with_shift(node, replace(op, input=data), shift)
             nodes.erase([input])
