@@ -219,7 +219,7 @@ class DepthwiseBackward(DepthwiseProblem[Callable[[Tensor, Tensor, Tensor, Any],
         if self.source:
             outputs = SAVED.backward(outputs[_INPUT_GRAD], _INPUT, self.source, _INPUT_GRAD)
         found = {name: evaluate(value, values) for name, value in outputs.items()}
-        sums = (found[name].flatten() for name in (WEIGHT_GRAD, BIAS_GRAD) if name in found)
+        sums = (found[name].reshape(-1) for name in (WEIGHT_GRAD, BIAS_GRAD) if name in found)
         input_grad = rounded_images(found[_INPUT_GRAD], self.dtype)
         return Gradients(input_grad, weight_grad.to(self.dtype), *sums)
 

@@ -57,8 +57,10 @@ def _planned(images: Tensor, groups: int, width: int, settings: Settings) -> Ten
 
 
 def in_torch(images: Tensor, groups: int, width: int) -> Tensor:
-    grouped = images.movedim(1, -1).unflatten(-1, (groups, -1))
-    return F.pad(grouped, (0, width - grouped.shape[-1])).flatten(-2).movedim(-1, 1)
+    """A batch of gradients has no rule for `flatten` or `unflatten`."""
+    pixels, own = images.movedim(1, -1), images.shape[1] // groups
+    grouped = F.pad(pixels.reshape(*pixels.shape[:-1], groups, own), (0, width - own))
+    return grouped.reshape(*pixels.shape[:-1], groups * width).movedim(-1, 1)
 
 
 class PadGroupsOp(Op):

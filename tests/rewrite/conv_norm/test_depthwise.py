@@ -88,6 +88,20 @@ def test_a_second_derivative(device):
         assert_close(own, other)
 
 
+def test_a_batch_of_gradients(device):
+    def rows(net, x):
+        wanted = x.requires_grad_(), net.dw.weight, net.a.weight, net.a.bias
+        return torch.autograd.grad(net(x), wanted, seeds.to(x), is_grads_batched=True)
+
+    twins, x = Twins(Net(block, dw=filters()).to(device)), sample(device=device)
+    seeds = torch.randn(3, *x.shape)
+    with cudnnfuse.record() as plans:
+        actual = rows(twins.model, x.clone())
+    assert patterns(plans) == WHOLE
+    for own, other in zip(actual, rows(twins.stock, x.double()), strict=True):
+        assert_close(own, other)
+
+
 def read_twice(n, x):
     y = F.silu(n.a(x))
     return n.dw(y) * y

@@ -6,6 +6,7 @@ from torch import nn
 
 import cudnnfuse
 from cudnnfuse._api import padding
+from cudnnfuse._autograd import run
 from cudnnfuse._ops import pad_groups
 from cudnnfuse._ops.conv import rules
 from cudnnfuse._planning import current_settings
@@ -42,6 +43,13 @@ def test_groups(device, width, stride, is_padded):
     plans = check(randomised(model), images(device))
     counts = [patterns(plans, each).get("pad_groups", 0) for each in ("forward", "backward")]
     assert counts == [2 * is_padded] * 2
+
+
+def test_a_batch_of_gradients_through_padded_groups(device):
+    input, seeds = images(device, (2, 12, 5, 7)), torch.randn(3, 2, 16, 5, 7, device=device)
+    (output,) = run(pad_groups.PadGroupsOp(2, 6, 8, current_settings()), (input,))
+    (grads,) = torch.autograd.grad(output, input, seeds, is_grads_batched=True)
+    assert torch.equal(grads, seeds.unflatten(2, (2, 8))[:, :, :, :6].flatten(2, 3))
 
 
 def factorised(rank=3, channels=21, **settings):
