@@ -389,3 +389,17 @@ def test_a_first_call_that_runs_no_norm_costs_no_pattern_for_good():
     with pytest.warns(UserWarning, match="runs unfused"):
         net(sample(), False)
     assert [patterns_of(net, sample(), True) for _ in range(2)][-1] == {"bn+add+relu": 1}
+
+
+def test_dynamo_s_advice_on_item_is_left_for_torch_compile(monkeypatch):
+    def body(n, x):
+        y = n.a(x).relu()
+        return y * y.sum().item()
+
+    tensors, logged = torch._dynamo.variables.tensor, []
+    tensors.TensorVariable._warn_capture_scalar_outputs.cache_clear()
+    monkeypatch.setattr(tensors.log, "warning", lambda text, *_: logged.append(text))
+    cudnnfuse.fuse(Net(body))(sample())
+    assert not logged
+    torch.compile(Net(body), backend="eager")(sample())
+    assert "Graph break from `Tensor.item()`" in logged[0]

@@ -180,6 +180,9 @@ class Trace:
             stack.enter_context(
                 patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True)
             )
+            # Dynamo logs advice at `.item()`, once in a process. That is for torch.compile's users.
+            advice = variables.TensorVariable, "_warn_capture_scalar_outputs"
+            stack.enter_context(patch.object(*advice, staticmethod(lambda: None), create=True))
             for owner, name, ours in (
                 (Translator, "step", self._step),
                 (Translator, "speculate", self._speculate),
