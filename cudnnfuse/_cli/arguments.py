@@ -63,8 +63,11 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     }
     purpose = "measure a model's speed and errors, stock and fused"
     command = add_command(commands, "compare", purpose, compare.run)
-    command.add_argument("--with-compile", action="store_true", help="also time torch.compile")
-    flags[compare.run] = ["--with-compile", *_add_model_arguments(command, "channels_first")]
+    command.add_argument(
+        "--with-compile", action="store_true", help="also time torch.compile; needs a GPU"
+    )
+    for_models = _add_model_arguments(command, "channels_first", takes_several_batches=False)
+    flags[compare.run] = ["--with-compile", *for_models]
     actions = commands.add_parser("cache", help="list, verify or clear the cache").add_subparsers(
         required=True, metavar="ACTION"
     )
@@ -85,18 +88,25 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     return options
 
 
-def _add_model_arguments(command: argparse.ArgumentParser, default_format: str) -> list[str]:
+def _add_model_arguments(
+    command: argparse.ArgumentParser, default_format: str, *, takes_several_batches: bool
+) -> list[str]:
     """Returns the flags."""
     add_for_model = command.add_argument_group("models").add_argument
+    how_many = "one or several" if takes_several_batches else "samples in a step"
     actions = [
-        add_for_model("--model", help="torchvision:NAME, timm:NAME or package.module:callable"),
+        add_for_model(
+            "--model",
+            help="torchvision:NAME, timm:NAME or package.module:callable; "
+            "the module may lie in the current directory",
+        ),
         add_for_model(
             "--batch-size",
             type=_flag_type(_batch_sizes),
-            nargs="+",
+            nargs="+" if takes_several_batches else 1,
             action="extend",
             metavar="N",
-            help=f"one or several (default: {warmup.DEFAULT_BATCH_SIZE})",
+            help=f"{how_many} (default: {warmup.DEFAULT_BATCH_SIZE})",
         ),
         add_for_model(
             "--input-size",
@@ -124,7 +134,8 @@ def _add_model_arguments(command: argparse.ArgumentParser, default_format: str) 
 
 def _add_warmup_arguments(command: argparse.ArgumentParser) -> list[str]:
     """Returns the flags."""
-    add, for_models = command.add_argument, _add_model_arguments(command, "channels_last")
+    add = command.add_argument
+    for_models = _add_model_arguments(command, "channels_last", takes_several_batches=True)
     add("manifests", nargs="*", metavar="MANIFEST", help="a path, or a name in plans/")
     actions = [
         add("--dry-run", action="store_true", help="only list the problems; needs no GPU"),

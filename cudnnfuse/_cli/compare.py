@@ -46,5 +46,5 @@ def run(options: Namespace) -> Report:
             bar.update(task, description=_STAGES[stage], completed=list(_STAGES).index(stage))
 
         found = run_comparison(model, (input,), {}, None, options.with_compile, announce)
-    errors = [found.verdict] if found.is_right is False else []
+    errors = ["the fused model failed the comparison"] if found.is_right is False else []
     return Report(found.as_data(), [Text(repr(found))], errors)

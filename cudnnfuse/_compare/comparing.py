@@ -57,8 +57,11 @@ def run_comparison(
         "stock": lambda copy: copy,
         "fused": lambda copy: fuse(copy, **options),
     }
+    notes: tuple[str, ...] = ()
     if with_compile and job.device.type == "cuda":
         wrappers["torch.compile"] = torch.compile
+    elif with_compile:
+        notes = ("torch.compile was not run: it is only timed, and that needs a GPU.",)
     with scratch_random_state(), torch.autocast(job.device.type, enabled=False):
         steppers, clocks = dict[str, Stepper](), dict[str, Timing]()
         for name, wrap in wrappers.items():
@@ -83,8 +86,8 @@ def run_comparison(
             with without_tf32(), draws:
                 reference = Stepper(job, dtype).values(_seed)
         except RuntimeError as error:
-            return Comparison(timings, notes=(_without_reference(precision, error),))
-    return Comparison(timings, errors_of(stock_values, fused_values, reference), precision)
+            return Comparison(timings, notes=(*notes, _without_reference(precision, error)))
+    return Comparison(timings, errors_of(stock_values, fused_values, reference), precision, notes)
 
 
 def _job(model: nn.Module, args: Any, kwargs: Any, loss: Callable[[Any], Tensor] | None) -> Job:

@@ -16,6 +16,9 @@ MARGINS = {"outputs": 1e-3, "gradients": 1e-2, "buffers": 1e-3}
 # A tensor that should be zero, such as a bias's gradient before a norm, is measured against this
 # share of the size of its kind.
 _LEAST_SHARE = 1e-3
+# The error of a tensor with fewer elements is too few random draws to set a limit by: stock's may
+# be near zero by chance. Stock's other tensors show how large a rounding error can be.
+_MIN_TELLING_ELEMENTS = 8
 
 
 class Error(NamedTuple):
@@ -32,22 +35,28 @@ class Error(NamedTuple):
 
 
 def errors_of(stock: Values, fused: Values, reference: Values) -> dict[str, list[Error]]:
-    found = {}
+    found: dict[str, list[Error]] = {}
     for kind, exact in reference.items():
-        floats = [
-            x for x in exact.values() if x is not None and x.is_floating_point() and x.numel()
-        ]
-        sizes = [_norm(each) / math.sqrt(each.numel()) for each in floats]
-        least = _LEAST_SHARE * statistics.median(sizes or [0])
+        floats = {
+            name: x
+            for name, x in exact.items()
+            if x is not None and x.is_floating_point() and x.numel()
+        }
+        sizes = {name: _norm(x) / math.sqrt(x.numel()) for name, x in floats.items()}
+        least = _LEAST_SHARE * statistics.median(sizes.values() or [0])
+        sizes = {name: max(size, least) for name, size in sizes.items()}
         pairs = {
             name: [_error(run[kind].get(name), value, least) for run in (stock, fused)]
             for name, value in exact.items()
         }
         usual = statistics.median([own for own, _ in pairs.values()] or [0])
-        found[kind] = [
-            Error(name, own, other, ALLOWED_RATIO * max(own, usual) + MARGINS[kind])
-            for name, (own, other) in pairs.items()
-        ]
+        absolute = (pairs[name][0] * size for name, size in sizes.items())
+        largest = max(filter(math.isfinite, absolute), default=0)
+        found[kind] = []
+        for name, (own, other) in pairs.items():
+            is_tiny = sizes.get(name) and floats[name].numel() < _MIN_TELLING_ELEMENTS
+            rounding = max(own, usual, largest / sizes[name] if is_tiny else 0)
+            found[kind].append(Error(name, own, other, ALLOWED_RATIO * rounding + MARGINS[kind]))
     return {kind: errors for kind, errors in found.items() if errors}
 
 

@@ -55,10 +55,14 @@ class Comparison:
     def verdict(self) -> str:
         if (worst := self.worst) is None:
             return "The values were not checked."
-        figures = f"{worst.name} is off by {worst.fused:.2g}, and by {worst.stock:.2g} in stock"
-        if not self.is_right:
-            return f"WRONG: {figures}. Rounding does not explain that. Please report it."
-        verdict = f"Right: the fused model is as exact as stock. At worst, {figures}."
+        figures = (
+            f"{worst.name} is off by {worst.fused:.2g}, where stock is off by {worst.stock:.2g} "
+            f"and the limit is {worst.limit:.2g}"
+        )
+        if self.is_right:
+            verdict = f"Right: every error is within the limit for rounding. At worst, {figures}."
+        else:
+            verdict = f"WRONG: {figures}. Please report it."
         vague = [kind for kind, pair in self._medians().items() if pair[0] > _MAX_TELLING_ERROR]
         if vague:
             verdict += f" But stock's own {' and '.join(vague)} are too far off to show much."

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from fractions import Fraction
 from functools import cache, partial
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -58,6 +59,12 @@ def summary(error: BaseException) -> str:
 
 def _creator(name: str) -> Callable[[], object]:
     source, _, member = (part.strip() for part in name.partition(":"))
+    if os.sep in source or (source.endswith(".py") and os.path.isfile(source)):
+        path = Path(source)
+        raise InputError(
+            f"expected a module's name, not a path: write '{path.stem}:{member or 'callable'}', "
+            f"and run the command in {path.absolute().parent} or add that to PYTHONPATH"
+        )
     if not source or not member:
         raise InputError(
             f"expected torchvision:NAME, timm:NAME or package.module:callable, "

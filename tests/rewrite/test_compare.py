@@ -11,7 +11,8 @@ from torch import nn
 
 import cudnnfuse
 from cudnnfuse._cli import main
-from cudnnfuse._compare import steps
+from cudnnfuse._compare import Comparison, steps
+from cudnnfuse._compare.errors import errors_of
 from cudnnfuse._ops.norm.passes import NormOp
 
 from .twins import CHANNELS, Net, block, sample
@@ -56,6 +57,53 @@ def test_a_planted_wrong_gradient_is_caught(device, monkeypatch, factor):
     assert json.loads(json.dumps(found.as_data(), allow_nan=False))["is_right"] is False
 
 
+def judged(**gradients):
+    """Each gradient is given as its values in stock, fused and the reference."""
+    runs = [{"gradients": {k: x[at] for k, x in gradients.items()}} for at in range(3)]
+    return Comparison({}, errors_of(*runs), "fp32")
+
+
+def off_by(stock, fused, value=1.0, size=1):
+    return [torch.full((size,), value + error) for error in (stock, fused, 0)]
+
+
+def test_a_tiny_tensor_is_judged_by_stock_s_errors_in_all_of_its_kind():
+    others = {"a": off_by(0.01, 0.01, size=64), "b": off_by(0.02, 0.02, size=64)}
+    assert judged(**others, lucky=off_by(1e-6, 0.02, value=0.01)).is_right
+    assert not judged(**others, large=off_by(1e-6, 0.02, value=0.01, size=64)).is_right
+    # A gradient that should be zero has a huge relative error, which must excuse no other.
+    found = judged(**others, zero=off_by(0.02, 0.02, value=0.0), wrong=off_by(0.01, 0.1))
+    assert found.verdict.startswith("WRONG: wrong is off by 0.1, where stock is off by 0.01 and")
+
+
+@pytest.mark.parametrize(("fused", "start"), [(1, "Right"), (9, "WRONG")])
+def test_either_verdict_has_the_limit_and_says_if_stock_is_far_off(fused, start):
+    verdict = judged(a=off_by(1, fused, size=64)).verdict
+    assert verdict.startswith(start) and "the limit is 3." in verdict
+    assert "stock's own gradients are too far off" in verdict
+
+
+@pytest.mark.parametrize(("autocast", "factor"), [(False, 1.1), (True, 2)])
+def test_a_planted_wrong_gradient_of_one_element_is_caught(monkeypatch, autocast, factor):
+    def fuse(model):
+        model.act.weight.register_hook(lambda grad: grad * factor)
+        return cudnnfuse.fuse(model)
+
+    monkeypatch.setattr("cudnnfuse._compare.comparing.fuse", fuse)
+    net = Net(lambda n, x: n.act(n.b(n.conv(block(n, x)))), act=nn.PReLU())
+    with torch.autocast("cpu", enabled=autocast):
+        found = cudnnfuse.compare(net, sample(), loss=lambda y: y.square().mean())
+    assert found.verdict.startswith("WRONG: the gradient of act.weight is off by")
+
+
+def test_the_model_s_own_to_is_not_called():
+    class Guarded(nn.Sequential):
+        def to(self, *args, **kwargs):
+            raise ValueError("this model must not be cast")
+
+    assert cudnnfuse.compare(Guarded(nn.BatchNorm2d(CHANNELS)), sample()).is_right
+
+
 def test_inference_with_keywords_on_a_fused_model(device):
     class Scaled(nn.Sequential):
         def forward(self, x, *, scale):
@@ -95,8 +143,19 @@ def test_the_command(capsys):
     assert json.loads(capsys.readouterr().out)["is_right"] is True
     for flags, message in (
         (["--input-size", "5x8x8"], "a step with --input-size 5x8x8 raised"),
-        (["--batch-size", "2", "4"], "one --batch-size"),
+        (["--batch-size", "2,4"], "one --batch-size"),
+        (["--batch-size", "2", "4"], "unexpected argument '4'"),
+        (["--model", "nets/mynet.py:Net"], "write 'mynet:Net', and run the command in"),
         (["--with-compil"], "did you mean '--with-compile'"),
     ):
         assert main([*model, *flags]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_the_command_says_once_what_is_wrong_and_what_it_left_out(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(Comparison, "is_right", False)
+    flags = ["--input-size", "3x8x8", "--batch-size", "6", "--dtype", "fp32", "--with-compile"]
+    assert main(["compare", "--model", "tests.warmup.networks:Tiny", *flags]) == 1
+    printed = "".join(capsys.readouterr())
+    assert printed.count("WRONG") == 1 and "torch.compile was not run" in printed
