@@ -202,3 +202,18 @@ def test_replayed_steps_have_their_own_metadata(device, monkeypatch):
     monkeypatch.setattr(graphs.Graph, "replay", lambda self: launches.append(launch(self)))
     check(Net(block).to(device), sample(device=device), steps=8, replay=True)
     assert launches
+
+
+def test_a_region_that_ends_before_a_kept_head_is_used_says_why():
+    def body(n, x):
+        n.heads[0] = n.conv(n.a(x).relu())
+        maps = [n.conv(n.b(x).relu())]
+        if n.training:
+            maps.append(n.heads[0] * 2)
+            return torch.stack(maps)
+
+    net = Net(body)
+    net.heads = [None]
+    report = cudnnfuse.explain(net, scans(sample()))
+    (ending,) = (region.ending for region in report.regions if region.norms)
+    assert "would both leave the region and be used in it" in ending

@@ -121,13 +121,14 @@ def test_a_detector_s_loss_is_not_captured(device, kind, criterion, as_list, tra
         traces.clear()
 
 
-def test_a_loss_on_python_numbers_is_let_go_when_it_changes(traces):
+def test_a_loss_on_python_numbers_is_let_go_when_it_changes(traces, captures):
     net = cudnnfuse.fuse(AllInForward(traceable_loss))
     for step, count in enumerate([0, 2, 5, 3, 1]):
         batch = {"images": sample(), "boxes": [float(at) for at in range(count)]}
         assert patterns_of(net, batch) == {"bn+silu": 1, "bn+relu": 1}
         assert not (step > 1 and traces), traces
         traces.clear()
+    assert captures[-1][1].endswith("differs from call to call")
 
 
 def test_code_without_a_norm_is_tried_once(traces):

@@ -25,6 +25,7 @@ MAX_CAPTURES = 64
 MAX_RETRIES = 3
 
 _LOSS_FOLLOWS = "what follows holds no norm, and depends on other inputs"
+_TAIL_CHANGES = "what follows holds no norm, and differs from call to call"
 
 
 class Outcome(NamedTuple):
@@ -227,7 +228,10 @@ class Function:
         tail = Tail(graph.graph)
         keeps_changing = self._tails.setdefault(mode, tail.outline) != tail.outline
         stop_at = tail.stop_before_loss(trace.stops, keeps_changing)
-        return stop_at is not None and self._stop_earlier(mode, stop_at, _LOSS_FOLLOWS)
+        # An earlier stop has itself changed the tail, so that stop's reason still holds.
+        _, why_changed = self._stop_at.get(mode, (None, _TAIL_CHANGES))
+        reason = _LOSS_FOLLOWS if tail.reads_new_input else why_changed
+        return stop_at is not None and self._stop_earlier(mode, stop_at, reason)
 
     def _stop_before_obstacle(self, trace: tracer.Trace, mode: _Mode) -> None:
         """An obstacle in a loop makes Dynamo drop the function, even the network before it."""

@@ -24,6 +24,7 @@ class Tail:
             node for node in nodes[end:] if tracer.position(node) and yields_tensors(node)
         ]
         self.outline = [str(node.target) for node in self._nodes]
+        self.reads_new_input = any(map(self._reads_new_input, self._nodes))
 
     def stop_before_loss(self, stops: list[Stop], keeps_changing: bool) -> int | None:
         """The instruction at which the region should end, if before the graph does.
