@@ -211,7 +211,7 @@ def _can_write_outputs(call: Call) -> bool:
     input, pool, outputs, buffer = call.input, call.pool, call.outputs, call.concat_buffer
     if pool is not None and (
         call.epilogue.has_steps
-        or not can_fuse_pool(input, call.residual, call.norms[0], pool)
+        or reason_to_leave_pool(input, call.residual, call.norms[0], pool)
         or (outputs.pool_input and not pool.tiles(input.shape))
     ):
         return False
@@ -231,15 +231,23 @@ def promoted(input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     return input.to(wide), residual.to(wide)
 
 
-def can_fuse_pool(input: Tensor, residual: Tensor | None, norm: Norm, pool: Window) -> bool:
-    return (
-        residual is None
-        and norm.group is None
-        and norm.moments is None
-        and input.dim() == 4
-        and input.numel() > 0
-        and pool.dilation == (1, 1)
-        and pool.size[0] * pool.size[1] <= MAX_WINDOW_PLACES
-        and is_channels_last(input)
-        and all(side > 0 for side in pool.output_shape(input.shape))
-    )
+def reason_to_leave_pool(
+    input: Tensor, residual: Tensor | None, norm: Norm, pool: Window
+) -> str | None:
+    """Why the norm of this input cannot take in the max-pool, if it cannot."""
+    if residual is not None:
+        return "a max-pool is not fused after an add"
+    if norm.group is not None:
+        return "a max-pool is not fused with a SyncBatchNorm"
+    if norm.moments is not None:
+        return "a max-pool is not fused with a norm whose statistics another kernel computes"
+    if input.dim() != 4:
+        return "the max-pool is not 2-D"
+    if pool.dilation != (1, 1):
+        return "the max-pool is dilated"
+    if pool.size[0] * pool.size[1] > MAX_WINDOW_PLACES:
+        return f"the max-pool's window has more than {MAX_WINDOW_PLACES} pixels"
+    if not is_channels_last(input):
+        return "a max-pool needs channels-last data"
+    has_result = input.numel() > 0 and all(side > 0 for side in pool.output_shape(input.shape))
+    return None if has_result else "the max-pool's result is empty"

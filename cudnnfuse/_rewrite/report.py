@@ -88,7 +88,7 @@ class Report:
     @property
     def bare(self) -> int:
         """How many of those took nothing with them."""
-        return sum(row.pattern == "bn" for row in self.rows)
+        return sum(bool(row.pattern) and "+" not in row.pattern for row in self.rows)
 
     @property
     def fused_share(self) -> float:
@@ -123,7 +123,7 @@ class Report:
     def _closing_lines(self) -> tuple[str, ...]:
         summary = (
             f"{self.fused} of {self.total} norms run through cudnnfuse: "
-            f"{self.fused - self.bare} with what follows them, {self.bare} bare."
+            f"{self.fused - self.bare} with other operations, {self.bare} bare."
         )
         if not self.traffic_bytes:
             return summary, *self.notes

@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from .._ops import IDENTITY
 from .._ops.conv.rules import MIN_PASS_BYTES
 from .dynamo import example, is_checkpoint, storage_id, usual
 from .ir import effects, nodes, ops
 from .lift import lift
 from .replay import operators
 from .report import Leftover
+from .rules.casts import unconverted
 
 _COMPUTE_BOUND = re.compile(
     r"conv(_transpose)?\dd|convolution|(bi)?linear|matmul|(add|badd)?b?mm|einsum|tensordot"
@@ -103,6 +105,7 @@ def _help(node: Node, leftovers: set[Node], has_inductor: bool) -> str:
         return "nothing: torch keeps it, so that it draws stock's random numbers"
     hints = [f"{rule} was refused: {why}" for rule, why in nodes.facts(node).refusals.items()]
     hints += _why_norms_stop(node)
+    hints += _what_parts_it_from_a_norm(node)
     if isinstance(nodes.facts(node).op, _STREAMED) and not hints:
         hints += _what_a_kernel_needs(node)
     if any(each in leftovers and not operators.draws(each) for each in _neighbours(node)):
@@ -125,8 +128,21 @@ def _why_norms_stop(node: Node) -> Iterator[str]:
             before = nodes.match(result.source if result else operand, ops.FusedNorm)
             is_last = before and not isinstance(before, ops.NormConv)  # Its norm comes first.
             stop = before.norms[0].site.stop if before and is_last else ""
-            if stop and stop != f"`{nodes.name(node)}` follows":
+            if stop and not stop.endswith(("` follows", "` follow")):
                 yield f"the preceding norm's fusion stops because {stop}"
+
+
+def _what_parts_it_from_a_norm(node: Node) -> Iterator[str]:
+    """For an activation with one other step, such as a dropout, between a norm and itself."""
+    if not (activation := nodes.match(node, ops.Activate)):
+        return
+    step = unconverted(activation.operands()[0])
+    if len(step.all_input_nodes) != 1 or not _runs_on_torch(step):
+        return
+    source = unconverted(step.all_input_nodes[0])
+    norm = nodes.match(source, ops.Normalize)
+    if norm and norm.activation == IDENTITY and len(source.users) == 1:
+        yield f"put it right after the norm, before `{nodes.name(step)}`, if the model allows"
 
 
 def _what_a_kernel_needs(node: Node) -> Iterator[str]:

@@ -126,7 +126,11 @@ STOPS = {
     "`mul_` comes before `relu`": changed_between,
     "same shape and dtype": lambda n, x: (n.a(x) + x[:1]).relu(),
     "backward of `silu`": lambda n, x: F.silu(n.a(x.sin()) + x),
-    "no add, dilation": lambda n, x: F.max_pool2d(n.a(x), 2, dilation=2),
+    "the max-pool is dilated": lambda n, x: F.max_pool2d(n.a(x), 2, dilation=2),
+    "not fused after an add": lambda n, x: F.max_pool2d(n.a(x) + x, 2),
+    "`group_norm` follows": lambda n, x: F.group_norm(n.a(x).relu(), 2),
+    "`instance_norm` follows": lambda n, x: F.instance_norm(n.a(x).relu()),
+    "`conv2d` and `add` follow": lambda n, x: n.conv(y := (n.a(x) + x).relu()) + y,
 }
 
 
@@ -151,13 +155,19 @@ def test_it_shows_the_regions_and_counts_bare_norms():
 
     report = cudnnfuse.explain(Net(body), sample())
     assert (report.total, report.fused, report.bare) == (3, 3, 2)
-    assert "1 with what follows them, 2 bare" in str(report)
+    assert "1 with other operations, 2 bare" in str(report)
     assert report.stops["c"] == "it lies in no region"
     found = [(region.name, region.norms) for region in report.regions]
     assert found == [("Net.forward", 0), ("Net.body", 1), ("Net.body", 1), ("Net.looping", 0)]
     assert all("test_explain.py:" in region.ending for region in report.regions)
     assert "branch on a tensor" in report.regions[1].ending
     assert "item" in report.regions[2].ending
+
+
+def test_group_and_instance_norms_can_be_bare():
+    net = nn.Sequential(nn.GroupNorm(2, 8), nn.InstanceNorm2d(8), nn.GroupNorm(2, 8), nn.ReLU())
+    report = cudnnfuse.explain(net, torch.randn(2, 8, 4, 4))
+    assert (report.fused, report.bare) == (3, 2)
 
 
 def test_a_network_that_traces_whole_is_one_region():

@@ -95,6 +95,8 @@ def read_twice(n, x):
         (lambda n, x: n.a(x) + x[:1], "add", "same shape and dtype"),
         (lambda n, x: F.dropout(n.a(x).sin()), "dropout", "stock's random numbers"),
         (lambda n, x: F.pad(n.conv(n.a(x)), (1, 1)), "pad", "a GPU and larger feature maps"),
+        (lambda n, x: F.pad(n.a(x), (1, 1), value=-torch.inf), "pad", "its value is not finite"),
+        (lambda n, x: F.dropout2d(n.a(x)).relu(), "relu", "after the norm, before `dropout2d`"),
         (lambda n, x: F.max_pool2d(n.conv(n.a(x)), 2, dilation=2), "max_pool2d", "is dilated"),
         (lambda n, x: n.b(n.a(x).transpose(1, 1)[:, :, ::2].mT), "batch_norm", "transposed"),
     ],

@@ -82,8 +82,13 @@ def op_of(node: Node, kind: type[OpType]) -> OpType:
 
 def name(node: Node) -> str:
     """The name by which a user knows the node's operation."""
-    if match(node, ops.FusedNorm):
-        return "conv2d" if match(node, ops.NormConv) else "batch_norm"
+    if match(node, ops.NormConv):
+        return "conv2d"
+    if fused := match(node, ops.FusedNorm):
+        if not (groups := fused.norms[0].num_groups):
+            return "batch_norm"
+        is_instance_norm = str(groups) == str(example(fused.input).shape[1])
+        return "instance_norm" if is_instance_norm else "group_norm"
     call = match(node, ops.Call) or match(node, ops.Convolution)
     return getattr(call.function if call else node.target, "__name__", str(node.target))
 

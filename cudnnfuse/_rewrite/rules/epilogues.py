@@ -91,10 +91,9 @@ def fuse_prelu(node: Node, op: ops.Normalize) -> Node | None:
     if not (op.activation == IDENTITY and can_grow(op) and found and found[1].input is node):
         return None
     reader, slopes = found[0], found[1].slopes
-    require(
-        len(op.norms) == 1 and not op.is_synchronised and stands_for_plain_tensor(example(slopes)),
-        "a PReLU needs a plain weight, one norm and no other ranks",
-    )
+    require(len(op.norms) == 1, "a PReLU is not fused after the sum of two norms")
+    require(not op.is_synchronised, "a PReLU is not fused with a SyncBatchNorm")
+    require(stands_for_plain_tensor(example(slopes)), "the PReLU's weight is not a plain tensor")
     may_read_buffer = effects.may_update(op, slopes)
     require(not may_read_buffer, "`prelu` may read the statistics that the norm updates")
     longer = replace(op, activation=PRELU, slopes=slopes)
@@ -125,17 +124,14 @@ def fuse_max_pool(node: Node, op: ops.Normalize) -> Node | None:
     if op.has_steps or not (can_grow(op) and found) or found[1].ceil_mode:
         return None
     reader, pool = found
-    require(
-        can_pool(op, pool),
-        "a max-pool needs channels-last data, and no add, dilation or other ranks",
-    )
+    refuse_for(reason_to_leave_pool(op, pool))
     check_move(node, op, reader)
     return nodes.rewrite(reader, replace(op, pool=pool.window), [node])
 
 
-def can_pool(op: ops.Normalize, pool: ops.MaxPool) -> bool:
+def reason_to_leave_pool(op: ops.Normalize, pool: ops.MaxPool) -> str | None:
     norm = op.norms[0].as_norm()
-    return routing.can_fuse_pool(example(op.input), example(op.residual), norm, pool.window)
+    return routing.reason_to_leave_pool(example(op.input), example(op.residual), norm, pool.window)
 
 
 def fuse_post_add(node: Node, op: ops.Normalize) -> None:
@@ -184,10 +180,25 @@ def note_stop(node: Node, op: ops.NormOp | ops.Excite) -> None:
         reason = next(reversed(refusals.values()))
     elif any(user.op == "output" for user in node.users):
         reason = "its result leaves the region"
-    elif len(node.users) != 1:
+    elif not node.users:
+        reason = "nothing reads its result"
+    elif len(node.users) > 1 and any(_has_room_for(op, user) for user in node.users):
         reason = f"its result has {len(node.users)} readers"
     else:
-        reason = f"`{name(*node.users)}` follows"
+        *others, last = dict.fromkeys(f"`{name(user)}`" for user in node.users)
+        reason = f"{', '.join(others)} and {last} follow" if others else f"{last} follows"
     for site in [op.site] if isinstance(op, ops.Excite) else [norm.site for norm in op.norms]:
         site.stop = reason
     refusals.clear()
+
+
+def _has_room_for(op: ops.NormOp | ops.Excite, reader: Node) -> bool:
+    """True if the pattern has a place for such an operation, were that its only reader."""
+    if not isinstance(op, ops.FusedNorm | ops.Excite):
+        return False
+    if isinstance(op, ops.Normalize) and not can_grow(op):
+        return False
+    step = nodes.facts(reader).op
+    if isinstance(step, ops.Add):
+        return op.residual is None
+    return op.activation == IDENTITY and isinstance(step, ops.Pointwise | ops.PRelu)

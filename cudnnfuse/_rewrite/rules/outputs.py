@@ -20,7 +20,7 @@ from ..ir.nodes import needs_gradient
 from .concatenations import Slot, find_slot
 from .convolutions import dtype_read_by_convolutions
 from .driver import refuse_for, require
-from .epilogues import can_pool
+from .epilogues import reason_to_leave_pool
 from .excitation import squeeze_of
 from .views import Use, Views, views_of
 
@@ -82,7 +82,7 @@ def _can_pool_beside(node: Node, op: ops.Normalize, reader: Node) -> bool:
         pool is not None
         and (pool.window.size, pool.window.padding) == (pool.window.stride, (0, 0))
         and not (pool.ceil_mode or op.has_steps)
-        and can_pool(op, pool)
+        and not reason_to_leave_pool(op, pool)
         and example(reader).dtype == example(op.input).dtype
         and not effects.obstacle(node, reader, effects.reading())
     )

@@ -44,7 +44,9 @@ def fold_affine_step(node: Node, op: ops.Normalize) -> Node | None:
     if step.name in _SCALINGS:
         # SyncBatchNorm all-reduces gradients that include the scale but not the weight. Folding
         # the scale into the weight would be wrong if it differed between ranks.
-        require(not op.is_synchronised, "a scale for each channel needs a norm with no other ranks")
+        require(
+            not op.is_synchronised, "a scale for each channel is not fused with a SyncBatchNorm"
+        )
         number = example(factor)
         if isinstance(number, (int, float)):  # An infinite weight and bias would cancel to NaN.
             is_finite = math.isfinite(number) and (number != 0 or step.name == "mul")

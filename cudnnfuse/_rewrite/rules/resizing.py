@@ -1,5 +1,6 @@
 """Rules for upsampling and padding. concatenations.py has those that fill a concatenation."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -93,6 +94,7 @@ def _is_channels_first(images: Tensor) -> bool:
 
 
 def fuse_pad(node: Node, op: ops.Pad) -> None:
+    require(math.isfinite(op.value), "its value is not finite")
     if nodes.is_image(op.input) and nodes.is_image(node) and beats_torch(node):
         require(example(node).dtype == example(op.input).dtype, "the padding changes the dtype")
         nodes.rewrite(node, ops.Call(streaming.pad, (op.input, op.margins, op.mode, op.value)))

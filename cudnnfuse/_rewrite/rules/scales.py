@@ -34,7 +34,7 @@ def fuse_sample_scale(node: Node, op: ops.Normalize) -> None:
     if not (op.is_bare and can_grow(op) and (found := drop_path_after(node))):
         return
     last = found.nodes[-1]
-    require(not op.is_synchronised, "a scale for each sample needs a norm with no other ranks")
+    require(not op.is_synchronised, "a scale for each sample is not fused with a SyncBatchNorm")
     check_move(node, op, last)
     require(
         all(nodes.are_alike(x, op.input) and has_layout_of(x, op.input) for x in found.nodes),
