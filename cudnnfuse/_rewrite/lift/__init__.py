@@ -1,9 +1,10 @@
 """Turns the graph that Dynamo captured into the IR: gives each node its op and its effects."""
 
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..._torch_private import group_named
-from ..dynamo import example
+from ..dynamo import example, set_example
 from ..ir import effects, nodes, ops
 from . import sizes, spellings
 from .mutation import declare_effects
@@ -15,6 +16,7 @@ def lift(graph: Graph) -> None:
     for node in graph.nodes:
         nodes.facts(node).op = spellings.read(node)
     _follow_in_place_operations(graph)
+    _renew_stale_views(graph)
     for node in [each for each in graph.nodes if each.target in spellings.API_NORMS]:
         _lift_api_call(node)
 
@@ -32,6 +34,19 @@ def _follow_in_place_operations(graph: Graph) -> None:
         target = effects.overwritten(node)
         if target is not None and target.op != "placeholder" and example(target) is example(node):
             successors[target] = node
+
+
+def _renew_stale_views(graph: Graph) -> None:
+    """Autograd refuses to compute on a part of a split once its base has been overwritten.
+
+    The program has read the part before that, but the rules come to its example only now.
+    """
+    for node in graph.nodes:
+        if isinstance(value := example(node), Tensor) and value.requires_grad:
+            try:
+                _ = value.grad_fn
+            except RuntimeError:
+                set_example(node, value.detach().requires_grad_())
 
 
 def _lift_api_call(node: Node) -> None:

@@ -24,9 +24,9 @@ def visible_strides(model, inputs):
     """Of the outputs, and of the gradients as autograd hands them to a hook."""
     leaves = [each.detach().clone().requires_grad_() for each in inputs]
     outputs = tree_leaves(model(*[leaf.clone() for leaf in leaves]))
-    loss = sum(each.sin().sum() for each in outputs if each.requires_grad)
-    grads = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
-    return [None if each is None else each.stride() for each in (*outputs, *grads)]
+    losses = [each.sin().sum() for each in outputs if each.requires_grad]
+    grads = losses and torch.autograd.grad(losses, list(model.parameters()), allow_unused=True)
+    return [[None if x is None else x.stride() for x in each] for each in (outputs, grads)]
 
 
 def check(model, device, *inputs, rank=4):
@@ -39,7 +39,11 @@ def check(model, device, *inputs, rank=4):
         assert own.stride() == other.stride()
         assert own.grad is None or own.grad.stride() == own.stride()
     with cudnnfuse.record():
-        assert visible_strides(model, inputs) == visible_strides(stock, inputs)
+        actual, expected = visible_strides(model, inputs), visible_strides(stock, inputs)
+    assert actual[0] == expected[0]
+    # A stock weight's gradient is channels-last if its convolution's input happens to be.
+    for own, other, parameter in zip(actual[1], expected[1], model.parameters(), strict=False):
+        assert own in (other, other and parameter.stride())
     return plans
 
 

@@ -73,6 +73,13 @@ def write_to_a_slice(n, x):
     return n.conv(y) + before
 
 
+def write_after_a_split(n, x):
+    y = n.a(n.first(x))
+    swapped = torch.cat(y.chunk(2, 1)[::-1], 1)
+    y += x
+    return n.conv(y) + n.b(n.conv(swapped))
+
+
 def write_without_grad(n, x):
     y = n.a(n.first(x))
     with torch.no_grad():
@@ -134,6 +141,7 @@ def recompute(n, x):
         *(write_through_a_view, write_to_the_base, write_to_a_slice, write_without_grad),
         *(write_to_a_contiguous_copy, write_to_the_input, read_strides, return_views),
         *(return_and_go_on, flatten_the_old_way, shuffle_channels, mix_layouts, recompute),
+        write_after_a_split,
     ],
 )
 def test_programs_give_stock_s_results(device, body):
