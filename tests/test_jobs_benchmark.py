@@ -169,9 +169,11 @@ def test_a_step_that_overflows_is_neither_checked_nor_timed():
 def test_a_job_without_batch_norms_needs_no_plans_of_them():
     trainer = training.Trainer(shrunk(JOBS["nnunet"]), "fused", torch.device("cpu"))
     result = Result("nnunet", "fused")
-    plan = SimpleNamespace(backend="cuda", direction="forward", op="norm", pattern="bn")
-    check_plans(result, trainer, [plan])
-    assert result.backends == {"cuda": 1}
+    plan = SimpleNamespace(backend="cuda", direction="forward", op="norm", pattern="in+leaky_relu")
+    check_plans(result, trainer, [plan] * 10)
+    assert result.backends == {"cuda": 10}
+    with pytest.raises(AssertionError, match="9 of 10 group and instance norms"):
+        check_plans(result, trainer, [plan] * 9)
 
 
 def test_only_fused_peers_get_the_options_for_fuse(monkeypatch):

@@ -44,13 +44,15 @@ def variant_of(problem):
     return variant_for(problem.as_norm() if problem.op == "bn_stats" else problem)
 
 
-OTHER_ARCHITECTURES = [
-    pytest.param(name, marks=pytest.mark.slow) for name in ("sm_75", "sm_86", "sm_89", "sm_120")
-]
+def with_architectures(problems):
+    """Each problem compiles for sm_90, and every fourth for sm_80 and sm_100. The rest is slow."""
+    for at, each in enumerate(problems):
+        for name in ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"):
+            is_quick = name == "sm_90" or (name in ("sm_80", "sm_100") and at % 8 < 2)
+            yield pytest.param(each, name, marks=() if is_quick else pytest.mark.slow)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100", *OTHER_ARCHITECTURES])
-@pytest.mark.parametrize("problem", PROBLEMS, ids=str)
+@pytest.mark.parametrize(("problem", "architecture"), list(with_architectures(PROBLEMS)), ids=str)
 def test_compiles_without_warnings(problem, architecture):
     options = ["--ptxas-options=-v"]
     if compiler.fingerprint()["nvrtc"] != "12.8":  # which has no such option

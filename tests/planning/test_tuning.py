@@ -20,7 +20,8 @@ def right_results(problem):
 
 
 # Only a problem that can be tuned, or run on cuDNN, needs sample operands.
-SAMPLED = [x for x in EVERY_KIND if x not in STREAMING and x.op != "resnet_unit"]
+CONVOLUTIONS = "resnet_unit", "depthwise", "norm_conv"
+SAMPLED = [x for x in EVERY_KIND if x not in STREAMING and x.op not in CONVOLUTIONS]
 
 
 @pytest.mark.parametrize("problem", SAMPLED, ids=str)

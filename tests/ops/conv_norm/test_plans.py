@@ -115,7 +115,7 @@ def test_sampled_operands_run():
         ("conv_norm_act", {"outputs": ["float32"], "concat": True}, "first of the outputs"),
         ("conv_norm_act", {"outputs": []}, "first of the outputs"),
         ("conv_norm_act", {"residual_position": "after_activation"}, "needs a residual"),
-        ("lateral", {"shape": [2, 8, 4, 5]}, "must divide the height and the width"),
+        ("lateral", {"shape": [2, 8, 4, 5]}, "must divide the sides"),
     ],
 )
 def test_a_wrong_row_names_its_cause(op, changes, complaint):
