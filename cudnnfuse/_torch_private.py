@@ -249,6 +249,13 @@ def will_reach(node: Any) -> bool:
         return True
 
 
+def reshaped(fresh: Tensor, *shape: int) -> Tensor:
+    """`view`, of a tensor that nobody else holds. To autograd the result is no view, so it allows
+    `detach_`, and a write with gradients after it was made without."""
+    result: Tensor = torch.ops.aten._unsafe_view.default(fresh, shape)
+    return result
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

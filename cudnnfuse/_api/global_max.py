@@ -35,6 +35,8 @@ def global_max(input: Tensor, ties: Ties, layout: MeanLayout) -> Tensor:
         maxima = F.adaptive_max_pool1d(input.flatten(2), 1).squeeze(2)
     else:
         maxima = input.flatten(2).amax(2) if ties == "all" else input.flatten(2).max(2).values
+    if ties == "all" and layout != "flat" and maxima.requires_grad:  # Backward has saved them.
+        maxima = maxima.clone()
     return laid_out(maxima, layout, input.dim())
 
 

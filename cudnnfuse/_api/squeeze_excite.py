@@ -15,6 +15,7 @@ from .._ops import Activation, Norm
 from .._ops.squeeze_excite import Excite, ExciteOp, Squeeze, SqueezeOp
 from .._planning import current_settings
 from .._planning.problem import VECTOR_BYTES
+from .._torch_private import reshaped
 from . import routing
 from .streaming import is_supported
 
@@ -52,11 +53,11 @@ def squeeze(
 
 
 def laid_out(vectors: Tensor, layout: MeanLayout, rank: int) -> Tensor:
-    """From the shape (N, C)."""
+    """From the shape (N, C). No backward may have saved the vectors."""
     (batch, channels), ones = vectors.shape, [1] * (rank - 2)
     if layout == "channels_last":
-        return vectors.view(batch, *ones, channels).movedim(-1, 1)
-    return vectors if layout == "flat" else vectors.view(batch, channels, *ones)
+        return reshaped(vectors, batch, *ones, channels).transpose_(-1, 1)
+    return vectors if layout == "flat" else reshaped(vectors, batch, channels, *ones)
 
 
 def excite(

@@ -26,7 +26,7 @@ from .._ops.pool import Pool, Pooling
 from .._ops.resize import Padding, PadMode, Upsampling
 from .._ops.upsample_add import upsample_add
 from .._planning import current_settings
-from .._torch_private import is_plain_tensor
+from .._torch_private import is_plain_tensor, reshaped
 from . import routing
 
 MAX_OPERANDS = len(pointwise.NAMES)
@@ -213,7 +213,7 @@ def interpolate_channels_first(input: Tensor, upsampling: Upsampling, dtype: tor
         return upsampling.in_torch(widened(input)).to(dtype)
     maps = input.view(-1, 1, *input.shape[2:])
     output = upsample_and_add([maps], (upsampling,), IDENTITY, dtype)
-    return output.view(*input.shape[:2], *output.shape[2:])
+    return reshaped(output, *input.shape[:2], *output.shape[2:])
 
 
 @lru_cache(MAX_REMEMBERED)

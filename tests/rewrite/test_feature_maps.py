@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import cudnnfuse
 from cudnnfuse._ops.conv import rules
 
 from .twins import CHANNELS as C
@@ -179,3 +180,23 @@ def test_sizes_that_change():
     for sides in ((6, 4), (7, 5), (9, 6)):
         plans = twins.check(sample((4, C, *sides)))
         assert patterns(plans) == {"bn": 1, "pad": 1, "interpolate": 1, "max": 1}
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda y: F.adaptive_avg_pool2d(y.relu(), 1),
+        lambda y: y.sin().mean((2, 3), keepdim=True),
+        lambda y: y.amax((2, 3), keepdim=True),
+        lambda y: F.interpolate(y.flip(2).contiguous(), scale_factor=2, mode="bilinear"),
+    ],
+)
+def test_a_result_is_no_view(device, last):
+    """Autograd refuses both of these calls on a view."""
+    model = cudnnfuse.fuse(net(lambda n, x: last(n.a(x)), 4).to(device))
+    input, shift = sample(SHAPES[4], device), torch.ones(1, device=device, requires_grad=True)
+    with cudnnfuse.record():
+        assert not model(input).detach_().requires_grad
+        with torch.no_grad():
+            frozen = model(input)
+    assert frozen.add_(shift).requires_grad
