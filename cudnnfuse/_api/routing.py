@@ -11,7 +11,7 @@ from .._kernels.layout import fits_both_formats, gap_of
 from .._kernels.norm.structs import MAX_SHIFTS
 from .._ops import IDENTITY, Activation, Norm, Window, is_channels_last
 from .._ops.common import formulas, running
-from .._ops.common.epilogue import MAX_WINDOW_PLACES
+from .._ops.common.epilogue import MAX_WINDOW_PIXELS
 from .._ops.common.op import Tensors
 from .._ops.norm import reference
 from .._ops.norm.call import Call, Position, describe, has_outside_moments, recall
@@ -245,8 +245,8 @@ def reason_to_leave_pool(
         return "the max-pool is not 2-D"
     if pool.dilation != (1, 1):
         return "the max-pool is dilated"
-    if pool.size[0] * pool.size[1] > MAX_WINDOW_PLACES:
-        return f"the max-pool's window has more than {MAX_WINDOW_PLACES} pixels"
+    if pool.size[0] * pool.size[1] > MAX_WINDOW_PIXELS:
+        return f"the max-pool's window has more than {MAX_WINDOW_PIXELS} pixels"
     if not is_channels_last(input):
         return "a max-pool needs channels-last data"
     has_result = input.numel() > 0 and all(side > 0 for side in pool.output_shape(input.shape))

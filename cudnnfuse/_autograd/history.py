@@ -36,9 +36,9 @@ def unrequested_inputs(ctx: Any) -> list[int]:
     """
     if is_plain_backward():
         return []
-    places = [at for at, needs in enumerate(ctx.needs_input_grad) if needs]
+    positions = [at for at, needs in enumerate(ctx.needs_input_grad) if needs]
     parents = [parent for parent, _ in ctx.next_functions if parent is not None]
-    return [at for at, parent in zip(places, parents, strict=True) if not will_reach(parent)]
+    return [at for at, parent in zip(positions, parents, strict=True) if not will_reach(parent)]
 
 
 def leaves_of(nodes: Iterable[Any]) -> list[Tensor]:

@@ -30,7 +30,6 @@ from .common.affine import (
     NormedProblem,
     differentiable_table,
     finalize,
-    norm_arguments,
     parameter_gradients,
 )
 from .common.op import Op, Tensors
@@ -154,9 +153,7 @@ class NormMaxOp(Op):
         self.problem, self.settings, self.norm = problem, settings, norm
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
-        input = self.problem.fitted({"input": operands[0]})["input"]
-        with norm_arguments(self.norm, input, self.problem, self.settings) as arguments:
-            found = self.problem.run(self.settings, arguments | {"input": input})
+        found = self.problem.run_on(operands[0], self.norm, self.settings)
         return [found[name] for name in ("maxima", *self._KEPT)]
 
     def outputs(self, results: Sequence[Tensor]) -> tuple[Tensor, ...]:

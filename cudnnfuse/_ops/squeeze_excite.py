@@ -38,7 +38,6 @@ from .common.affine import (
     NormedProblem,
     differentiable_table,
     finalize,
-    norm_arguments,
     parameter_gradients,
 )
 from .common.epilogue import Epilogue
@@ -106,10 +105,8 @@ class SqueezeOp(Op):
         self.problem, self.settings, self.norm = problem, settings, norm
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
-        input = self.problem.fitted({"input": operands[0]})["input"]
-        with norm_arguments(self.norm, input, self.problem, self.settings) as arguments:
-            found = self.problem.run(self.settings, arguments | {"input": input})
-        return found["means"], input.detach(), found["averages"], found["table"]
+        found = self.problem.run_on(operands[0], self.norm, self.settings)
+        return found["means"], found["input"].detach(), found["averages"], found["table"]
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         _, _, averages, table = results

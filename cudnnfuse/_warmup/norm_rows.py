@@ -18,7 +18,7 @@ from .._formats.table import Table
 from .._ir.activations import PRELU
 from .._kernels.norm.structs import MAX_SHIFTS
 from .._ops import IDENTITY, Epilogue, Window
-from .._ops.common.epilogue import MAX_WINDOW_PLACES
+from .._ops.common.epilogue import MAX_WINDOW_PIXELS
 from .._ops.finalize import FinalizeBackward, FinalizeForward
 from .._ops.norm.problem import MAX_EXTRA_OUTPUTS, MAX_SPLITS, NormForward, Shift
 from .._ops.stats import StatsBackward, StatsForward
@@ -210,7 +210,7 @@ def parse_max_pool(value: object) -> Window:
     stride = table.take("stride", parse_pair, size)
     padding = table.take("padding", parse_padding, (0, 0))
     table.check_all_taken("a max-pool")
-    require(math.prod(size) <= MAX_WINDOW_PLACES, f"size has over {MAX_WINDOW_PLACES} places")
+    require(math.prod(size) <= MAX_WINDOW_PIXELS, f"size has over {MAX_WINDOW_PIXELS} pixels")
     require(
         all(2 * margin <= side for margin, side in zip(padding, size, strict=True)),
         "padding is more than half the size",

@@ -20,7 +20,7 @@ from .._kernels.layout import fits_both_formats
 from .._kernels.stream import MAX_PIXELS, RANKS, Operand, Precision, StreamProblem, geometry_of
 from .._ops import IDENTITY, Activation, pointwise, pool
 from .._ops.bias import Bias
-from .._ops.common.epilogue import MAX_WINDOW_PLACES
+from .._ops.common.epilogue import MAX_WINDOW_PIXELS
 from .._ops.dense_layer import DenseLayer
 from .._ops.global_max import MAX_MAP_PIXELS, GlobalMax, NormMax
 from .._ops.lateral import Lateral
@@ -142,7 +142,7 @@ def _take_pool(table: Table, op: str, data: Data) -> StreamProblem:
         parse = partial(_parse_pooling, axes, Pooling._fields, pool.MAX_AVERAGED_PIXELS)
         problem = Pool.of(pool.avg_pool, table.take("window", parse), *data)
     else:
-        parse = partial(_parse_pooling, axes, ("size", "stride", "padding"), MAX_WINDOW_PLACES)
+        parse = partial(_parse_pooling, axes, ("size", "stride", "padding"), MAX_WINDOW_PIXELS)
         pooling = table.take("max_pool", parse)
         ceil_mode = table.take("ceil_mode", parse_boolean, False)
         problem = Pool.of(pool.max_pool, pooling._replace(ceil_mode=ceil_mode), *data)

@@ -202,7 +202,7 @@ class Backward {
       const Index window = pooled * Index(g.row_vectors) + tile.first_column;
       item.grads[0] = Vec::load_shared_by_neighbours(grad_at(0, pooled), window);
       item.window.winners =
-          reinterpret_cast<WindowPlaces<kLanes>*>(reserve.after_vectors())[window];
+          reinterpret_cast<WindowTaps<kLanes>*>(reserve.after_vectors())[window];
     } else if constexpr (Op::kSplits) {
       const ChannelRange& split = io.extras.split_with<Op>(tile.first_column);
       item.grads[0] = split.load<Op>(row, tile.first_column, policy);

@@ -25,12 +25,12 @@ enum class Branch { kAbsent, kPlain, kFrozen, kBatch };  // kBatch: statistics d
 enum class GradientFrom { kNothing, kInput, kMask, kOutput };
 
 struct NoPool {
-  static constexpr int kPlaces = 0;
+  static constexpr int kTaps = 0;
 };
 
 template <int kHeight_, int kWidth_, int kStrideY_, int kStrideX_, int kPadY_, int kPadX_>
 struct MaxPool {
   static constexpr int kHeight = kHeight_, kStrideY = kStrideY_, kPadY = kPadY_;
   static constexpr int kWidth = kWidth_, kStrideX = kStrideX_, kPadX = kPadX_;
-  static constexpr int kPlaces = kHeight * kWidth;
+  static constexpr int kTaps = kHeight * kWidth;
 };

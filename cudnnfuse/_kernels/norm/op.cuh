@@ -15,7 +15,7 @@ struct Op : Fusion {
 
   static constexpr int kLanes = kLanes_;
   static constexpr bool kPerSample = Tile::kPerSample;  // a group or instance norm
-  static constexpr bool kPools = Fusion::Pool::kPlaces > 0;
+  static constexpr bool kPools = Fusion::Pool::kTaps > 0;
   static constexpr bool kKeepsPoolInput = kPools && Fusion::kExtraOutputs;
   static constexpr bool kHasResidual = Fusion::kResidual != Branch::kAbsent;
   static constexpr bool kPlainResidual = Fusion::kResidual == Branch::kPlain;

@@ -9,12 +9,12 @@
 #include "extras.cuh"
 
 struct Image {
-  u64 places_offset;  // in the reserve
+  u64 taps_offset;  // in the reserve
   u32 height, width, pooled_height, pooled_width;
 };
 
 template <int kLanes>
-struct alignas(kLanes) WindowPlaces {
+struct alignas(kLanes) WindowTaps {
   u8 of_lane[kLanes];
 };
 
@@ -23,19 +23,19 @@ template <class Op>
 struct WindowShare {
   using Index = typename Op::Index;
   using Pool = typename Op::Pool;
-  WindowPlaces<Op::kLanes> winners;
-  int own_place;
+  WindowTaps<Op::kLanes> winners;
+  int own_tap;
 
   // Returns the window's row in the pooled tensor.
   DEVICE Index find(Index row, const Divisor& line_rows, u32 pooled_width) {
     const Index line = line_rows.quotient(row);
     const u32 x = row - line * Index(line_rows.value);
-    own_place = line % Pool::kHeight * Pool::kWidth + x % Pool::kWidth;
+    own_tap = line % Pool::kHeight * Pool::kWidth + x % Pool::kWidth;
     return line / Pool::kHeight * pooled_width + x / Pool::kWidth;
   }
 
   DEVICE float of(float grad, int lane) const {
-    return winners.of_lane[lane] == own_place ? grad : 0.f;
+    return winners.of_lane[lane] == own_tap ? grad : 0.f;
   }
 };
 
@@ -44,7 +44,7 @@ class Pooling {
   using Vec = typename Op::Vec;
   using Index = typename Op::Index;
   using Pool = typename Op::Pool;
-  using Places = WindowPlaces<Op::kLanes>;
+  using Taps = WindowTaps<Op::kLanes>;
   static constexpr int kLanes = Op::kLanes;
 
   struct Pixel {
@@ -56,7 +56,7 @@ class Pooling {
   const Image& size;
   const typename Op::Tile tile;
   u8* const winners;
-  Places* const places;
+  Taps* const taps;
 
  public:
   DEVICE Pooling(const Geometry& g, const Image& size, int slice, const Reserve<Op>& reserve)
@@ -64,8 +64,8 @@ class Pooling {
         size(size),
         tile(g, slice, g.applied),
         winners(reserve.after_vectors()),
-        places(reinterpret_cast<Places*>(reinterpret_cast<u8*>(reserve.statistics) +
-                                         size.places_offset)) {}
+        taps(reinterpret_cast<Taps*>(reinterpret_cast<u8*>(reserve.statistics) +
+                                         size.taps_offset)) {}
 
   DEVICE void forward(const void* input, u32 input_gap, void* output, u32 output_gap,
                       const ChannelRange& skip, const Coefficients<Op>& coefficients) const {
@@ -74,51 +74,51 @@ class Pooling {
       const int top = pooled.y * Pool::kStrideY - Pool::kPadY;
       const int left = pooled.x * Pool::kStrideX - Pool::kPadX;
       float best[kLanes] = {}, winner[kLanes] = {};
-      int best_place[kLanes] = {};
+      int best_tap[kLanes] = {};
       // As in torch, the first value inside the image wins if nothing beats it, even -inf.
-      const int first_place = greater(-top, 0) * Pool::kWidth + greater(-left, 0);
-      auto is_inside = [&](int place) {
-        return u32(top + place / Pool::kWidth) < size.height &&
-               u32(left + place % Pool::kWidth) < size.width;
+      const int first_tap = greater(-top, 0) * Pool::kWidth + greater(-left, 0);
+      auto is_inside = [&](int tap) {
+        return u32(top + tap / Pool::kWidth) < size.height &&
+               u32(left + tap % Pool::kWidth) < size.width;
       };
-      auto row_of_place = [&](int place) {
-        const Pixel at{pooled.image, top + place / Pool::kWidth, left + place % Pool::kWidth};
+      auto row_of_tap = [&](int tap) {
+        const Pixel at{pooled.image, top + tap / Pool::kWidth, left + tap % Pool::kWidth};
         return row_of(at, size.height, size.width);
       };
-      sweep<lesser(Pool::kPlaces, 9)>(
-          Pool::kPlaces, Pool::kPlaces,
-          [&](int place) {
-            if (!is_inside(place)) return Vec{};
-            const Index row = row_of_place(place);
+      sweep<lesser(Pool::kTaps, 9)>(
+          Pool::kTaps, Pool::kTaps,
+          [&](int tap) {
+            if (!is_inside(tap)) return Vec{};
+            const Index row = row_of_tap(tap);
             return Vec::load_shared_by_neighbours(Op::past_gaps(input, input_gap, row),
                                                   index_of(row));
           },
-          [&](int place, Vec values, bool) {
-            if (!is_inside(place)) return;
+          [&](int tap, Vec values, bool) {
+            if (!is_inside(tap)) return;
             const Vec input = Op::activated(values);
             float activated[kLanes];
             UNROLL for (int lane = 0; lane < kLanes; ++lane) {
               const EpilogueInputs in = coefficients.inputs(g, lane, input[lane], 0.f, 1.f);
               activated[lane] = Op::output(in);
               const float value = kMonotonic ? in.preactivation : activated[lane];
-              if (place == first_place || value > best[lane] || value != value) {
+              if (tap == first_tap || value > best[lane] || value != value) {
                 best[lane] = value;
                 winner[lane] = values[lane];
-                best_place[lane] = place;
+                best_tap[lane] = tap;
               }
             }
             if constexpr (Op::kKeepsPoolInput)
-              skip.store<Op>(row_of_place(place), tile.first_column, Vec::rounded(activated));
+              skip.store<Op>(row_of_tap(tap), tile.first_column, Vec::rounded(activated));
           });
-      Places chosen;
+      Taps chosen;
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {
         if (kMonotonic) best[lane] = Op::output({.preactivation = best[lane]});
-        chosen.of_lane[lane] = u8(best_place[lane]);
+        chosen.of_lane[lane] = u8(best_tap[lane]);
       }
       const Index at = tile.at(g, step);
       Vec::rounded(best).store(Op::past_gaps(output, output_gap, row_at(step)), at);
       if constexpr (!Op::kKeepsPoolInput) Vec::rounded(winner).store(winners, at);
-      places[at] = chosen;
+      taps[at] = chosen;
     }
   }
 
@@ -132,8 +132,8 @@ class Pooling {
     constexpr int kWindows = kDown * kAcross;  // that can hold one pixel
     struct Window {
       Vec grad;
-      Places places;
-      int own_place;  // negative if the window does not exist, or misses the pixel
+      Taps taps;
+      int own_tap;  // negative if the window does not exist, or misses the pixel
     };
     constexpr int kStepsAhead = 4;  // only one vector of the input is in flight in registers
     auto input_at = [&](int step) { return Op::past_gaps(input, input_gap, row_at(step)); };
@@ -160,14 +160,14 @@ class Pooling {
               const Index grad_row = row_of(pooled, size.pooled_height, size.pooled_width);
               const Index at = index_of(grad_row);
               window = {Vec::load_shared_by_neighbours(Op::past_gaps(grad, grad_gap, grad_row), at),
-                        places[at], row * Pool::kWidth + column};
+                        taps[at], row * Pool::kWidth + column};
             }
             return window;
           },
           [&](int, const Window& window, bool) {
-            if (window.own_place < 0) return;
+            if (window.own_tap < 0) return;
             UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-              if (window.places.of_lane[lane] == window.own_place) total[lane] += window.grad[lane];
+              if (window.taps.of_lane[lane] == window.own_tap) total[lane] += window.grad[lane];
             }
           });
       finish(tile.at(g, step), values, total);

@@ -11,7 +11,7 @@ MAX_RANGES = 4
 MAX_SHIFTS = 2
 
 _IMAGE = CStruct(
-    "Image", places_offset="Q", height="I", width="I", pooled_height="I", pooled_width="I"
+    "Image", taps_offset="Q", height="I", width="I", pooled_height="I", pooled_width="I"
 )
 _RANGE = CStruct("ChannelRange", data="Q", pitch="Q", first_channel="I", channels="I")
 DIVISOR = CStruct("Divisor", value="Q", of_32_bits="2I")

@@ -168,3 +168,9 @@ class NormedProblem(StreamProblem):
 
     def remarks(self) -> list[str]:
         return ["frozen"] * (self.source == "running") + super().remarks()
+
+    def run_on(self, input: Tensor, norm: Norm, settings: Settings) -> Arguments:
+        """Forward, for a problem whose only image is the norm's input."""
+        input = self.fitted({"input": input})["input"]
+        with norm_arguments(norm, input, self, settings) as arguments:
+            return self.run(settings, arguments | {"input": input})

@@ -16,7 +16,7 @@ from .operands import Source
 Residual = Literal["plain"] | Source
 """What is added before the activation: a tensor as it is, or one with a norm of its own."""
 
-MAX_WINDOW_PLACES = 256  # a place in a pool's window is kept in one byte
+MAX_WINDOW_PIXELS = 256  # The tap that holds a window's maximum is kept in one byte.
 
 
 class Window(NamedTuple):

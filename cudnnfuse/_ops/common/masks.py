@@ -35,7 +35,7 @@ def _corners(window: Window, pooled: Tensor) -> tuple[Tensor, Tensor]:
 def max_pool(
     activated: Tensor, input: Tensor, window: Window, ceil_mode: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each window's maximum, the input value that gave it, and its place in the window."""
+    """Each window's maximum, the input value that gave it, and its tap in the window."""
     # Channels-last on a GPU, torch names the image's first pixel for a window that is all -inf.
     pooled, index = F.max_pool2d(
         activated.contiguous(),
@@ -51,11 +51,11 @@ def max_pool(
     return pooled, winners, (index // width - top) * window.size[1] + index % width - left
 
 
-def unpool(grad: Tensor, places: Tensor, like: Tensor, window: Window) -> Tensor:
+def unpool(grad: Tensor, taps: Tensor, like: Tensor, window: Window) -> Tensor:
     """Send each window's gradient to the element that won it."""
     top, left = _corners(window, grad)
-    places = places.long()
-    index = (top + places // window.size[1]) * like.shape[3] + left + places % window.size[1]
+    taps = taps.long()
+    index = (top + taps // window.size[1]) * like.shape[3] + left + taps % window.size[1]
     index = index.flatten(2)  # a batch of gradients cannot be flattened, only reshaped
     spread = grad.new_zeros(like.flatten(2).shape).scatter_add(2, index, grad.reshape(index.shape))
     return spread.view(like.shape)

@@ -79,7 +79,7 @@ def launchable(problem: NormProblem[Any], options: BuildOptions) -> Launchable:
 def image_of(problem: NormProblem[Any]) -> tuple[int, ...]:
     if problem.epilogue.pool is None:
         return (0,) * 5
-    return problem.reserve.places_offset, *problem.shape[2:], *problem.output_shape[2:]
+    return problem.reserve.taps_offset, *problem.shape[2:], *problem.output_shape[2:]
 
 
 def gaps_of(*tensors: Tensor | None) -> list[int]:

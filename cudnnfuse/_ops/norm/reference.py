@@ -172,10 +172,10 @@ def _normalize(
     if problem.gradient_from == "mask" and (passes := epilogue.activation.row.passes):
         layout.mask(reserve).copy_(masks.pack_mask(passes(values[X])))
     if epilogue.pool:
-        result, winners, places = masks.max_pool(result, input, epilogue.pool)
+        result, winners, taps = masks.max_pool(result, input, epilogue.pool)
         if not problem.keeps_pool_input:
             layout.winners(reserve).copy_(winners)
-        layout.places(reserve).copy_(places)
+        layout.taps(reserve).copy_(taps)
     if problem.splits:
         output = extras.ranges[0].tensor
     else:
@@ -193,7 +193,7 @@ def _output_grad(
         return widened(torch.cat([each.tensor for each in extras.ranges], 1))
     grad = widened(grads[0] + grads[1] if problem.two_gradients else grads[0])
     if pool := problem.epilogue.pool:
-        grad = masks.unpool(grad, problem.reserve.places(saved.reserve), saved.input, pool)
+        grad = masks.unpool(grad, problem.reserve.taps(saved.reserve), saved.input, pool)
     for tensor, before in extras.ranges:
         after = problem.channels - before - tensor.shape[1]
         grad = grad + F.pad(tensor, [0, 0] * (tensor.dim() - 2) + [before, after])

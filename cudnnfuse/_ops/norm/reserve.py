@@ -25,8 +25,8 @@ class ReserveLayout:
     - for a group or instance norm, where those vectors are (N, C), one more: the first norm's
       input's mean over each channel's pixels, less the saved mean. The shifts' gradient needs it;
     - with a mask, one bit per element in memory order, least significant bit first;
-    - with a max-pool, the input value behind each maximum, then a byte for its place in the window.
-      Where backward reads the whole input anyway, only the places.
+    - with a max-pool, the input value behind each maximum, then a byte for its tap in the window.
+      Where backward reads the whole input anyway, only the taps.
 
     The saved mean is the one to subtract from the input as it is stored, so it excludes any shifts.
     """
@@ -49,8 +49,8 @@ class ReserveLayout:
         mask_bytes = problem.numel // 8 if gradient_from == "mask" else 0
         windows = math.prod(problem.output_shape) if pools else 0
         winners_bytes = windows * problem.dtype.itemsize if has_winners else 0
-        self.places_offset = self.vectors_bytes + winners_bytes
-        self.total_bytes = self.places_offset + windows + mask_bytes
+        self.taps_offset = self.vectors_bytes + winners_bytes
+        self.total_bytes = self.taps_offset + windows + mask_bytes
 
     def allocate(self) -> Tensor:
         return torch.empty(self.total_bytes, dtype=torch.uint8, device=self._problem.device)
@@ -81,11 +81,11 @@ class ReserveLayout:
         return reserve[self.vectors_bytes :]
 
     def winners(self, reserve: Tensor) -> Tensor:
-        values = reserve[self.vectors_bytes : self.places_offset]
+        values = reserve[self.vectors_bytes : self.taps_offset]
         return self._as_pooled(values.view(self._problem.dtype))
 
-    def places(self, reserve: Tensor) -> Tensor:
-        return self._as_pooled(reserve[self.places_offset :])
+    def taps(self, reserve: Tensor) -> Tensor:
+        return self._as_pooled(reserve[self.taps_offset :])
 
     def _as_pooled(self, flat: Tensor) -> Tensor:
         batch, channels, height, width = self._problem.output_shape

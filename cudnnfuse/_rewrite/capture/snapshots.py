@@ -58,12 +58,12 @@ class Snapshot:
         self._facts = self._read(modules)
         values = list(chain.from_iterable(self._values))
         # Torch's guard fails if it sees a tensor twice.
-        places = {id(value): at for at, value in enumerate(values) if value is not None}
-        self._is_checked = [places.get(id(value)) == at for at, value in enumerate(values)]
+        positions = {id(value): at for at, value in enumerate(values) if value is not None}
+        self._is_checked = [positions.get(id(value)) == at for at, value in enumerate(values)]
         tensors = list(compress(values, self._is_checked))
         if not (tensors and all(map(is_plain_tensor, tensors))):
             raise TypeError("a snapshot needs plain tensors")
-        self.tensor_ids, self._fits = places.keys(), guard_for(tensors)
+        self.tensor_ids, self._fits = positions.keys(), guard_for(tensors)
         self._modules = [watch(module, self._release) for module in modules]
 
     def _release(self) -> None:

@@ -77,8 +77,10 @@ class GraphInstance:
 
     def _note_results(self, results: Sequence[Any]) -> None:
         leaves = self.static_inputs.leaves
-        places = {id(self.static_inputs.values[at]): at for at in leaves}
-        self.handed_back = {at: places[id(x)] for at, x in enumerate(results) if id(x) in places}
+        positions = {id(self.static_inputs.values[at]): at for at in leaves}
+        self.handed_back = {
+            at: positions[id(x)] for at, x in enumerate(results) if id(x) in positions
+        }
         first: dict[int, int] = {}
         self.repeats = {  # a tensor that is returned twice must stay one tensor
             at: first[id(x)]
@@ -108,12 +110,12 @@ class GraphInstance:
 
     def _note_dependencies(self) -> None:
         leaves = self.static_inputs.leaves
-        places = {id(leaf): at for at, leaf in leaves.items()}
+        positions = {id(leaf): at for at, leaf in leaves.items()}
         self.saved = sorted(_sources(self.saved_tensors.all))
         self.addresses = [leaves[at].data_ptr() for at in self.saved]
         behind = [history.nodes_behind([output]) for output in self.outputs]
         reached = [
-            {places[id(leaf)] for leaf in history.leaves_of(nodes) if id(leaf) in places}
+            {positions[id(leaf)] for leaf in history.leaves_of(nodes) if id(leaf) in positions}
             for nodes in behind
         ]
         self.sources = sorted(set().union(*reached))

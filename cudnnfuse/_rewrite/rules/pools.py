@@ -11,7 +11,7 @@ from ..._api import global_max, squeeze_excite, streaming
 from ..._kernels.layout import is_dense_channels_last
 from ..._kernels.stream import Ties
 from ..._ops import Window
-from ..._ops.common.epilogue import MAX_WINDOW_PLACES
+from ..._ops.common.epilogue import MAX_WINDOW_PIXELS
 from ..._ops.pool import MAX_AVERAGED_PIXELS, Pooling
 from ..dynamo import example, set_example
 from ..ir import effects, nodes, ops
@@ -22,7 +22,7 @@ from .streaming import beats_torch
 def fuse_max_pool(node: Node, op: ops.MaxPool) -> None:
     if nodes.has_fixed_channels(op.input):
         require(set(op.window.dilation) == {1}, "the pool is dilated")
-        _check_pool(node, op.input, op.window.size, MAX_WINDOW_PLACES)
+        _check_pool(node, op.input, op.window.size, MAX_WINDOW_PIXELS)
         pooling = Pooling(op.window.size, op.window.stride, op.window.padding, op.ceil_mode)
         nodes.rewrite(node, ops.Call(streaming.max_pool, (op.input, pooling)))
 
