@@ -1,6 +1,7 @@
 """Real networks match their stock selves, and every one of their batch norms is fused."""
 
 import copy
+from collections import Counter
 
 import pytest
 import timm
@@ -42,7 +43,9 @@ def with_optimizers(*models):
 
 def assert_all_fused(network, model, plans):
     expected = network.calls(next(model.parameters()).dtype)
-    assert patterns(plan for plan in plans if "bn" in plan.pattern) == expected
+    # On a GPU, a large depthwise convolution takes in the norm before it.
+    forward = (plan.pattern for plan in plans if plan.direction == "forward")
+    assert Counter(each.partition("+depthwise")[0] for each in forward if "bn" in each) == expected
     for direction in ("forward", "backward"):
         # A gate's norm is also that of a mean.
         calls = patterns((plan for plan in plans if plan.op != "excite"), direction)

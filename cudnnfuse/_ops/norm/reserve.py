@@ -45,7 +45,7 @@ class ReserveLayout:
         vector_bytes = _aligned(math.prod(self._shape) * problem.compute_dtype.itemsize)
         self.statistics_bytes = 2 * norms * vector_bytes
         self._biases_end = (2 + self._has_biases) * norms * vector_bytes
-        self.vectors_bytes = self._biases_end + per_sample * vector_bytes
+        self.vectors_bytes = self._biases_end + (vector_bytes if per_sample else 0)
         mask_bytes = problem.numel // 8 if gradient_from == "mask" else 0
         windows = math.prod(problem.output_shape) if pools else 0
         winners_bytes = windows * problem.dtype.itemsize if has_winners else 0

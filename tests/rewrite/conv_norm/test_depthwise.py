@@ -98,7 +98,8 @@ def test_a_batch_of_gradients(device):
     with cudnnfuse.record() as plans:
         actual = rows(twins.model, x.clone())
     assert patterns(plans) == WHOLE
-    for own, other in zip(actual, rows(twins.stock, x.double()), strict=True):
+    # On a GPU, torch's own fp64 depthwise convolution takes no batch of gradients.
+    for own, other in zip(actual, rows(twins.stock.cpu(), x.double().cpu()), strict=True):
         assert_close(own, other)
 
 

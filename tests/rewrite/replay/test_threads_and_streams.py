@@ -40,13 +40,14 @@ def test_threads_share_what_one_has_captured(device, launches):
         outputs[index] += [net(batches[index]) for _ in range(calls)]
 
     work(0, WARM)
+    (captured,) = set(launches)
     launches.clear()
     threads = [threading.Thread(target=work, args=(index, 20)) for index in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert len(set(launches)) == 1
+    assert captured in launches  # A thread that often finds it in use may capture another.
     for x, own in zip(batches, outputs, strict=True):
         assert len(own) >= 20
         assert_close(torch.stack(own), stock(x.double()).expand(len(own), -1, -1))
