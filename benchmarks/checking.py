@@ -26,7 +26,9 @@ class Expectation:
         value = preactivation(modules, *wide)
         # The mean makes the batch's terms in the gradient count. Next to the ReLU's kink, peers
         # that round in between may fairly open another gate, so no gradient arrives there.
-        self.grad = torch.empty_like(value, dtype=inputs[0].dtype).normal_(0.5)
+        # In a network it has the input's layout, which stock's group norm does not keep.
+        like = inputs[0] if inputs[0].shape == value.shape else value
+        self.grad = torch.empty_like(like, dtype=inputs[0].dtype).normal_(0.5)
         self.grad.mul_(value.detach().abs() > 8 * epsilon)
         self._expected = results_of(activation(value), modules, wide, self.grad.float())
 

@@ -112,7 +112,7 @@ def check_plans(result, trainer, plans):
     frozen = [module for module in trainer.model.modules() if isinstance(module, fixed)]
     called = sum(map(int, counters)) + len(frozen)
     # An excitation names the norm that its squeeze has run.
-    forward = [plan for plan in plans if plan.direction == "forward" and plan.op != "excite"]
+    forward = [x for x in plans if x.direction == "forward" and "gate" not in x.pattern.split("+")]
     fused = sum(plan.pattern.split("+").count("bn") for plan in forward)
     if (counters or frozen) and fused != (called if trainer.peer.startswith("fused") else 0):
         raise AssertionError(f"{fused} of {called} batch norms ran fused")

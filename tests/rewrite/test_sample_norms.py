@@ -98,6 +98,8 @@ def test_an_instance_norm_in_eval_reads_its_statistics(device):
 @pytest.mark.parametrize("kind", NORMS)
 @pytest.mark.parametrize("shape", [(4, 8, 6, 4), (4, 8, 1, 2)])
 def test_a_small_channels_last_input_gives_stock_s_strides(device, kind, shape, monkeypatch):
+    if (device, kind) == ("cpu", "gn") and torch.__version__ < "2.12":
+        pytest.skip("this torch's own group norm crashes if only its parameters need gradients")
     monkeypatch.setattr(rules, "layout_pays", lambda saved, converted: False)
     check(net_of(lambda n, x: n.a(x).relu(), kind), device, sample(shape, device))
 
