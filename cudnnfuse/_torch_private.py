@@ -154,6 +154,7 @@ KERNEL_SETTINGS = (
     "_C._get_deterministic_algorithms_warn_only",
     "_C._get_deterministic_fill_uninitialized_memory",
     "_C._get_fa3_sdp_enabled",
+    "_C._get_fa4_sdp_enabled",
     "_C._get_flash_sdp_enabled",
     "_C._get_math_sdp_allow_fp16_bf16_reduction",
     "_C._get_math_sdp_enabled",
