@@ -44,11 +44,8 @@ def excite_and_convolve(
     (weight,) = as_autocast(weight)
     if not isinstance(squeezed, Tensor):
         table, _, _, input, _, _ = squeezed.operands
-        norm, activation, scale = (
-            squeezed.op.norm,
-            squeezed.op.problem.activation,
-            excitation.flatten(1),
-        )
+        norm, activation = squeezed.op.norm, squeezed.op.problem.activation
+        scale = excitation.flatten(1)
         fits = (scale.shape, scale.dtype) == (input.shape[:2], input.dtype)
         if fits and (convolution := _op_for(input, norm, activation, weight, excitation=True)):
             problem = squeeze_excite.excite_problem(squeezed.op.problem, False, IDENTITY, False)

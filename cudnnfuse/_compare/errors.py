@@ -16,8 +16,8 @@ MARGINS = {"outputs": 1e-3, "gradients": 1e-2, "buffers": 1e-3}
 # A tensor that should be zero, such as a bias's gradient before a norm, is measured against this
 # share of the size of its kind.
 _LEAST_SHARE = 1e-3
-# The error of a tensor with fewer elements is too few random draws to set a limit by: stock's may
-# be near zero by chance. Stock's other tensors show how large a rounding error can be.
+# On a tensor with fewer elements, stock's error may be near zero by chance. Its limit then comes
+# from the largest error among stock's tensors of the same kind.
 _MIN_TELLING_ELEMENTS = 8
 
 

@@ -39,9 +39,8 @@ class Stepper:
             return tensor.detach().to(dtype=own, copy=True).requires_grad_(tensor.requires_grad)
 
         self.model = copy.deepcopy(job.model)
-        nn.Module.to(
-            self.model, dtype=dtype
-        )  # A model's own `to` may warn of a cast, or refuse it.
+        # A model's own `to` may warn of a cast, or refuse it.
+        nn.Module.to(self.model, dtype=dtype)
         self.call: Callable[..., Any] = self.model
         self.loss_scale = 1.0
         self._job, self._autocast = job, None if dtype else job.autocast

@@ -29,7 +29,16 @@ from .._runtime import BuildOptions, Plan
 from .._runtime.cuda.structs import addresses
 from .._runtime.plan import Run
 from .common import formulas, running
-from .common.affine import BIAS_GRAD, SAVED, WEIGHT_GRAD, batch_moments, differentiable_table
+from .common.affine import (
+    BIAS_GRAD,
+    SAVED,
+    WEIGHT_GRAD,
+    batch_moments,
+    differentiable_table,
+    parameter_gradients,
+    table_values,
+    weight_and_bias,
+)
 from .common.cuda import pack_norm
 from .common.epilogue import Epilogue, Window
 from .common.op import Op, Tensors
@@ -51,8 +60,9 @@ def is_depthwise(channels: int, window: Window) -> bool:
 
 
 def has_kernel_sizes(shape: Sequence[int], window: Window) -> bool:
-    """A pixel that no window reads must not pass on a NaN, so the kernels take none."""
+    """True if the kernels can run on an input of this shape."""
     batch, channels, height, width = shape
+    # The kernels would pass on a NaN from a pixel that no window reads, and stock would not.
     axes = zip(shape[2:], window.size, window.stride, window.padding, strict=True)
     reads_all = all((side + 2 * pad - size) % by <= pad for side, size, by, pad in axes)
     # The kernels count the batch's pixels and a row's bytes in 32 bits.
@@ -111,8 +121,7 @@ class DepthwiseProblem(WindowProblem[Run], KernelOnlyProblem[Run]):
     def _values(self, input: Tensor, table: Tensor | None) -> dict[Expr, Any]:
         """What the reference evaluates its expressions on."""
         values = {_INPUT: formulas.widened(input), COUNT: self.per_channel}
-        rows = () if table is None else (formulas.per_channel(row, input) for row in table)
-        return values | dict(zip(SAVED, rows, strict=False))
+        return values if table is None else values | table_values(table, input)
 
     @property
     def _normalized(self) -> Expr:
@@ -158,9 +167,7 @@ def _finalized(norm: Norm, count: int) -> Tensor:
     """The norm's table. It also moves the running statistics."""
     _, mean, var = (None, norm.mean, norm.var) if norm.moments is None else norm.moments[0]
     assert mean is not None and var is not None
-    weight = torch.ones_like(mean) if norm.weight is None else norm.weight
-    bias = torch.zeros_like(mean) if norm.bias is None else norm.bias
-    table = torch.stack([mean, (var + norm.eps).rsqrt(), weight, bias])
+    table = torch.stack([mean, (var + norm.eps).rsqrt(), *weight_and_bias(norm, mean)])
     if norm.source == "batch":
         running.update(norm, mean, var, count)
     return table
@@ -279,8 +286,8 @@ class DepthwiseOp(Op):
         return self.problem.backward.reference(grad, input, weight, table)
 
     def gradients(self, results: Tensors, grads: Sequence[Tensor]) -> Tensors:
-        found, norm = Gradients(*results), self.norm
-        return found._replace(
-            norm_weight=None if norm is None or norm.weight is None else found.norm_weight,
-            norm_bias=None if norm is None or norm.bias is None else found.norm_bias,
-        )
+        found = Gradients(*results)
+        if self.norm is None:
+            return found
+        sums = {"weight_grad": found.norm_weight, "bias_grad": found.norm_bias}
+        return found.input, found.weight, *parameter_gradients(self.norm, sums)

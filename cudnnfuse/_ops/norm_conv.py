@@ -35,7 +35,7 @@ from .._planning.problem import VECTOR_BYTES, Choice
 from .._runtime import Plan
 from .._runtime.plan import Run
 from .common import formulas, running
-from .common.affine import SAVED, batch_moments, differentiable_table
+from .common.affine import SAVED, batch_moments, differentiable_table, table_values, weight_and_bias
 from .common.epilogue import Epilogue
 from .common.op import Op, Tensors, proxy_of
 from .common.operands import Norm
@@ -81,8 +81,7 @@ class NormConvProblem(KernelOnlyProblem[Run]):
 
     def _activated(self, input: Tensor, table: Tensor, scale: Tensor | None) -> Tensor:
         """Rounded as the tensor cores see it, but in fp32. Differentiable."""
-        rows = (formulas.per_channel(row, input) for row in table)
-        values = {_INPUT: input.float(), **dict(zip(SAVED, rows, strict=True))}
+        values = {_INPUT: input.float()} | table_values(table, input)
         activated = evaluate(self.activation(SAVED(_INPUT)), values)
         if scale is not None:
             activated = activated * formulas.per_channel(scale, input)
@@ -208,8 +207,7 @@ class DeferredNormOp(NormOp):
             _, mean, var = batch_moments(norm, input, self.settings)
             run = prepare(finalize, self.settings).run
             _, _, invstd = run(mean, var, problem.per_channel, norm._replace(moments=None))
-        weight = torch.ones_like(mean) if norm.weight is None else norm.weight
-        bias = torch.zeros_like(mean) if norm.bias is None else norm.bias
+        weight, bias = weight_and_bias(norm, mean)
         # One launch writes the rows of both the reserve space and the table.
         rows = torch.stack([mean, invstd, bias, mean, invstd, weight, bias])
         reserve = rows.flatten().view(torch.uint8)[: problem.reserve_bytes]

@@ -119,7 +119,7 @@ void depthwise_forward(const Tiling t, const ForwardOperands p) {
         const float normalized = channels[lane].normalized(loaded.of[i][j][lane]);
         return Channel<Body>::activated(normalized, is_inside);
       });
-      if (!step.is_due) return;
+      if (!step.has_output) return;
       UNROLL for (int column = 0; column < kColumns; ++column) {
         float sums[kLanes] = {};
         UNROLL for (int lane = 0; lane < kLanes; ++lane) {
@@ -200,14 +200,14 @@ void depthwise_backward(const Tiling t, const BackwardOperands p) {
 
     auto first_row = [&](Step step) { return (top + step.row) * kDown - int(t.pad_y); };
     auto load = [&](Step step, bool exists) -> Loaded {
-      const bool has_results = exists && step.is_due;
+      const bool needs_input = exists && step.has_output;
       return {out.template load<1>(p.grad, step.sample, top + step.row, exists),
-              in.template load<kDown>(p.input, step.sample, first_row(step), has_results)};
+              in.template load<kDown>(p.input, step.sample, first_row(step), needs_input)};
     };
     // Unrolling this longer loop was slower.
     strip.template walk<kAbove, 1>(load, [&](Step step, const Loaded& loaded) {
       slide<1>(window, [&](int, int j, int lane) { return loaded.grad.of[0][j][lane]; });
-      if (!step.is_due) return;
+      if (!step.has_output) return;
       UNROLL for (int y = 0; y < kDown; ++y) {
         UNROLL for (int x = 0; x < kColumns * kAcross; ++x) {
           const bool is_inside = has_bit(in.mask(first_row(step) + y), x);

@@ -6,15 +6,16 @@
 
 struct Tiling {
   u32 batch, channels, height, width, out_height, out_width, pad_y, pad_x;
-  // The batch is one tall image with `steps` for each sample, and is cut into `parts` of equal
-  // height. A block takes `depth` strips of some parts, for one slice of `vectors` vectors.
+  // The samples are stacked into one tall image, in which each takes `steps` steps of the window.
+  // That image is cut into `strips` across and `parts` down, and its channels into `slices`.
+  // A block works on one slice. It has `vectors` threads for each of `depth` (strip, part) tiles.
   u32 steps, strips, parts, slices, vectors, depth;
 };
 
 struct Step {
   u32 sample;
-  int row;      // negative while the window fills at the top of a sample
-  bool is_due;  // the window is full, so the step has results
+  int row;          // negative while the window fills at the top of a sample
+  bool has_output;  // true once the window is full
 };
 
 template <int kLanes>
@@ -50,10 +51,10 @@ class Strip {
       if (left == 0) return;
       const Step now = next;
       const auto loaded = ahead;
-      left -= now.is_due;
-      filling -= !now.is_due;
+      left -= now.has_output;
+      filling -= !now.has_output;
       if (++next.row == int(t.steps)) next = {next.sample + 1, -kFilling}, filling = kFilling;
-      next.is_due = filling == 0;
+      next.has_output = filling == 0;
       ahead = load(next, left > 0);
       use(now, loaded);
     }

@@ -1,4 +1,4 @@
-"""Shares out a depthwise convolution among the threads. strip.cuh has the other side."""
+"""Chooses how to tile a depthwise convolution. strip.cuh has the device side."""
 
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ def tiling_for(work: Work, config: Config, sms: int) -> Tiling:
 
     def with_slices_of(vectors: int) -> Tiling:
         slices, depth = -(-total // vectors), config.threads // vectors
-        # As few parts as give the same height, since those more often end where a sample does.
+        # Take the fewest parts that give this height. They more often end at the end of a sample.
         height = -(-rows // max(blocks // slices * depth // strips, 1))
         return Tiling(work.steps, strips, -(-rows // height), slices, vectors, depth)
 

@@ -125,6 +125,17 @@ def batch_moments(norm: Norm, input: Tensor, settings: Settings) -> Tensor:
     return run_moments(input, True, settings) if norm.moments is None else norm.moments[0]
 
 
+def weight_and_bias(norm: Norm, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The table's last two rows, which are ones and zeros for a norm without parameters."""
+    weight = torch.ones_like(like) if norm.weight is None else norm.weight
+    return weight, torch.zeros_like(like) if norm.bias is None else norm.bias
+
+
+def table_values(table: Tensor, input: Tensor) -> dict[Expr, Tensor]:
+    """What `evaluate` needs for `SAVED`: each row of the table, to broadcast over the input."""
+    return {name: formulas.per_channel(row, input) for name, row in zip(SAVED, table, strict=True)}
+
+
 def differentiable_table(table: Tensor, input: Tensor, norm: Norm) -> Tensor:
     """The values that forward saw, as a function of the input and the parameters again."""
     mean, invstd, weight, bias = table.detach()

@@ -19,8 +19,10 @@ MAX_GRAM_FILTERS_ELSEWHERE = 1792  # for 99 KB, the least that a GPU has from Am
 # runs three. With more input channels than this, they would outweigh the traffic that it saves.
 MAX_GRAM_K = 256
 MAX_K = 512  # up to here our GEMM beats torch's convolution and a separate epilogue
-MIN_K_WITHOUT_WGMMA = 64
 MAX_SHORTCUT_K = 1024  # the same for two GEMMs in one accumulator, which save another pass
+# With `mma.sync` forced on an H100, and 99 KB of shared memory, our GEMM made ResNets 10 to 16%
+# faster than cuDNN did. It made a mobile network slower, and those have a small K.
+MIN_K_WITHOUT_WGMMA = 64
 MIN_EXPANSION = 2  # the ratio of filters to input channels
 MAX_LOAD_FILTERS = 128  # With more, several blocks would apply the same norm as they load.
 MIN_LOAD_BYTES = 32 << 20  # of input. On less, cuBLAS and a norm that stays in L2 are faster.
@@ -55,8 +57,7 @@ def has_gemm_kernels(device: torch.device) -> bool:
 
 
 def gemm_pays(device: torch.device, k_size: int, most: int = MAX_K) -> bool:
-    """Other GPUs run `mma.sync`. Forced on an H100, with 99 KB of shared memory, that made ResNets
-    10 to 16% faster than cuDNN did, but a mobile network, whose K is small, slower."""
+    """Our GEMM runs `wgmma` on Hopper. Elsewhere it runs `mma.sync`, which needs a larger K."""
     least = CHUNK if capability(device) == HOPPER else MIN_K_WITHOUT_WGMMA
     return k_size % CHUNK == 0 and least <= k_size <= most and has_gemm_kernels(device)
 
@@ -72,7 +73,8 @@ def pass_pays(like: Tensor, shape: Sequence[int]) -> bool:
     return is_served and 2 * math.prod(shape) >= MIN_PASS_BYTES
 
 
-def depthwise_pays(like: Tensor, shape: Sequence[int]) -> bool:
+def launch_pays(like: Tensor, shape: Sequence[int]) -> bool:
+    """True if feature maps of that shape are large enough to hide the host's cost of a launch."""
     is_large = like.itemsize * math.prod(shape) >= MIN_PASS_BYTES
     return has_gemm_kernels(like.device) and bool(is_large)
 
@@ -86,15 +88,15 @@ def load_pays(like: Tensor, shape: Sequence[int], filters: int) -> bool:
 
 
 def padding_pays(like: Tensor, shape: Sequence[int]) -> bool:
-    return torch.backends.cudnn.enabled and depthwise_pays(like, shape)
+    return torch.backends.cudnn.enabled and launch_pays(like, shape)
 
 
 def fast_group_width(width: int, size: Sequence[int]) -> int | None:
     """The width to pad a convolution's groups to, if any.
 
     cuDNN has kernels for powers of two. Otherwise it copies each group out, convolves it, and
-    copies it back. On an H100, padded 3x3 convolutions were 1.1 to 4 times as fast with
-    their two copies.
+    copies it back. On an H100, padding made 3x3 convolutions 1.1 to 4 times as fast, counting
+    the copies that add and remove it.
     """
     wide = 1 << (width - 1).bit_length()
     is_measured = tuple(size) == (3, 3) and CHUNK <= wide <= MAX_GROUP_WIDTH

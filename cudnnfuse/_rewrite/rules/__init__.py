@@ -89,7 +89,7 @@ NEIGHBOUR_STAGES = (
             Rule("bias and activation", ops.Convolution, biases.fuse_bias_and_activation, _BOTH),
             Rule("bias and activation", ops.Add, biases.fuse_bias_and_activation, _BOTH),
             Rule("grouped casts", ops.Output, casts.group_casts, _GROUPED | Needs.REPLAY),
-            Rule("grouped casts", ops.Output, casts.group_conversions, _GROUPED | _NO_POLICY),
+            Rule("grouped conversions", ops.Output, casts.group_conversions, _GROUPED | _NO_POLICY),
         ],
     ),
     Stage("dense blocks", [Rule("dense block", ops.Output, dense.fuse_dense_blocks, _BOTH)]),

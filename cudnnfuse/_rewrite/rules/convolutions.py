@@ -167,8 +167,8 @@ def _check_gram(node: Node, op: ops.Normalize, convolutions: list[Node]) -> None
     )
     # A GEMM can write its parts into a concatenation, but only the norm can write them apart.
     parts = [x for each in node.users if nodes.match(each, ops.ChannelSplit) for x in each.users]
-    are_joined = all(any(nodes.match(each, ops.Cat) for each in part.users) for part in parts)
-    require(are_joined, "on its own, the norm saves a reader's pass")
+    are_concatenated = all(any(nodes.match(x, ops.Cat) for x in part.users) for part in parts)
+    require(are_concatenated, "on its own, the norm saves a reader's pass")
     batch, filters, *sides = decisive_sizes(example(node).shape)
     channels = list(map(_input_channels, convolutions))
     pays = limits.gram_pays(example(node).device, batch * math.prod(sides), channels, filters)

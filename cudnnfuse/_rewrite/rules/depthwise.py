@@ -24,7 +24,7 @@ def fuse_depthwise(node: Node, op: ops.Convolution) -> None:
         return
     require(op.bias is None, "the convolution has kept its bias")
     require(input.dtype == output.dtype, "autocast casts the convolution's input")
-    pays = limits.depthwise_pays(input, decisive_sizes(input.shape))
+    pays = limits.launch_pays(input, decisive_sizes(input.shape))
     require(pays, "the feature maps are too small, or the GPU is too old")
     nodes.rewrite(node, ops.Depthwise(op.input, (), weight=op.weight, window=window))
 

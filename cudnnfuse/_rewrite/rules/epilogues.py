@@ -182,7 +182,7 @@ def note_stop(node: Node, op: ops.NormOp | ops.Excite) -> None:
         reason = "its result leaves the region"
     elif not node.users:
         reason = "nothing reads its result"
-    elif len(node.users) > 1 and any(_has_room_for(op, user) for user in node.users):
+    elif len(node.users) > 1 and any(_could_fuse(op, user) for user in node.users):
         reason = f"its result has {len(node.users)} readers"
     else:
         *others, last = dict.fromkeys(f"`{name(user)}`" for user in node.users)
@@ -192,8 +192,8 @@ def note_stop(node: Node, op: ops.NormOp | ops.Excite) -> None:
     refusals.clear()
 
 
-def _has_room_for(op: ops.NormOp | ops.Excite, reader: Node) -> bool:
-    """True if the pattern has a place for such an operation, were that its only reader."""
+def _could_fuse(op: ops.NormOp | ops.Excite, reader: Node) -> bool:
+    """True if the pattern could fuse this kind of operation, if nothing else read its result."""
     if not isinstance(op, ops.FusedNorm | ops.Excite):
         return False
     if isinstance(op, ops.Normalize) and not can_grow(op):
