@@ -8,9 +8,12 @@ A group or instance norm has many more slices, each in one sample. Its schedules
 small blocks on an SM, so that one moves data while another adds up.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
+from typing import Any
 
 from ..._runtime import Refusal
 from ..._runtime.cuda.driver import Limits
@@ -22,6 +25,7 @@ _MAX_SLICE_CHANNELS = 256  # every block reads each other one's total for each o
 _SLICE_BYTES = (32, 64, 128, 256, 512, 1024, 2048)
 _MAX_ROUNDS = 64
 _TUNED_SHAPES = 8
+_SLACK = 1 - 1e-9  # so that rounding cannot lift a lower bound above its estimate
 
 # With no more than this to read, a block of 256 threads adds up about 1 µs sooner than one of 512.
 _SMALL_BLOCK_BYTES = 100_000
@@ -55,14 +59,26 @@ _CLUSTER_FILL = {2: 1.0, 4: 0.94, 8: 0.55}  # of the SMs, which clusters of this
 
 
 def default_schedule(work: Work, limits: Limits) -> Schedule:
-    if not (estimates := _estimates(work, limits)):
+    """The first of `alternatives`. Every new size asks, so this skips the shapes that must lose."""
+    kind, shapes = _candidates(work, limits)
+    found, least = [], math.inf
+    for bound, at in sorted(zip(kind.lower_bounds(work, limits, shapes), itertools.count())):
+        if bound > least:
+            break
+        for geometry in _valid(work, limits, [shapes[at]]):
+            estimate = kind(work, limits, geometry)
+            found.append((cost := estimate.cost(), at, estimate))
+            least = min(least, cost)
+    if not found:
         raise Refusal(f"no schedule fits in {limits.shared_bytes} bytes of shared memory")
-    return min(estimates, key=_Estimate.cost).refined()
+    return min(found)[-1].refined()
 
 
 def alternatives(work: Work, limits: Limits) -> list[Schedule]:
     """What the tuner times: the likeliest shapes of launch, and variations on the first two."""
-    likeliest = sorted(_estimates(work, limits), key=_Estimate.cost)[:_TUNED_SHAPES]
+    kind, shapes = _candidates(work, limits)
+    estimates = [kind(work, limits, each) for each in _valid(work, limits, shapes)]
+    likeliest = sorted(estimates, key=_Estimate.cost)[:_TUNED_SHAPES]
     ranked = [estimate.refined() for estimate in likeliest]
     found = list(ranked)
     for schedule in ranked[:2]:
@@ -75,11 +91,10 @@ def alternatives(work: Work, limits: Limits) -> list[Schedule]:
     return [geometry.schedule for geometry in _valid(work, limits, dict.fromkeys(found))]
 
 
-def _estimates(work: Work, limits: Limits) -> list["_Estimate"]:
-    kind, shapes = (
-        (_SampleEstimate, _sample_shapes) if work.group_channels else (_Estimate, _shapes)
-    )
-    return [kind(work, limits, each) for each in _valid(work, limits, shapes(work, limits))]
+def _candidates(work: Work, limits: Limits) -> tuple[type["_Estimate"], list[Schedule]]:
+    if work.group_channels:
+        return _SampleEstimate, list(_sample_shapes(work, limits))
+    return _Estimate, list(_shapes(work, limits))
 
 
 def _valid(work: Work, limits: Limits, schedules: Iterable[Schedule]) -> Iterator[Geometry]:
@@ -118,12 +133,17 @@ def _shapes(work: Work, limits: Limits) -> Iterator[Schedule]:
         yield Schedule(size, 1, "none", threads, shared_kb)
         yield Schedule(size, 2, "cluster", threads, shared_kb)  # larger ones leave SMs unused
         # Several rounds help only by keeping rows on chip, which needs a cooperative grid.
-        max_rounds = min(slices, _MAX_ROUNDS) if work.held_tensors and limits.cooperative else 1
-        groups = {ceil_div(slices, rounds) for rounds in range(1, max_rounds + 1)}
-        for blocks in sorted({min(limits.sms // count, max_blocks) for count in groups} - {0, 1}):
-            yield Schedule(
-                size, blocks, "grid" if limits.cooperative else "launch", threads, shared_kb
-            )
+        max_rounds = _MAX_ROUNDS if work.held_tensors and limits.cooperative else 1
+        filling = _filling_group_sizes(slices, max_rounds, limits.sms)
+        barrier: Any = "grid" if limits.cooperative else "launch"
+        for blocks in sorted({min(count, max_blocks) for count in filling} - {0, 1}):
+            yield Schedule(size, blocks, barrier, threads, shared_kb)
+
+
+@lru_cache(1024)
+def _filling_group_sizes(slices: int, max_rounds: int, sms: int) -> set[int]:
+    """The blocks for each slice that fill the GPU, for each number of rounds."""
+    return {sms // ceil_div(slices, rounds) for rounds in range(1, max_rounds + 1)}
 
 
 def _sample_slice_sizes(work: Work) -> list[int]:
@@ -165,11 +185,30 @@ def _sample_shapes(work: Work, limits: Limits) -> Iterator[Schedule]:
             yield Schedule(size, blocks, "grid", MAX_THREADS, limits.shared_bytes // 1024)
 
 
+@lru_cache
 def _relative_bandwidth(limits: Limits) -> float:
     """A multiprocessor's over an H100's. Bounded, as a slice of a GPU may report the whole bus."""
     if not limits.sm_bandwidth:
         return 1
     return min(max(round(limits.sm_bandwidth / _H100_SM_BANDWIDTH, 1), 0.2), 2)
+
+
+def _adding_once(work: Work, schedule: Schedule) -> float:
+    totals = work.norms * schedule.group_size * schedule.slice_channels
+    adding = _ROUND_COST + (schedule.group_size > 1) * totals * _COLLECT_COST
+    return adding + _BARRIER_MICROSECONDS[schedule.barrier] * _MICROSECOND
+
+
+def _run_waste(work: Work, slice_channels: int) -> float:
+    """Bytes moved for each one wanted, when a slice is a short run in every row."""
+    tiling = work.tiling
+    if work.slices(slice_channels) == 1:
+        return 1
+    vector_bytes = tiling.lanes * work.problem.dtype.itemsize
+    row = tiling.row_vectors * vector_bytes
+    run = row if tiling.is_planar else tiling.width(slice_channels) * vector_bytes
+    straddles = row % (2 * _SECTOR_BYTES) > 0 or run % (2 * _SECTOR_BYTES) > 0
+    return 1 + (_WASTEFUL_RUN_BYTES / run) ** 2 + straddles * _SECTOR_BYTES / run
 
 
 class _Estimate:
@@ -185,6 +224,19 @@ class _Estimate:
         in_play = min(self._channels_at_once / (work.problem.channels * work.samples), 1)
         streamed_bytes = work.tensor_bytes * work.held_tensors * in_play * self._streamed
         self._missed = max(1 - _L2_SHARE * limits.l2_bytes / max(streamed_bytes, 1), 0)
+
+    @staticmethod
+    def lower_bounds(work: Work, limits: Limits, schedules: list[Schedule]) -> Iterator[float]:
+        """What each would cost if memory alone set the pace, and no row were read twice."""
+        bandwidth, sms = _relative_bandwidth(limits), limits.sms
+        saturating = min(_SATURATING_SHARE * bandwidth, 1)
+        moved = work.tensor_bytes * (work.tensors_read + work.tensors_written)
+        for size, alike in itertools.groupby(schedules, lambda each: each.slice_channels):
+            slices, traffic = work.slices(size), moved * _run_waste(work, size)
+            for schedule in alike:
+                blocks = slices * schedule.group_size
+                adding = work.sums * ceil_div(blocks, sms) * _adding_once(work, schedule)
+                yield (traffic / min(blocks / saturating, sms) + adding * bandwidth) * _SLACK
 
     def _slots(self) -> int:
         """The blocks that the GPU holds at once."""
@@ -210,24 +262,10 @@ class _Estimate:
 
     def _adding(self) -> float:
         """The time in which memory idles while blocks add up."""
-        return self._rounds * self._adding_once()
-
-    def _adding_once(self) -> float:
-        work, schedule = self._work, self._geometry.schedule
-        totals = work.norms * schedule.group_size * schedule.slice_channels
-        adding = _ROUND_COST + (schedule.group_size > 1) * totals * _COLLECT_COST
-        return adding + _BARRIER_MICROSECONDS[schedule.barrier] * _MICROSECOND
+        return self._rounds * _adding_once(self._work, self._geometry.schedule)
 
     def _waste(self) -> float:
-        """Bytes moved for each one wanted, when a slice is a short run in every row."""
-        tiling, geometry = self._work.tiling, self._geometry
-        if geometry.slices == 1:
-            return 1
-        vector_bytes = tiling.lanes * self._work.problem.dtype.itemsize
-        row = tiling.row_vectors * vector_bytes
-        run = row if tiling.is_planar else geometry.width * vector_bytes
-        straddles = row % (2 * _SECTOR_BYTES) > 0 or run % (2 * _SECTOR_BYTES) > 0
-        return 1 + (_WASTEFUL_RUN_BYTES / run) ** 2 + straddles * _SECTOR_BYTES / run
+        return _run_waste(self._work, self._geometry.schedule.slice_channels)
 
     def refined(self) -> Schedule:
         """The schedule, with the settings that follow from what fits on chip."""
@@ -255,6 +293,11 @@ class _SampleEstimate(_Estimate):
             kept = _L2_SHARE * limits.l2_bytes / (work.tensor_bytes * max(work.held_tensors, 1))
             self._missed = max(1 - kept, 0)
 
+    @staticmethod
+    def lower_bounds(work: Work, limits: Limits, schedules: list[Schedule]) -> Iterator[float]:
+        """How much of the adding is hidden depends on the geometry, so every shape is estimated."""
+        return itertools.repeat(0, len(schedules))
+
     def _slots(self) -> int:
         fill = _CLUSTER_FILL.get(self._geometry.grid.cluster, 1)
         return max(int(self._limits.sms * self._per_sm * fill), 1)
@@ -266,7 +309,8 @@ class _SampleEstimate(_Estimate):
     def _adding(self) -> float:
         """The first round's is never hidden, because all blocks start together."""
         threads = max(self._geometry.grid.threads, MAX_THREADS // 2)
-        once = self._adding_once() - _SMALL_BLOCK_SAVING * 2 * (1 - threads / MAX_THREADS)
+        once = _adding_once(self._work, self._geometry.schedule)
+        once -= _SMALL_BLOCK_SAVING * 2 * (1 - threads / MAX_THREADS)
         exposed = _EXPOSED_SHARE[max(count for count in _BLOCKS_PER_SM if count <= self._per_sm)]
         return once * (1 + (self._rounds - 1) * exposed) + self._resident * _BLOCK_START_COST
 
