@@ -145,3 +145,4 @@ def forget(problem: Problem[Any]) -> None:
 
 def clear_plans() -> None:
     _plans.clear()
+    tuned.forget()

@@ -84,6 +84,8 @@ def shipped_folder() -> Path:
 
 def choices_for(problem: Problem[Any], options: BuildOptions) -> list[Choice]:
     """The choices that fit this machine, the user's before the shipped ones."""
+    if problem.shape not in _shapes():
+        return []
     key, gpu = key_of(launch_fields(problem.fields(), options)), gpu_name(problem.device)
     found = [*_stored(key, gpu), *_shipped(shipped_folder()).get((key, gpu), ())]
     return [
@@ -96,6 +98,12 @@ def choices_for(problem: Problem[Any], options: BuildOptions) -> list[Choice]:
 def store(tuned: Tuned) -> None:
     payload = json.dumps(tuned.as_row()).encode()
     _store.save(_store.TUNED, key_of(tuned.problem), {"gpu": tuned.gpu}, payload)
+    _shapes().add(tuple(tuned.problem["shape"]))
+
+
+def forget() -> None:
+    """Read again which shapes have choices."""
+    _shapes.cache_clear()
 
 
 def as_toml(choices: Iterable[Tuned]) -> str:
@@ -111,6 +119,17 @@ def read_file(path: Path) -> list[Tuned]:
         case {"version": version, "choice": list(rows)} if version == VERSION:
             return [Tuned.from_row(row) for row in rows]
     raise ValueError(f"it does not hold tuned choices of a version from 1 to {VERSION}")
+
+
+@cache
+def _shapes() -> set[tuple[int, ...]]:
+    """Those with any choice. They are read once, so that a new size costs no look-up on disk."""
+    folder, shapes = _store.cache_folder(), set()
+    shipped = (key for key, _ in _shipped(shipped_folder()))
+    for key in (*_store.keys(folder, _store.TUNED), *_version1_keys(folder), *shipped):
+        with suppress(ValueError, LookupError, TypeError):  # a damaged entry counts as absent
+            shapes.add(tuple(json.loads(key.partition(" ")[2])["shape"]))
+    return shapes
 
 
 def _stored(key: str, gpu: str) -> Iterator[tuple[str, Tuned]]:
