@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -14,18 +15,20 @@ from . import transpose
 
 FEW = 4  # torch's kernel for a list takes as long as that many small copies
 LARGE = 8 << 20  # bytes; it also moves less in a second than a plain copy
+MAX_SMALL_ELEMENTS = 1 << 20  # our kernel moves single elements, so larger copies are torch's
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    transposed: list[transpose.Copy] = []
+    transposed, in_kernel = list[Tensor](), list[transpose.Source]()
     small, alone = list[tuple[Tensor, Tensor]](), list[tuple[Tensor, Tensor]]()
     for target, source in zip(targets, sources, strict=True):
         if how := _transposition(target, source):
-            transposed.append((target, source, how))
+            transposed.append(target)
+            in_kernel.append((source, how))
         else:
             (small if target.nbytes < LARGE else alone).append((target, _like(target, source)))
     if transposed:
-        _transpose(transposed)
+        _prepared(in_kernel)(transposed)
     if len(small) >= FEW:
         copy_each(*zip(*small, strict=True))
     else:
@@ -36,7 +39,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def copy_one(target: Tensor, source: Tensor) -> None:
     if how := _transposition(target, source):
-        _transpose([(target, source, how)])
+        _prepared([(source, how)])([target])
     else:
         target.copy_(source)
 
@@ -46,10 +49,10 @@ def _transposition(target: Tensor, source: Tensor) -> transpose.Transposition | 
     return how if how and transpose.transposer(source.device) else None
 
 
-def _transpose(copies: Sequence[transpose.Copy]) -> None:
-    launch = transpose.transposer(copies[0][1].device)
-    assert launch is not None
-    launch(copies)
+def _prepared(sources: Sequence[transpose.Source]) -> Callable[[Sequence[Tensor]], None]:
+    transposer = transpose.transposer(sources[0][0].device)
+    assert transposer is not None
+    return transposer.prepared(sources)
 
 
 def _like(target: Tensor, source: Tensor) -> Tensor:
@@ -84,42 +87,57 @@ class Copier:
         epilogues: Mapping[int, CopyEpilogue],
     ) -> None:
         """`layouts` has that of each tensor's copy, by position. Other values are passed on."""
-        self._values, self._layouts = values, layouts
-        self._alone: dict[int, Callable[..., object]] = {
-            at: epilogues[at].copy_out for at in epilogues
-        }
-        self._transposed: dict[int, transpose.Transposition] = {}
+        self._values = values
+        alone: dict[int, Callable[..., object]] = {at: epilogues[at].copy_out for at in epilogues}
+        in_kernel: dict[int, transpose.Source] = {}
         alike: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
         for at in sorted(layouts.keys() - epilogues.keys()):
             value, (shape, strides, dtype) = values[at], layouts[at]
             target = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-            if how := _transposition(target, value):
-                self._transposed[at] = how
+            if how := _transposition(target, value) or _small_copy(target, value):
+                in_kernel[at] = value, how
             else:
                 key = (value.dtype, dtype) if _goes_in_a_list(value, dtype) else at
                 alike[key][at] = _like(target, value)
-        self._lists: list[tuple[list[int], list[Tensor]]] = []
+        # Each step is given the targets at its positions.
+        steps: list[tuple[Sequence[int], Callable[[Sequence[Tensor]], object]]] = []
+        if in_kernel:
+            steps.append((list(in_kernel), _prepared(list(in_kernel.values()))))
         for sources in alike.values():
             if len(sources) >= FEW:
-                self._lists.append((list(sources), list(sources.values())))
+                steps.append((list(sources), partial(_copy_list, list(sources.values()))))
             else:
-                self._alone |= dict.fromkeys(sources, Tensor.copy_)
+                alone |= dict.fromkeys(sources, Tensor.copy_)
+        steps += [([at], partial(_copy_alone, copy, values[at])) for at, copy in alone.items()]
+        self._steps = [([layouts[at] for at in positions], step) for positions, step in steps]
+        order = [at for positions, _ in steps for at in positions]
+        self._device = values[order[0]].get_device() if order else -1
+        # Where each result lies in a list of the values followed by the copies.
+        copied = {at: len(values) + index for index, at in enumerate(order)}
+        self._picks = [copied.get(at, at) for at in range(len(values))]
 
     def __call__(self) -> list[Any]:
-        values, results = self._values, list(self._values)
-        if not self._layouts:
-            return results
-        with torch.cuda.device_of(values[next(iter(self._layouts))]):
-            targets = starmap(empty_on_gpu, self._layouts.values())
-            for at, target in zip(self._layouts, targets, strict=True):
-                results[at] = target
-        if self._transposed:
-            _transpose([(results[at], values[at], how) for at, how in self._transposed.items()])
-        for positions, sources in self._lists:
-            copy_each([results[at] for at in positions], sources)
-        for at, copy in self._alone.items():
-            copy(results[at], values[at])
-        return results
+        found = list(self._values)
+        with torch.cuda.device(self._device):
+            for layouts, step in self._steps:
+                step(targets := list(starmap(empty_on_gpu, layouts)))
+                found += targets
+        return list(map(found.__getitem__, self._picks))
+
+
+def _copy_list(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    copy_each(targets, sources)
+
+
+def _copy_alone(copy: Callable[..., object], source: Tensor, targets: Sequence[Tensor]) -> None:
+    copy(targets[0], source)
+
+
+def _small_copy(target: Tensor, source: Tensor) -> transpose.Transposition | None:
+    """Torch checks each tensor of a list anew, which takes the host longer than such a copy."""
+    is_flat = source.numel() <= MAX_SMALL_ELEMENTS and has_order(source, target.stride())
+    how = transpose.flat_copy(source, target.dtype) if is_flat else None
+    return how if how and transpose.transposer(source.device) else None
 
 
 def _goes_in_a_list(tensor: Tensor, dtype: torch.dtype) -> bool:

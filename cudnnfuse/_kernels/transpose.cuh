@@ -4,19 +4,20 @@
 //
 // A large matrix goes through shared memory, tile by tile. A narrow one, such as a filter's 3 x 3
 // window, would leave most of a tile empty. Its target is cut into runs of a tile's size instead,
-// and each thread gathers its elements through L1.
+// and each thread gathers its elements through L1. A copy that keeps its layout is a batch of
+// 1 x 1 matrices.
 #pragma once
 #include "divider.cuh"
 #include "vector.cuh"
 
 constexpr u32 kThreads = 256, kTileBits = 12, kSteps = (1 << kTileBits) / kThreads;
-constexpr u32 kMaxCopies = 16;
+constexpr u32 kMaxCopies = 48;  // as many as fit in 4 KB of kernel parameters
 
 enum class DType : u32 { kFloat16, kBFloat16, kFloat32 };
 
 struct Copy {
-  const void* source;  // (batch, rows, columns)
   void* target;        // (batch, columns, rows)
+  const void* source;  // (batch, rows, columns)
   DType source_dtype, target_dtype;
   u32 rows, columns, elements;
   u32 column_bits;  // a tile is 2^column_bits wide; 0 if the elements are gathered
@@ -27,6 +28,7 @@ struct Copy {
 
 struct Copies {
   void* workspace;  // unused
+  u32 count;
   Copy of[kMaxCopies];
 };
 
@@ -130,11 +132,18 @@ struct NoConstants {
 
 __global__ __launch_bounds__(kThreads, 4) void transpose(const NoConstants,
                                                          const __grid_constant__ Copies copies) {
-  u32 index = 0, tiles_before = 0;
-  // The last copy is repeated to fill the list, so the last entry always has the total.
-  for (u32 tile = blockIdx.x; tile < copies.of[kMaxCopies - 1].tiles_end; tile += gridDim.x) {
-    while (tile >= copies.of[index].tiles_end) tiles_before = copies.of[index++].tiles_end;
+  for (u32 tile = blockIdx.x; tile < copies.of[copies.count - 1].tiles_end; tile += gridDim.x) {
+    u32 index = 0;  // A binary search finds the copy that this tile belongs to.
+    for (u32 last = copies.count - 1; index < last;) {
+      const u32 middle = (index + last) / 2;
+      if (tile < copies.of[middle].tiles_end) {
+        last = middle;
+      } else {
+        index = middle + 1;
+      }
+    }
     const Copy& c = copies.of[index];
+    const u32 tiles_before = index ? copies.of[index - 1].tiles_end : 0;
     if (c.column_bits) {
       transpose_tile(c, tile - tiles_before);
     } else {

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from struct import Struct
-from typing import NamedTuple
+from struct import Struct, pack
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from .._torch_private import is_plain_tensor
 from .layout import MAX_REMEMBERED, fits_both_formats, gap_of
 from .structs import ELEMENTS, divider
 
-_THREADS, _TILE_BITS, _MAX_COPIES = 256, 12, 16
+_THREADS, _TILE_BITS, _MAX_COPIES = 256, 12, 48
 _LEAST_SIDE_BITS = 4  # so that the other side is no longer than a block
 _BLOCKS_PER_SM = 8
 _MAX_ELEMENTS = 2**31 - 1  # of one tensor, which the kernel indexes in 32 bits
@@ -47,16 +47,17 @@ class Transposition(NamedTuple):
 
 _COPY = CStruct(
     "Copy",
-    source="Q",
     target="Q",
+    source="Q",
     **dict.fromkeys(Transposition._fields[:8], "I"),
     by_rows="2I",
     by_columns="2I",
     tiles_end="I",
 )
 VARIANT = Variant("transpose.cuh", "transpose", _COPY.checks)
+_AFTER_TARGET = Struct(_COPY.packer.format[1:])
 
-Copy = tuple[Tensor, Tensor, Transposition]  # the target comes first
+Source = tuple[Tensor, Transposition]
 
 
 def transposition_for(target: Tensor, source: Tensor) -> Transposition | None:
@@ -80,44 +81,72 @@ def _transposition(
         return None
     channels, pixels = shape[1], math.prod(shape[2:])
     rows, columns = (pixels, channels) if is_last else (channels, pixels)
-    from_dtype, to_dtype = map(list(ELEMENTS).index, dtypes)
-    sizes, dividers = (rows, columns, math.prod(shape)), (*divider(rows), *divider(columns))
+    gathered = _gathered(dtypes, rows, columns, math.prod(shape))
     is_cached = rows < columns or rows * columns <= _MAX_CACHED_ELEMENTS
     if min(rows, columns) < _LEAST_TILED_SIDE and (is_cached or columns <= _MAX_UNCACHED_COLUMNS):
-        runs = -(-math.prod(shape) >> _TILE_BITS)
-        return Transposition(from_dtype, to_dtype, *sizes, 0, 0, 0, *dividers, runs)
+        return gathered
     short_bits = (min(rows, columns) - 1).bit_length()
     short_bits = min(max(short_bits, _LEAST_SIDE_BITS), _TILE_BITS // 2)
     column_bits = short_bits if columns < rows else _TILE_BITS - short_bits
     across, down = -(-columns >> column_bits), -(-rows >> _TILE_BITS - column_bits)
-    tiling = column_bits, across, across * down
-    return Transposition(from_dtype, to_dtype, *sizes, *tiling, *dividers, across * down * shape[0])
+    return gathered._replace(
+        column_bits=column_bits,
+        tiles_across=across,
+        tiles_in_matrix=across * down,
+        tiles=across * down * shape[0],
+    )
+
+
+def flat_copy(source: Tensor, dtype: torch.dtype) -> Transposition | None:
+    """For a dense source, and a target with the same strides. None for dtypes that it lacks."""
+    elements = source.numel()
+    is_served = is_plain_tensor(source) and not source.is_neg() and 0 < elements <= _MAX_ELEMENTS
+    if not (is_served and ELEMENTS.keys() >= {source.dtype, dtype}):
+        return None
+    return _gathered((source.dtype, dtype), 1, 1, elements)
+
+
+def _gathered(
+    dtypes: Sequence[torch.dtype], rows: int, columns: int, elements: int
+) -> Transposition:
+    from_dtype, to_dtype = map(list(ELEMENTS).index, dtypes)
+    dividers, runs = (*divider(rows), *divider(columns)), -(-elements >> _TILE_BITS)
+    return Transposition(from_dtype, to_dtype, rows, columns, elements, 0, 0, 0, *dividers, runs)
+
+
+class Transposer:
+    def __init__(self, gpu: driver.Gpu) -> None:
+        cells = (1 << _TILE_BITS) + (1 << _TILE_BITS - _LEAST_SIDE_BITS)  # one more in each row
+        grid = driver.Grid(_BLOCKS_PER_SM * gpu.limits.sms, _THREADS, 4 * cells)
+        kernel = gpu.kernel(VARIANT, "the conversion of layouts")
+        operands = Struct(f"QI0Q{_MAX_COPIES * _COPY.packer.size}s")
+        self._launch = gpu.selected(gpu.launcher(kernel, grid, [bytes(4)], operands))
+
+    def prepared(self, sources: Sequence[Source]) -> Callable[[Sequence[Tensor]], None]:
+        """A function of the targets, which packs only their addresses. The sources must stay."""
+        launches = []
+        for first in range(0, len(sources), _MAX_COPIES):
+            tiles, entries = 0, list[Any]()
+            for source, how in sources[first : first + _MAX_COPIES]:
+                tiles += how.tiles
+                entries += None, _AFTER_TARGET.pack(source.data_ptr(), *how[:-1], tiles)
+            launches.append((first, len(entries) // 2, entries))
+
+        def copy(targets: Sequence[Tensor]) -> None:
+            for first, count, entries in launches:
+                values = entries.copy()
+                values[::2] = map(Tensor.data_ptr, targets[first : first + _MAX_COPIES])
+                self._launch(count, pack(f"Q{_AFTER_TARGET.size}s0Q" * count, *values))
+
+        return copy
 
 
 @cache
-def transposer(device: torch.device) -> Callable[[Sequence[Copy]], None] | None:
+def transposer(device: torch.device) -> Transposer | None:
     """None where the kernel cannot run, or may not be built. Torch's copies give the same bits."""
     if device.type != "cuda" or torch.version.hip:
         return None
     try:
-        return loaded_on(driver.gpu(device))
+        return Transposer(driver.gpu(device))
     except (Refusal, CacheMiss):
         return None
-
-
-def loaded_on(gpu: driver.Gpu) -> Callable[[Sequence[Copy]], None]:
-    cells = (1 << _TILE_BITS) + (1 << _TILE_BITS - _LEAST_SIDE_BITS)  # with one more in each row
-    grid = driver.Grid(_BLOCKS_PER_SM * gpu.limits.sms, _THREADS, 4 * cells)
-    kernel = gpu.kernel(VARIANT, "the conversion of layouts")
-    launch = gpu.launcher(kernel, grid, [bytes(4)], Struct("Q" + _COPY.packer.format * _MAX_COPIES))
-
-    def transpose(copies: Sequence[Copy]) -> None:
-        for first in range(0, len(copies), _MAX_COPIES):
-            values, tiles, group = list[int](), 0, copies[first : first + _MAX_COPIES]
-            for target, source, how in group:
-                tiles += how.tiles
-                entry = source.data_ptr(), target.data_ptr(), *how[:-1], tiles
-                values += entry
-            launch(*values, *entry * (_MAX_COPIES - len(group)))
-
-    return gpu.selected(transpose)

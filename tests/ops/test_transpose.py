@@ -16,18 +16,22 @@ GUARD = 64
 
 
 def test_a_list_of_copies(kernels):
-    copies, storages = [], []
-    cases = zip(itertools.product(SHAPES, (False, True, False)), itertools.cycle(range(9)))
-    for (shape, is_last), pair in cases:
+    targets, sources, storages = [], [], []
+    formats = (False, True), (True, False), (False, True), (False, False), (True, True)
+    cases = zip(itertools.product(SHAPES + SHAPES[:2], formats), itertools.cycle(range(9)))
+    for (shape, (is_last, ends_last)), pair in cases:  # more than one launch takes
         source = laid_out(torch.randn(shape).to(kernels.device, DTYPES[pair // 3]), is_last)
         source[0, 0, 0] = torch.inf
-        strides = laid_out(source, not is_last).stride()
+        strides = laid_out(source, ends_last).stride()
         storage = source.new_full((source.numel() + 2 * GUARD,), 7, dtype=DTYPES[pair % 3])
         target = storage.as_strided(shape, strides, GUARD)
-        copies.append((target, source, transpose.transposition_for(target, source)))
+        how = transpose.transposition_for(target, source)
+        assert (how is None) == (is_last == ends_last)
+        targets.append(target)
+        sources.append((source, how or transpose.flat_copy(source, target.dtype)))
         storages.append(storage)
-    transpose.loaded_on(driver.gpu(source.device))(copies)
-    for (target, source, _), storage in zip(copies, storages, strict=True):
+    transpose.Transposer(driver.gpu(source.device)).prepared(sources)(targets)
+    for target, (source, _), storage in zip(targets, sources, storages, strict=True):
         assert torch.equal(target, source.to(target.dtype))
         assert (storage[:GUARD] == 7).all() and (storage[-GUARD:] == 7).all()
 
