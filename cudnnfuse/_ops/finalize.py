@@ -107,7 +107,7 @@ def variant_for(problem: Problem[Any]) -> Variant:
 def _launcher(problem: Problem[Any]) -> tuple[Callable[..., list[Tensor]], bool]:
     """A function from some vectors to three new ones, and whether its kernel came from the disk."""
     gpu, channels = driver.gpu(problem.device), problem.channels
-    kernel = gpu.kernel(variant_for(problem), str(problem))
+    kernel = gpu.kernel(variant_for(problem), problem)
     grid = driver.Grid(-(-channels // _THREADS), _THREADS)
     launch = gpu.launcher(kernel, grid, [pack("i", channels)], _OPERANDS[problem.direction].packer)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any, ClassVar, Generic, Literal, NamedTuple
 
@@ -21,6 +21,11 @@ class Choice(NamedTuple):
     reason: str
     knobs: Knobs | None = None
     is_last_resort: bool = False  # the other GPU backend has refused already
+
+
+@cache
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,10 +125,13 @@ class Problem(ABC, Generic[Run]):
         return f"{self.op} {self.direction} ({', '.join(facts)})"
 
     def values(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: getattr(self, name) for name in _field_names(type(self))}
 
     def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
+        """If nothing changes it is the same object, which has its cached properties already."""
+        if all(getattr(self, name) is value for name, value in changes.items()):
+            return self
+        return type(self)(**self.values() | changes)
 
     @cached_property
     def key(self) -> str:

@@ -49,6 +49,9 @@ class GemmEpilogue(NamedTuple):
     stores: dict[Operand, Expr]
     sums: tuple[Expr, ...] = ()  # each is summed over the rows, before any rounding
 
+    def __hash__(self) -> int:
+        return hash((frozenset(self.stores.items()), self.sums))
+
     @property
     def roots(self) -> list[Expr]:
         return [*self.stores.values(), *self.sums]

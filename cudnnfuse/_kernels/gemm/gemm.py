@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -107,10 +108,19 @@ class Gemm(NamedTuple):
         return Variant("gemm.cuh", kernel, self.epilogue.in_cpp(name) + load_source + _CHECKS)
 
 
+@lru_cache(1024)  # Every new shape asks, and deriving the code is slow.
+def _kernel_of(gemm: Gemm, shared_bytes: int) -> tuple[Tiling, Variant, list[str]]:
+    """Also the names of the tensors that it takes. Of the shape, only the columns count."""
+    tiling, slots = gemm.tiling(shared_bytes), [each.name for each in gemm.epilogue.slots]
+    names = ["bias", "coefficients", str(gemm.epilogue.vector), *slots]
+    return tiling, gemm.variant(tiling), names + [""] * (_SLOTS - len(slots))
+
+
 class GemmLauncher:
     def __init__(self, kernels: Kernels, gemm: Gemm) -> None:
         (batch, columns, height, width), epilogue = gemm.shape, gemm.epilogue
-        rows, tiling = batch * height * width, gemm.tiling(kernels.gpu.limits.shared_bytes)
+        rows, of_any_size = batch * height * width, gemm._replace(shape=(0, columns))
+        tiling, variant, self._names = _kernel_of(of_any_size, kernels.gpu.limits.shared_bytes)
         down, across = -(-rows // TILE_ROWS), -(-columns // tiling.width.columns)
         self.row_groups = down
         if gemm.k_sizes:  # the kernel is persistent, and its blocks get equal numbers of tiles
@@ -118,14 +128,11 @@ class GemmLauncher:
             self.row_groups = -(-down // rounds)
         shared_bytes = max(tiling.shared_bytes, len(epilogue.sums) * _SUM_BYTES)
         grid = Grid(self.row_groups * across, THREADS, shared_bytes, starts_early=True)
-        self._launch = kernels.launcher(gemm.variant(tiling), _OPERANDS, grid, (rows, columns))
+        self._launch = kernels.launcher(variant, _OPERANDS, grid, (rows, columns))
         sizes = height, width, gemm.factor
         dividers = (number for size in sizes for number in divider(size))
         small_sizes = -(-height // gemm.factor), -(-width // gemm.factor)
         self._settings = *dividers, *sizes, *small_sizes, gemm.slope
-        slots = [each.name for each in epilogue.slots]
-        self._names = ["bias", "coefficients", str(epilogue.vector), *slots]
-        self._names += [""] * (_SLOTS - len(slots))
         self._shape = gemm.shape
         self._strides = height * width * columns, 1, width * columns, columns
         self._stores, self._kernels = list(epilogue.stores), kernels

@@ -44,7 +44,7 @@ class Kernels:
     """Loads a plan's kernels, and knows whether they all came from the disk."""
 
     def __init__(self, problem: Problem[Any], options: BuildOptions) -> None:
-        self.gpu, self._purpose, self._from_disk = driver.gpu(problem.device), str(problem), True
+        self.gpu, self._purpose, self._from_disk = driver.gpu(problem.device), problem, True
         self.sms = max(self.gpu.limits.sms - options.spare_sms, 1)
 
     def launcher(

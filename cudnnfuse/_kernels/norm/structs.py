@@ -1,5 +1,6 @@
 """The host side of the structs that the kernels take."""
 
+from functools import cache
 from struct import Struct
 
 from ..._runtime.cuda.structs import CStruct
@@ -57,6 +58,7 @@ _OPERANDS = {
 }
 
 
+@cache
 def operand_packer(direction: str, has_extras: bool) -> Struct:
     """Without extras, padding takes their place, which costs a launch no time to pack."""
     operands = _OPERANDS[direction]

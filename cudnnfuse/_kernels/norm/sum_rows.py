@@ -32,7 +32,7 @@ class Job(NamedTuple):
 
 
 def launcher(
-    gpu: Gpu, jobs: Sequence[Job], channels: int, purpose: str
+    gpu: Gpu, jobs: Sequence[Job], channels: int, purpose: object
 ) -> tuple[Callable[[Sequence[Tensor], Sequence[Tensor]], None], bool]:
     """A function of the fp32 matrices and the results, and whether its kernel came from disk."""
     fields: list[int] = []

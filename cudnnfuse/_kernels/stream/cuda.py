@@ -107,7 +107,7 @@ class _Launcher:
         return Tiling.of(samples, rows, channels, source.lanes, sms, width)
 
     def _add(self, variant: Variant, grid: bytes, blocks: int, floats_a_thread: int) -> None:
-        kernel = self._gpu.kernel(variant, str(self._problem))
+        kernel = self._gpu.kernel(variant, self._problem)
         self.from_disk &= kernel.from_disk
         geometry = driver.Grid(blocks, THREADS, 4 * floats_a_thread * THREADS)
         self._launches.append(

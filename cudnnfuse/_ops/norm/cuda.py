@@ -63,7 +63,7 @@ def launchable(problem: NormProblem[Any], options: BuildOptions) -> Launchable:
     gpu, work, limits = driver.gpu(problem.device), work_of(problem), _limits(problem, options)
     schedule = Schedule.of(options.knobs) if options.knobs else default_schedule(work, limits)
     geometry = Geometry(work, schedule, limits)
-    kernel = gpu.kernel(variant_for(problem), str(problem))
+    kernel = gpu.kernel(variant_for(problem), problem)
     packer = operand_packer(problem.direction, problem.has_extras or problem.num_groups > 0)
 
     @cache
@@ -221,7 +221,7 @@ class _SampleSums:
             for source, (shape, dtype) in zip(self._sources, kinds, strict=True)
         ]
         self._empty = kernel.gpu.empty
-        self._launch, self.from_disk = sum_rows.launcher(kernel.gpu, jobs, channels, str(problem))
+        self._launch, self.from_disk = sum_rows.launcher(kernel.gpu, jobs, channels, problem)
 
     def __call__(self, partial_sums: Sequence[Tensor]) -> list[Tensor]:
         results = list(starmap(self._empty, self._results))

@@ -67,7 +67,7 @@ def _with_norms(preactivation: Expr, has_two_norms: bool) -> Expr:
     return _ir.substitute(preactivation, {NORMALIZED: first, RESIDUAL: residual})
 
 
-@lru_cache(1024)  # Every new shape asks, and deriving the code is slow.
+@lru_cache(1024)
 def cpp_methods(
     epilogue: Epilogue, gradient_from: GradientFrom, input_activation: Activation
 ) -> tuple[str, ...]:

@@ -1,17 +1,21 @@
 """A problem in the terms of the kernel skeleton: its work, and the kernel's source."""
 
 import math
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from ..._ir import cpp
-from ..._ir.activations import IDENTITY
+from ..._ir.activations import IDENTITY, Activation
 from ..._kernels.norm.structs import static_checks
 from ..._kernels.norm.tiling import Tiling, sample_tiling_for, tiling_for
 from ..._kernels.norm.work import Work
 from ..._kernels.structs import ELEMENTS
 from ..._runtime.cuda.compiler import Variant
+from ..common.epilogue import Epilogue
+from ..common.operands import Source
 from .formula import cpp_methods
-from .problem import NormBackward, NormProblem
+from .problem import NormBackward, NormProblem, Stage
+from .reserve import GradientFrom
 
 _BRANCHES = {
     None: "Absent",
@@ -72,46 +76,77 @@ def work_of(problem: NormProblem[Any]) -> Work:
     )
 
 
-def _fusion_members(problem: NormProblem[Any]) -> list[str]:
-    epilogue, pool = problem.epilogue, problem.epilogue.pool
-    two_gradients = isinstance(problem, NormBackward) and problem.two_gradients and not pool
+class _Fusion(NamedTuple):
+    """All that the generated source depends on."""
+
+    direction: str
+    is_per_sample: bool
+    source: Source
+    epilogue: Epilogue
+    gradient_from: GradientFrom
+    stage: Stage
+    pre_add: bool
+    input_activation: Activation
+    two_gradients: bool
+    extra_outputs: int
+    splits: int
+
+
+def _members(fusion: _Fusion) -> list[str]:
+    epilogue, pool = fusion.epilogue, fusion.epilogue.pool
     enums = {
-        "Input": f"Branch::k{_BRANCHES[problem.source]}",
+        "Input": f"Branch::k{_BRANCHES[fusion.source]}",
         "Residual": f"Branch::k{_BRANCHES[epilogue.residual]}",
-        "GradientFrom": f"GradientFrom::k{problem.gradient_from.title()}",
-        "Stage": f"Stage::k{problem.stage.title()}",
+        "GradientFrom": f"GradientFrom::k{fusion.gradient_from.title()}",
+        "Stage": f"Stage::k{fusion.stage.title()}",
     }
     numbers = {
-        "PreAdd": problem.pre_add,
-        "ActivatesInput": problem.input_activation != IDENTITY,
+        "PreAdd": fusion.pre_add,
+        "ActivatesInput": fusion.input_activation != IDENTITY,
         "ScalesSamples": epilogue.sample_scale,
         "Selects": epilogue.activation.row.selects,
         "LearnsSlope": epilogue.learned_slope,
         "PostAdd": epilogue.post_add,
-        "TwoGradients": two_gradients,
-        "ExtraOutputs": problem.extra_outputs,
-        "Splits": problem.splits,
+        "TwoGradients": fusion.two_gradients and not pool,
+        "ExtraOutputs": fusion.extra_outputs,
+        "Splits": fusion.splits,
     }
     window = pool and ", ".join(map(str, pool.size + pool.stride + pool.padding))
     return [
         f"using Pool = MaxPool<{window}>;" if pool else "using Pool = NoPool;",
         *(f"static constexpr auto k{name} = {value};" for name, value in enums.items()),
         *(f"static constexpr int k{name} = {value:d};" for name, value in numbers.items()),
-        *cpp_methods(epilogue, problem.gradient_from, problem.input_activation),
+        *cpp_methods(epilogue, fusion.gradient_from, fusion.input_activation),
     ]
 
 
 def variant_for(problem: NormProblem[Any]) -> Variant:
     """Sizes take no part, beyond the index type, so that new shapes reuse compiled code."""
-    tiling, direction = tiling_of(problem), problem.direction
-    largest = max(problem.numel, math.prod(problem.output_shape))
+    tiling, largest = tiling_of(problem), max(problem.numel, math.prod(problem.output_shape))
     indexed_together = 1 if tiling.kind == "OddPlanes" else tiling.lanes
     index = "u32" if largest // indexed_together < 2**31 else "u64"
-    # Profilers show this name. It leaves out what does not change the code, so kernels are shared.
-    fusion = "_".join(["gn" if problem.num_groups else "bn", *problem.epilogue.words()]).replace(
-        "+", "_"
-    )
     layout = f"{ELEMENTS[problem.dtype]}, {tiling.lanes}, {tiling.kind}, {index}"
-    kernel = f"{direction}<Op<{layout}, {str(problem.pitched).lower()}, {fusion}>>"
-    source = "\n".join(cpp.block(f"struct {fusion}", _fusion_members(problem), ";\n"))
+    fusion = _Fusion(
+        problem.direction,
+        problem.num_groups > 0,
+        problem.source,
+        problem.epilogue,
+        problem.gradient_from,
+        problem.stage,
+        problem.pre_add,
+        problem.input_activation,
+        isinstance(problem, NormBackward) and problem.two_gradients,
+        problem.extra_outputs,
+        problem.splits,
+    )
+    return _variant(f"{layout}, {str(problem.pitched).lower()}", fusion)
+
+
+@lru_cache(1024)  # Every new shape asks, and deriving the code is slow.
+def _variant(layout: str, fusion: _Fusion) -> Variant:
+    # Profilers show this name. It leaves out what does not change the code, so kernels are shared.
+    words = ["gn" if fusion.is_per_sample else "bn", *fusion.epilogue.words()]
+    name, direction = "_".join(words).replace("+", "_"), fusion.direction
+    source = "\n".join(cpp.block(f"struct {name}", _members(fusion), ";\n"))
+    kernel = f"{direction}<Op<{layout}, {name}>>"
     return Variant(f"{direction}.cuh", kernel, source + static_checks(direction))

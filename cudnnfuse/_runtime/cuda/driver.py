@@ -1,10 +1,10 @@
 """Loads cubins and launches them, in torch's context and on its current stream."""
 
-import ctypes
 import threading
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache, partial
 from struct import Struct
 from typing import Any, NamedTuple, cast
 
@@ -138,10 +138,11 @@ class Gpu:
 
         return cast(Run, run_here)
 
-    def kernel(self, variant: Variant, purpose: str) -> Kernel:
+    def kernel(self, variant: Variant, purpose: object) -> Kernel:
+        """`purpose` is shown to the user. It is made a string only if the kernel is new."""
         if variant not in self._kernels:
             architecture = compiler.architecture_for(self.capability)
-            api, cubin = driver(), compiler.cubin_for(variant, architecture, purpose)
+            api, cubin = driver(), compiler.cubin_for(variant, architecture, str(purpose))
             asked = api.CUfunction_attribute
             max_shared = asked.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.current():
@@ -201,17 +202,16 @@ class Launcher:
         self._if_too_large = if_too_large
         self._launch_kernel = driver().cuLaunchKernelEx
         self._function = kernel.function
-        self._config = _launch_config(grid, kernel)
+        self._configure = partial(_launch_config, grid._replace(workspace_bytes=0), kernel)
         self._workspace_bytes = grid.workspace_bytes
-        self._stream = 0
+        self._stream, self._config = -1, None
         self._pack = operands.pack_into
-        self._operands = ctypes.create_string_buffer(operands.size)
-        self._constants = [ctypes.create_string_buffer(each) for each in constants]
+        self._operands = array("B", bytes(operands.size))
+        self._constants = [array("B", each) for each in constants]
         self._pointers = [
-            (ctypes.c_void_p * 2)(ctypes.addressof(each), ctypes.addressof(self._operands))
-            for each in self._constants
+            array("Q", (_address(each), _address(self._operands))) for each in self._constants
         ]
-        self._parameters = [ctypes.addressof(each) for each in self._pointers]
+        self._parameters = list(map(_address, self._pointers))
         self._lock = threading.Lock()  # the driver reads the buffers with the GIL released
 
     def launch(self, *operands: float) -> None:
@@ -221,7 +221,7 @@ class Launcher:
             with self._lock:
                 self._pack(self._operands, 0, workspace, *operands)
                 if stream != self._stream:
-                    self._config.hStream = self._stream = stream
+                    self._stream, self._config = stream, self._configure(stream)
                 for parameters in self._parameters:
                     (status,) = self._launch_kernel(self._config, self._function, parameters, 0)
                     if status:
@@ -240,13 +240,19 @@ class Launcher:
             checked((status,))
 
 
-def _launch_config(grid: Grid, kernel: Kernel) -> Any:
+def _address(buffer: "array[int]") -> int:
+    return buffer.buffer_info()[0]
+
+
+@lru_cache(4096)
+def _launch_config(grid: Grid, kernel: Kernel, stream: int = 0) -> Any:
+    """It is never changed, so the plans of all sizes that have this grid share it."""
     api = driver()
     config = api.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = grid.threads, 1, 1
     config.sharedMemBytes = grid.shared_bytes
-    config.hStream = 0
+    config.hStream = stream
     attribute = api.CUlaunchAttribute()
     if grid.cooperative:
         attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
