@@ -20,6 +20,7 @@ from .._kernels.layout import MAX_REMEMBERED, as_dense, fits_both_formats, is_ch
 from .._kernels.stream import MAX_PIXELS, RANKS, Operand, geometry_of, operand_of, upsampling
 from .._ops import IDENTITY, Activation, Norm, Source, pointwise, pool, resize
 from .._ops.common.formulas import widened
+from .._ops.concat_slice import ConcatSliceOp, slice_problem
 from .._ops.norm_pointwise import INPUT, NormPointwise, NormPointwiseOp
 from .._ops.pointwise import Pointwise, PointwiseOp
 from .._ops.pool import Pool, Pooling
@@ -170,6 +171,26 @@ def apply(
         return output
     values = dict(zip(symbols(expression), map(widened, tensors), strict=True))
     return evaluate(expression, values).to(dtype)
+
+
+def into_slice(
+    expression: Expr,
+    tensors: Sequence[Tensor],
+    dtype: torch.dtype,
+    buffer: Tensor,
+    offset: int,
+    are_dense: Sequence[bool],
+) -> tuple[Tensor, ...]:
+    """`apply`, into a concat buffer from that channel on. `ConcatSliceOp` describes the outputs."""
+    if found := _problem_and_operands(expression, tensors, dtype, "pointwise"):
+        (whole, operands), channels = found, buffer.shape[1]
+        batch, own, *sides = whole.shape
+        expected = (batch, channels, *sides), dtype, whole.device
+        if (buffer.shape, buffer.dtype, buffer.device) == expected and offset + own <= channels:
+            problem = slice_problem(whole, offset, channels, any(are_dense))
+            op = ConcatSliceOp(problem, current_settings(), offset, are_dense)
+            return run(op, (*operands, buffer))
+    return (apply(expression, tensors, dtype),) * (1 + len(are_dense))
 
 
 def normalize(

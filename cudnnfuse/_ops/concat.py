@@ -23,7 +23,8 @@ from .._kernels.stream import MAX_PIXELS, RANKS, Arguments, image, per_channel, 
 from .._planning import Settings, prepare_if_allowed
 from .._planning.problem import VECTOR_BYTES
 from .common.op import Op, Tensors
-from .pointwise import Pointwise, obstacle
+from .concat_slice import ConcatSlice
+from .pointwise import obstacle
 from .resize import UNCHANGED, Upsampling
 
 
@@ -68,15 +69,15 @@ class _Copy(NamedTuple):
 @lru_cache(MAX_REMEMBERED)
 def _copy_problem(
     shape: torch.Size, dtype: torch.dtype, device: torch.device, alignment: int, copy: _Copy
-) -> Pointwise:
+) -> ConcatSlice:
     input = per_sample_channel("a") if copy.is_broadcast else image("a")
     value = copy.upsampling.load(input, copy.source)
     if copy.adds_bias:
         value += per_channel("b", "float32" if dtype.itemsize == 2 else "data")
-    return Pointwise(tuple(shape), dtype, device, True, alignment, op="cat", expression=value)
+    return ConcatSlice(tuple(shape), dtype, device, True, alignment, expression=value)
 
 
-def _problem(copy: _Copy, slice: Tensor, *others: Tensor) -> Pointwise:
+def _problem(copy: _Copy, slice: Tensor, *others: Tensor) -> ConcatSlice:
     """A slice may start at any channel, so its kernel takes the alignment that it finds."""
     bits = VECTOR_BYTES
     for each in (slice, *others):

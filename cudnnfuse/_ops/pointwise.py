@@ -8,6 +8,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
+from typing import ClassVar
 
 from torch import Tensor
 from typing_extensions import Self
@@ -118,6 +119,8 @@ def _terms(expression: Expr) -> list[Expr]:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pointwise(StreamProblem):
+    hands_on_gradient: ClassVar[bool] = True  # a gradient that equals the result's is not written
+
     op: str = "pointwise"
     expression: Expr
     result: Precision = "data"
@@ -142,7 +145,7 @@ class Pointwise(StreamProblem):
         applied.sort(key=lambda node: not isinstance(node.op, Load))
         is_broadcast = not applied and operand_of(self.expression).axes != "nchw"
         words = ["broadcast"] if is_broadcast else dict.fromkeys(map(word, applied))
-        return "+".join([*words, *["cat"] * (self.op == "cat")])
+        return "+".join(words)
 
     def own_fields(self) -> Fields:
         operands = {
@@ -256,7 +259,9 @@ class Pointwise(StreamProblem):
         names: list[str | None] = []
         for each, is_needed in zip(self.operands, needs, strict=True):
             own = self.gradients.get(each) if is_needed else None
-            is_unchanged = own is image("grad0", operand_of(each).precision)
+            is_unchanged = self.hands_on_gradient and own is image(
+                "grad0", operand_of(each).precision
+            )
             names.append(
                 repr(own if is_unchanged else self.gradient_outputs[each]) if own else None
             )

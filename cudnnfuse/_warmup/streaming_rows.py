@@ -21,6 +21,7 @@ from .._kernels.stream import MAX_PIXELS, RANKS, Operand, Precision, StreamProbl
 from .._ops import IDENTITY, Activation, pointwise, pool
 from .._ops.bias import Bias
 from .._ops.common.epilogue import MAX_WINDOW_PIXELS
+from .._ops.concat_slice import MAX_GRADIENTS, ConcatSlice
 from .._ops.dense_layer import DenseLayer
 from .._ops.global_max import MAX_MAP_PIXELS, GlobalMax, NormMax
 from .._ops.lateral import Lateral
@@ -32,7 +33,7 @@ from .._planning import Problem
 from .table import STATISTICS, Data, take_activation
 
 KEYS = (
-    *("computes", "operands", "result", "incoming_gradients", "constants"),
+    *("computes", "operands", "result", "incoming_gradients", "constants", "dense_copy"),
     *("added", "prepends", "after_gate", "window", "ceil_mode", "ties", "group_width"),
 )
 
@@ -40,7 +41,11 @@ _RESIDUALS = words("residual", "none", "plain")
 _AXES = words("axes", "nchw", "nc", "c")
 _SYMBOLS = {name: _ir.symbol(name) for name in pointwise.NAMES}
 _NAMES = words("operand", *_SYMBOLS)
-_KINDS: dict[str, type[pointwise.Pointwise]] = {"lateral": Lateral, "norm_pointwise": NormPointwise}
+_KINDS: dict[str, type[pointwise.Pointwise]] = {
+    "cat": ConcatSlice,
+    "lateral": Lateral,
+    "norm_pointwise": NormPointwise,
+}
 
 
 def _take_expression(table: Table, op: str, data: Data) -> StreamProblem:
@@ -65,7 +70,10 @@ def _take_expression(table: Table, op: str, data: Data) -> StreamProblem:
     obstacle = pointwise.obstacle(expression, data.shape, op == "norm_pointwise")
     require(obstacle is None, str(obstacle))
     result = table.take("result", partial(parse_type, keys=("dtype",)), parse_type({})).precision
-    incoming: Any = table.take("incoming_gradients", partial(_parse_list, parse_precision, 2), ())
+    most = MAX_GRADIENTS if op == "cat" else 2
+    incoming: Any = table.take(
+        "incoming_gradients", partial(_parse_list, parse_precision, most), ()
+    )
     is_gathered = any(map(geometry_of, pointwise.loads(expression)))
     require(not (is_gathered and incoming[1:]), "an interpolation or a padding takes one gradient")
     fields: dict[str, Any] = {
@@ -74,6 +82,8 @@ def _take_expression(table: Table, op: str, data: Data) -> StreamProblem:
         "constants": table.take("constants", partial(_parse_list, _NAMES, len(names)), ()),
         **(_take_source(table) if op == "norm_pointwise" else {}),
     }
+    if op == "cat":
+        fields["dense_copy"] = table.take("dense_copy", parse_boolean, False)
     return _KINDS.get(op, pointwise.Pointwise)(*data, op=op, expression=expression, **fields)
 
 
@@ -189,7 +199,8 @@ def _read(take: Any, table: Table, op: str, direction: str, data: Data) -> list[
         require(direction != "forward", "a lateral's forward is a conv_norm_act")
         return [problem.backward]
     only_backward = {"incoming": (), "constants": ()} if take is _take_expression else {}
-    return [problem.replace(**only_backward), problem.backward]
+    only_forward = {"dense_copy": False} if op == "cat" else {}
+    return [problem.replace(**only_backward), problem.replace(**only_forward).backward]
 
 
 _TAKE = {

@@ -78,6 +78,13 @@ FLOAT32, BIAS = {"dtype": "float32"}, {"axes": "c"}
 DOUBLED = "upsample({}, down=2, across=2)".format
 STREAMING = [
     *streaming("cat", computes="a"),
+    *streaming(
+        "cat",
+        computes="a + b + c",
+        operands={"c": BIAS | FLOAT32},
+        dense_copy=True,
+        incoming_gradients=["bfloat16"] * 3,
+    ),
     *streaming("cat", computes=DOUBLED("a")),
     *streaming("cat", computes="a + b", operands={"b": BIAS | FLOAT32}),
     *streaming("bias"),

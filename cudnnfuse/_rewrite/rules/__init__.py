@@ -23,6 +23,7 @@ from . import (
     resizing,
     sample_norms,
     scales,
+    skips,
     streaming,
 )
 from .driver import Needs, Rule, Stage
@@ -129,6 +130,10 @@ NEIGHBOUR_STAGES = (
         "outputs",
         [
             Rule("outputs", ops.ConvNorm, convolution_outputs.assign_outputs),
+            Rule("add into a concatenation", ops.Add, skips.add_into_concatenation, _BOTH),
+            Rule(
+                "bias into a concatenation", ops.Convolution, skips.bias_into_concatenation, _BOTH
+            ),
             Rule("activation before", ops.Normalize, epilogues.fuse_activation_before, _KERNELS),
             Rule("an output for each reader", ops.Normalize, outputs.split_outputs, _KERNELS),
             Rule("add before the norm", ops.Normalize, outputs.fuse_add_before, _KERNELS),

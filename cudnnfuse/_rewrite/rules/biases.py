@@ -5,6 +5,7 @@ Torch adds a bias in a pass of its own, and reads the whole gradient again to su
 
 import math
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from .parameters import is_per_channel
 from .streaming import check_saved, expression_call, saved_by
 
 _X, _Y, _BIAS = map(_ir.symbol, ("x", "y", "bias"))
+BIASED = _X + _BIAS
 
 
 def _uncast(bias: Node) -> Node:
@@ -76,7 +78,7 @@ def fuse_bias_and_activation(node: Node, op: ops.Convolution | ops.Add) -> None:
     )
     require(not effects.has_visible_write(node), "the add writes into a tensor that others can see")
     refuse_for(effects.obstacle(node, last, effects.reading(input, bias)))
-    formula = found.activation(_X + _BIAS)
+    formula = found.activation(BIASED)
     if input is node:
         bias = take_bias(node)
     else:
@@ -86,25 +88,44 @@ def fuse_bias_and_activation(node: Node, op: ops.Convolution | ops.Add) -> None:
     nodes.rewrite(last, call, {node, *found.nodes} - {input})
 
 
-def fuse_residual_add(node: Node, add: ops.Add) -> None:
+class ResidualAdd(NamedTuple):
     """A sum of two images and their convolutions' biases, then any scale and any activation."""
+
+    formula: _ir.Expr  # of the images, and the sum of the biases
+    steps: list[Node]
+    images: list[Node]
+    convolutions: list[Node]
+
+    @property
+    def last(self) -> Node:
+        return self.steps[-1]
+
+    def take_biases(self) -> Node:
+        biases = list(map(take_bias, self.convolutions))
+        return _vector(self.last, self.formula, self.images, biases)
+
+
+def fuse_residual_add(node: Node, add: ops.Add) -> None:
+    if found := residual_add(node, add):
+        tensors = *add.args, found.take_biases()
+        call = expression_call(found.formula, tensors, example(node).dtype)
+        nodes.rewrite(found.last, call, found.steps)
+
+
+def residual_add(node: Node, add: ops.Add) -> ResidualAdd | None:
     images = list(add.args)
     convolutions = [each for each in images if movable_bias(each, node) and is_large(each)]
     if not convolutions or images[0] is images[1]:
-        return
+        return None
     if not all(
         nodes.is_image(each) and nodes.have_one_shape(each, node) for each in (*images, node)
     ):
-        return
+        return None
     dtypes = {example(each).dtype for each in (*images, node)}
     require(streaming.data_dtype(dtypes), "the operands' dtypes do not go together")
     require(not effects.has_visible_write(node), "the add writes into a tensor that others can see")
     operands = images + [bias for each in convolutions if (bias := channel_bias(each))]
-    formula, steps = _longest_ending(node, operands)
-    vector = _vector(steps[-1], formula, images, list(map(take_bias, convolutions)))
-    nodes.rewrite(
-        steps[-1], expression_call(formula, (*images, vector), example(node).dtype), steps
-    )
+    return ResidualAdd(*_longest_ending(node, operands), images, convolutions)
 
 
 def _longest_ending(add: Node, operands: list[Node]) -> tuple[_ir.Expr, list[Node]]:
@@ -134,9 +155,15 @@ def _longest_ending(add: Node, operands: list[Node]) -> tuple[_ir.Expr, list[Nod
 def fuse_lone_bias(node: Node, op: ops.Convolution) -> None:
     """A 2-D convolution with a window has a backward of our own, which does this itself."""
     if op.window is None and channel_bias(node) and is_large(node):
-        readers = list(node.users)
-        vector = nodes.compute(node, as_channels, example(node).dim(), False, take_bias(node))
-        call = expression_call(_X + _BIAS, (node, vector), example(node).dtype)
-        total = nodes.insert(node.next, call, example(node), nodes.memory([node]))
-        for reader in readers:
-            nodes.redirect(reader, node, total)
+        add_bias_after(node)
+
+
+def add_bias_after(node: Node) -> tuple[Node, tuple[Node, Node]]:
+    """Moves a convolution's bias into a node of its own. Returns that node, and its operands."""
+    readers = list(node.users)
+    vector = nodes.compute(node, as_channels, example(node).dim(), False, take_bias(node))
+    call = expression_call(BIASED, (node, vector), example(node).dtype)
+    total = nodes.insert(node.next, call, example(node), nodes.memory([node]))
+    for reader in readers:
+        nodes.redirect(reader, node, total)
+    return total, (node, vector)

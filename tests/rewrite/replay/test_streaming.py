@@ -9,6 +9,7 @@ from torch import nn
 import cudnnfuse
 from cudnnfuse._ops.conv import rules
 
+from ..test_skips import net, u_net
 from ..twins import CHANNELS, Net, forward_and_backward, patterns, sample
 from .test_casts import compare, under_autocast
 
@@ -30,8 +31,18 @@ def test_they_give_the_bits_of_a_step_that_is_not_replayed(device, monkeypatch):
     with cudnnfuse.record() as plans:
         fused = under_autocast(cudnnfuse.fuse(copy.deepcopy(model)), device)
         actual, _ = forward_and_backward(fused, [x])
-    expected = "bn pad add+bias cat broadcast+cat bias interpolate stats bn+relu+max"
+    expected = "bn pad add+bias+cat broadcast+cat bias interpolate stats bn+relu+max"
     assert set(patterns(plans)) == set(expected.split())
     for own, wanted in zip(actual, under_autocast(stock, device)(x), strict=True):
         assert (own.dtype, own.stride()) == (wanted.dtype, wanted.stride())
+    compare(model, x)
+
+
+def test_skips_that_are_written_in_place(device, monkeypatch):
+    monkeypatch.setattr(rules, "pass_pays", lambda like, shape: True)
+    model = net(lambda n, x: u_net(n, x.to(torch.bfloat16)))
+    model, x = model.to(device, memory_format=torch.channels_last), sample(device=device)
+    with cudnnfuse.record() as plans:
+        under_autocast(cudnnfuse.fuse(copy.deepcopy(model)), device)(x)
+    assert patterns(plans)["add+bias+cat"] == 3
     compare(model, x)
