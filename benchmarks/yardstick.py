@@ -5,6 +5,7 @@ A job that itself runs in fp32 is checked against fp64.
 
 from collections import Counter
 from dataclasses import replace
+from itertools import takewhile
 
 import torch
 from torchvision.ops import FrozenBatchNorm2d
@@ -111,8 +112,9 @@ def check_plans(result, trainer, plans):
     fixed = FrozenBatchNorm2d if trainer.trains else (FrozenBatchNorm2d, torch.nn.BatchNorm2d)
     frozen = [module for module in trainer.model.modules() if isinstance(module, fixed)]
     called = sum(map(int, counters)) + len(frozen)
+    before_backward = takewhile(lambda x: x.direction == "forward", plans)  # which recomputes some
     # An excitation names the norm that its squeeze has run.
-    forward = [x for x in plans if x.direction == "forward" and "gate" not in x.pattern.split("+")]
+    forward = [x for x in before_backward if "gate" not in x.pattern.split("+")]
     fused = sum(plan.pattern.split("+").count("bn") for plan in forward)
     if (counters or frozen) and fused != (called if trainer.peer.startswith("fused") else 0):
         raise AssertionError(f"{fused} of {called} batch norms ran fused")

@@ -31,6 +31,13 @@ def held_by_ops(nodes: Iterable[Any]) -> list[Any]:
     return tree_leaves([vars(op) for op in ops])
 
 
+def op_behind(tensor: Tensor) -> Op | None:
+    """The fused op whose output this is."""
+    node: Any = tensor.grad_fn
+    call = getattr(node, "call", None) if node and node.name() == "FusedOpBackward" else None
+    return call[0] if call else None
+
+
 class FusedOp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Op, Passes | None], *operands: Tensor | None) -> Any:

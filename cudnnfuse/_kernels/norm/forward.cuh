@@ -34,6 +34,7 @@ class Forward {
   static constexpr bool kShiftsSum = Op::kPerSample && Op::kPreAdd;
   static constexpr bool kShiftsMoments = Op::kPerSample && !Op::kPreAdd;
   static constexpr int kTensors = 1 + (Op::kHasResidual || Op::kPostAdd || kWritesSum);
+  static constexpr bool kCanRecompute = kSummedNorms && kTensors == 1 && !Op::kPreAdd;
 
   const Geometry& g;
   const ForwardOperands& io;
@@ -77,7 +78,9 @@ class Forward {
       if (tile.rank == 0) report_moments();
     } else {
       UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
-        if constexpr (Op::kPerSample) {
+        if (kCanRecompute && g.recomputes) {
+          recall(parameters[0]);
+        } else if constexpr (Op::kPerSample) {
           finalize_sample(norm, parameters[norm], shifts);
         } else {
           finalize(norm, parameters[norm]);
@@ -241,6 +244,12 @@ class Forward {
     if (tile.rank != 0) return;
     norm.update_running(at, own, {of_group.first, of_group.second, count});
     if (index == 0) reserve.centred_mean(at) = centred_mean;
+  }
+
+  DEVICE void recall(Parameters own) const {
+    if (threadIdx.x >= tile.channels) return;
+    const int at = first_entry(tile, g.channels) + threadIdx.x;
+    set_affine(g, 0, threadIdx.x, reserve.mean(0, at), reserve.invstd(0, at), own.weight, own.bias);
   }
 
   // Puts the thread's channel into the table, and into entry `at` of the reserve's vectors.

@@ -26,6 +26,7 @@ GEOMETRY = CStruct(
     **dict.fromkeys(
         ("held_steps", "prefetch_steps", "evict_first", "barrier", "sums", "applies"), "i"
     ),
+    recomputes="i",
     **dict.fromkeys(("table_pitch", "totals_offset", "scratch_offset", "stash_offset"), "i"),
     **dict.fromkeys(("row_sharers", "spread_sharers", "block_sharers"), "i"),
     **dict.fromkeys(("blocks_in_last_step", "count", "slope"), "f"),
@@ -121,7 +122,11 @@ class Geometry:
             return [self._pack(sums=True, applies=False), self._pack(sums=False, applies=True)]
         return [self._pack(sums=True, applies=True)]
 
-    def _pack(self, *, sums: bool, applies: bool) -> bytes:
+    def recomputation(self) -> bytes:
+        """The second phase alone, on known statistics. The schedule must hold no rows."""
+        return self._pack(sums=False, applies=True, recomputes=True)
+
+    def _pack(self, *, sums: bool, applies: bool, recomputes: bool = False) -> bytes:
         problem, tiling, schedule = self._work.problem, self._work.tiling, self.schedule
         summed, applied = self._work.summed_rows, self._work.applied_rows
         step_rows = schedule.group_size * self.height
@@ -139,7 +144,7 @@ class Geometry:
             *(*divmod(summed, step_rows), *divmod(applied, step_rows)),
             *(self.held_steps, schedule.prefetch_steps, schedule.evict_first),
             _BARRIER_CODES[schedule.barrier],
-            *(sums, applies),
+            *(sums, applies, recomputes),
             *(self._table_pitch, self._totals_offset, self._scratch_offset, self._stash_offset),
             self._sharers(channels * spread, self.height),
             self._sharers(channels, spread),

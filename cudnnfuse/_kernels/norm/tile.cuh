@@ -40,6 +40,7 @@ struct Geometry {
   int evict_first;         // L2 evicts the second phase's reads first, which spares unread rows
   Barrier barrier;
   int sums, applies;  // the phases of this launch: both, unless a launch is the barrier
+  int recomputes;     // forward reads an earlier call's statistics from the reserve
   int table_pitch, totals_offset, scratch_offset, stash_offset;  // of shared memory
   int row_sharers, spread_sharers, block_sharers;  // log2 of the threads that share a sum
   float blocks_in_last_step;

@@ -1,8 +1,8 @@
 """What `_autograd` needs of an op."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Set
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence, Set
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +12,13 @@ from ..._runtime.side_stream import SideStream
 
 Tensors = Sequence[Any]
 """Tensors in an order that the op states, with None for those that are absent."""
+
+
+class Recomputation(NamedTuple):
+    """`compute(*operands)` gives the bits of an op's output again."""
+
+    compute: Callable[..., Tensor]
+    operands: Tensors
 
 
 class Op(ABC):
@@ -31,6 +38,10 @@ class Op(ABC):
     @abstractmethod
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         """What backward needs. A program may overwrite whatever stock torch would not save."""
+
+    def recomputation(self, saved: Callable[[], Tensors]) -> Recomputation | None:
+        """A cheap way to its output from what it has saved anyway, if there is one."""
+        return None
 
     def without_gradients(self, operands: Set[int]) -> "Op":
         """The op for a backward that has no use for the gradients of these operands."""

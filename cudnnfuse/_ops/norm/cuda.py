@@ -39,6 +39,7 @@ class Launchable(NamedTuple):
 
     gpu: driver.Gpu
     launch: driver.Launch
+    recomputation: Callable[[], driver.Launch]
     workspace_bytes: int
     from_disk: bool
     group_size: int
@@ -71,9 +72,17 @@ def launchable(problem: NormProblem[Any], options: BuildOptions) -> Launchable:
         split = Geometry(work, schedule._replace(barrier="launch"), limits)
         return gpu.launcher(kernel, split.grid, split.launches(), packer)
 
+    @cache
+    def recomputation() -> driver.Launch:
+        barrier: Any = "none" if schedule.barrier == "none" else "launch"
+        apart = Geometry(work, schedule._replace(barrier=barrier, shared_kb=0), limits)
+        return gpu.launcher(kernel, apart.grid, [apart.recomputation()], packer)
+
     launch = gpu.launcher(kernel, geometry.grid, geometry.launches(), packer, in_two_launches)
     workspace_bytes = geometry.grid.workspace_bytes
-    return Launchable(gpu, launch, workspace_bytes, kernel.from_disk, schedule.group_size)
+    return Launchable(
+        gpu, launch, recomputation, workspace_bytes, kernel.from_disk, schedule.group_size
+    )
 
 
 def image_of(problem: NormProblem[Any]) -> tuple[int, ...]:
@@ -127,12 +136,13 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
         extras: Extras = NO_EXTRAS,
         *,
         out: Tensor | None = None,
+        statistics: Tensor | None = None,  # the reserve of the same call, which is being repeated
     ) -> tuple[Tensor, Tensor]:
         if problem.splits:  # there is no whole result
             out = extras.ranges[0].tensor
         output = empty(shape, strides, dtype) if out is None else out
-        reserve = empty(reserve_shape, (1,), torch.uint8)
-        launch(
+        reserve = empty(reserve_shape, (1,), torch.uint8) if statistics is None else statistics
+        (launch if statistics is None else kernel.recomputation())(
             input.data_ptr(),
             0 if residual is None else residual.data_ptr(),
             output.data_ptr(),

@@ -1,7 +1,7 @@
 """The norm's two passes over plans, with no autograd in them."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -23,7 +23,7 @@ from ..._torch_private import is_plain_tensor
 from ..common import running
 from ..common.formulas import pixel_sum, widened
 from ..common.memo import Memo
-from ..common.op import Op, Tensors, snapshot
+from ..common.op import Op, Recomputation, Tensors, snapshot
 from ..common.operands import Norm
 from ..stats import run_moments
 from . import collectives, per_sample, reference
@@ -145,6 +145,26 @@ class NormOp(Op):
                 *(None if n.group is None else next(counts) for n in self.norms),
             )
         return saved
+
+    def recomputation(self, saved: Callable[[], Tensors]) -> Recomputation | None:
+        problem, norm = self.problem, running.without_buffers(self.norms[0])
+        has_more = problem.epilogue.adds or problem.epilogue.pool or problem.takes_extra_operands
+        if has_more or problem.pitched or problem.stage != "whole" or not self.is_plain:
+            return None
+        if norm.source != "batch":  # Running statistics may have moved by then.
+            return None
+        plan, own = prepare(problem, self.settings), Saved(*saved())
+
+        def compute(input: Tensor, reserve: Tensor, weight: Any, bias: Any, *shifts: Any) -> Tensor:
+            norms = (norm._replace(weight=weight, bias=bias, shifts=shifts),)
+            # The other backends take the statistics anew.
+            known: Any = {"statistics": reserve} if plan.info.backend == "cuda" else {}
+            return plan.run(input, None, norms, **known)[0]
+
+        # The parameters may be updated before a backward that needs only this op's output.
+        vectors = norm.weight, norm.bias, *norm.shifts
+        copies = (x if x is None else x.detach().clone() for x in vectors)
+        return Recomputation(compute, (own.input, own.reserve, *copies))
 
     def _output_shapes(self, count: int) -> list[tuple[int, ...]]:
         problem = self.problem

@@ -41,6 +41,7 @@ class GraphInstance:
         arguments: Sequence[int],
         reservation: Reservation,
         expected_bytes: int,
+        bytes_to_drop: int,
         observed: ObservedBackward,
     ) -> None:
         """`arguments` are the inputs to copy in. `observed` is the previous call's backward."""
@@ -50,7 +51,7 @@ class GraphInstance:
         self._asked: set[Request] = set()
         with reserving(reservation, expected_bytes, reuses_blocks=True) as allocations:
             self.static_inputs = StaticInputs(inputs, arguments)
-            self.saved_tensors = SavedTensors(self.static_inputs.state)
+            self.saved_tensors = SavedTensors(self.static_inputs.state, bytes_to_drop)
             results = self._capture_forward(function)
             self._note_results(results)
             self._note_dependencies()

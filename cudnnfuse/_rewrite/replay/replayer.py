@@ -27,6 +27,7 @@ from .capture_memory import MIN_FIRST_BLOCK_BYTES, TransientCaptureError
 from .inputs import has_cached_cast
 from .instance import GraphInstance
 from .pool import STEPS_TO_PAY_OFF, Lease, Pool, Reservation
+from .recomputation import Budget
 from .sampling import Sample, sampled_call
 from .shapes import MAX_PATIENCE, MAX_STEADY_KEYS, WINDOW, Call, Entry, Key, Shape
 
@@ -107,6 +108,7 @@ class Replayer:
         self._numbers = [at for at, node in inputs if not isinstance(dynamo.example(node), Tensor)]
         self._state = sorted({at for at, _ in inputs} - {*self._arguments, *self._numbers})
         self._has_draws = segments.has_draws(graph)
+        self._budget = Budget(graph, self._arguments)
         self._shapes: dict[Hashable, Shape] = {}  # least recently used first
         self._patience, self._now, self._paused_until = PATIENCE, 0, 0
         self._refusal = ""  # why it is never replayed again
@@ -274,10 +276,12 @@ class Replayer:
         if shape.setback:
             shape.paused_until = self._now + PAUSE
             return None
-        memory = self._owner.large_enough(reservation, sample.saved_large_bytes)
+        to_drop = self._budget.bytes_to_drop(inputs, sample.saved_bytes)
+        expected_bytes = max(sample.saved_large_bytes - to_drop, 0)
+        memory = self._owner.large_enough(reservation, expected_bytes)
 
         def capture() -> None:
-            needs = sample.saved_large_bytes, sample.backward
+            needs = expected_bytes, to_drop, sample.backward
             instance = GraphInstance(self._function, inputs, self._arguments, memory, *needs)
             shape.entries.append(Entry(key, instance, self._watches(inputs), kind, sample))
 

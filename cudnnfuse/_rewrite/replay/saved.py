@@ -3,13 +3,15 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._autograd import history
+from ..._autograd import history, op_behind
+from ..._ops.common.op import Op, Recomputation
 from ..._torch_private import is_plain_tensor
+from . import recomputation
 from .allocator import address_of, non_owning
 
 
@@ -19,9 +21,18 @@ class Saved:
         self.source = source  # the parameter or buffer that it is a view of, by position
 
 
+class Dropped(NamedTuple):
+    """Stands for a tensor that backward computes again."""
+
+    compute: Callable[..., Tensor]
+    operands: list[Saved | None]
+
+
 class SavedTensors:
-    def __init__(self, state: Mapping[int, Tensor]) -> None:
+    def __init__(self, state: Mapping[int, Tensor], bytes_to_drop: int) -> None:
         """`state` has the parameters and buffers by position. Each has a storage of its own."""
+        self._bytes_to_drop = bytes_to_drop
+        self._dropped: set[Op] = set()
         self._sources = {tensor.untyped_storage(): at for at, tensor in state.items()}
         self.all: weakref.WeakSet[Saved] = weakref.WeakSet()
         self._read: Callable[[Saved], Tensor] | None = None
@@ -29,12 +40,34 @@ class SavedTensors:
     def noting(self) -> Any:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
 
-    def _pack(self, tensor: Tensor) -> Saved:
+    def _pack(self, tensor: Tensor) -> Saved | Dropped:
+        if not (found := self._recomputation_of(tensor)):
+            return self._keep(tensor)
+        return Dropped(found.compute, [x if x is None else self._keep(x) for x in found.operands])
+
+    def _recomputation_of(self, tensor: Tensor) -> Recomputation | None:
+        """The earliest tensors are dropped, and then by all their readers."""
+        if (op := op_behind(tensor)) is None:
+            return None
+        is_first_reader = op not in self._dropped
+        if is_first_reader and not recomputation.fits(tensor.nbytes, self._bytes_to_drop):
+            return None
+        node: Any = tensor.grad_fn
+        found = op.recomputation(lambda: node.saved_tensors)
+        if found and is_first_reader:
+            self._dropped.add(op)
+            self._bytes_to_drop -= tensor.nbytes
+        return found
+
+    def _keep(self, tensor: Tensor) -> Saved:
         source = self._sources.get(tensor.untyped_storage()) if is_plain_tensor(tensor) else None
         self.all.add(saved := Saved(tensor.detach(), source))
         return saved
 
-    def _unpack(self, saved: Saved) -> Tensor:
+    def _unpack(self, saved: Saved | Dropped) -> Tensor:
+        if isinstance(saved, Dropped):
+            with torch.no_grad():
+                return saved.compute(*(x and self._unpack(x) for x in saved.operands))
         return self._read(saved) if self._read else saved.tensor
 
     @contextmanager

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import cudnnfuse
 from cudnnfuse._api import routing
 from cudnnfuse._api.modules import read_norm
+from cudnnfuse._autograd import op_behind
 from cudnnfuse._ir.activations import BY_NAME
 from cudnnfuse._kernels.norm.geometry import Geometry, Schedule
 from cudnnfuse._ops import RELU, Window, parse_activation
@@ -118,6 +119,25 @@ def test_every_schedule_is_right_and_stays_in_bounds(kernels, case, guards, monk
         monkeypatch.setattr(plans, "default_schedule", random_schedules(barrier, rng))
         clear_plans()
         check_case(case, kernels)
+
+
+@pytest.mark.parametrize("groups", [0, 2])
+@pytest.mark.parametrize("case", [LAST, FIRST], ids=str)
+def test_a_recomputation_gives_forwards_bits(kernels, case, groups, guards, monkeypatch):
+    rng, input = random.Random(groups), case.sample(kernels.device).requires_grad_()
+    weight, bias = torch.randn(2, case.shape[1], device=kernels.device)
+    for barrier in barriers_of(kernels.device):
+        monkeypatch.setattr(plans, "default_schedule", random_schedules(barrier, rng))
+        clear_plans()
+        if groups:
+            output = cudnnfuse.group_norm_act(input, groups, weight, bias, activation="relu")
+        else:
+            output = cudnnfuse.batch_norm_act(input, None, None, weight, bias, training=True)
+        compute, operands = op_behind(output).recomputation(lambda: output.grad_fn.saved_tensors)  # noqa: B023
+        weight.neg_()
+        with cudnnfuse.record() as ran:
+            assert torch.equal(compute(*operands), output)
+        kernels.assert_ran(ran)
 
 
 @pytest.mark.parametrize("case", [LAST, FIRST], ids=str)
