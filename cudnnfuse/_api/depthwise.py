@@ -72,4 +72,4 @@ def _fits(input: Tensor, window: Window) -> bool:
 @lru_cache(MAX_REMEMBERED)
 def _has_sizes(shape: tuple[int, ...], window: Window) -> bool:
     has_one_format = not (fits_both_formats(shape) or fits_both_formats(window.output_shape(shape)))
-    return has_one_format and 0 not in shape and has_kernel_sizes(shape, window)
+    return has_one_format and 0 not in shape and has_kernel_sizes(shape)

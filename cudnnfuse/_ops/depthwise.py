@@ -59,15 +59,12 @@ def is_depthwise(channels: int, window: Window) -> bool:
     )
 
 
-def has_kernel_sizes(shape: Sequence[int], window: Window) -> bool:
+def has_kernel_sizes(shape: Sequence[int]) -> bool:
     """True if the kernels can run on an input of this shape."""
     batch, channels, height, width = shape
-    # The kernels would pass on a NaN from a pixel that no window reads, and stock would not.
-    axes = zip(shape[2:], window.size, window.stride, window.padding, strict=True)
-    reads_all = all((side + 2 * pad - size) % by <= pad for side, size, by, pad in axes)
     # The kernels count the batch's pixels and a row's bytes in 32 bits.
     pixels, row_bytes = batch * (height + MAX_SIZE) * width, 4 * channels * (width + 4 * MAX_SIZE)
-    return reads_all and pixels > 0 and max(pixels, row_bytes) <= MAX_PIXELS
+    return pixels > 0 and max(pixels, row_bytes) <= MAX_PIXELS
 
 
 class Results(NamedTuple):

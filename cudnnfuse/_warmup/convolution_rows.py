@@ -127,8 +127,8 @@ def _take_depthwise(table: Table, op: str, direction: str, data: Data) -> list[P
         f"to {MAX_STRIDE} and to the size, less padding than the size, and no dilation",
     )
     require(
-        depthwise.has_kernel_sizes(data.shape, window),
-        f"{op} takes fewer than 2**31 pixels, and its windows must reach each of them",
+        depthwise.has_kernel_sizes(data.shape),
+        f"{op} takes fewer than 2**31 pixels",
     )
     forward = depthwise.DepthwiseForward(
         *data,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
@@ -100,7 +101,7 @@ CASES = [
     Case((2, 8, 1, 300)),
     *(
         Case(shape, stride=(2, 2), padding=padding, source=None, activation="relu6", dtype=FP16)
-        for shape, padding in [((2, 24, 14, 14), (1, 1)), ((3, 4, 9, 19), (0, 2))]
+        for shape, padding in [((2, 24, 14, 14), (1, 1)), ((3, 4, 10, 19), (0, 2))]
     ),
     Case((2, 7, 10, 11), (5, 5), (2, 2), (2, 2), "running", "hardswish"),
     Case((2, 7, 9, 8), (5, 5), (2, 2), (1, 3), "running", "hardswish"),
@@ -166,19 +167,53 @@ def test_a_nan_reaches_what_it_reaches_in_stock(kernels, source):
     check(case, kernels, input, weight, module)
 
 
+def by_definition(input, weight, window):
+    """The padding is zeros, and is multiplied like any pixel. Not all of torch's kernels do that."""
+    columns = F.unfold(input, window.size, 1, window.padding, window.stride)
+    products = columns.unflatten(1, (len(weight), -1)) * weight.flatten(1)[:, :, None]
+    return products.sum(2).view(window.output_shape(input.shape))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("operand", ["input", "weight", "grad"])
+@pytest.mark.parametrize("case", [CASES[1], *CASES[5:9]], ids=str)
+def test_a_value_at_the_border_reaches_only_the_products_that_hold_it(
+    kernels, case, operand, value
+):
+    if case.source == "batch":  # Its statistics would take the value everywhere.
+        case = case._replace(source=None, activation=None)
+    case = case._replace(shape=(2, 10, *case.shape[2:]) if case.shape[1] % 2 == 0 else case.shape)
+    input, weight, module = operands(case, kernels.device)
+    grad = torch.randn(case.window.output_shape(case.shape)).to(input)
+    tensor = {"input": input, "weight": weight.transpose(0, 1), "grad": grad}[operand]
+    places = [(0, 0), (0, -1), (-1, 0), (-1, -1), (1, -2), (-1, 2)]
+    for channel, (row, column) in enumerate(places):
+        tensor[-1, channel, row, column] = value
+
+    def results(forward, *tensors):
+        leaves = [each.detach().requires_grad_() for each in tensors]
+        output = forward(*leaves)
+        return [output.detach(), *torch.autograd.grad(output, leaves, grad.to(output))]
+
+    exact_module, activate = copy.deepcopy(module).double(), parse_activation(case.activation).apply
+    exact = results(
+        lambda x, weight: by_definition(activate(exact_module(x)), weight, case.window),
+        input.double(),
+        weight.double(),
+    )
+    with cudnnfuse.record() as plans:
+        actual = results(lambda x, weight: fused(case)(x, weight, module)[0], input, weight)
+    kernels.assert_ran(plans)
+    assert exact[2].isfinite().any()
+    for own, other in zip(actual, exact, strict=True):
+        allowed = torch.finfo(case.dtype).eps * float(other.nan_to_num(0, 0, 0).abs().max())
+        torch.testing.assert_close(own.double(), other, rtol=0, atol=allowed, equal_nan=True)
+
+
 def test_two_runs_give_the_same_bits(kernels):
     input, weight, module = operands(CASES[0], kernels.device)
     first, second = (step(fused(CASES[0]), input, weight, copy.deepcopy(module)) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-
-
-def test_a_pixel_that_no_window_reads_is_left_to_torch():
-    case = Case((2, 4, 8, 8), stride=(2, 2), padding=(0, 0), source=None, dtype=FP32)
-    input, weight, module = operands(case, "cpu")
-    with cudnnfuse.record() as plans:
-        output, moments = fused(case)(input, weight, module)
-    assert not plans and moments is None
-    torch.testing.assert_close(output, stock(case)(input, weight, module)[0])
 
 
 @pytest.mark.parametrize("architecture", ["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])

@@ -51,6 +51,12 @@ struct Channel {
     }
   }
 
+  DEVICE void load_norm(const float* table, u32 channel, u32 channels) {
+    if constexpr (Body::kStatistics == Statistics::kNone) return;
+    const float* column = table + channel;
+    mean = column[0], scale = column[2 * channels] * column[channels], bias = column[3 * channels];
+  }
+
   // Both directions compute this same `fma`, so they agree on the side of every kink.
   DEVICE float normalized(float value) const {
     return Body::kStatistics == Statistics::kNone ? value : fmaf(value - mean, scale, bias);
@@ -145,12 +151,11 @@ void depthwise_forward(const Tiling t, const ForwardOperands p) {
     });
   }
   if constexpr (Body::kTakesMoments) {
-    Moments own[1][kLanes];
     UNROLL for (int lane = 0; lane < kLanes; ++lane) {
       const float squares = moments[lane].squares;
-      own[0][lane] = {moments[lane].centre, squares < 0.f ? 0.f : squares, count};
+      strip.template result<Moments>(0, lane) = {moments[lane].centre, squares < 0.f ? 0.f : squares, count};
     }
-    strip.publish(own, p.partials);
+    strip.template publish<1>(p.partials);
   }
 }
 
@@ -159,6 +164,63 @@ void merge_moments(const MergeSizes sizes, const ForwardOperands p) {
   merge_partials(sizes, p.partials, [&](u32 channel, Moments total) {
     const float rows[] = {total.count, total.mean, total.squares / total.count};
     UNROLL for (int row = 0; row < 3; ++row) p.moments[row * sizes.channels + channel] = rows[row];
+  });
+}
+
+// The pixels that a thread owns along one axis, and all the padding on any side that they touch.
+struct Span {
+  int first, end;
+
+  DEVICE Span(int index, int cells, int stride, int size, int padding) {
+    first = (padding / stride + index * cells) * stride - padding, end = first + cells * stride;
+    if (first <= 0) first = -padding;
+    if (end >= size) end = size + padding;
+  }
+};
+
+// Does a thread's share of backward again for one channel, slowly, with exactly the products that
+// define the gradients. It replaces the thread's results.
+template <class Body, int kSums>
+DEVICE void backward_by_definition(const Tiling& t, const BackwardOperands& p, u32 thread, int lane) {
+  using Single = Vector<typename Body::Element, 1>;
+  constexpr int kDown = Body::kStrideY, kAcross = Body::kStrideX, kTaps = Channel<Body>::kTaps;
+  const Strip<Body::kLanes> strip(t, thread);
+  const u32 channel = strip.channel + lane;
+  Channel<Body> own;
+  own.load_norm(p.table, channel, t.channels);
+  auto sum = [&](int i) -> float& { return strip.template result<Sum>(i, lane).value; };
+  ROLLED for (int i = 0; i < kSums; ++i) sum(i) = 0.f;
+
+  auto add_pixel = [&](u32 sample, int y, int x) {
+    const bool is_inside = u32(y) < t.height && u32(x) < t.width;
+    const u64 at = u64((sample * t.height + y) * t.width + x) * t.channels + channel;
+    const float input = is_inside ? Single::load_shared_by_neighbours(p.input, at)[0] : 0.f;
+    const float normalized = own.normalized(input), activated = own.activated(normalized, is_inside);
+    float grad = 0.f;
+    ROLLED for (int tap = 0; tap < kTaps; ++tap) {
+      const u32 row = y + t.pad_y - tap / Body::kWidth, column = x + t.pad_x - tap % Body::kWidth;
+      if (row % kDown || row / kDown >= t.out_height || column % kAcross || column / kAcross >= t.out_width) continue;
+      const u64 pixel = (sample * t.out_height + row / kDown) * t.out_width + column / kAcross;
+      const float of_output = Single::load_shared_by_neighbours(p.grad, pixel * t.channels + channel)[0];
+      sum(tap) = fmaf(of_output, activated, sum(tap));
+      grad = fmaf(of_output, Single::load_shared_by_neighbours(p.weight, channel * kTaps + tap)[0], grad);
+    }
+    if (!is_inside) return;
+    constexpr bool kIsFrozen = Body::kStatistics == Statistics::kRunning;
+    grad = Body::activation_grad(grad, normalized);
+    const Single stored = Single::rounded({kIsFrozen ? grad * own.scale : grad});
+    stored.store(p.input_grad, at);
+    if constexpr (kSums > kTaps) {
+      if (!kIsFrozen) grad = stored[0];
+      sum(kTaps) = fmaf(grad, input - own.mean, sum(kTaps)), sum(kTaps + 1) += grad;
+    }
+  };
+  const Span across(strip.index, Body::kColumns, kAcross, t.width, t.pad_x);
+  strip.template walk<0, 1>([](Step, bool) { return 0; }, [&](Step step, int) {
+    const Span down(step.row, 1, kDown, t.height, t.pad_y);
+    ROLLED for (int y = down.first; y < down.end; ++y) {
+      ROLLED for (int x = across.first; x < across.end; ++x) add_pixel(step.sample, y, x);
+    }
   });
 }
 
@@ -175,16 +237,14 @@ void depthwise_backward(const Tiling t, const BackwardOperands p) {
   using Vec = Vector<typename Body::Element, kLanes>;
 
   const Strip<kLanes> strip(t);
-  Sum sums[kTaps + 2 * kHasNorm][kLanes] = {};  // for each tap, then for the norm's weight and bias
+  constexpr int kSums = kTaps + 2 * kHasNorm;  // for each tap, then for the norm's weight and bias
+  Sum sums[kSums][kLanes] = {};
+  float probe = 0.f;  // is not finite if one of the thread's filters or of its sums is not
   if (strip.has_work) {
     Channel<Body> channels[kLanes];
     UNROLL for (int lane = 0; lane < kLanes; ++lane) {
       channels[lane].load_filter(p.weight, strip.channel + lane);
-      if constexpr (kHasNorm) {
-        const float* column = p.table + strip.channel + lane;
-        channels[lane].mean = column[0], channels[lane].bias = column[3 * t.channels];
-        channels[lane].scale = column[2 * t.channels] * column[t.channels];
-      }
+      channels[lane].load_norm(p.table, strip.channel + lane, t.channels);
     }
     const int top = t.pad_y / kDown, left = t.pad_x / kAcross + strip.index * kColumns;
     const u32 pitch = t.channels * kBytes, offset = strip.channel * kBytes;
@@ -245,8 +305,22 @@ void depthwise_backward(const Tiling t, const BackwardOperands p) {
         }
       }
     });
+    UNROLL for (const auto& own : channels) UNROLL for (const auto& row : own.filter) {
+      UNROLL for (float tap : row) probe += tap;
+    }
   }
-  strip.publish(sums, p.partials);
+  UNROLL for (int i = 0; i < kSums; ++i) UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+    strip.template result<Sum>(i, lane) = sums[i][lane];
+    probe += sums[i][lane].value;
+  }
+  // The compiler cannot see through this, so it keeps nothing for the slow path in the loop's registers.
+  const u32 thread = __shfl_xor_sync(~0u, threadIdx.x, 0);
+  // The loop takes zeros for outputs that do not exist, and leaves out most of the padding. Both are
+  // wrong beside a NaN or an infinity, and a test for each product would slow it down.
+  if (probe - probe != 0.f) {
+    ROLLED for (int lane = 0; lane < kLanes; ++lane) backward_by_definition<Body, kSums>(t, p, thread, lane);
+  }
+  strip.template publish<kSums>(p.partials);
 }
 
 template <class Element>

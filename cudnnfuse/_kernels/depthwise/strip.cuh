@@ -24,11 +24,11 @@ class Strip {
   u32 index, channel;  // the first of the thread's channels
   bool has_work;
 
-  DEVICE explicit Strip(const Tiling& tiling) : t(tiling) {
+  DEVICE explicit Strip(const Tiling& tiling, u32 thread = threadIdx.x) : t(tiling) {
     group = blockIdx.x / t.slices;
     slice_start = blockIdx.x % t.slices * t.vectors * kLanes;
-    channel = slice_start + threadIdx.x % t.vectors * kLanes;
-    const u32 in_block = threadIdx.x / t.vectors, entry = group * t.depth + in_block;
+    channel = slice_start + thread % t.vectors * kLanes;
+    const u32 in_block = thread / t.vectors, entry = group * t.depth + in_block;
     index = entry % t.strips;
     part = entry / t.strips;
     has_work = in_block < t.depth && part < t.parts && channel < t.channels;
@@ -60,16 +60,17 @@ class Strip {
     }
   }
 
+  // The place in shared memory where the thread leaves its i-th result for one of its channels.
+  template <class Total>
+  DEVICE Total& result(int i, int lane) const {
+    return reinterpret_cast<Total*>(shared_memory())[(i * blockDim.x + threadIdx.x) * kLanes + lane];
+  }
+
   // Merges the threads' results over the block, into partials of shape (groups, kCount, channels).
-  template <class Total, int kCount>
-  DEVICE void publish(const Total (&own)[kCount][kLanes], Total* partials) const {
-    Total* cells = reinterpret_cast<Total*>(shared_memory());
+  template <int kCount, class Total>
+  DEVICE void publish(Total* partials) const {
+    const Total* cells = reinterpret_cast<Total*>(shared_memory());
     const u32 plane = blockDim.x * kLanes, pitch = t.vectors * kLanes;
-    UNROLL for (int i = 0; i < kCount; ++i) {
-      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-        cells[i * plane + threadIdx.x * kLanes + lane] = own[i][lane];
-      }
-    }
     __syncthreads();
     const u32 size = lesser(pitch, t.channels - slice_start);
     ROLLED for (u32 cell = threadIdx.x; cell < kCount * size; cell += blockDim.x) {
