@@ -18,7 +18,7 @@ from .._ops.bias import BiasCopyEpilogue
 from .._ops.common import running
 from .._ops.common.memo import Memo
 from .._ops.common.op import Tensors
-from .._ops.conv import rules
+from .._ops.conv import choice, rules
 from .._ops.conv.passes import ConvolutionOp, needs_gradient
 from .._ops.conv.subsampling import SubsamplingOp
 from .._ops.conv_norm.passes import ConvNormConfig, ConvNormOp, Operands
@@ -34,7 +34,7 @@ from .._planning import current_settings
 from .._runtime.copy_epilogues import set_copy_epilogue
 from .._runtime.side_stream import SideStream
 from .._runtime.store import CacheMiss
-from .._torch_private import is_ordinary_call
+from .._torch_private import is_ordinary_call, is_plain_tensor
 from . import routing
 
 
@@ -85,7 +85,7 @@ def can_convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Win
 @lru_cache(MAX_REMEMBERED)
 def _shapes_fit(input: torch.Size, weight: torch.Size, window: Window) -> bool:
     return (
-        len(input) == 4
+        len(input) == len(window.size) + 2
         and weight == (window.filters, input[1] / window.groups, *window.size)
         and min(window.output_shape(input)[1:]) > 0
     )
@@ -276,7 +276,7 @@ def convolve_as_consumer(
 ) -> Tensor:
     """A 1x1 consumer convolution, which leaves its input's gradient to the op before it."""
     if proxy is None:
-        return torch.conv2d(input, weight, bias)
+        return convolve_if_planned(input, weight, bias, POINTWISE._replace(filters=len(weight)))
     return _convolve(input, weight, bias, POINTWISE._replace(filters=proxy.shape[1]), proxy=proxy)
 
 
@@ -292,7 +292,35 @@ def convolve(
     is_cached = input.requires_grad and input.is_leaf  # autocast shares its cast among readers
     if plans_bias or source.tensor is not None or (SideStream.of(input) and not is_cached):
         return _convolve(input, weight, bias, window, plans_bias, source)
+    return convolve_if_planned(input, weight, bias, window)
+
+
+def convolve_if_planned(
+    input: Tensor, weight: Tensor, bias: Tensor | None, window: Window
+) -> Tensor:
+    """`torch.conv2d` or `torch.conv3d`, with torch's own node unless a pass may have a plan."""
+    if _may_plan(input, input.shape, window):
+        return _convolve(input, weight, bias, window)
     return window.convolve(input, weight, bias)
+
+
+def convolve_sequences(
+    input: Tensor, weight: Tensor, bias: Tensor | None, window: Window, is_laid_out: bool
+) -> Tensor:
+    """A 1-D convolution, as a 2-D one of height 1. Torch's own makes its input contiguous."""
+    if not is_laid_out:
+        (batch, channels, length), (_, stride, padding, dilation, _, groups) = input.shape, window
+        if not _may_plan(input, (batch, channels, 1, length), window):
+            return torch.conv1d(input, weight, bias, stride[1], padding[1], dilation[1], groups)
+        input = input.contiguous()
+    return convolve_if_planned(input.unsqueeze(2), weight.unsqueeze(2), bias, window).squeeze_(2)
+
+
+def _may_plan(input: Tensor, shape: tuple[int, ...], window: Window) -> bool:
+    """Under a tracer, sizes may be symbolic and have no hash."""
+    return is_plain_tensor(input) and choice.may_plan(
+        shape, input.device, window, current_settings()
+    )
 
 
 def convolve_last(

@@ -17,6 +17,7 @@ from .._formats.spelling import InputError
 from .._planning import Problem, current_settings, tuned
 from .._runtime import store
 from .._warmup import manifest, models
+from .._warmup.recording import listing_convolutions
 from .._warmup.warm import Warmed, warm
 from .info import missing_gpu
 from .output import NoGpu, Report, counted, table
@@ -90,8 +91,10 @@ def _problems(options: Namespace) -> list[Problem[Any]]:
     model = models.load_model(options.model) if options.model else None
     device = cpu if options.dry_run else _device()
     if model is not None:
-        with Console(stderr=True).status("Running the model"):
+        status = Console(stderr=True).status("Running the model")
+        with status, listing_convolutions(options.tune) as convolutions:
             problems += _problems_of_model(model, device, options)
+        problems += convolutions
     return list(dict.fromkeys(problem.replace(device=device) for problem in problems))
 
 

@@ -67,6 +67,10 @@ class CachedPlan(Generic[Run]):
             plan = build(problem, choice.backend, self._options_for(choice))
         except Refusal as refusal:
             return self._build(self._choice_after(choice, refusal))
+        except CacheMiss as miss:
+            if not problem.is_optional:
+                raise
+            return self._build(Choice("torch", str(miss)))
         self.from_disk = plan.from_disk
         self.info = info = PlanInfo(
             problem.op,
@@ -84,6 +88,8 @@ class CachedPlan(Generic[Run]):
         return self._options._replace(knobs=choice.knobs)
 
     def _choice_after(self, refused: Choice, refusal: Refusal) -> Choice:
+        if self._problem.is_optional:
+            return Choice("torch", f"cuDNN refused: {refusal}")
         if refused in self._tuned:
             later = self._tuned[self._tuned.index(refused) + 1 :]
             return later[0] if later else self._untuned_choice()
@@ -110,7 +116,7 @@ class CachedPlan(Generic[Run]):
         problem, asked = self._problem, self._settings.backend
         if choice := problem.torch_only():
             return choice
-        if asked == "auto":
+        if asked == "auto" or (asked == "cuda" and problem.is_optional):
             return problem.rule()
         return Choice(asked, f"the {asked} backend was asked for")
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple
 import torch
 from typing_extensions import Self
 
-from .._runtime.plan import Knobs, Run
+from .._runtime.plan import Knobs, Plan, Run
 from .encoding import Fields
 
 VECTOR_BYTES = 16
@@ -37,6 +37,8 @@ class Problem(ABC, Generic[Run]):
 
     direction: ClassVar[Literal["forward", "backward"]] = "forward"
     is_tunable: ClassVar[bool] = False
+    # We have no kernel for it. Torch's own operator competes with cuDNN, and takes over from it.
+    is_optional: ClassVar[bool] = False
 
     shape: tuple[int, ...]  # of the input
     dtype: torch.dtype
@@ -98,6 +100,10 @@ class Problem(ABC, Generic[Run]):
     def rule(self) -> Choice:
         """The untuned choice of "auto". The measurements are in docs/performance.md."""
         return Choice("cuda", "the kernel was faster than cuDNN on every layer measured")
+
+    def yardstick(self) -> Plan[Run] | None:
+        """What tuning checks the candidates against, if that is not the torch backend."""
+        return None
 
     def own_fields(self) -> Fields:
         return {}

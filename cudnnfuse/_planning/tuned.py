@@ -51,7 +51,7 @@ class Tuned(NamedTuple):
             case {
                 "problem": dict(problem),
                 "gpu": str(gpu),
-                "backend": "cuda" | "cudnn" as backend,
+                "backend": "cuda" | "cudnn" | "torch" as backend,
                 "microseconds": float(microseconds) | int(microseconds),
                 **rest,
             }:
@@ -82,28 +82,56 @@ def shipped_folder() -> Path:
     return installed if installed.is_dir() else source.PACKAGE.parent / "plans"
 
 
+def fields_of(problem: Problem[Any], options: BuildOptions) -> Fields:
+    """What a choice is stored under. The options concern only our own kernels."""
+    return problem.fields() if problem.is_optional else launch_fields(problem.fields(), options)
+
+
 def choices_for(problem: Problem[Any], options: BuildOptions) -> list[Choice]:
     """The choices that fit this machine, the user's before the shipped ones."""
     if problem.shape not in _shapes():
         return []
-    key, gpu = key_of(launch_fields(problem.fields(), options)), gpu_name(problem.device)
+    key, gpu = key_of(fields_of(problem, options)), gpu_name(problem.device)
     found = [*_stored(key, gpu), *_shipped(shipped_folder()).get((key, gpu), ())]
     return [
         Choice(tuned.backend, f"tuned ({origin}): {tuned.microseconds:.1f} us", tuned.knobs)
         for origin, tuned in found
-        if tuned.backend != "cudnn" or tuned.cudnn == cudnn_version()
+        if _holds(tuned)
     ]
+
+
+def _holds(tuned: Tuned) -> bool:
+    return tuned.backend != "cudnn" or tuned.cudnn == cudnn_version()
+
+
+@cache
+def cudnn_choices(op: str, device: torch.device) -> dict[tuple[int, ...], dict[str, Fields]]:
+    """The op's problems whose first choice is cuDNN: by shape, and then by key.
+
+    It is read once, so that a call can learn at little cost that it needs no plan.
+    """
+    gpu, shipped = gpu_name(device), _shipped(shipped_folder())
+    keys = {*_store.keys(_store.cache_folder(), _store.TUNED), *(key for key, _ in shipped)}
+    index: dict[Any, dict[str, Fields]] = defaultdict(dict)
+    for key in (key for key in keys if f'"op":"{op}"' in key):
+        found = (tuned for _, tuned in (*_stored(key, gpu), *shipped.get((key, gpu), ())))
+        match next(filter(_holds, found), None):
+            case Tuned({"shape": list(shape)} as fields, backend="cudnn"):
+                index[tuple(shape)][key] = fields
+    return dict(index)
 
 
 def store(tuned: Tuned) -> None:
     payload = json.dumps(tuned.as_row()).encode()
     _store.save(_store.TUNED, key_of(tuned.problem), {"gpu": tuned.gpu}, payload)
     _shapes().add(tuple(tuned.problem["shape"]))
+    cudnn_choices.cache_clear()
 
 
 def forget() -> None:
     """Read again which shapes have choices."""
     _shapes.cache_clear()
+    cudnn_choices.cache_clear()
 
 
 def as_toml(choices: Iterable[Tuned]) -> str:

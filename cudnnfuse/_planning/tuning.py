@@ -1,4 +1,4 @@
-"""Times the kernel's schedules and cuDNN's plans for one problem, and stores the fastest."""
+"""Times the backends' candidates for one problem, and stores the fastest."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +10,6 @@ from torch import Tensor
 from .._runtime import Knobs, Plan, Refusal, store
 from .._torch_private import tree_leaves
 from . import backends, tuned
-from .encoding import launch_fields
 from .planner import build_options, forget
 from .problem import Problem
 from .settings import Settings
@@ -61,7 +60,7 @@ def is_right(results: list[Tensor], expected: list[Tensor]) -> bool:
 def tune(problem: Problem[Any], settings: Settings) -> Outcome:
     """Time the candidates that compute the right result, and store the fastest for "auto"."""
     options = build_options(settings, torch.are_deterministic_algorithms_enabled())
-    expected = results_of(backends.build(problem, "torch", options), problem)
+    expected = results_of(problem.yardstick() or backends.build(problem, "torch", options), problem)
     timer = Timer(problem)
     timed: list[_Candidate] = []
     rejected: list[str] = []
@@ -71,7 +70,7 @@ def tune(problem: Problem[Any], settings: Settings) -> Outcome:
         try:
             with store.withholding("cudnn_plan") as save_plan:
                 plan = backends.build(problem, backend, options._replace(knobs=knobs))
-            if is_right(results_of(plan, problem), expected):
+            if backend == "torch" or is_right(results_of(plan, problem), expected):
                 timed.append(_Candidate(timer.microseconds(plan), backend, knobs, save_plan))
             else:
                 rejected.append(f"{backend} with {knobs or 'its default knobs'}: wrong results")
@@ -86,13 +85,18 @@ def tune(problem: Problem[Any], settings: Settings) -> Outcome:
     def fastest() -> _Candidate:
         return min(timed, key=lambda candidate: candidate.microseconds)
 
-    attempt("cuda", None)
-    attempt_others("cuda", slice(None))
-    attempt("cudnn", None)
+    if problem.is_optional:
+        attempt("torch", None)
+        attempt_others("cudnn", slice(None))
+    else:
+        attempt("cuda", None)
+        attempt_others("cuda", slice(None))
+        attempt("cudnn", None)
     if not timed:
         raise RuntimeError(f"no candidate computes {problem}: {'; '.join(rejected or refusals)}")
     last = timed[-1]
-    if last.backend == "cudnn" and last.microseconds <= fastest().microseconds * CUDNN_REACH:
+    is_close = last.microseconds <= fastest().microseconds * CUDNN_REACH
+    if (last.backend, last.knobs) == ("cudnn", None) and is_close:
         attempt_others("cudnn", slice(1, CUDNN_PLANS))  # the first has just run
 
     winner, by_rule = fastest(), (problem.rule().backend, None)
@@ -101,7 +105,7 @@ def tune(problem: Problem[Any], settings: Settings) -> Outcome:
         winner = untuned
     winner.save_plan()
     choice = tuned.Tuned(
-        launch_fields(problem.fields(), options),
+        tuned.fields_of(problem, options),
         tuned.gpu_name(problem.device),
         winner.backend,
         winner.knobs,

@@ -11,8 +11,7 @@ from .._formats.spelling import (
     parse_boolean,
     parse_dtype,
     parse_integer,
-    parse_padding,
-    parse_pair,
+    parse_sizes,
     require,
     shown,
     words,
@@ -23,6 +22,8 @@ from .._kernels.depthwise.launch import MAX_SIZE, MAX_STRIDE
 from .._kernels.gemm.epilogue import LOW_PART
 from .._kernels.gemm.matrices import CHUNK, ELEMENTS, MAX_ROWS
 from .._ops import Window, depthwise
+from .._ops.conv.bare import Dgrad, Fprop, Wgrad
+from .._ops.conv.choice import DTYPES, MAX_SPAN
 from .._ops.conv.problem import ConvForward
 from .._ops.conv.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
 from .._ops.conv_norm.problem import ConvNormBackward, ConvNormForward, is_pointwise
@@ -37,17 +38,47 @@ KEYS = (
     *("convolution", "filters", "input_dtype", "shortcut_channels", "upsample", "saves"),
     *("gradients", "gradient_stride", "consumer_filters", "input_channels", "frozen_norms"),
     *("preactivation_gradient", "summed_gradient", "output_statistics", "excitation"),
+    *("gradient_of", "input_pitch", "output_pitch", "tf32", "deterministic"),
 )
 
 _SPLIT = words("dtype", "split_float32")
 _PRELU = words("activation", "prelu")
 _POSITIONS = words("position", "before_activation", "after_activation")
 _SAVED = words("tensor", "mask", "convolution")
+_OPERANDS = words("operand", "input", "weight")
 
 
 def _take_convolution(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
     require(direction == "forward", "resnet_unit has a forward plan only")
     return [ConvForward(*data, window=_take_window(table, data))]
+
+
+def _take_bare(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+    require(
+        len(data.shape) in (4, 5) and data.dtype in DTYPES,
+        f"{op} needs images or volumes in bfloat16, float16 or float32",
+    )
+    require(
+        (data.alignment, data.pitched) == (VECTOR_BYTES, False),
+        f"alignment and pitched do not apply to {op}",
+    )
+    window = table.take("convolution", partial(_parse_convolution, axes=len(data.shape) - 2))
+    check_window(window, data.shape)
+    flags = {key: table.take(key, parse_boolean, False) for key in ("tf32", "deterministic")}
+    require(data.dtype == torch.float32 or not flags["tf32"], "tf32 needs the dtype float32")
+    pitches = {}
+    for name, channels in ("input", data.shape[1]), ("output", window.filters):
+        pitches[name] = pitch = table.take(f"{name}_pitch", parse_integer, 0)
+        is_slice = data.channels_last and pitch > channels
+        require(is_slice or not pitch, f"{name}_pitch needs channels_last, and over {channels}")
+    wanted, problems = table.take("gradient_of", _OPERANDS, None), []
+    for kind in Fprop, Dgrad, Wgrad:
+        own: Any = {f"{name}_pitch": pitches[name] for name in pitches if name in kind.operands}
+        if kind is Fprop or wanted in (None, kind.result):
+            problems.append(kind(*data, window=window, **flags | own))
+    spans = [x.shape[0] * x.strides[0] for each in problems for x in each.layouts.values()]
+    require(max(spans) <= MAX_SPAN, f"{op} takes tensors of fewer than 2**31 elements")
+    return list(problems)
 
 
 def _check_matrix(op: str, data: Data) -> None:
@@ -249,13 +280,19 @@ def _take_window(table: Table, data: Data) -> Window:
     return window
 
 
-def _parse_convolution(value: object) -> Window:
+def _parse_convolution(value: object, axes: int = 2) -> Window:
+    def parse(value: object, least: int = 1) -> Any:
+        sizes = parse_sizes(value, least)
+        each = "a height and a width" if axes == 2 else "a depth, a height and a width"
+        require(len(sizes) in (1, axes), f"expected a size, or {each}, got {shown(value)}")
+        return sizes * (axes // len(sizes))
+
     table = Table(value, WINDOW_KEYS)
     return Window(
-        table.take("size", parse_pair),
-        table.take("stride", parse_pair, (1, 1)),
-        table.take("padding", parse_padding, (0, 0)),
-        table.take("dilation", parse_pair, (1, 1)),
+        table.take("size", parse),
+        table.take("stride", parse, parse(1)),
+        table.take("padding", partial(parse, least=0), parse(0, least=0)),
+        table.take("dilation", parse, parse(1)),
         table.take("filters", parse_integer),
         table.take("groups", parse_integer, 1),
     )
@@ -263,6 +300,7 @@ def _parse_convolution(value: object) -> Window:
 
 READERS = {
     "resnet_unit": _take_convolution,
+    "convolution": _take_bare,
     "gram": _take_gram,
     "stem": _take_stem,
     "depthwise": _take_depthwise,

@@ -1,7 +1,7 @@
 """Runs one step of a model to learn its problems, leaving its buffers and gradients alone."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from .._api.scratch import scratch_buffers
 from .._autograd import history
-from .._planning import Problem, record
+from .._ops.conv import choice
+from .._planning import Problem, current_settings, record, use_backend
 from .._torch_private import tree_leaves, tree_map_only
 
 
@@ -33,6 +34,21 @@ def record_fused_step(
 
     with fused_for_now(model, convolutions or {}):
         return record_step(model, inputs)
+
+
+@contextmanager
+def listing_convolutions(is_wanted: bool) -> Iterator[list[Any]]:
+    """Collects the passes of bare convolutions, which have no plan until they are tuned.
+
+    The block ignores tuned choices, so that it also runs whatever torch's call needs. And with
+    other settings than the job's, it replays none of the job's CUDA graphs.
+    """
+    if is_wanted:
+        untuned = use_backend(current_settings().backend, tuned=False)
+        with untuned, choice.listings.holding([]) as problems:
+            yield problems
+    else:
+        yield []
 
 
 def _run_backward(model: nn.Module, result: object) -> None:

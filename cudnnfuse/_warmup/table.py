@@ -52,7 +52,9 @@ def _parse_expression(text: object) -> Activation:
 
 
 def check_window(window: Window, shape: tuple[int, ...]) -> None:
-    require(len(shape) == 4, "a max_pool or a convolution needs a shape of rank 4")
+    require(
+        len(shape) == len(window.size) + 2, "a max_pool or a convolution needs a shape of rank 4"
+    )
     require(min(window.output_shape(shape)) > 0, "the window is larger than the padded input")
     require(
         shape[1] % window.groups == window.filters % window.groups == 0,

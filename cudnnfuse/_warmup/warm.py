@@ -13,7 +13,7 @@ from .._planning import PlanInfo, Problem, current_settings, prepare, tuning
 from .._planning.backends import sample_operands
 from .._runtime.progress import waiting
 from .._torch_private import BatchNorm, InstanceNorm
-from .recording import record_fused_step, record_step
+from .recording import listing_convolutions, record_fused_step, record_step
 
 
 class Warmed(NamedTuple):
@@ -66,8 +66,9 @@ def warmup(model: nn.Module, *example_inputs: Any, tune: bool = False) -> list[P
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     with scratch_random_state():
-        problems = record_step(model, example_inputs)
-        norms = BatchNorm, InstanceNorm, nn.GroupNorm
-        if not problems and any(isinstance(module, norms) for module in model.modules()):
-            problems = record_fused_step(model, example_inputs)
-        return [warm(problem, tune=tune).info for problem in dict.fromkeys(problems)]
+        with listing_convolutions(tune) as convolutions:
+            problems = record_step(model, example_inputs)
+            norms = BatchNorm, InstanceNorm, nn.GroupNorm
+            if not problems and any(isinstance(module, norms) for module in model.modules()):
+                problems = record_fused_step(model, example_inputs)
+        return [warm(each, tune=tune).info for each in dict.fromkeys(problems + convolutions)]

@@ -24,7 +24,7 @@ def test_each_norm_has_its_pattern_and_backend(target):
     with cudnnfuse.record() as plans:
         report = cudnnfuse.explain(net, sample(device=target.device))
     target.assert_ran(plans)
-    stem, both, last = [(plan.pattern, plan.backend, plan.reason) for plan in plans]
+    stem, both, last = [(x.pattern, x.backend, x.reason) for x in plans if x.op != "convolution"]
     assert report.rows == (("a", *both), ("b", *both), ("c", *last), ("stem", *stem))
     assert [stem[0], both[0], last[0]] == ["bn+relu+maxpool", "bn+bn+add+relu", "bn+add+relu"]
     assert (report.fused, report.total, report.notes) == (4, 4, ())

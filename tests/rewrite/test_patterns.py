@@ -258,7 +258,7 @@ def test_max_pool(pool, pattern):
 
 
 def added_in_backward(plans):
-    problems = [plan._problem for plan in plans if plan.direction == "backward"]
+    problems = [x._problem for x in plans if x.direction == "backward" and x.op != "convolution"]
     return sum(problem.two_gradients + problem.extra_outputs for problem in problems)
 
 

@@ -46,7 +46,9 @@ def sample(shape=(4, CHANNELS, 6, 5), device="cpu", dtype=torch.float32, channel
 
 
 def patterns(plans, direction="forward"):
-    return dict(Counter(plan.pattern for plan in plans if plan.direction == direction))
+    """Of the fusions. Under the cudnn backend, bare convolutions have plans too."""
+    fused = (plan for plan in plans if plan.op != "convolution")
+    return dict(Counter(plan.pattern for plan in fused if plan.direction == direction))
 
 
 def assert_ran_on(device, plans):

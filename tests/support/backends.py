@@ -27,7 +27,7 @@ class Target(NamedTuple):
     device: str
 
     def assert_ran(self, plans):
-        """Every recorded plan ran on this backend, or on the kernels after a stated refusal."""
+        """Every recorded plan ran on this backend, or on another after a stated refusal."""
         assert plans, "no plan ran"
         for plan in plans:
             problem = plan._problem
@@ -38,7 +38,7 @@ class Target(NamedTuple):
                 assert plan.backend == "cuda", plan
             elif plan.backend != "cudnn":
                 assert not cudnn_must_accept(problem), plan
-                assert plan.backend == "cuda", plan
+                assert plan.backend == ("torch" if problem.is_optional else "cuda"), plan
                 assert plan.reason.startswith("cuDNN refused: "), plan
 
 

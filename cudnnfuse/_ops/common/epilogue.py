@@ -18,9 +18,14 @@ Residual = Literal["plain"] | Source
 
 MAX_WINDOW_PIXELS = 256  # The tap that holds a window's maximum is kept in one byte.
 
+_backward = torch.ops.aten.convolution_backward.default
+
 
 class Window(NamedTuple):
-    """A sliding window over height and width: a max-pool's, or a convolution's."""
+    """A sliding window over height and width: a max-pool's, or a convolution's.
+
+    That of a bare convolution may have a third axis, for depth, before the other two.
+    """
 
     size: tuple[int, int]
     stride: tuple[int, int]
@@ -44,7 +49,17 @@ class Window(NamedTuple):
     def convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Torch's convolution."""
         _, stride, padding, dilation, _, groups = self
-        return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
+        function = torch.conv2d if len(stride) == 2 else torch.conv3d
+        return function(input, weight, bias, stride, padding, dilation, groups)
+
+    def gradients(
+        self, grad: Tensor, input: Tensor, weight: Tensor, needs: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        """Torch's gradients of the input, the weight and the bias, where `needs` says so."""
+        _, stride, padding, dilation, filters, groups = self
+        geometry = stride, padding, dilation, False, (0,) * len(stride), groups
+        found: Sequence[Tensor] = _backward(grad, input, weight, [filters], *geometry, needs)
+        return found
 
     def fields(self) -> Fields:
         items = list(self._asdict().items())[: None if self.filters else 3]

@@ -1,1 +1,1 @@
-"""Torch's convolution with our backward, and what the ops that hold a convolution share."""
+"""Bare convolutions, and what the ops that hold a convolution share."""

@@ -1,4 +1,4 @@
-"""Torch's convolution with a backward of our own, which `conv_norm` shares."""
+"""A bare convolution with a backward of our own, which `conv_norm` shares."""
 
 import copy
 from collections.abc import Sequence, Set
@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._kernels.layout import as_dense, is_channels_last
+from ..._kernels.layout import as_dense, is_channels_last, is_sliced
 from ..._planning import Settings
 from ..._runtime.side_stream import SideStream, may_be_late
 from .. import bias as biases
 from ..common.epilogue import Window
 from ..common.op import Op, Tensors
 from ..concat import dense_copy
+from . import choice
+from .bare import Dgrad, Wgrad
 
 # A weight gradient runs on the side stream only if its input and gradient are at most this large.
 # Beside larger work, the blocks of a norm in training wait longer at their barrier than the overlap
 # saves. A frozen norm has no barrier.
 MAX_LATE_BYTES, MAX_LATE_BYTES_IF_FROZEN = 48 << 20, 256 << 20
-
-_convolution_backward = torch.ops.aten.convolution_backward.default
 
 
 def late_bytes(window: Window, weight: Tensor, bias: Tensor | None, is_frozen: bool = False) -> int:
@@ -39,6 +39,10 @@ def needs_gradient(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
+def _bias_gradient(grad: Tensor) -> Tensor:
+    return grad.sum((0, *range(2, grad.dim())))
+
+
 class ConvGradients(NamedTuple):
     """Computes the gradients of a convolution's input, weight and bias, where `needs` says so."""
 
@@ -51,11 +55,9 @@ class ConvGradients(NamedTuple):
 
     def in_torch(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
         """Differentiable."""
-        window, needs = self.window, self.needs
-        if not any(needs):
+        if not any(needs := self.needs):
             return None, None, None
-        geometry = window.stride, window.padding, window.dilation, False, (0, 0), window.groups
-        found = _convolution_backward(grad, input, weight, [window.filters], *geometry, needs)
+        found = self.window.gradients(grad, input, weight, needs)
         return [each if is_needed else None for each, is_needed in zip(found, needs, strict=True)]
 
     def planned(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
@@ -67,30 +69,54 @@ class ConvGradients(NamedTuple):
         is_late = any(self.needs[1:]) and grad.nbytes + input.nbytes <= self.late_bytes
         if is_late and (side := SideStream.of(grad)):
             return self._side_by_side(side, grad, input, weight)
-        return self.in_torch(grad, self._dense(input), weight)
+        return self._on_this_stream(grad, input, weight)
+
+    def _on_this_stream(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
+        """Torch computes the gradients that have no plan, in one call."""
+        for_input, for_weight, for_bias = self.needs
+        if not choice.may_plan(input.shape, input.device, self.window, self.settings):
+            return self.in_torch(grad, self._dense(input), weight)
+        operands = self.window, self.settings, input, weight, grad
+        dgrad = choice.plan_for(Dgrad, *operands) if for_input else None
+        wgrad = choice.plan_for(Wgrad, *operands) if for_weight else None
+        rest = self._replace(needs=(for_input and not dgrad, for_weight and not wgrad, False))
+        input_grad, weight_grad, _ = rest.in_torch(grad, rest._dense(input), weight)
+        return (
+            dgrad(grad, weight) if dgrad else input_grad,
+            wgrad(input, grad) if wgrad else weight_grad,
+            _bias_gradient(grad) if for_bias else None,
+        )
 
     def _dense(self, input: Tensor) -> Tensor:
-        return dense_copy(input, self.settings) if self.has_gaps else input
+        """Only the weight's gradient needs the input's values. The others need its format."""
+        if not self.has_gaps:
+            return input
+        return dense_copy(input, self.settings) if self.needs[1] else torch.empty_like(input)
 
     def _side_by_side(
         self, side: SideStream, grad: Tensor, input: Tensor, weight: Tensor
     ) -> Tensors:
         """The earlier layers wait only for the input's gradient, so the others may overlap."""
-        dense = as_dense(grad, channels_last=True) if is_channels_last(input) else grad
         for_input, for_weight, for_bias = self.needs
+        # The eager calls before a capture have loaded the plans for the gradient as it lies.
+        operands = self.window, self.settings, input, weight, grad
+        is_planned = any(
+            is_needed and choice.plan_for(kind, *operands)
+            for kind, is_needed in ((Dgrad, for_input), (Wgrad, for_weight))
+        )
+        is_copied = is_channels_last(input) and not (is_planned and is_sliced(grad))
+        dense = as_dense(grad, channels_last=True) if is_copied else grad
 
         def of_parameters() -> Any:
             own = self._replace(needs=(False, for_weight, False))
-            weight_grad = own.in_torch(dense, self._dense(input), weight)[1]
-            return weight_grad, grad.sum((0, 2, 3)) if for_bias else None
+            weight_grad = own._on_this_stream(dense, input, weight)[1]
+            return weight_grad, _bias_gradient(grad) if for_bias else None
 
         ready = side.now()
-        placeholder = torch.empty_like(input) if self.has_gaps else input  # only its format is read
-        input_grad = self._replace(needs=(for_input, False, False)).in_torch(
-            dense, placeholder, weight
-        )
-        operands = (grad, input, weight) + (dense,) * (dense is not grad)
-        return input_grad[0], *side.late(of_parameters, operands, ready)
+        own = self._replace(needs=(for_input, False, False))
+        input_grad = own._on_this_stream(dense, input, weight)[0]
+        held = (grad, input, weight) + (dense,) * (dense is not grad)
+        return input_grad, *side.late(of_parameters, held, ready)
 
 
 class ConvolutionOp(Op):
@@ -120,8 +146,8 @@ class ConvolutionOp(Op):
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
         (input, weight, bias, *_), own = operands, self.conv_gradients
         if not own.plans_bias:
-            return [own.window.convolve(input, weight, bias)]
-        output = own.window.convolve(input, weight)
+            return [choice.convolve(own.window, own.settings, input, weight, bias)]
+        output = choice.convolve(own.window, own.settings, input, weight)
         return [biases.add(output, bias, own.settings, out=output)]
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:

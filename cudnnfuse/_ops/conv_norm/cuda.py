@@ -10,9 +10,10 @@ from ..._kernels.gemm.gemm import Gemm, GemmLauncher
 from ..._kernels.gemm.launch import Kernels
 from ..._kernels.gemm.matrices import CHUNK, aligned_dense, every, pack_dense, pack_images
 from ..._kernels.layout import gap_of
+from ..._planning import current_settings
 from ..._runtime import BuildOptions, Knobs, Plan
 from ..common.cuda import pack_norm
-from ..conv import rules
+from ..conv import choice, rules
 from .problem import (
     Branch,
     ConvNormBackward,
@@ -81,7 +82,8 @@ def forward(problem: ConvNormForward, options: BuildOptions) -> Plan[Any]:
         else:
             is_harmless = torch.get_autocast_dtype(kind) == problem.dtype  # Turning it off is slow.
             with nullcontext() if is_harmless else torch.autocast(kind, enabled=False):
-                tensors["conv"] = conv = aligned_dense(window.convolve(input, weight))
+                conv = choice.convolve(window, current_settings(), input, weight)
+            tensors["conv"] = conv = aligned_dense(conv)
             if saves_conv:
                 tensors["saved_conv"] = conv
             elif problem.outputs[0] == problem.dtype:

@@ -271,15 +271,22 @@ def window_of_sequences(op: ops.Convolution) -> Window | None:
     return _window(example(op.weight).unsqueeze(2), **settings)
 
 
+def window_of_volumes(op: ops.Convolution) -> Window | None:
+    return _window(example(op.weight), **op.settings)
+
+
 def _window(
     weight: Tensor, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
 ) -> Window | None:
     """None unless all of a convolution's settings are constant numbers."""
     if any(isinstance(setting, (Node, str)) for setting in (stride, padding, dilation)):
         return None
-    pairs = _pair(weight.shape[2:]), _pair(stride), _pair(padding), _pair(dilation)
-    is_constant = all(type(number) is int for number in (*sum(pairs, ()), weight.shape[0], groups))
-    return Window(*pairs, weight.shape[0], groups) if is_constant else None
+    size, stride, padding, dilation = (
+        _for_each(each, weight.dim() - 2) for each in (weight.shape[2:], stride, padding, dilation)
+    )
+    window = Window(size, stride, padding, dilation, weight.shape[0], groups)
+    numbers = *size, *stride, *padding, *dilation, window.filters, groups
+    return window if all(type(number) is int for number in numbers) else None
 
 
 def _pooled_axes(node: Node) -> int:

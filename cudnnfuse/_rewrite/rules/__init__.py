@@ -180,6 +180,7 @@ NEIGHBOUR_STAGES = (
             Rule("conversion in the copy-out", ops.Convert, casts.convert_in_copy, Needs.REPLAY),
             Rule("lone bias", ops.Convolution, biases.fuse_lone_bias, _BOTH),
             Rule("lone convolution", ops.Convolution, convolutions.replace_lone, _NO_POLICY),
+            Rule("cuDNN's plans", ops.Convolution, convolutions.offer_plans, _NO_POLICY),
         ],
     ),
 )

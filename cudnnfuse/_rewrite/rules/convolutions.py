@@ -7,9 +7,10 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..._api import conv_norm
+from ..._api import conv_norm, convert
 from ..._kernels.gemm.matrices import CHUNK, ELEMENTS
 from ..._ops import IDENTITY, Activation, Window, is_channels_last
+from ..._ops.conv import choice
 from ..._ops.conv import rules as limits
 from ..._ops.conv_norm import is_pointwise
 from ..._ops.lateral import FACTOR
@@ -17,6 +18,7 @@ from ..._ops.stem import is_stem
 from ..dynamo import decisive_sizes, example, stands_for_plain_tensor, usual
 from ..ir import effects, nodes, ops
 from ..ir.nodes import needs_gradient
+from ..lift.spellings import window_of_sequences, window_of_volumes
 from .casts import grouped_cast, unconverted
 from .driver import Refusal, refuse_for, require
 
@@ -256,6 +258,20 @@ def replace_lone(node: Node, op: ops.Convolution) -> None:
     elif plans_bias or source.tensor or grouped_cast(op.weight):
         args = *operands, op.window, plans_bias, source
         nodes.rewrite(node, ops.Call(conv_norm.convolve, args))
+
+
+def offer_plans(node: Node, op: ops.Convolution) -> None:
+    """Whether a pass has a plan is known only at run time, since a job may tune after tracing."""
+    output, operands = example(node), (op.input, op.weight, op.bias)
+    is_batched = output.dim() == example(op.weight).dim()
+    if op.is_inlined or not (is_batched and choice.has_cudnn(output.device)):
+        return
+    if op.function in (torch.conv1d, convert.conv1d):
+        if window := window_of_sequences(op):
+            args = *operands, window, op.function is convert.conv1d
+            nodes.rewrite(node, ops.Call(conv_norm.convolve_sequences, args))
+    elif window := window_of_volumes(op) if op.function is torch.conv3d else op.window:
+        nodes.rewrite(node, ops.Call(conv_norm.convolve_if_planned, (*operands, window)))
 
 
 def _plans_bias(node: Node, op: ops.Convolution) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -68,6 +69,9 @@ class Builder:
         layout = _layout(shape or self.problem.shape, self.problem.channels_last)
         return self._input(name, layout, dtype or self.problem.dtype)
 
+    def strided(self, name: str, shape: Sequence[int], strides: Sequence[int]) -> Node:
+        return self._input(name, (list(shape), list(strides)), self.problem.dtype)
+
     def vector(self, name: str) -> Node:
         return self._input(name, self._vector_layout(), self._float)
 
@@ -78,6 +82,11 @@ class Builder:
     def tensor_result(self, name: str, node: Node, dtype: Any = None) -> None:
         layout = _layout(self.problem.output_shape, self.problem.channels_last)
         _mark(name, node, layout, dtype or self.problem.dtype)
+
+    def strided_result(
+        self, name: str, node: Node, shape: Sequence[int], strides: Sequence[int]
+    ) -> None:
+        _mark(name, node, (list(shape), list(strides)), self.problem.dtype)
 
     def vector_result(self, name: str, node: Node) -> None:
         _mark(name, node, self._vector_layout(), torch.float32)

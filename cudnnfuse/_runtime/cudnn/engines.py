@@ -1,8 +1,9 @@
 """From a graph to an executable plan: cuDNN's heuristics, the disk store, and execution."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,8 @@ class Graph(NamedTuple):
     add_nodes: Callable[[Builder], None]
     constants: Mapping[str, float] = {}  # scalars that every execution is given
     has_reductions: bool = False
+    barred_notes: Sequence[str] = ()  # no engine may have one of these numerical or behaviour notes
+    max_workspace_bytes: int | None = None
 
 
 def fingerprint(device: torch.device) -> dict[str, str]:
@@ -61,13 +64,37 @@ def _ask_heuristics(graph: Any) -> None:
     graph.create_execution_plans([frontend().heur_mode.A, frontend().heur_mode.FALLBACK])
 
 
-def candidates(described: Graph, options: BuildOptions) -> list[Knobs]:
+def _bar_engines(graph: Any, described: Graph) -> None:
+    """It acts on the engines that are listed by now."""
+    for kind, bar in (
+        (frontend().numerical_note, graph.deselect_numeric_notes),
+        (frontend().behavior_note, graph.deselect_behavior_notes),
+    ):
+        if notes := [x for name, x in kind.__members__.items() if name in described.barred_notes]:
+            bar(notes)
+    if described.max_workspace_bytes is not None:
+        graph.deselect_workspace_greater_than(described.max_workspace_bytes)
+
+
+def _builds(graph: Any, index: int) -> bool:
+    try:
+        graph.build_plan_at_index(index)
+    except (RuntimeError, ValueError, frontend().cudnnGraphNotSupportedError):
+        return False
+    return True
+
+
+def candidates(described: Graph, options: BuildOptions, most: int | None = None) -> list[Knobs]:
     """The heuristics' engines and their settings, best guess first."""
     _check_expressible(described, options)
     with handle_for(described.problem.device).borrowed() as handle:
         graph = operation_graph(described, handle=handle)
         _ask_heuristics(graph)
-        found = map(graph.get_engine_and_knobs_at_index, range(graph.get_execution_plan_count()))
+        _bar_engines(graph, described)
+        every = range(graph.get_execution_plan_count())
+        # The frontend goes on listing a barred engine, and only a build tells.
+        allowed = (at for at in every if not described.barred_notes or _builds(graph, at))
+        found = map(graph.get_engine_and_knobs_at_index, islice(allowed, most))
         return [
             {"engine": engine, **{knob.name: value for knob, value in knobs.items()}}
             for engine, knobs in found
@@ -123,6 +150,7 @@ class Engine:
                 _select(graph, knobs)
             else:
                 _ask_heuristics(graph)
+            _bar_engines(graph, described)
             graph.check_support()
             graph.build_plans()
         return graph

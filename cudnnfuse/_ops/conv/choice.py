@@ -1,0 +1,153 @@
+"""Which passes of a bare convolution run as plans of ours. The others are left to torch's call.
+
+A call from Python costs the host more than torch's, and cuDNN's heuristics give both the same
+engine. So "auto" takes a plan only where tuning has found a faster engine.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._kernels.layout import MAX_REMEMBERED, fits_both_formats, gap_of
+from ..._planning import Settings, prepare, tuned
+from ..._planning.problem import VECTOR_BYTES
+from ..._planning.scopes import Scopes
+from ..common.epilogue import Window
+from .bare import BareConvolution, Fprop, Run, layout_of
+
+MAX_SPAN = 2**31 - 1  # in elements. Torch splits the batch of a larger tensor.
+DTYPES = torch.float16, torch.bfloat16, torch.float32
+
+listings: Scopes[list[BareConvolution]] = Scopes()
+"""Each open list collects every pass that could be tuned."""
+
+_fields = lru_cache(MAX_REMEMBERED)(Window.fields)
+
+
+def has_cudnn(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
+
+
+def may_plan(
+    shape: tuple[int, ...], device: torch.device, window: Window, settings: Settings
+) -> bool:
+    """A quick test, which is all that an untuned job pays for."""
+    if listings.open:
+        return True
+    if settings.backend != "auto":
+        return _is_asked_for(settings)
+    if not (known := tuned.cudnn_choices(BareConvolution.op, device).get(shape)):
+        return False
+    return settings.tuned and any(x["convolution"] == _fields(window) for x in known.values())
+
+
+def _is_asked_for(settings: Settings) -> bool:
+    """With `cudnn.benchmark` torch searches, and so beats the heuristics' engine."""
+    return settings.backend == "cudnn" and not torch.backends.cudnn.benchmark
+
+
+def plan_for(
+    kind: type[BareConvolution],
+    window: Window,
+    settings: Settings,
+    input: Tensor,
+    weight: Tensor,
+    grad: Tensor | None = None,
+) -> Run | None:
+    """What runs that pass, unless torch's call should."""
+    cudnn, device = torch.backends.cudnn, input.device
+    if not (
+        may_plan(input.shape, device, window, settings) and cudnn.enabled and has_cudnn(device)
+    ):
+        return None
+    tf32 = input.dtype == torch.float32 and cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    tensors = (input, weight) if grad is None else (input, weight, grad)
+    problem = _problem(kind, window, tf32, deterministic, *map(_Kind.of, tensors))
+    if problem is None:
+        return None
+    for listing in listings.open:
+        listing.append(problem)
+    if settings.backend == "auto" and settings.tuned:
+        known = tuned.cudnn_choices(problem.op, device).get(problem.shape, ())
+        is_ours = problem.stored_key in known
+    else:
+        is_ours = _is_asked_for(settings)
+    return prepare(problem, settings).run if is_ours else None
+
+
+def convolve(
+    window: Window, settings: Settings, input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """Not differentiable. Like torch, it adds the bias to the rounded result."""
+    if (run := plan_for(Fprop, window, settings, input, weight)) is None:
+        return window.convolve(input, weight, bias)
+    output = run(input, weight)
+    return output if bias is None else output.add_(bias.view(-1, *[1] * len(window.size)))
+
+
+class _Kind(NamedTuple):
+    """All that a plan depends on in a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    is_aligned: bool
+
+    @classmethod
+    def of(cls, x: Tensor) -> "_Kind":
+        return cls(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0)
+
+    def lies(self, channels_last: bool) -> bool:
+        """True if even the strides of size-1 axes are usual. Torch picks a format by them."""
+        pitch = self.pitch if channels_last else 0
+        return self.strides == layout_of(self.shape, channels_last, pitch).strides
+
+    @property
+    def pitch(self) -> int:
+        gap = gap_of(self.shape, self.strides)
+        return self.shape[1] + gap if gap else 0
+
+    def pitch_in_place(self) -> int:
+        """0 for a tensor that is dense, or that must be copied."""
+        return self.pitch if self.is_aligned and self.lies(channels_last=True) else 0
+
+
+@lru_cache(MAX_REMEMBERED)
+def _problem(
+    kind: type[BareConvolution],
+    window: Window,
+    tf32: bool,
+    deterministic: bool,
+    input: _Kind,
+    weight: _Kind,
+    *grads: _Kind,
+) -> BareConvolution | None:
+    """None if the tensors do not fit together, or if torch's result might have other strides."""
+    shape = tuple(input.shape)
+    if len(shape) != len(window.size) + 2 or 0 in shape or fits_both_formats(shape):
+        return None
+    channels_last = input.lies(channels_last=True)
+    if not (channels_last or (input.lies(False) and weight.lies(False))):
+        return None
+    pitches: Any = {
+        f"{name}_pitch": each.pitch_in_place()
+        for name, each in zip(("input", "output"), (input, *grads), strict=False)
+        if channels_last and name in kind.operands
+    }
+    flags = {"tf32": tf32, "deterministic": deterministic}
+    problem = kind(
+        shape, input.dtype, input.device, channels_last, window=window, **flags, **pitches
+    )
+    is_served = (
+        input.dtype in DTYPES
+        and all((x.dtype, x.device) == (input.dtype, input.device) for x in (weight, *grads))
+        and weight.shape == problem.weight_shape
+        and shape[1] % window.groups == window.filters % window.groups == 0
+        and all(grad.shape == problem.output_shape for grad in grads)
+        and all(0 < x.shape[0] * x.strides[0] <= MAX_SPAN for x in problem.layouts.values())
+    )
+    return problem if is_served else None

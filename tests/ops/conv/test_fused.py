@@ -1,0 +1,121 @@
+"""The convolutions that `fuse` leaves bare: on cuDNN, or on its stand-in on the CPU."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torchvision.ops import FrozenBatchNorm2d
+
+import cudnnfuse
+from benchmarks.networks import SplitBlock
+from cudnnfuse._ops.conv import rules
+from cudnnfuse._planning import tuning
+from cudnnfuse._runtime.side_stream import SideStream
+from cudnnfuse._warmup import warm
+from tests.ops.conv.cases import PASSES, convolutions
+from tests.rewrite.conv_norm import mixed
+from tests.rewrite.replay import emulator
+from tests.support.oracle import laid_out
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    monkeypatch.setattr(rules, "capability", lambda device: (9, 0))
+    monkeypatch.setattr(rules, "MIN_PASS_BYTES", 0)
+    monkeypatch.setattr(mixed, "assert_ran_on", lambda device, plans: None)  # `passes` does that
+    if request.param == "cpu":
+        request.getfixturevalue("engines")
+        emulator.install(monkeypatch)
+    return request.param
+
+
+def passes(plans):
+    assert {plan.backend for plan in convolutions(plans)} == {"cudnn"}
+    return Counter(plan.pattern for plan in convolutions(plans))
+
+
+def stack(rank=2, norm=None):
+    conv = getattr(nn, f"Conv{rank}d")
+    norm = norm or getattr(nn, f"BatchNorm{rank}d")
+    layers = conv(8, 16, 3, bias=False), norm(16), nn.ReLU(), conv(16, 8, 3, 2, 1)
+    return mixed.randomised(nn.Sequential(*layers))
+
+
+def sample(rank, device, channels_last=True):
+    return laid_out(torch.randn(4, 8, *[8] * rank, device=device), channels_last).requires_grad_()
+
+
+@pytest.mark.parametrize("is_laid_out", [False, True], ids=["channels-first", "laid out"])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_every_rank(device, rank, is_laid_out, monkeypatch):
+    monkeypatch.setattr(rules, "MIN_LAYOUT_BYTES", 0 if is_laid_out else 1 << 30)
+    with cudnnfuse.use_backend("cudnn"):
+        plans = mixed.check(stack(rank), sample(rank, device, False), channels_last=False)
+    assert passes(plans) == dict.fromkeys(PASSES, 2)
+    assert {plan._problem.channels_last for plan in convolutions(plans)} == {is_laid_out}
+
+
+def test_a_frozen_norm_s_convolution(device):
+    with cudnnfuse.use_backend("cudnn"):
+        plans = mixed.check(stack(norm=FrozenBatchNorm2d), sample(2, device))
+    assert mixed.units(plans) == {"conv+bn+relu": 1}
+    assert passes(plans)["dgrad"] == passes(plans)["wgrad"] == 2
+
+
+def test_slices_are_read_in_place_in_a_replay_and_on_its_side_stream(device, monkeypatch):
+    def late(self, work, *others, real=SideStream.late):
+        seen.append(work.__name__)
+        return real(self, work, *others)
+
+    seen, model = [], mixed.randomised(SplitBlock(8, 16, pairs=2, residual=True))
+    monkeypatch.setattr(SideStream, "late", late)
+    with cudnnfuse.use_backend("cudnn"):
+        plans = mixed.check(model, mixed.images(device), steps=7, replay=True)
+    assert all(plan.replayed for plan in plans)
+    assert passes(plans) == dict.fromkeys(PASSES, 6)
+    assert seen.count("of_parameters") >= 5
+    assert any(plan._problem.input_pitch for plan in plans if plan.pattern == "wgrad")
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_tuning_a_model_that_is_being_replayed_lists_its_convolutions(device, monkeypatch):
+    monkeypatch.setattr(warm, "_tuned", lambda problem: None)
+    model = stack(norm=lambda channels: nn.GroupNorm(2, channels))
+    model, input = cudnnfuse.fuse(model, replay=True), sample(2, device, False)
+    for _ in range(6):
+        model(input).sum().backward()
+    assert cudnnfuse.status(model).regions[0].replays
+    assert not convolutions(cudnnfuse.warmup(model, input))
+    assert len(convolutions(cudnnfuse.warmup(model, input, tune=True))) == 6
+
+
+JOB = """
+import json, torch, cudnnfuse
+from tests.ops.conv.test_fused import passes, sample, stack
+model = cudnnfuse.fuse(stack().to("cuda", memory_format=torch.channels_last))
+with cudnnfuse.record() as plans:
+    with torch.autocast("cuda", torch.bfloat16):
+        output = model(sample(2, "cuda"))
+    output.backward(torch.ones_like(output))
+print(json.dumps([passes(plans), cudnnfuse.cache_info().builds]))
+"""
+
+
+@pytest.mark.gpu
+def test_a_new_process_runs_the_tuned_plans_and_builds_nothing(monkeypatch):
+    def microseconds(timer, plan):
+        return 1.0 if "_cudnn_plan" in plan.run.__qualname__ else 2.0
+
+    monkeypatch.setattr(tuning.Timer, "microseconds", microseconds)
+    model = stack().to("cuda", memory_format=torch.channels_last)
+    with torch.autocast("cuda", torch.bfloat16):
+        assert not convolutions(cudnnfuse.warmup(model, sample(2, "cuda")))
+        plans = cudnnfuse.warmup(model, sample(2, "cuda"), tune=True)
+    assert passes(plans) == dict.fromkeys(PASSES, 2)
+    monkeypatch.setenv("CUDNNFUSE_ON_MISS", "error")
+    printed = subprocess.check_output([sys.executable, "-c", JOB], text=True)
+    assert json.loads(printed.splitlines()[-1]) == [dict.fromkeys(PASSES, 2), 0]
