@@ -177,9 +177,7 @@ def by_definition(input, weight, window):
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("operand", ["input", "weight", "grad"])
 @pytest.mark.parametrize("case", [CASES[1], *CASES[5:9]], ids=str)
-def test_a_value_at_the_border_reaches_only_the_products_that_hold_it(
-    kernels, case, operand, value
-):
+def test_a_border_value_reaches_only_the_products_that_hold_it(kernels, case, operand, value):
     if case.source == "batch":  # Its statistics would take the value everywhere.
         case = case._replace(source=None, activation=None)
     case = case._replace(shape=(2, 10, *case.shape[2:]) if case.shape[1] % 2 == 0 else case.shape)
