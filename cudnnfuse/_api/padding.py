@@ -10,7 +10,7 @@ from .._ops.common import running
 from .._ops.pad_groups import PadGroupsOp
 from .._planning import current_settings
 from . import routing
-from .conv_norm import as_autocast, can_convolve
+from .conv_norm import as_autocast, can_convolve, convolve_if_planned
 from .streaming import is_supported
 
 
@@ -34,7 +34,8 @@ def convolve_in_padded_groups(
     if bias is not None:
         bias = F.pad(bias.unflatten(0, (groups, own)), (0, width - own)).flatten()
     (input,) = run(PadGroupsOp(groups, own, width, settings), (input,))
-    output = window.convolve(input, padded_filters(weight, width - own, width - own, groups), bias)
+    weight = padded_filters(weight, width - own, width - own, groups)
+    output = convolve_if_planned(input, weight, bias, window._replace(filters=groups * width))
     return run(PadGroupsOp(groups, width, own, settings), (output,))[0]
 
 

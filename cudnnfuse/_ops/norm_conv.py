@@ -170,23 +170,26 @@ class NormConvOp(Op):
             scale = scale.to(problem.dtype)
         return weight.to(problem.dtype), input.to(problem.dtype), table.float(), scale
 
-    def _activation_grad(self, grad: Tensor, input: Tensor, weight: Tensor) -> Any:
+    def _activation_grad(
+        self, grad: Tensor, input: Tensor, weight: Tensor, is_planned: bool
+    ) -> Any:
         window = POINTWISE._replace(filters=self.problem.filters)
         convolution = ConvGradients(window, (True, False, False), self.settings)
-        return convolution.in_torch(grad, input.detach(), weight)[0]
+        find = convolution.planned if is_planned else convolution.in_torch
+        return find(grad, input.detach(), weight)[0]
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         (weight, input, table, scale), grad, weight_grad = self._checked(saved), grads[0], None
         if self._weight_learns:
             run = prepare(self.problem.backward, self.settings).run
             weight_grad = run(*_readable(input, table, scale), grad := in_chunks(grad))
-        return self._activation_grad(grad, input, weight), weight_grad, None, None, None
+        return self._activation_grad(grad, input, weight, True), weight_grad, None, None, None
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         weight, input, table, scale = self._checked(saved)
         table = differentiable_table(table, input, self.norm)
         weight_grad = self.problem.backward.reference(input, table, scale, grads[0])
-        return self._activation_grad(grads[0], input, weight), weight_grad, None, None, None
+        return self._activation_grad(grads[0], input, weight, False), weight_grad, None, None, None
 
 
 def _readable(input: Tensor, table: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor, Any]:

@@ -66,6 +66,14 @@ def test_a_frozen_norm_s_convolution(device):
     assert passes(plans)["dgrad"] == passes(plans)["wgrad"] == 2
 
 
+def test_a_convolution_with_padded_groups(device):
+    model = nn.Sequential(nn.BatchNorm2d(48), nn.Conv2d(48, 48, 3, groups=2))
+    with cudnnfuse.use_backend("cudnn"):
+        plans = mixed.check(model, mixed.images(device, (4, 48, 8, 8)))
+    assert passes(plans) == dict.fromkeys(PASSES, 1)
+    assert {plan._problem.channels for plan in convolutions(plans)} == {64}
+
+
 def test_slices_are_read_in_place_in_a_replay_and_on_its_side_stream(device, monkeypatch):
     def late(self, work, *others, real=SideStream.late):
         seen.append(work.__name__)
