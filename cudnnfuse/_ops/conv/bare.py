@@ -5,7 +5,8 @@ weight's. A tensor and its gradient go by one name, since they have one shape.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
@@ -33,6 +34,22 @@ WORKSPACE_PER_OPERAND_BYTE, BASE_WORKSPACE_BYTES = 2, 64 << 20
 # Torch bars only the first of these. The others lose precision or spread a NaN, and so must not
 # win a race against an engine that does not.
 _INEXACT = "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD"
+
+_CONVOLUTIONS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+
+
+class Flags(NamedTuple):
+    """Torch's settings that limit the choice of an engine."""
+
+    tf32: bool
+    deterministic: bool
+
+    @classmethod
+    def now(cls, dtype: torch.dtype) -> "Flags":
+        return cls(
+            dtype == torch.float32 and _CONVOLUTIONS.fp32_precision == "tf32",
+            torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled(),
+        )
 
 
 class Layout(NamedTuple):
@@ -185,7 +202,25 @@ def _in_torch(problem: BareConvolution, *operands: Tensor) -> Tensor:
 
 
 def _torch_plan(problem: BareConvolution, options: BuildOptions) -> Plan[Run]:
-    return Plan(lambda *operands: _in_torch(problem, *operands), from_disk=True)  # nothing to build
+    def run(*operands: Tensor) -> Tensor:
+        with _under(Flags(problem.tf32, problem.deterministic), problem.dtype):
+            return _in_torch(problem, *operands)
+
+    return Plan(run, from_disk=True)  # There is nothing to build.
+
+
+@contextmanager
+def _under(wanted: Flags, dtype: torch.dtype) -> Iterator[None]:
+    """A job's flags are its problems' own. A process that tunes a manifest may have others."""
+    now, cudnn = Flags.now(dtype), torch.backends.cudnn
+    with ExitStack() as stack:
+        if now.deterministic != wanted.deterministic:
+            stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+            cudnn.deterministic = wanted.deterministic
+        if now.tf32 != wanted.tf32:
+            stack.callback(setattr, _CONVOLUTIONS, "fp32_precision", _CONVOLUTIONS.fp32_precision)
+            _CONVOLUTIONS.fp32_precision = "tf32" if wanted.tf32 else "ieee"
+        yield
 
 
 def _sample(problem: BareConvolution) -> list[Tensor]:

@@ -15,7 +15,7 @@ from ..._planning import Settings, prepare, tuned
 from ..._planning.problem import VECTOR_BYTES
 from ..._planning.scopes import Scopes
 from ..common.epilogue import Window
-from .bare import BareConvolution, Fprop, Run, layout_of
+from .bare import BareConvolution, Flags, Fprop, Run, layout_of
 
 MAX_SPAN = 2**31 - 1  # in elements. Torch splits the batch of a larger tensor.
 DTYPES = torch.float16, torch.bfloat16, torch.float32
@@ -57,15 +57,12 @@ def plan_for(
     grad: Tensor | None = None,
 ) -> Run | None:
     """What runs that pass, unless torch's call should."""
-    cudnn, device = torch.backends.cudnn, input.device
-    if not (
-        may_plan(input.shape, device, window, settings) and cudnn.enabled and has_cudnn(device)
-    ):
+    if not may_plan(input.shape, device := input.device, window, settings):
         return None
-    tf32 = input.dtype == torch.float32 and cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    if not (torch.backends.cudnn.enabled and has_cudnn(device)):
+        return None
     tensors = (input, weight) if grad is None else (input, weight, grad)
-    problem = _problem(kind, window, tf32, deterministic, *map(_Kind.of, tensors))
+    problem = _problem(kind, window, Flags.now(input.dtype), *map(_Kind.of, tensors))
     if problem is None:
         return None
     for listing in listings.open:
@@ -120,8 +117,7 @@ class _Kind(NamedTuple):
 def _problem(
     kind: type[BareConvolution],
     window: Window,
-    tf32: bool,
-    deterministic: bool,
+    flags: Flags,
     input: _Kind,
     weight: _Kind,
     *grads: _Kind,
@@ -138,9 +134,8 @@ def _problem(
         for name, each in zip(("input", "output"), (input, *grads), strict=False)
         if channels_last and name in kind.operands
     }
-    flags = {"tf32": tf32, "deterministic": deterministic}
     problem = kind(
-        shape, input.dtype, input.device, channels_last, window=window, **flags, **pitches
+        shape, input.dtype, input.device, channels_last, window=window, **flags._asdict(), **pitches
     )
     is_served = (
         input.dtype in DTYPES
