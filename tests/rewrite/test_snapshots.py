@@ -1,6 +1,7 @@
 """A snapshot stands in for the guards on a module's tree, and misses no change to it."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 import cudnnfuse
-from cudnnfuse._rewrite.capture import snapshots
+from cudnnfuse._rewrite.capture import dict_versions, snapshots
 from cudnnfuse._rewrite.capture.fusion import fusion_of
 
 from .twins import CHANNELS, Twins, sample
@@ -39,6 +40,9 @@ CHANGES = {
     "a class": lambda net: setattr(net[1], "__class__", Doubled),
     "a method": lambda net: setattr(net[1], "forward", torch.sin),
     "a hook": lambda net: net[1].register_forward_hook(lambda module, args, y: y + 1),
+    "the instance's dict": lambda net: setattr(
+        net[2], "__dict__", vars(net[2]) | {"stride": (2, 2)}
+    ),
     "a child": lambda net: net.__setitem__(1, nn.Tanh()),
     "the children's order": reordered,
     "a parameter's absence": lambda net: setattr(net[2], "bias", None),
@@ -63,17 +67,48 @@ def verdicts(monkeypatch):
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_change_is_noticed(change, verdicts, traces):
     twins, x = Twins(small_net()), sample()
-    for _ in range(3):
+    for _ in range(4):
         twins.check(x)
-    assert verdicts == [True]
+    assert verdicts == [True, True]
     traces.clear()
     kept = list(twins.model.parameters())  # An input with a dead one's `id` skips the snapshot.
     for model in twins:
         change(model[0])
     twins.check(x)
     del kept
-    assert verdicts[:2] == [True, False]
+    assert verdicts[:3] == [True, True, False]
     assert traces
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="every dict in the process is counted")
+def test_the_dicts_are_read_only_after_a_change(monkeypatch, verdicts):
+    def noting(self, read=snapshots.Snapshot._read_dicts):
+        reads.append(len(verdicts))
+        return read(self)
+
+    model, x, reads, other = cudnnfuse.fuse(small_net()), sample(), [], {}
+    dict_versions.version_of(other)
+    for _ in range(4):
+        model(x)
+    monkeypatch.setattr(snapshots.Snapshot, "_read_dicts", noting)
+    verdicts.clear()
+    for step in range(6):
+        if step == 3:
+            other["key"] = step
+        model(x).sum().backward()
+    assert (verdicts, reads) == ([True] * 6, [3])
+
+
+def test_a_hook_in_a_plain_dict_is_noticed(verdicts):
+    twins, x = Twins(small_net()), sample()
+    for model in twins:
+        model[0][1]._forward_hooks = {}
+    for _ in range(4):
+        twins.check(x)
+    for model in twins:
+        model[0][1]._forward_hooks.update({0: lambda module, args, y: y + 1})
+    twins.check(x)
+    assert verdicts == [True, True, False]
 
 
 def test_few_guards_are_left():

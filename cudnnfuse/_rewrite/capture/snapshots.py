@@ -5,13 +5,15 @@ CPU's cache. That is much of the host's time in a replayed step. A snapshot noti
 same things in less time. It only lets calls pass: after a change, Dynamo's own guards decide.
 """
 
+import operator
 import re
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache, reduce
-from itertools import chain, compress
+from functools import reduce
+from itertools import chain, compress, filterfalse
 from typing import Any
 
 from torch import nn
@@ -19,7 +21,7 @@ from torch._C._dynamo import guards
 
 from ..._torch_private import guard_for, is_plain_tensor
 from ..watching import watch
-from . import frames
+from . import dict_versions, frames
 
 CALLS_TO_PAY_OFF = 16
 
@@ -40,7 +42,11 @@ Fields = dict[tuple[str, ...], set[str]]
 
 
 class Snapshot:
-    """The modules' classes, the versions of their dicts, and the layouts of their tensors."""
+    """The modules' classes, the versions of their dicts, and the layouts of their tensors.
+
+    Its loops all run in C, and its time goes to cache misses. So it reads the dicts, of which
+    there are six or so for each module, only if some dict in the process has changed.
+    """
 
     def __init__(self, root: nn.Module, fields: Fields) -> None:
         modules = [reduce(_child, names, root) for names in fields]  # The root comes first.
@@ -49,13 +55,17 @@ class Snapshot:
             pairs = zip(modules, fields.values(), strict=True)
             return [vars(module)[kind] for module, read in pairs for kind in kinds if kind in read]
 
-        self._dicts, counted = tables("_modules", *_TENSORS), tables(*_HOOKS)
-        if sys.version_info >= (3, 12):  # There, `update` leaves an empty dict's version as it was.
-            counted += [table for table in self._dicts if not table]
-        self._empty = [table for table in counted if not table]
-        self._counted = list(filter(None, counted))
+        self._classes, self._states = list(map(type, modules)), list(map(vars, modules))
+        self._dicts, hooks = self._states + tables("_modules", *_TENSORS), tables(*_HOOKS)
+        self._empty_hooks, self._hooks = list(filterfalse(None, hooks)), list(filter(None, hooks))
+        for table in hooks:  # From now on a change to it is counted.
+            dict_versions.version_of(table)
+        # From Python 3.12 on, `dict.update` leaves an empty dict's version as it was.
+        plain = (table for table in self._dicts + hooks if type(table) is not OrderedDict)
+        self._empty = list(filterfalse(None, plain)) if sys.version_info >= (3, 12) else []
+        self._contents = self._read_dicts()
+        self._changes: int | None = None  # the count at which the dicts were last found unchanged
         self._values = [table.values() for table in tables(*_TENSORS) if table]
-        self._facts = self._read(modules)
         values = list(chain.from_iterable(self._values))
         # Torch's guard fails if it sees a tensor twice.
         positions = {id(value): at for at, value in enumerate(values) if value is not None}
@@ -68,36 +78,34 @@ class Snapshot:
 
     def _release(self) -> None:
         """A module that has died must not leave its weights behind."""
-        self._dicts, self._empty, self._counted, self._values = [], [], [], []
+        self._states, self._dicts, self._values = [], [], []
+        self._empty, self._empty_hooks, self._hooks = [], [], []
 
-    def _read(self, modules: list[nn.Module]) -> object:
-        states = list(map(guards.dict_version, map(vars, modules)))
-        tables = sum(map(guards.dict_version, self._dicts))  # A dict's version only ever grows.
-        return list(map(type, modules)), states, tables, list(map(len, self._counted))
+    def _read_dicts(self) -> object:
+        versions = sum(map(dict_versions.version_of, self._dicts))  # A version only ever grows.
+        return versions, any(self._empty_hooks), list(map(len, self._hooks))
 
     def holds_for(self, root: nn.Module) -> bool:
         modules: list[Any] = list(map(weakref.ref.__call__, self._modules))
         return (
-            bool(self._dicts)
+            bool(self._states)
             and modules[0] is root
-            and self._read(modules) == self._facts
-            and not any(self._empty)
+            and list(map(type, modules)) == self._classes
+            and all(map(operator.is_, map(vars, modules), self._states))
+            and self._has_same_dicts()
             and self._fits(*compress(chain.from_iterable(self._values), self._is_checked))
         )
+
+    def _has_same_dicts(self) -> bool:
+        if (changes := dict_versions.count_changes()) != self._changes:
+            if self._read_dicts() != self._contents:
+                return False
+            self._changes = changes
+        return not any(self._empty)
 
 
 def _child(module: Any, name: str) -> Any:
     return module._modules[name]
-
-
-@cache
-def _versions_follow_attributes() -> bool:
-    """Some releases of Python 3.13 set an attribute without telling its dict's watchers."""
-    module, versions = nn.Module(), set()
-    for _ in range(2):
-        module.training = not module.training
-        versions.add(guards.dict_version(vars(module)))
-    return len(versions) == 2
 
 
 class Snapshots(weakref.WeakKeyDictionary["_Check", Snapshot]):
@@ -106,7 +114,7 @@ class Snapshots(weakref.WeakKeyDictionary["_Check", Snapshot]):
     def speed_up(self, verdict: frames.Verdict, scope: Mapping[str, Any]) -> None:
         """Call this before Dynamo gets the verdict. `scope` has the traced frame's locals."""
         name = next((name for name, x in scope.items() if issubclass(type(x), nn.Module)), None)
-        if verdict.guarded_code is None or name is None or not _versions_follow_attributes():
+        if verdict.guarded_code is None or name is None or not dict_versions.are_reliable():
             return
         wrapper: Any = verdict.guarded_code.guard_manager
         whole, skipped = wrapper.root, set[str]()
