@@ -168,7 +168,7 @@ def test_a_nan_reaches_what_it_reaches_in_stock(kernels, source):
 
 
 def by_definition(input, weight, window):
-    """The padding is zeros, and is multiplied like any pixel. Not all of torch's kernels do that."""
+    """The padding is multiplied like any other pixel, which not all of torch's kernels do."""
     columns = F.unfold(input, window.size, 1, window.padding, window.stride)
     products = columns.unflatten(1, (len(weight), -1)) * weight.flatten(1)[:, :, None]
     return products.sum(2).view(window.output_shape(input.shape))
