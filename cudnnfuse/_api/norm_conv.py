@@ -13,7 +13,7 @@ from .._kernels.gemm.matrices import CHUNK, ELEMENTS
 from .._kernels.layout import MAX_REMEMBERED
 from .._ops import IDENTITY, Activation, Norm
 from .._ops.conv_norm import POINTWISE
-from .._ops.norm.call import describe
+from .._ops.norm.call import Call, describe
 from .._ops.norm_conv import DeferredExciteOp, DeferredNormOp, NormConvForward, NormConvOp
 from .._planning import current_settings
 from . import routing, squeeze_excite
@@ -31,7 +31,7 @@ def normalize_and_convolve(
     (weight,) = as_autocast(weight)
     if not (convolution := _op_for(input, norm, activation, weight, excitation=False)):
         return torch.conv2d(routing.normalize(input, None, (norm,), activation), weight)
-    problem, is_plain, input, _ = describe(input, None, (norm,), activation)
+    (problem, is_plain), (input, *_) = describe(Call(input, None, (norm,), activation))
     op = DeferredNormOp(problem, convolution.settings, (norm,), is_plain=is_plain)
     proxy, table = run(op, op.operands(input, None))
     return run(convolution, (proxy, weight, input, table.detach(), None))[0]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._ops import Norm, Source, finalize, is_channels_last
 from .._ops.common.memo import problem_for
 from .._ops.conv.problem import describe as describe_convolution
-from .._ops.norm.call import describe
+from .._ops.norm.call import Call, describe
 from .._ops.stats import StatsBackward, StatsForward
 from .._planning import PlanInfo, Problem, current_settings, prepare
 from . import checks, routing
@@ -99,5 +99,5 @@ def _norm_problem(
         dtype = torch.promote_types(input.dtype, torch.float32)
         return finalize.problems(input.shape[1], dtype, input.device)[is_backward]
     checks.check_batch(norm, input.shape)
-    problem = describe(input, residual, (norm,), fused)[0]
+    problem = describe(Call(input, residual, (norm,), fused))[0].problem
     return problem.backward() if is_backward else problem

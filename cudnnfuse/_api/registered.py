@@ -43,7 +43,7 @@ def run_norm(call: Call) -> tuple[Tensor, ...]:
     own = NormOutputs(pool_input=wanted.pool_input, two_aliases=wanted.two_aliases)
     call = call._replace(outputs=own, concat_buffer=None)
     plain = traced_problem(input, call.residual is not None, norms, call.activation, call.pool)
-    op = NormOp(call.problem(plain, is_traced=True), current_settings(), norms, own)
+    op = NormOp(call.problem(plain), current_settings(), norms, own)
     operands = op.operands(input, call.residual, call.extra_operands())
     outputs, results = _NORMALIZE.run(op, operands, *PureNorm.of(op, operands))
     for norm, statistics in zip(norms, results[2].unbind(), strict=True):

@@ -12,9 +12,8 @@ from .._kernels.norm.structs import MAX_SHIFTS
 from .._ops import IDENTITY, Activation, Norm, Window, is_channels_last
 from .._ops.common import formulas, running
 from .._ops.common.epilogue import MAX_WINDOW_PIXELS
-from .._ops.common.op import Tensors
 from .._ops.norm import reference
-from .._ops.norm.call import Call, Position, describe, has_outside_moments, recall
+from .._ops.norm.call import Call, Description, Position, describe, has_outside_moments, recall
 from .._ops.norm.outputs import ONE_OUTPUT, TWO_ALIASES, NormOutputs
 from .._ops.norm.passes import NormOp
 from .._ops.norm.problem import Extras
@@ -70,23 +69,15 @@ def normalize(
     `post_add` is added after the activation, and goes with no residual. `Call` describes the rest.
     """
     wanted = outputs or (TWO_ALIASES if two_aliases else ONE_OUTPUT)
-    is_plain = outputs is None and sample_scale is post_add is slopes is None
+    position: Position = "before_activation" if post_add is None else "after_activation"
+    addend = residual if post_add is None else post_add
+    extras = input_activation, position, sample_scale, slopes, concat_buffer
+    call = Call(input, addend, norms, activation, pool, wanted, saves_without_copy, *extras)
     # Most calls are like an earlier one that `run_norm` sent to the plans, and skip its tests.
-    if (
-        is_plain
-        and not is_dynamo_compiling()
-        and input_activation is IDENTITY
-        and is_ordinary_call()
-        and (known := recall(input, residual, norms, activation, pool))
-        and known[0].sources != _BATCH_THEN_RUNNING
-    ):
-        op = NormOp(known[0], current_settings(), norms, wanted, saves_without_copy, known[1])
-        results = _run_plans(op, input, residual)
+    known = not is_dynamo_compiling() and is_ordinary_call() and recall(call)
+    if known and known.problem.sources != _BATCH_THEN_RUNNING:
+        results = _run_plans(known, call)
     else:
-        position: Position = "before_activation" if post_add is None else "after_activation"
-        addend = residual if post_add is None else post_add
-        extras = input_activation, position, sample_scale, slopes, concat_buffer
-        call = Call(input, addend, norms, activation, pool, wanted, saves_without_copy, *extras)
         results = run_norm(call)
     return results if two_aliases or outputs else results[0]
 
@@ -105,7 +96,7 @@ def normalize_sum(
         return total, normalize(total, None, (norm,), activation, None, two_aliases)
     outputs = TWO_ALIASES if two_aliases else ONE_OUTPUT
     call = Call(left, right, (norm,), activation, None, outputs, position="before_norm")
-    total, *results = _run_norm_on_plans(call)
+    total, *results = _run_plans(*describe(call))
     return total, tuple(results) if two_aliases else results[0]
 
 
@@ -165,25 +156,18 @@ def run_norm(call: Call) -> tuple[Tensor, ...]:
         first = _full_size(call._replace(residual=None, norms=norms[:1], activation=IDENTITY))
         output = normalize(residual, first, norms[1:], call.activation)
     else:
-        return _run_norm_on_plans(call)
+        return _run_plans(*describe(call))
     return outputs.from_output(output, call.pool)
 
 
-def _run_norm_on_plans(call: Call) -> tuple[Tensor, ...]:
+def _run_plans(description: Description, call: Call) -> tuple[Tensor, ...]:
     """For a call that the plans can take whole."""
-    norms, options = call.norms, (call.outputs, call.saves_without_copy)
-    plain, is_plain, input, residual = describe(
-        call.input, call.residual, norms, call.activation, call.pool
-    )
-    op = NormOp(call.problem(plain), current_settings(), norms, *options, is_plain)
-    return _run_plans(op, input, residual, call.extra_operands())
-
-
-def _run_plans(
-    op: NormOp, input: Tensor, residual: Tensor | None, extras: Tensors = ()
-) -> tuple[Tensor, ...]:
-    outputs = run(op, op.operands(input, residual, extras))
-    if op.problem.keeps_strides and input.stride(1) == 1 < input.stride(2):
+    (problem, is_plain), input = description, call.input
+    options = call.outputs, call.saves_without_copy, is_plain
+    op = NormOp(problem, current_settings(), call.norms, *options)
+    extras = call.extra_operands() if problem.takes_extra_operands else ()
+    outputs = run(op, op.operands(input, call.residual, extras))
+    if problem.keeps_strides and input.stride(1) == 1 < input.stride(2):
         return tuple([output.as_strided(input.shape, input.stride()) for output in outputs])
     return outputs
 

@@ -135,7 +135,7 @@ class Problem(ABC, Generic[Run]):
 
     def replace(self, **changes: Any) -> Self:
         """If nothing changes it is the same object, which has its cached properties already."""
-        if all(getattr(self, name) is value for name, value in changes.items()):
+        if all(getattr(self, name) == value for name, value in changes.items()):
             return self
         return type(self)(**self.values() | changes)
 

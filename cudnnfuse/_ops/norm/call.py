@@ -5,15 +5,13 @@ Each call checks its operands, but works out its problem only for a kind of call
 
 import math
 from collections.abc import Hashable
-from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._ir.activations import IDENTITY, Activation
-from ..._kernels.layout import MAX_REMEMBERED, check_operand, is_channels_last, placed, readable
-from ..._planning.cache import LruCache
+from ..._kernels.layout import check_operand, is_channels_last, placed, readable
 from ..common import running
 from ..common.epilogue import Epilogue, Residual, Window
 from ..common.memo import Memo
@@ -23,8 +21,6 @@ from .outputs import ONE_OUTPUT, NormOutputs
 from .problem import NormForward, Shift
 
 Position = Literal["before_norm", "before_activation", "after_activation"]
-
-_problems: LruCache[Hashable, NormForward] = LruCache(MAX_REMEMBERED)
 
 
 class Call(NamedTuple):
@@ -56,16 +52,9 @@ class Call(NamedTuple):
             learned_slope=self.slopes is not None,
         )
 
-    def problem(self, plain: NormForward, is_traced: bool = False) -> NormForward:
+    def problem(self, plain: NormForward) -> NormForward:
         """From the problem of its input, residual, norms, activation and pool alone."""
-        channels = 0 if self.concat_buffer is None else self.concat_buffer.shape[1]
-        if is_traced:  # symbolic sizes must not be cached
-            return self._problem(plain, channels)
-        absent = self.sample_scale is None, self.slopes is None
-        key = plain.key, self.outputs, self.input_activation, self.position, absent, channels
-        return _problems.find(key) or _problems.make(key, partial(self._problem, plain, channels))
-
-    def _problem(self, plain: NormForward, buffer_channels: int) -> NormForward:
+        buffer_channels = 0 if self.concat_buffer is None else self.concat_buffer.shape[1]
         single = plain.replace(
             epilogue=self.epilogue,
             pre_add=self.position == "before_norm",
@@ -128,36 +117,44 @@ def has_outside_moments(norms: tuple[Norm, ...]) -> bool:
     return not (first.moments is last.moments is None and first.group is last.group is None)
 
 
-_forward_problems: Memo[tuple[NormForward, bool]] = Memo()
+class Description(NamedTuple):
+    problem: NormForward
+    is_plain: bool  # a plan can take the norms' tensors as they are
+
+
+_descriptions: Memo[Description] = Memo()
 
 
 def recall(
-    input: Tensor,
-    residual: Tensor | None,
-    norms: tuple[Norm, ...],
-    activation: Activation,
-    pool: Window | None,
-    channels_last: bool | None = None,
-    found: tuple[NormForward, bool] | None = None,
-) -> tuple[NormForward, bool] | None:
-    """What `describe` returned for an earlier call of this kind. `found` is stored first."""
-    first, last, data = norms[0], norms[-1], (input, residual)
-    sources = first.source if len(norms) == 1 else (first.source, last.source)
+    call: Call, channels_last: bool | None = None, found: Description | None = None
+) -> Description | None:
+    """What `describe` found for an earlier call of this kind. `found` is stored first."""
+    input, residual, norms, activation, pool, outputs, _, before, position, *extras = call
+    first, last, (scale, slopes, buffer) = norms[0], norms[-1], extras
+    is_per_sample = first.num_groups or last.num_groups or first.shifts or last.shifts
     key = (
         input.shape,
         channels_last,
         has_outside_moments(norms),
-        residual is None,
-        sources,
+        first.source,
+        last.source,
+        len(norms),
+        is_per_sample and _per_sample_key(norms),
+        residual is None or position,
         activation,
+        before,
         pool,
-        (first.num_groups or last.num_groups or first.shifts or last.shifts)
-        and _per_sample_key(norms),
+        outputs,
+        scale is None,
+        slopes is None,
+        buffer is None,
     )
-    vectors = first.tensors if len(norms) == 1 else first.tensors + last.tensors
+    data, others = (input, residual), (*first.tensors, scale, slopes, buffer)
+    if len(norms) == 2:
+        others += last.tensors
     if found:
-        _forward_problems.put(key, data, vectors, found)
-    return _forward_problems.get(key, data, vectors)
+        _descriptions.put(key, data, others, found)
+    return _descriptions.get(key, data, others)
 
 
 def _per_sample_key(norms: tuple[Norm, ...]) -> Hashable:
@@ -165,31 +162,24 @@ def _per_sample_key(norms: tuple[Norm, ...]) -> Hashable:
     return tuple((norm.num_groups, *(x is None for x in norm.tensors)) for norm in norms)
 
 
-def describe(
-    input: Tensor,
-    residual: Tensor | None,
-    norms: tuple[Norm, ...],
-    activation: Activation,
-    pool: Window | None = None,
-    channels_last: bool | None = None,
-) -> tuple[NormForward, bool, Tensor, Tensor | None]:
-    """The problem, whether a plan can take the norms as they are, and tensors that it can read."""
-    call = input, residual, norms, activation, pool, channels_last
-    if found := recall(*call):
-        return *found, input, residual
+def describe(call: Call, channels_last: bool | None = None) -> tuple[Description, Call]:
+    """Also the call, with a copy of each tensor that a plan cannot read in place."""
+    if found := recall(call, channels_last):
+        return found, call
+    input, residual, norms, activation, pool = call[:5]
     _check_input(input, norms)
-    channels_last = is_channels_last(input) if channels_last is None else channels_last
+    layout = is_channels_last(input) if channels_last is None else channels_last
     if residual is not None:
         check_operand("residual", residual, input.shape, input.device)
-        residual = readable(residual.to(input.dtype), channels_last)
-    input = readable(input, channels_last)
-    if input is not call[0] or residual is not call[1]:
-        return describe(input, residual, norms, activation, pool, channels_last)
-    dense = traced_problem(input, residual is not None, norms, activation, pool, channels_last)
-    problem = placed(dense, input, residual)
-    found = problem, (per_sample if problem.num_groups else running).are_plain(norms, problem)
-    recall(*call, found)
-    return *found, input, residual
+        residual = readable(residual.to(input.dtype), layout)
+    input = readable(input, layout)
+    if input is not call.input or residual is not call.residual:
+        return describe(call._replace(input=input, residual=residual), layout)
+    dense = traced_problem(input, residual is not None, norms, activation, pool, layout)
+    problem = call.problem(placed(dense, input, residual))
+    are_plain = per_sample.are_plain if problem.num_groups else running.are_plain
+    recall(call, channels_last, found := Description(problem, are_plain(norms, problem)))
+    return found, call
 
 
 def _check_input(input: Tensor, norms: tuple[Norm, ...]) -> None:

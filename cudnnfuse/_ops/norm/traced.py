@@ -15,7 +15,7 @@ from ..common import running
 from ..common.epilogue import Window
 from ..common.op import Tensors
 from ..common.operands import Norm
-from .call import describe, traced_problem
+from .call import Call, describe, traced_problem
 from .outputs import NormOutputs
 from .passes import NormOp
 from .problem import NormForward, Saved, Shift
@@ -115,10 +115,12 @@ class PureNorm(NamedTuple):
         if self.shifts:
             shifts = tensors[2 + 4 * len(norms) :][: len(self.shifts)]
             norms = norms[0]._replace(shifts=tuple(shifts)), *norms[1:]
-        problem, is_plain, *operands = describe(input, tensors[1], norms, *self._fusion())
+        activation, pool, channels_last = self._fusion()
+        call = Call(input, tensors[1], norms, activation, pool)
+        (problem, is_plain), call = describe(call, channels_last)
         problem, outputs = _extended(self, problem), NormOutputs(pool_input=self.pool_input)
         op = NormOp(problem, settings, norms, outputs, is_plain=is_plain)
-        results = op.forward((*operands, *tensors[-3:]))
+        results = op.forward((call.input, call.residual, *tensors[-3:]))
         return [*results[:2], statistics, *results[2:]]
 
     def _new_statistics(self, input: Tensor) -> Tensor:

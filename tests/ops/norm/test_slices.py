@@ -10,7 +10,7 @@ from cudnnfuse._api.modules import read_norm
 from cudnnfuse._kernels import layout
 from cudnnfuse._ops import RELU, Window
 from cudnnfuse._ops.norm import cuda
-from cudnnfuse._ops.norm.call import describe
+from cudnnfuse._ops.norm.call import Call, describe
 from cudnnfuse._ops.norm.problem import Saved
 from cudnnfuse._planning import clear_plans, current_settings, prepare
 from cudnnfuse._runtime.store import CacheMiss
@@ -83,7 +83,7 @@ def check_out(target, pool):
     output = wide[:, 8:24]
 
     norms = (read_norm(bn),)
-    dense = describe(input, None, norms, RELU, pool)[0]
+    dense = describe(Call(input, None, norms, RELU, pool))[0].problem
     with torch.no_grad(), cudnnfuse.record() as plans:
         forward = prepare(layout.placed(dense, input, output), current_settings())
         written, reserve = forward.run(input, None, norms, out=output)
