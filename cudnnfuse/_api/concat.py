@@ -30,12 +30,13 @@ def concatenate(
     Those already in the buffer stay as they are.
     """
     inputs, upsamplings = with_whole_factors(inputs, upsamplings)
-    shape, first = concatenated_shape(inputs, upsamplings), inputs[0]
+    first = inputs[0]
     are_alike = all(
         is_channels_last(input) and (input.dtype, input.device) == (first.dtype, first.device)
         for input in inputs
     )
-    if shape is None or not are_alike or routing.route(*inputs, *biases) != "plans":
+    can_plan = are_alike and routing.route(*inputs, *biases) == "plans"
+    if not (shape := can_plan and concatenated_shape(inputs, upsamplings)):
         return _in_torch(inputs, biases, upsamplings)
     if buffer is not None and not _fits(buffer, first, shape):
         buffer = None

@@ -147,7 +147,8 @@ def strides_of(problem: Problem[Any], shape: Sequence[int]) -> tuple[int, ...]:
     strides: list[Any] = [0] * len(shape)
     step: Any = 1
     for axis in _fastest_first(len(shape), channels_last):
-        strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
+        size, strides[axis] = shape[axis], step
+        step = step * (max(size, 1) if type(size) is int else torch.sym_max(size, 1))
     return tuple(strides)
 
 

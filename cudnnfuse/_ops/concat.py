@@ -32,22 +32,28 @@ def concatenated_shape(
     inputs: Sequence[Tensor], upsamplings: Sequence[Upsampling]
 ) -> tuple[int, ...] | None:
     """None unless the inputs are images that fit together, and have several channels each."""
-    if any(each.dim() not in RANKS or each.shape[1] < 2 or not each.numel() for each in inputs):
+    return _concatenated_shape(tuple([each.shape for each in inputs]), tuple(upsamplings))
+
+
+@lru_cache(MAX_REMEMBERED)
+def _concatenated_shape(
+    inputs: tuple[torch.Size, ...], upsamplings: tuple[Upsampling, ...]
+) -> tuple[int, ...] | None:
+    if any(len(each) not in RANKS or each[1] < 2 or 0 in each for each in inputs):
         return None
-    sides = {own.sides(each.shape[2:]) for each, own in zip(inputs, upsamplings, strict=True)}
-    batches, (first, *others) = {len(each) for each in inputs}, [*filter(None, sides)] or [()]
+    sides = {own.sides(each[2:]) for each, own in zip(inputs, upsamplings, strict=True)}
+    batches, (first, *others) = {each[0] for each in inputs}, [*filter(None, sides)] or [()]
     pixels = math.prod(first)
-    if others or len(batches) > 1 or not 1 < pixels <= MAX_PIXELS // len(inputs[0]):
+    if others or len(batches) > 1 or not 1 < pixels <= MAX_PIXELS // inputs[0][0]:
         return None
-    shape = len(inputs[0]), sum(each.shape[1] for each in inputs), *first
+    shape = inputs[0][0], sum(each[1] for each in inputs), *first
     are_served = (
-        not own.is_linear or _can_load(own, each.shape[2:], shape)
+        not own.is_linear or _can_load(own, each[2:], shape)
         for each, own in zip(inputs, upsamplings, strict=True)
     )
     return shape if all(are_served) else None
 
 
-@lru_cache(MAX_REMEMBERED)
 def _can_load(upsampling: Upsampling, source: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     if upsampling.sides(source) is None:
         return upsampling.is_broadcast(source)

@@ -153,7 +153,7 @@ class DenseLayerOp(Op):
 
     def forward(self, operands: Tensors) -> Sequence[Any]:
         problem, concat, (_, moments, feature, _, _) = self.problem, self._concat.pop(), operands
-        feature = problem.fitted({"feature": feature})["feature"]
+        feature = problem.fitted_input("feature", feature)
         with norm_arguments(self.norm, feature, problem, self.settings) as arguments:
             arguments.update(
                 earlier=_slice(concat, problem.earlier),
@@ -179,7 +179,7 @@ class DenseLayerOp(Op):
         problem, arguments = self.problem.backward, self._arguments(grads, saved)
         if arguments["grad"] is None:
             return self.reference_backward(grads, saved)
-        total = problem.fitted({"concat_grad": arguments["concat_grad"]})["concat_grad"]
+        total = problem.fitted_input("concat_grad", arguments["concat_grad"])
         arguments["concat_grad"] = total
         if total is None or total.untyped_storage() not in _accumulators:
             total = new_tensor(problem, problem.shape)

@@ -49,24 +49,22 @@ def in_either_format(own: Pass, images: Expr) -> list[Pass]:
 class _Expected(NamedTuple):
     """What a kernel assumes of an input."""
 
-    shape: tuple[int, ...]
-    stack: tuple[int, ...]  # the size of the axis in front, if there is one
+    shape: tuple[int, ...]  # with the axis in front, if it is a stack
     dtype: torch.dtype
     device: torch.device
     alignment: int  # of an image's rows, and 0 for a vector
     may_be_channels_first: bool  # a pass reads that format too
 
-    def check(self, name: str, tensor: Tensor) -> None:
-        check_operand(name, tensor, self.stack + self.shape, self.device)
-
     def fitted(self, name: str, tensor: Tensor) -> Tensor:
-        self.check(name, tensor)
-        tensor = tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
-        if not self.alignment or (self.may_be_channels_first and _is_channels_first(tensor)):
+        shape, dtype, device, alignment, may_be_channels_first = self
+        if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
+            check_operand(name, tensor, shape, device)
+            tensor = tensor.to(dtype)
+        if not alignment or (may_be_channels_first and _is_channels_first(tensor)):
             return tensor.contiguous()
-        gap = gap_of(tensor.shape, tensor.stride())
-        if gap is None or (tensor.data_ptr() | gap * tensor.itemsize) % self.alignment:
-            return empty_channels_last(tensor.shape, self.dtype, self.device).copy_(tensor)
+        gap = gap_of(shape, tensor.stride())
+        if gap is None or (tensor.data_ptr() | gap * dtype.itemsize) % alignment:
+            return empty_channels_last(shape, dtype, device).copy_(tensor)
         return tensor
 
 
@@ -103,8 +101,12 @@ class StreamProblem(Problem[Callable[[Arguments], Arguments]]):
         passes = self.passes if outputs is None else [Pass(outputs, self.shape)]
         for name, expected in self._inputs.items():
             if (tensor := arguments.get(name)) is not None:
-                expected.check(name, tensor)
+                check_operand(name, tensor, expected.shape, expected.device)
         return reference.run(self, passes, arguments)
+
+    def fitted_input(self, name: str, tensor: Any) -> Any:
+        """`fitted`, for one of the inputs. It may be None."""
+        return None if tensor is None else self._inputs[name].fitted(name, tensor)
 
     def fitted(self, arguments: Arguments) -> Arguments:
         """Checks the inputs, and puts a copy in the place of each that a kernel cannot read."""
@@ -125,7 +127,7 @@ class StreamProblem(Problem[Callable[[Arguments], Arguments]]):
                     row_bytes = min(lanes * dtype.itemsize, VECTOR_BYTES) * (operand.axes == "nchw")
                     shape, stack = each.shape_of(node), (operand.rows,) * bool(operand.rows)
                     found[operand.name] = _Expected(
-                        shape, stack, dtype, self.device, row_bytes, node in planar
+                        stack + shape, dtype, self.device, row_bytes, node in planar
                     )
         return found
 

@@ -4,7 +4,7 @@ Forward leaves a table of shape (4, C) for backward: mean, inverse deviation, we
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -105,9 +105,7 @@ def norm_arguments(
     norm: Norm, input: Tensor, problem: StreamProblem, settings: Settings
 ) -> Iterator[Arguments]:
     """What `finalize` reads and writes. The batch's moments are those of `input`."""
-    norms = (norm,)
-    is_ready = running.are_plain(norms, problem) and running.can_move_in_a_plan(norms)
-    with nullcontext(norms) if is_ready else running.prepared(norms, problem) as (own,):
+    with running.prepared((norm,), problem) as (own,):
         yield {
             "weight": own.weight,
             "bias": own.bias,
@@ -182,6 +180,6 @@ class NormedProblem(StreamProblem):
 
     def run_on(self, input: Tensor, norm: Norm, settings: Settings) -> Arguments:
         """Forward, for a problem whose only image is the norm's input."""
-        input = self.fitted({"input": input})["input"]
+        input = self.fitted_input("input", input)
         with norm_arguments(norm, input, self, settings) as arguments:
             return self.run(settings, arguments | {"input": input})

@@ -6,7 +6,7 @@ torch operations then blend into the buffers.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -57,14 +57,15 @@ def share_memory(norms: tuple[Norm, ...]) -> bool:
 
 def are_plain(norms: tuple[Norm, ...], problem: Problem[Any]) -> bool:
     """True if a plan can take the norms' tensors as they are."""
-    vector = (problem.channels,), problem.compute_dtype, problem.device, True
-    wanted = *[vector] * 4, ((), torch.int64, problem.device, True)
-    return all(
-        tensor is None
-        or (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) == kind
-        for norm in norms
-        for tensor, kind in zip(norm.tensors, wanted, strict=True)
-    )
+    vector = problem.shape[1:2], problem.compute_dtype, problem.device, True
+    for norm in norms:
+        for x in norm.weight, norm.bias, norm.mean, norm.var:
+            if x is not None and (x.shape, x.dtype, x.device, x.is_contiguous()) != vector:
+                return False
+        counter = (), torch.int64, problem.device
+        if (x := norm.counter) is not None and (x.shape, x.dtype, x.device) != counter:
+            return False
+    return True
 
 
 def can_move_in_a_plan(norms: tuple[Norm, ...]) -> bool:
@@ -73,12 +74,20 @@ def can_move_in_a_plan(norms: tuple[Norm, ...]) -> bool:
     return not (is_cumulative or is_inside_backward() or share_memory(norms))
 
 
-@contextmanager
 def prepared(
     norms: tuple[Norm, ...], problem: Problem[Any], may_be_empty: bool = False
-) -> Iterator[tuple[Norm, ...]]:
+) -> AbstractContextManager[tuple[Norm, ...]]:
     """The norms as plans take them. Buffers with a stand-in move if the block succeeds."""
     in_plan = can_move_in_a_plan(norms)
+    if in_plan and are_plain(norms, problem):
+        return nullcontext(norms)
+    return _fitted(norms, problem, may_be_empty, in_plan)
+
+
+@contextmanager
+def _fitted(
+    norms: tuple[Norm, ...], problem: Problem[Any], may_be_empty: bool, in_plan: bool
+) -> Iterator[tuple[Norm, ...]]:
     ready, deferred = [], []
     for norm in map(counted_once, norms):
         is_batch = norm.source == "batch"
