@@ -9,6 +9,7 @@ from cudnnfuse._ops.norm.problem import Shift
 from cudnnfuse._planning import Settings, clear_plans, prepare, tuned
 from cudnnfuse._planning.backends import sample_operands
 from cudnnfuse._planning.encoding import key_of
+from cudnnfuse._planning.planner import forget
 from cudnnfuse._runtime import BuildOptions, Refusal
 from cudnnfuse._runtime import store as _store
 from cudnnfuse._runtime.store import entry
@@ -153,6 +154,20 @@ def test_other_settings_ignore_a_tuned_choice(fake, settings):
     tuned.store(choice())
     in_new_process(settings)
     assert fake.cuda.asked == [None]
+
+
+def test_a_shape_that_nobody_tuned_costs_no_look_up_on_disk(fake, monkeypatch):
+    fake.cuda.times[2] = 1.0
+    tuned.store(choice())
+    assert in_new_process().info.reason.startswith("tuned")
+    kinds, load = [], _store.load
+    monkeypatch.setattr(_store, "load", lambda kind, *key: kinds.append(kind) or load(kind, *key))
+    other = problem(shape=(4, 8, 7, 3))
+    assert prepare(other, AUTO).info.reason == "by rule"
+    assert _store.TUNED not in kinds
+    tuned.store(choice()._replace(problem=other.fields()))
+    forget(other)
+    assert prepare(other, AUTO).info.reason.startswith("tuned")
 
 
 def test_a_choice_outlives_the_compiler_but_not_the_gpu_or_its_cudnn(fake):
