@@ -1,6 +1,7 @@
 """Generates and launches the kernels of depthwise.cuh."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import torch
@@ -59,6 +60,7 @@ class Depthwise(NamedTuple):
             return int(self.takes_moments)
         return self.taps + 2 * bool(self.statistics)
 
+    @lru_cache(1024)  # noqa: B019  Every new shape asks, and deriving the code is slow.
     def variant(self) -> Variant:
         config, inputs = config_for(self), {X: "x", _GRAD: "grad"}
         zero = torch.zeros((), dtype=torch.float32, device="cpu")

@@ -4,9 +4,9 @@ Each expression is computed at the coarsest level that it allows. What depends o
 computed once for each channel, before the loop. What depends on a sum is computed after it.
 """
 
-from collections.abc import Callable, Iterable
-from functools import cached_property
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable, Set
+from functools import cached_property, lru_cache
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
@@ -35,6 +35,7 @@ _MAX_RESIDENT_FLOATS = 56  # of a thread's 128 registers, those that live across
 
 _FORMATS = {"Rows": "2Q", "Slice": "2Q2I", "float": "f"}
 _ELEMENTS = ELEMENTS | {torch.uint8: "UInt8"}
+_PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 FieldType = Literal["Rows", "Slice", "float"]
 
@@ -44,13 +45,44 @@ class _Loader(NamedTuple):
     operands: str  # each with a comma in front
 
 
+def source_of(
+    name: str, declared: Pass, dtype_of: Callable[[Precision], torch.dtype], lanes: int
+) -> "Source":
+    """`lanes` is the widest vector that the alignment of the data allows."""
+    return _source_for_any_size(
+        name,
+        tuple(declared.outputs.items()),
+        frozenset(declared.slices),
+        frozenset(declared.last_use),
+        frozenset(declared.channels_first),
+        bool(declared.geometry.source),
+        tuple(map(dtype_of, _PRECISIONS)),
+        declared.lanes(lanes),
+    )
+
+
+@lru_cache(1024)  # Every new shape asks, and deriving the code is slow.
+def _source_for_any_size(
+    name: str,
+    outputs: tuple[tuple[Expr, Any], ...],
+    sliced: Set[str],
+    last_use: Set[Expr],
+    channels_first: Set[Expr],
+    is_resized: bool,
+    dtypes: tuple[torch.dtype, ...],
+    lanes: int,
+) -> "Source":
+    slices, shape = dict.fromkeys(sliced, range(lanes)), (1, lanes, 1)
+    declared = Pass(dict(outputs), shape, slices, last_use, channels_first, shape * is_resized)
+    return Source(name, declared, dict(zip(_PRECISIONS, dtypes, strict=True)).__getitem__, lanes)
+
+
 class Source:
     """All the code of one pass, for one dtype."""
 
     def __init__(
         self, name: str, declared: Pass, dtype_of: Callable[[Precision], torch.dtype], lanes: int
     ) -> None:
-        """`lanes` is the widest vector that the alignment of the data allows."""
         self._name, self._pass, self._dtype_of = name, declared, dtype_of
         reduced = {operand.name for operand, value in declared.stores if sums_in(value)}
         later = [store for store in declared.stores if store.operand.name in reduced]
@@ -108,7 +140,7 @@ class Source:
     def has_loop(self) -> bool:
         return bool(self._per_pixel)
 
-    @property
+    @cached_property
     def is_per_sample(self) -> bool:
         """Whether each block keeps to one sample. If not, the batch is one tall image."""
         is_planar = bool(self._pass.channels_first)
@@ -124,6 +156,7 @@ class Source:
             lanes //= 2
         return lanes
 
+    @cached_property
     def loop(self) -> Variant:
         loaders = {node: self._loader(node) for node in self._loads}
         members = {call: f"load{at}" for at, call in enumerate(dict.fromkeys(loaders.values()))}
@@ -208,7 +241,11 @@ class Source:
             ],
         )
 
-    def merge(self, axes: str) -> Variant:
+    @cached_property
+    def merge_kernels(self) -> dict[str, Variant]:
+        return {axes: self._merge(axes) for axes in self.merges}
+
+    def _merge(self, axes: str) -> Variant:
         """The kernel for the outputs with these axes. A sum of vectors runs over the batch."""
         sums = sums_in(*_values(self.merges[axes]))
         terms = self._on_vectors([x.args[0] for x in sums if x not in self.sums], {})

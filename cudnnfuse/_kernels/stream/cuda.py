@@ -13,7 +13,7 @@ from ..._runtime.cuda import driver
 from ..._runtime.cuda.compiler import Variant
 from ..layout import gap_of, strides_of
 from ..structs import divider
-from .codegen import FieldType, Source
+from .codegen import FieldType, source_of
 from .declaration import Operand, Pass, in_three_axes, operand_of
 from .tiling import MERGE, THREADS, TILING, Merge, Tiling
 
@@ -59,7 +59,7 @@ class _Launcher:
     def __init__(self, problem: "StreamProblem", declared: Pass) -> None:
         self._problem, self._pass, self._gpu = problem, declared, driver.gpu(problem.device)
         lanes = problem.alignment // problem.dtype.itemsize
-        self._source = source = Source(
+        self._source = source = source_of(
             f"{problem.op}_{problem.direction}", declared, problem.dtype_of, lanes
         )
         (batch, channels), self._sides = declared.shape[:2], _sides_of(declared)
@@ -71,13 +71,13 @@ class _Launcher:
         self.partial_sums = len(source.sums) * entries * channels
         if source.has_loop:
             floats = max(len(source.sums) * source.lanes, len(source.coefficients))
-            self._add(source.loop(), TILING.packer.pack(*tiling), tiling.blocks, floats)
+            self._add(source.loop, TILING.packer.pack(*tiling), tiling.blocks, floats)
         for axes, stores in source.merges.items():
             merge = Merge.of(channels, entries if source.sums else batch)
             if axes == "nc":
                 merge = Merge.of(batch * channels, tiling.parts)
             floats = len(source.sums) + len(stores)
-            self._add(source.merge(axes), MERGE.packer.pack(*merge), merge.blocks, floats)
+            self._add(source.merge_kernels[axes], MERGE.packer.pack(*merge), merge.blocks, floats)
 
     def run(self, arguments: "Arguments") -> None:
         if not self._pass.is_wanted(arguments):

@@ -1,5 +1,6 @@
 """How a pass, and the merge of its sums, are cut into blocks. The structs are in stream.cuh."""
 
+import math
 from typing import NamedTuple
 
 from ..._runtime.cuda.structs import CStruct
@@ -52,11 +53,14 @@ def _width(vectors: int, most: int) -> int:
 
 def _parts(tiles: int, steps: int, resident: int) -> int:
     """More parts fill the last wave of blocks better, but each block pays its overhead."""
-
-    def cost(parts: int) -> int:
-        return _ceil_div(tiles * parts, resident) * (_ceil_div(steps, parts) + _BLOCK_OVERHEAD)
-
-    return min(range(1, min(steps, resident) + 1), key=cost)
+    best, least = 1, math.inf
+    for parts in range(1, min(steps, resident) + 1):
+        waves = -(-tiles * parts // resident)
+        if waves * _BLOCK_OVERHEAD + tiles * steps // resident >= least:
+            break  # With this many waves or more, even full ones would lose.
+        if (cost := waves * (-(-steps // parts) + _BLOCK_OVERHEAD)) < least:
+            best, least = parts, cost
+    return best
 
 
 class Merge(NamedTuple):

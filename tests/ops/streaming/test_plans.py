@@ -7,6 +7,7 @@ import torch
 
 import cudnnfuse
 from cudnnfuse._formats.spelling import InputError
+from cudnnfuse._kernels.stream.codegen import Source, source_of
 from cudnnfuse._kernels.stream.tiling import THREADS, Tiling
 from cudnnfuse._planning import backends, current_settings, prepare
 from cudnnfuse._runtime import BuildOptions
@@ -123,6 +124,21 @@ def test_compiles_without_warnings_or_spills(problem, architecture, monkeypatch)
         assert not re.search(r"[1-9]\d* bytes smem", log)
         if architecture == "sm_90":
             assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
+
+
+def test_code_that_serves_all_sizes_is_what_each_pass_would_get():
+    for problem in (*STREAMING, *RESIZED, *RARE):
+        for declared in problem.passes:
+            arguments = (
+                "name",
+                declared,
+                problem.dtype_of,
+                problem.alignment // problem.dtype.itemsize,
+            )
+            shared, own = source_of(*arguments), Source(*arguments)
+            assert (shared.lanes, shared.is_per_sample) == (own.lanes, own.is_per_sample), problem
+            assert shared.merge_kernels == own.merge_kernels, problem
+            assert not own.has_loop or shared.loop == own.loop, problem
 
 
 @pytest.mark.parametrize("problem", STREAMING, ids=str)
