@@ -97,6 +97,8 @@ class Backward {
         mask{reserve.after_vectors()} {}
 
   DEVICE void run() const {
+    await_earlier_kernel();
+    if constexpr (Op::kPerSample) start_next_kernel();  // which is always sum_rows
     const Saved saved = load_saved();
     if (Op::kStage != Stage::kApply && g.sums) {
       sum(saved);

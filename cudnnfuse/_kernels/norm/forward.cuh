@@ -55,6 +55,7 @@ class Forward {
         reserve(g, io.reserve) {}
 
   DEVICE void run() const {
+    await_earlier_kernel();
     // These loads are issued now and used after the sums, so that nothing waits for them.
     Parameters parameters[Op::kNorms] = {};
     ShiftBits shifts{};

@@ -114,6 +114,7 @@ class Geometry:
             is_resident,
             group_size if schedule.barrier == "cluster" else 1,
             group_size * totals_bytes if shares_totals else 0,
+            starts_early=not is_resident,
         )
 
     def launches(self) -> list[bytes]:

@@ -308,7 +308,8 @@ class _SampleEstimate(_Estimate):
 
     def _adding(self) -> float:
         """The first round's is never hidden, because all blocks start together."""
-        threads = max(self._geometry.grid.threads, MAX_THREADS // 2)
+        is_alone = self._geometry.schedule.group_size == 1  # Smaller blocks need larger clusters.
+        threads = max(self._geometry.grid.threads, MAX_THREADS // (4 if is_alone else 2))
         once = _adding_once(self._work, self._geometry.schedule)
         once -= _SMALL_BLOCK_SAVING * 2 * (1 - threads / MAX_THREADS)
         exposed = _EXPOSED_SHARE[max(count for count in _BLOCKS_PER_SM if count <= self._per_sm)]

@@ -18,7 +18,7 @@ from .. import dynamo
 from ..ir import effects, nodes, ops
 
 MIN_BYTES = 8 << 20  # of a tensor; a smaller one costs mostly the launch
-RESULT_COPIES = 3  # the caller's, and about two that the loss and its gradient make
+RESULT_COPIES = 5  # the caller's, about three in the loss and its gradient, and backward's
 POOL_GAPS = 0.09  # of the saved bytes: gaps between blocks, the side stream's, and workspaces
 
 

@@ -253,18 +253,20 @@ def _launch_config(grid: Grid, kernel: Kernel, stream: int = 0) -> Any:
     config.blockDimX, config.blockDimY, config.blockDimZ = grid.threads, 1, 1
     config.sharedMemBytes = grid.shared_bytes
     config.hStream = stream
-    attribute = api.CUlaunchAttribute()
+    attributes, ids = [], api.CUlaunchAttributeID
+
+    def attribute(name: str) -> Any:
+        attributes.append(added := api.CUlaunchAttribute())
+        added.id = getattr(ids, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return added.value
+
     if grid.cooperative:
-        attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-        attribute.value.cooperative = 1
-    elif grid.cluster > 1:
-        attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        size = attribute.value.clusterDim
+        attribute("COOPERATIVE").cooperative = 1
+    if grid.cluster > 1:
+        size = attribute("CLUSTER_DIMENSION").clusterDim
         size.x, size.y, size.z = grid.cluster, 1, 1
-    elif grid.starts_early and kernel.can_await:
-        attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
-    else:
-        return config
-    config.attrs, config.numAttrs = [attribute], 1
+    if grid.starts_early and kernel.can_await:
+        attribute("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config

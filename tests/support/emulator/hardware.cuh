@@ -206,4 +206,5 @@ void store_if(u32 bits, u32 bit, void* address, u32 word) {
 inline void prefetch_to_l2(const void*) {}
 
 inline void await_earlier_kernel() {}
+inline void start_next_kernel() {}
 inline void increment(long long* counter) { ++*counter; }

@@ -152,6 +152,13 @@ DEVICE void await_earlier_kernel() {
 #endif
 }
 
+// Once all blocks have called this, a next grid that `starts_early` is launched, and waits.
+DEVICE void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // ---- Barriers between blocks, split so that there is time to prefetch in between ----
 
 DEVICE void cluster_arrive() {
