@@ -1,11 +1,14 @@
 """The op on our kernels: a GEMM with the epilogue, or the epilogue after torch's convolution."""
 
 from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._ir import Expr
+from ..._kernels.gemm.epilogue import ACCUMULATOR, GemmEpilogue
 from ..._kernels.gemm.gemm import Gemm, GemmLauncher
 from ..._kernels.gemm.launch import Kernels
 from ..._kernels.gemm.matrices import CHUNK, aligned_dense, every, pack_dense, pack_images
@@ -18,6 +21,7 @@ from .problem import (
     Branch,
     ConvNormBackward,
     ConvNormForward,
+    ConvNormProblem,
     Gradients,
     Named,
     Results,
@@ -49,10 +53,15 @@ def _pitch(images: Tensor | None) -> int:
     return 0 if images is None else images.shape[1] + (gap_of(images.shape, images.stride()) or 0)
 
 
+@lru_cache(1024)  # Every new shape asks, and deriving the expressions is slow.
+def _epilogue(without_shape: ConvNormProblem[Any], conv: Expr) -> GemmEpilogue:
+    return without_shape.epilogue(conv)
+
+
 def forward_gemm(problem: ConvNormForward, uses_gemm: bool) -> Gemm:
     # The kernel skips a null mask, so a call that saves none can share it.
-    declared = problem.replace(saves="mask") if problem.has_mask else problem
-    epilogue = declared.epilogue() if uses_gemm else declared.epilogue(problem.stored_conv)
+    declared = problem.replace(shape=(), saves="mask" if problem.has_mask else problem.saves)
+    epilogue = _epilogue(declared, ACCUMULATOR if uses_gemm else problem.stored_conv)
     k_sizes = tuple(filter(None, (problem.channels * uses_gemm, problem.shortcut_channels)))
     settings = problem.activation.slope, problem.factor
     return Gemm(problem.pattern, problem.output_shape, problem.dtype, k_sizes, epilogue, *settings)
@@ -61,7 +70,8 @@ def forward_gemm(problem: ConvNormForward, uses_gemm: bool) -> Gemm:
 def backward_gemm(problem: ConvNormBackward) -> Gemm:
     name, k_sizes = f"backward_{problem.pattern}", (problem.k_size,) * bool(problem.k_size)
     settings = problem.activation.slope, problem.factor, not problem.consumer_filters
-    return Gemm(name, problem.shape, problem.dtype, k_sizes, problem.epilogue(), *settings)
+    epilogue = _epilogue(problem.replace(shape=()), ACCUMULATOR)
+    return Gemm(name, problem.shape, problem.dtype, k_sizes, epilogue, *settings)
 
 
 def forward(problem: ConvNormForward, options: BuildOptions) -> Plan[Any]:
