@@ -74,7 +74,7 @@ class StatsBackward(_StatsProblem[Normalize]):
 
 @copying_slices_on_a_miss
 def _on_the_kernel(problem: StatsForward, options: BuildOptions) -> Plan[Moments]:
-    kernel = norm_kernels.launchable(problem.as_norm(), options)
+    kernel = norm_kernels.Launchable(problem.as_norm(), options)
     rest = (0, *NO_NORM, *NO_NORM, *norm_kernels.image_of(problem.as_norm()))
 
     def run(input: Tensor) -> Tensor:

@@ -80,7 +80,7 @@ class Geometry:
         self._reach = slice_channels
         if straddles := work.straddles(slice_channels):
             whole_groups = round_up(slice_channels + work.group_channels - 1, work.group_channels)
-            self._reach = min(whole_groups, work.problem.channels)
+            self._reach = min(whole_groups, work.channels)
             self.groups -= self.groups % self._sample_slices  # a barrier must cover whole samples
             if not self.groups:
                 raise Refusal(f"{schedule} leaves part of a sample outside the grid")
@@ -105,7 +105,7 @@ class Geometry:
 
         totals_bytes = self.slices * block_totals_bytes
         if work.group_channels:
-            totals_bytes = work.samples * norms * round_up(work.problem.channels, 4) * _PAIR_BYTES
+            totals_bytes = work.samples * norms * round_up(work.channels, 4) * _PAIR_BYTES
         shares_totals = work.sums and (group_size > 1 or straddles)
         self.grid = Grid(
             self.groups * group_size,
@@ -128,17 +128,17 @@ class Geometry:
         return self._pack(sums=False, applies=True, recomputes=True)
 
     def _pack(self, *, sums: bool, applies: bool, recomputes: bool = False) -> bytes:
-        problem, tiling, schedule = self._work.problem, self._work.tiling, self.schedule
-        summed, applied = self._work.summed_rows, self._work.applied_rows
+        work, tiling, schedule = self._work, self._work.tiling, self.schedule
+        summed, applied = work.summed_rows, work.applied_rows
         step_rows = schedule.group_size * self.height
         channels, spread = schedule.slice_channels, tiling.plane * tiling.fold
         divisors = tiling.row_vectors, self.width, schedule.group_size, tiling.plane, channels
-        samples, group_channels = self._work.samples, self._work.group_channels or 1
+        samples, group_channels = work.samples, work.group_channels or 1
         sample_divisors = self.height, self._sample_slices, group_channels
         return GEOMETRY.packer.pack(
-            *(tiling.row_vectors, problem.numel // tiling.lanes),
+            *(tiling.row_vectors, work.numel // tiling.lanes),
             *(number for divisor in divisors for number in divider(divisor)),
-            *(problem.channels, tiling.plane, tiling.fold),
+            *(work.channels, tiling.plane, tiling.fold),
             *(schedule.slice_channels, self.slices),
             *(self.width, self.height),
             *(schedule.group_size, self.groups),
@@ -151,10 +151,10 @@ class Geometry:
             self._sharers(channels, spread),
             self._sharers(self._reach, schedule.group_size),
             summed % step_rows / self.height,
-            *(problem.per_channel // samples, self._work.slope),
+            *(work.numel // work.channels // samples, work.slope),
             *(number for divisor in sample_divisors for number in divider(divisor)),
             *(samples, self._sample_slices, group_channels),
-            *(self._work.straddles(channels), self._reach),
+            *(work.straddles(channels), self._reach),
             self._sharers(self._reach // group_channels, group_channels),
         )
 
@@ -173,7 +173,7 @@ def _check(work: Work, schedule: Schedule, limits: Limits) -> None:
     fits = (
         all(type(number) is int and 0 <= number < 2**16 for number in numbers)
         and type(evict_first) is bool
-        and 0 < slice_channels <= (1 if has_one_channel else work.problem.channels)
+        and 0 < slice_channels <= (1 if has_one_channel else work.channels)
         and slice_channels % tiling.slice_unit == 0
         and max(tiling.width(slice_channels), slice_channels) <= threads <= MAX_THREADS
         and group_size > 0
@@ -189,4 +189,4 @@ def _check(work: Work, schedule: Schedule, limits: Limits) -> None:
         )
     )
     if not fits:
-        raise Refusal(f"{schedule} does not suit {work.problem} on this GPU")
+        raise Refusal(f"{schedule} does not suit the problem on this GPU")

@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._runtime import Refusal
 from ..._runtime.cuda.driver import Limits
@@ -24,6 +24,7 @@ from .work import Work, ceil_div, round_up
 _MAX_SLICE_CHANNELS = 256  # every block reads each other one's total for each of them
 _SLICE_BYTES = (32, 64, 128, 256, 512, 1024, 2048)
 _MAX_ROUNDS = 64
+_MAX_WAVES = 16  # of blocks that share no sums
 _TUNED_SHAPES = 8
 _SLACK = 1 - 1e-9  # so that rounding cannot lift a lower bound above its estimate
 
@@ -58,14 +59,23 @@ _EXPOSED_SHARE = {1: 1.0, 2: 0.35, 4: 0.2}  # of a round's adding up, by the blo
 _CLUSTER_FILL = {2: 1.0, 4: 0.94, 8: 0.55}  # of the SMs, which clusters of this size keep busy
 
 
+class _Candidate(NamedTuple):
+    """A shape of launch, and a lower bound of its cost that is linear in the tensor's size."""
+
+    schedule: Schedule
+    cost_per_byte: float = 0
+    fixed_cost: float = 0
+
+
 def default_schedule(work: Work, limits: Limits) -> Schedule:
     """The first of `alternatives`. Every new size asks, so this skips the shapes that must lose."""
-    kind, shapes = _candidates(work, limits)
+    (kind, candidates), size = _candidates(work, limits), work.tensor_bytes
+    bounds = [size * per_byte + fixed for _, per_byte, fixed in candidates]
     found, least = [], math.inf
-    for bound, at in sorted(zip(kind.lower_bounds(work, limits, shapes), itertools.count())):
-        if bound > least:
+    for at in sorted(range(len(bounds)), key=bounds.__getitem__):
+        if bounds[at] * _SLACK > least:
             break
-        for geometry in _valid(work, limits, [shapes[at]]):
+        for geometry in _valid(work, limits, [candidates[at].schedule]):
             estimate = kind(work, limits, geometry)
             found.append((cost := estimate.cost(), at, estimate))
             least = min(least, cost)
@@ -76,7 +86,8 @@ def default_schedule(work: Work, limits: Limits) -> Schedule:
 
 def alternatives(work: Work, limits: Limits) -> list[Schedule]:
     """What the tuner times: the likeliest shapes of launch, and variations on the first two."""
-    kind, shapes = _candidates(work, limits)
+    kind, candidates = _candidates(work, limits)
+    shapes = (each.schedule for each in candidates)
     estimates = [kind(work, limits, each) for each in _valid(work, limits, shapes)]
     likeliest = sorted(estimates, key=_Estimate.cost)[:_TUNED_SHAPES]
     ranked = [estimate.refined() for estimate in likeliest]
@@ -91,10 +102,35 @@ def alternatives(work: Work, limits: Limits) -> list[Schedule]:
     return [geometry.schedule for geometry in _valid(work, limits, dict.fromkeys(found))]
 
 
-def _candidates(work: Work, limits: Limits) -> tuple[type["_Estimate"], list[Schedule]]:
-    if work.group_channels:
-        return _SampleEstimate, list(_sample_shapes(work, limits))
-    return _Estimate, list(_shapes(work, limits))
+def _candidates(work: Work, limits: Limits) -> tuple[type["_Estimate"], list[_Candidate]]:
+    if work.group_channels:  # How much of the adding is hidden depends on the geometry.
+        return _SampleEstimate, list(map(_Candidate, _sample_shapes(work, limits)))
+    # Once every block of the largest group has a step to take, more rows change no shape.
+    tiling, most_blocks = work.tiling, limits.sms * (1 if work.sums else _MAX_WAVES)
+    narrowest = tiling.width(_slice_size(work, _SLICE_BYTES[0]))
+    tiling = tiling._replace(rows=min(tiling.rows, ceil_div(most_blocks * MAX_THREADS, narrowest)))
+    is_small = work.tensor_bytes * work.tensors_read <= _SMALL_BLOCK_BYTES * limits.sms
+    unsized = work._replace(numel=0, tiling=tiling, summed_rows=0, applied_rows=0)
+    return _Estimate, _bounded_shapes(unsized, limits, is_small)
+
+
+@lru_cache(1024)
+def _bounded_shapes(work: Work, limits: Limits, is_small: bool) -> list[_Candidate]:
+    """The bounds hold if memory alone sets the pace, and no row is read twice."""
+    bandwidth, found = _relative_bandwidth(limits), []
+    saturating, tensors = (
+        min(_SATURATING_SHARE * bandwidth, 1),
+        work.tensors_read + work.tensors_written,
+    )
+    shapes = _shapes(work, limits, is_small)
+    for size, alike in itertools.groupby(shapes, lambda each: each.slice_channels):
+        slices, traffic = work.slices(size), tensors * _run_waste(work, size)
+        for schedule in alike:
+            blocks = slices * schedule.group_size
+            adding = work.sums * ceil_div(blocks, limits.sms) * _adding_once(work, schedule)
+            busy_sms = min(blocks / saturating, limits.sms)
+            found.append(_Candidate(schedule, traffic / busy_sms, adding * bandwidth))
+    return found
 
 
 def _valid(work: Work, limits: Limits, schedules: Iterable[Schedule]) -> Iterator[Geometry]:
@@ -103,18 +139,20 @@ def _valid(work: Work, limits: Limits, schedules: Iterable[Schedule]) -> Iterato
             yield Geometry(work, schedule, limits)
 
 
-def _slice_sizes(work: Work) -> list[int]:
-    tiling, channels = work.tiling, work.problem.channels
+def _slice_size(work: Work, run_bytes: int) -> int:
+    tiling = work.tiling
     if tiling.is_planar:
-        return [1]
-    channel_bytes = tiling.plane * tiling.fold * work.problem.dtype.itemsize
-    wanted = (min(ceil_div(size, channel_bytes), _MAX_SLICE_CHANNELS) for size in _SLICE_BYTES)
-    return sorted({min(round_up(count, tiling.slice_unit), channels) for count in wanted})
+        return 1
+    wanted = ceil_div(run_bytes, tiling.plane * tiling.fold * work.itemsize)
+    return min(round_up(min(wanted, _MAX_SLICE_CHANNELS), tiling.slice_unit), work.channels)
 
 
-def _shapes(work: Work, limits: Limits) -> Iterator[Schedule]:
+def _slice_sizes(work: Work) -> list[int]:
+    return sorted({_slice_size(work, run_bytes) for run_bytes in _SLICE_BYTES})
+
+
+def _shapes(work: Work, limits: Limits, is_small: bool) -> Iterator[Schedule]:
     """Every way to share out the slices that keeps the multiprocessors busy."""
-    is_small = work.tensor_bytes * work.tensors_read <= _SMALL_BLOCK_BYTES * limits.sms
     shared_kb = limits.shared_bytes // 1024
     is_small |= shared_kb < _FEWEST_KB_FOR_LARGE_BLOCKS
     if work.tiling.kind != "Columns" and shared_kb > 4 * _L1_KB:
@@ -124,9 +162,7 @@ def _shapes(work: Work, limits: Limits) -> Iterator[Schedule]:
         threads = 256 if is_small and max(width, size) <= 256 else MAX_THREADS
         max_blocks = ceil_div(work.tiling.rows * width, threads)  # with a step for each
         if not work.sums:  # blocks are independent: one wave of them, or enough to even out
-            wanted = (
-                2 * limits.sms // slices if slices < limits.sms / 4 else 16 * limits.sms // slices
-            )
+            wanted = (2 if slices < limits.sms / 4 else _MAX_WAVES) * limits.sms // slices
             blocks = max(min(wanted, max_blocks), 1)
             yield Schedule(size, blocks, "none", max(256, width, size))
             continue
@@ -148,7 +184,7 @@ def _filling_group_sizes(slices: int, max_rounds: int, sms: int) -> set[int]:
 
 def _sample_slice_sizes(work: Work) -> list[int]:
     """Sizes that hold whole groups, and that share a sample out evenly where they can."""
-    tiling, channels = work.tiling, work.problem.channels
+    tiling, channels = work.tiling, work.channels
     unit = math.lcm(tiling.slice_unit, work.group_channels)
     largest = min(channels, max(unit, _MAX_SLICE_CHANNELS))
     wanted = [4**power for power in range(5)] if tiling.is_planar else _slice_sizes(work)
@@ -204,7 +240,7 @@ def _run_waste(work: Work, slice_channels: int) -> float:
     tiling = work.tiling
     if work.slices(slice_channels) == 1:
         return 1
-    vector_bytes = tiling.lanes * work.problem.dtype.itemsize
+    vector_bytes = tiling.lanes * work.itemsize
     row = tiling.row_vectors * vector_bytes
     run = row if tiling.is_planar else tiling.width(slice_channels) * vector_bytes
     straddles = row % (2 * _SECTOR_BYTES) > 0 or run % (2 * _SECTOR_BYTES) > 0
@@ -221,22 +257,9 @@ class _Estimate:
         # Of the rows that are read twice, `_streamed` is the share that is not in shared memory,
         # and `_missed` the share of those that L2 has evicted by then.
         self._streamed = 1 - geometry.held_steps / geometry.steps
-        in_play = min(self._channels_at_once / (work.problem.channels * work.samples), 1)
+        in_play = min(self._channels_at_once / (work.channels * work.samples), 1)
         streamed_bytes = work.tensor_bytes * work.held_tensors * in_play * self._streamed
         self._missed = max(1 - _L2_SHARE * limits.l2_bytes / max(streamed_bytes, 1), 0)
-
-    @staticmethod
-    def lower_bounds(work: Work, limits: Limits, schedules: list[Schedule]) -> Iterator[float]:
-        """What each would cost if memory alone set the pace, and no row were read twice."""
-        bandwidth, sms = _relative_bandwidth(limits), limits.sms
-        saturating = min(_SATURATING_SHARE * bandwidth, 1)
-        moved = work.tensor_bytes * (work.tensors_read + work.tensors_written)
-        for size, alike in itertools.groupby(schedules, lambda each: each.slice_channels):
-            slices, traffic = work.slices(size), moved * _run_waste(work, size)
-            for schedule in alike:
-                blocks = slices * schedule.group_size
-                adding = work.sums * ceil_div(blocks, sms) * _adding_once(work, schedule)
-                yield (traffic / min(blocks / saturating, sms) + adding * bandwidth) * _SLACK
 
     def _slots(self) -> int:
         """The blocks that the GPU holds at once."""
@@ -293,11 +316,6 @@ class _SampleEstimate(_Estimate):
             kept = _L2_SHARE * limits.l2_bytes / (work.tensor_bytes * max(work.held_tensors, 1))
             self._missed = max(1 - kept, 0)
 
-    @staticmethod
-    def lower_bounds(work: Work, limits: Limits, schedules: list[Schedule]) -> Iterator[float]:
-        """How much of the adding is hidden depends on the geometry, so every shape is estimated."""
-        return itertools.repeat(0, len(schedules))
-
     def _slots(self) -> int:
         fill = _CLUSTER_FILL.get(self._geometry.grid.cluster, 1)
         return max(int(self._limits.sms * self._per_sm * fill), 1)
@@ -322,7 +340,7 @@ class _SampleEstimate(_Estimate):
         if not tiling.is_planar:
             # A narrow last slice keeps its blocks as long as a whole one would.
             channels = geometry.slices // self._work.samples * geometry.schedule.slice_channels
-            return super()._waste() * channels / self._work.problem.channels
+            return super()._waste() * channels / self._work.channels
         vectors = geometry.height * (geometry.width if geometry.height == tiling.rows else 1)
-        run = vectors * tiling.lanes * self._work.problem.dtype.itemsize
+        run = vectors * tiling.lanes * self._work.itemsize
         return 1 + (_WASTEFUL_RUN_BYTES / run) ** 2

@@ -1,8 +1,7 @@
 """A problem as the schedules see it: its tiling, its phases, and the tensors that they move."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..._planning import Problem
 from .tiling import Tiling
 
 
@@ -15,7 +14,10 @@ def round_up(value: int, multiple: int) -> int:
 
 
 class Work(NamedTuple):
-    problem: Problem[Any]
+    numel: int
+    channels: int
+    itemsize: int
+    samples: int  # how many sets of statistics a channel has
     tiling: Tiling
     norms: int
     learns_slope: bool  # that gradient's sum takes as much shared memory as one more norm's
@@ -32,22 +34,17 @@ class Work(NamedTuple):
     group_channels: int = 0
 
     @property
-    def samples(self) -> int:
-        """How many sets of statistics a channel has."""
-        return self.problem.shape[0] if self.group_channels else 1
-
-    @property
     def tensor_bytes(self) -> int:
-        return self.problem.numel * self.problem.dtype.itemsize
+        return self.numel * self.itemsize
 
     @property
     def stashed_vector_bytes(self) -> int:
         """A vector takes whole registers, and those are copied to shared memory as they are."""
-        lane_bytes = 4 if self.tiling.kind == "OddPlanes" else self.problem.dtype.itemsize
+        lane_bytes = 4 if self.tiling.kind == "OddPlanes" else self.itemsize
         return max(self.tiling.lanes * lane_bytes, 4)
 
     def slices(self, slice_channels: int) -> int:
-        return self.samples * ceil_div(self.problem.channels, slice_channels)
+        return self.samples * ceil_div(self.channels, slice_channels)
 
     def straddles(self, slice_channels: int) -> bool:
         """Whether a group of channels lies in several slices."""

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cached_property
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,18 +34,37 @@ from .problem import (
 from .variant import tiling_of, variant_for, work_of
 
 
-class Launchable(NamedTuple):
+class Launchable:
     """The forward or the backward kernel, under one schedule."""
 
-    gpu: driver.Gpu
-    launch: driver.Launch
-    recomputation: Callable[[], driver.Launch]
-    workspace_bytes: int
-    from_disk: bool
-    group_size: int
+    def __init__(self, problem: NormProblem[Any], options: BuildOptions) -> None:
+        self.gpu = gpu = driver.gpu(problem.device)
+        self._work, self._limits = work, limits = work_of(problem), _limits(problem, options)
+        knobs = options.knobs
+        self.schedule = schedule = Schedule.of(knobs) if knobs else default_schedule(work, limits)
+        geometry = Geometry(work, schedule, limits)
+        self._kernel = kernel = gpu.kernel(variant_for(problem), problem)
+        has_extras = problem.has_extras or problem.num_groups > 0
+        self._packer = packer = operand_packer(problem.direction, has_extras)
+        self._workspace_bytes = geometry.grid.workspace_bytes
+
+        def in_two_launches() -> driver.Launch:
+            split = Geometry(work, schedule._replace(barrier="launch"), limits)
+            return gpu.launcher(kernel, split.grid, split.launches(), packer)
+
+        constants = geometry.launches()
+        self.launch = gpu.launcher(kernel, geometry.grid, constants, packer, in_two_launches)
+
+    @cached_property
+    def recomputation(self) -> driver.Launch:
+        barrier: Any = "none" if self.schedule.barrier == "none" else "launch"
+        schedule = self.schedule._replace(barrier=barrier, shared_kb=0)
+        apart = Geometry(self._work, schedule, self._limits)
+        return self.gpu.launcher(self._kernel, apart.grid, [apart.recomputation()], self._packer)
 
     def plan(self, run: Run, more_bytes: int = 0) -> Plan[Run]:
-        return Plan(self.gpu.selected(run), self.workspace_bytes + more_bytes, self.from_disk)
+        workspace_bytes = self._workspace_bytes + more_bytes
+        return Plan(self.gpu.selected(run), workspace_bytes, self._kernel.from_disk)
 
 
 def _limits(problem: NormProblem[Any], options: BuildOptions) -> driver.Limits:
@@ -58,31 +77,6 @@ def _limits(problem: NormProblem[Any], options: BuildOptions) -> driver.Limits:
 
 def candidates(problem: NormProblem[Any], options: BuildOptions) -> list[Knobs]:
     return [each.knobs() for each in alternatives(work_of(problem), _limits(problem, options))]
-
-
-def launchable(problem: NormProblem[Any], options: BuildOptions) -> Launchable:
-    gpu, work, limits = driver.gpu(problem.device), work_of(problem), _limits(problem, options)
-    schedule = Schedule.of(options.knobs) if options.knobs else default_schedule(work, limits)
-    geometry = Geometry(work, schedule, limits)
-    kernel = gpu.kernel(variant_for(problem), problem)
-    packer = operand_packer(problem.direction, problem.has_extras or problem.num_groups > 0)
-
-    @cache
-    def in_two_launches() -> driver.Launch:
-        split = Geometry(work, schedule._replace(barrier="launch"), limits)
-        return gpu.launcher(kernel, split.grid, split.launches(), packer)
-
-    @cache
-    def recomputation() -> driver.Launch:
-        barrier: Any = "none" if schedule.barrier == "none" else "launch"
-        apart = Geometry(work, schedule._replace(barrier=barrier, shared_kb=0), limits)
-        return gpu.launcher(kernel, apart.grid, [apart.recomputation()], packer)
-
-    launch = gpu.launcher(kernel, geometry.grid, geometry.launches(), packer, in_two_launches)
-    workspace_bytes = geometry.grid.workspace_bytes
-    return Launchable(
-        gpu, launch, recomputation, workspace_bytes, kernel.from_disk, schedule.group_size
-    )
 
 
 def image_of(problem: NormProblem[Any]) -> tuple[int, ...]:
@@ -124,7 +118,7 @@ def _extras_packer(
 
 @copying_slices_on_a_miss
 def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
-    kernel, shape, dtype = launchable(problem, options), problem.output_shape, problem.dtype
+    kernel, shape, dtype = Launchable(problem, options), problem.output_shape, problem.dtype
     empty, launch, pitched = kernel.gpu.empty, kernel.launch, problem.pitched
     strides, image = strides_of(problem, shape), image_of(problem)
     reserve_shape, pack_extras = (problem.reserve_bytes,), _extras_packer(problem)
@@ -142,7 +136,7 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
             out = extras.ranges[0].tensor
         output = empty(shape, strides, dtype) if out is None else out
         reserve = empty(reserve_shape, (1,), torch.uint8) if statistics is None else statistics
-        (launch if statistics is None else kernel.recomputation())(
+        (launch if statistics is None else kernel.recomputation)(
             input.data_ptr(),
             0 if residual is None else residual.data_ptr(),
             output.data_ptr(),
@@ -160,7 +154,7 @@ def forward(problem: NormForward, options: BuildOptions) -> Plan[Normalize]:
 
 @copying_slices_on_a_miss
 def backward(problem: NormBackward, options: BuildOptions) -> Plan[Gradient]:
-    kernel, shape, dtype = launchable(problem, options), problem.shape, problem.dtype
+    kernel, shape, dtype = Launchable(problem, options), problem.shape, problem.dtype
     empty, launch, pitched = kernel.gpu.empty, kernel.launch, problem.pitched
     tensors, vectors = problem.tensor_gradients, len(problem.vector_gradients) - len(problem.shifts)
     allocations = [(shape, strides_of(problem, shape), dtype)] * tensors
@@ -221,7 +215,7 @@ class _SampleSums:
         (batch, channels), kinds = problem.shape[:2], problem.vector_gradients
         rows = [batch] * (len(kinds) - len(problem.shifts))
         if problem.shifts:  # they share one gradient, of which each block may have a part
-            rows.append(batch * (kernel.group_size if problem.pre_add else 1))
+            rows.append(batch * (kernel.schedule.group_size if problem.pre_add else 1))
         self.partial_sums = [((count, channels), (channels, 1), torch.float32) for count in rows]
         self.workspace_bytes = 4 * channels * sum(rows)
         self._sources = [min(at, len(rows) - 1) for at in range(len(kinds))]

@@ -59,7 +59,10 @@ def work_of(problem: NormProblem[Any]) -> Work:
         written = (problem.stage != "sums") + problem.extra_outputs + problem.pre_add
     reads_twice = problem.stage == "whole" and batch_norms > 0 and not by_windows
     return Work(
-        problem,
+        problem.numel,
+        problem.channels,
+        problem.dtype.itemsize,
+        problem.shape[0] if problem.num_groups else 1,
         tiling,
         norms=len(problem.sources),
         learns_slope=epilogue.learned_slope,

@@ -200,6 +200,7 @@ class Launcher:
     ) -> None:
         self._gpu = gpu
         self._if_too_large = if_too_large
+        self._stand_in: Launch | None = None
         self._launch_kernel = driver().cuLaunchKernelEx
         self._function = kernel.function
         self._configure = partial(_launch_config, grid._replace(workspace_bytes=0), kernel)
@@ -235,7 +236,8 @@ class Launcher:
             with self._gpu.current():  # a new thread has none until torch makes a CUDA call on it
                 (status,) = self._launch_kernel(self._config, self._function, parameters, 0)
         if status.name == "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE" and self._if_too_large:
-            self._if_too_large()(*operands)
+            self._stand_in = self._stand_in or self._if_too_large()
+            self._stand_in(*operands)
         else:
             checked((status,))
 

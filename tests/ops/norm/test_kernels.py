@@ -85,7 +85,7 @@ def random_schedules(barrier, rng):
     """Stands in for the heuristics: any valid schedule with that barrier."""
 
     def choose(work, limits):
-        unit, channels = work.tiling.slice_unit, work.problem.channels
+        unit, channels = work.tiling.slice_unit, work.channels
         group_size = 1 if barrier == "none" else rng.randint(2, 4)
         while True:
             schedule = Schedule(

@@ -201,7 +201,7 @@ def random_schedules(barrier, rng):
     """Any valid schedule with that barrier, or else with two launches."""
 
     def choose(work, limits):
-        unit, channels = work.tiling.slice_unit, work.problem.channels
+        unit, channels = work.tiling.slice_unit, work.channels
         for attempt in range(2000):
             schedule = Schedule(
                 unit * rng.randint(1, channels // unit),
@@ -215,7 +215,7 @@ def random_schedules(barrier, rng):
                 return Geometry(work, schedule, limits).schedule
             except Refusal:
                 continue
-        raise AssertionError(f"no schedule suits {work.problem}")
+        raise AssertionError(f"no schedule suits {work}")
 
     return choose
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudnnfuse._kernels.norm.geometry import Geometry, Schedule
-from cudnnfuse._kernels.norm.schedules import alternatives, default_schedule
+from cudnnfuse._kernels.norm.schedules import _candidates, _shapes, alternatives, default_schedule
 from cudnnfuse._kernels.structs import divider
 from cudnnfuse._ops import RELU
 from cudnnfuse._ops.norm.variant import tiling_of, work_of
@@ -58,6 +58,15 @@ def test_group_norms_have_schedules_too(gpu, problem, width):
     check_offered_schedules(
         problem.replace(shape=shape, source="batch", num_groups=groups), GPUS[gpu]
     )
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@given(problem=problems)
+def test_the_shapes_that_sizes_share_are_each_sizes_own(gpu, problem):
+    work, limits = work_of(problem), GPUS[gpu]
+    shared = [each.schedule for each in _candidates(work, limits)[1]]
+    assert shared in [list(_shapes(work, limits, is_small)) for is_small in (False, True)]
 
 
 def check_offered_schedules(problem, limits):

@@ -118,12 +118,12 @@ def test_an_out_that_does_not_fit_is_refused(spoil):
 
 
 def test_a_job_warmed_for_dense_tensors_alone_copies_its_slices(kernels, monkeypatch):
-    def dense_only(problem, options, launchable=cuda.launchable):
+    def dense_only(problem, options, launchable=cuda.Launchable):
         if problem.pitched:
             raise CacheMiss("not warmed up")
         return launchable(problem, options)
 
-    monkeypatch.setattr(cuda, "launchable", dense_only)
+    monkeypatch.setattr(cuda, "Launchable", dense_only)
     check_case(Case(SHAPE, residual="plain", gap=3, offset=1), kernels)
     clear_plans()
     check_out(kernels, None)
