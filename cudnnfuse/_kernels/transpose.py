@@ -25,6 +25,7 @@ _MAX_ELEMENTS = 2**31 - 1  # of one tensor, which the kernel indexes in 32 bits
 # A matrix with a shorter side is gathered. That reads each sector once for each of its columns,
 # unless the matrix is small enough to stay in L1, so a large one must have very few.
 _LEAST_TILED_SIDE, _MAX_CACHED_ELEMENTS, _MAX_UNCACHED_COLUMNS = 32, 1 << 15, 4
+_LEAST_SIDE_IF_LONG, _LONG_SIDE = 24, 128  # These fill most of a tile, as 3x3x3 filters do.
 
 
 class Transposition(NamedTuple):
@@ -83,7 +84,10 @@ def _transposition(
     rows, columns = (pixels, channels) if is_last else (channels, pixels)
     gathered = _gathered(dtypes, rows, columns, math.prod(shape))
     is_cached = rows < columns or rows * columns <= _MAX_CACHED_ELEMENTS
-    if min(rows, columns) < _LEAST_TILED_SIDE and (is_cached or columns <= _MAX_UNCACHED_COLUMNS):
+    is_narrow = min(rows, columns) < _LEAST_TILED_SIDE and not (
+        min(rows, columns) >= _LEAST_SIDE_IF_LONG and max(rows, columns) >= _LONG_SIDE
+    )
+    if is_narrow and (is_cached or columns <= _MAX_UNCACHED_COLUMNS):
         return gathered
     short_bits = (min(rows, columns) - 1).bit_length()
     short_bits = min(max(short_bits, _LEAST_SIDE_BITS), _TILE_BITS // 2)

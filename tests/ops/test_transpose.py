@@ -11,7 +11,7 @@ from tests.support.oracle import laid_out
 
 DTYPES = torch.float16, torch.bfloat16, torch.float32
 SHAPES = [(2, 3, 17, 19), (3, 70, 3, 3), (1, 65, 67), (2, 21, 3, 5, 7), (2, 300, 2), (2, 2, 2)]
-SHAPES += [(2, 40, 9, 11), (1, 9, 61, 63)]
+SHAPES += [(2, 40, 9, 11), (1, 9, 61, 63), (2, 130, 3, 3, 3)]
 GUARD = 64
 
 

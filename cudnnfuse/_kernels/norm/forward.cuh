@@ -34,7 +34,7 @@ class Forward {
   static constexpr bool kShiftsSum = Op::kPerSample && Op::kPreAdd;
   static constexpr bool kShiftsMoments = Op::kPerSample && !Op::kPreAdd;
   static constexpr int kTensors = 1 + (Op::kHasResidual || Op::kPostAdd || kWritesSum);
-  static constexpr bool kCanRecompute = kSummedNorms && kTensors == 1 && !Op::kPreAdd;
+  static constexpr bool kCanRecompute = kSummedNorms == kTensors && !Op::kPreAdd;
 
   const Geometry& g;
   const ForwardOperands& io;
@@ -80,7 +80,7 @@ class Forward {
     } else {
       UNROLL for (int norm = 0; norm < Op::kNorms; ++norm) {
         if (kCanRecompute && g.recomputes) {
-          recall(parameters[0]);
+          recall(norm, parameters[norm]);
         } else if constexpr (Op::kPerSample) {
           finalize_sample(norm, parameters[norm], shifts);
         } else {
@@ -247,10 +247,11 @@ class Forward {
     if (index == 0) reserve.centred_mean(at) = centred_mean;
   }
 
-  DEVICE void recall(Parameters own) const {
+  DEVICE void recall(int index, Parameters own) const {
     if (threadIdx.x >= tile.channels) return;
     const int at = first_entry(tile, g.channels) + threadIdx.x;
-    set_affine(g, 0, threadIdx.x, reserve.mean(0, at), reserve.invstd(0, at), own.weight, own.bias);
+    set_affine(g, index, threadIdx.x, reserve.mean(index, at), reserve.invstd(index, at),
+               own.weight, own.bias);
   }
 
   // Puts the thread's channel into the table, and into entry `at` of the reserve's vectors.

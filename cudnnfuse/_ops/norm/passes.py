@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
@@ -147,24 +148,35 @@ class NormOp(Op):
         return saved
 
     def recomputation(self, saved: Callable[[], Tensors]) -> Recomputation | None:
-        problem, norm = self.problem, running.without_buffers(self.norms[0])
-        has_more = problem.epilogue.adds or problem.epilogue.pool or problem.takes_extra_operands
-        if has_more or problem.pitched or problem.stage != "whole" or not self.is_plain:
+        problem, epilogue = self.problem, self.problem.epilogue
+        if (
+            epilogue.residual == "plain"  # Backward does not save it.
+            or set(problem.sources) != {"batch"}  # Running statistics may have moved by then.
+            or epilogue.pool
+            or problem.takes_extra_operands
+            or problem.pitched
+            or problem.stage != "whole"
+            or not self.is_plain
+        ):
             return None
-        if norm.source != "batch":  # Running statistics may have moved by then.
-            return None
-        plan, own = prepare(problem, self.settings), Saved(*saved())
+        plan, own, norms = prepare(problem, self.settings), Saved(*saved()), self.norms
 
-        def compute(input: Tensor, reserve: Tensor, weight: Any, bias: Any, *shifts: Any) -> Tensor:
-            norms = (norm._replace(weight=weight, bias=bias, shifts=shifts),)
+        def compute(input: Tensor, residual: Any, reserve: Tensor, *vectors: Any) -> Tensor:
+            rest = iter(vectors)
+            same = tuple(
+                running.without_buffers(norm)._replace(
+                    weight=next(rest), bias=next(rest), shifts=tuple(islice(rest, len(norm.shifts)))
+                )
+                for norm in norms
+            )
             # The other backends take the statistics anew.
             known: Any = {"statistics": reserve} if plan.info.backend == "cuda" else {}
-            return plan.run(input, None, norms, **known)[0]
+            return plan.run(input, residual, same, **known)[0]
 
         # The parameters may be updated before a backward that needs only this op's output.
-        vectors = norm.weight, norm.bias, *norm.shifts
+        vectors = (x for norm in norms for x in (norm.weight, norm.bias, *norm.shifts))
         copies = (x if x is None else x.detach().clone() for x in vectors)
-        return Recomputation(compute, (own.input, own.reserve, *copies))
+        return Recomputation(compute, (own.input, own.residual, own.reserve, *copies))
 
     def _output_shapes(self, count: int) -> list[tuple[int, ...]]:
         problem = self.problem

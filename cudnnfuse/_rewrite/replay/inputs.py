@@ -58,6 +58,30 @@ class StaticInputs:
             buffer.copy_(_without_repeats(source) if has_repeats else source)
 
 
+class _Seeds(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, seeds: list[Tensor | None], *outputs: Tensor) -> Tensor:
+        ctx.seeds = seeds
+        return outputs[0].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Any:
+        seeds, ctx.seeds = ctx.seeds, None
+        return None, *seeds
+
+
+def seeded(outputs: Sequence[Tensor], seeds: list[Tensor | None]) -> Tensor:
+    """An empty tensor whose backward gives the outputs these gradients, and empties the list.
+
+    Autograd then frees each once it has been read, whereas `grad_outputs` are held to the end.
+    """
+    pairs = [(y, seed) for y, seed in zip(outputs, seeds, strict=True) if seed is not None]
+    seeds.clear()
+    with torch.enable_grad():
+        root: Tensor = _Seeds.apply([seed for _, seed in pairs], *(y for y, _ in pairs))
+    return root
+
+
 def _without_repeats(tensor: Tensor) -> Tensor:
     """An expanded tensor cannot be the target of a copy."""
     layout = zip(tensor.shape, tensor.stride(), strict=True)

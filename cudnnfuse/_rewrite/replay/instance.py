@@ -16,9 +16,9 @@ from ..._runtime.copy_epilogues import CopyEpilogue, copy_epilogue_of
 from ..._torch_private import kernel_settings, version_of
 from .. import modes
 from . import graphs
-from .allocator import address_of
+from .allocator import address_of, non_owning
 from .capture_memory import CaptureAllocations, Unsuitable, reserving
-from .inputs import StaticInputs, uninitialised
+from .inputs import StaticInputs, seeded, uninitialised
 from .pool import Lease, Reservation
 from .requests import Grads, ObservedBackward, Request, Strides
 from .saved import Saved, SavedTensors, donating
@@ -196,17 +196,19 @@ class GraphInstance:
                 None if strides is None else uninitialised(output, strides)
                 for output, strides in zip(self.outputs, layouts, strict=True)
             ]
-            grads = differentiate(self.outputs, self._ends, seeds, request.unrequested)
+            targets = [seed if seed is None else non_owning(seed) for seed in seeds]
+            root = seeded(self.outputs, seeds)
+            grads = differentiate([root], self._ends, [root.detach()], request.unrequested)
         if any(grad is not None and grad.layout != torch.strided for grad in grads):
             raise Unsuitable("a gradient is sparse")
-        allocations.track((*seeds, *grads))
-        targets = {
+        allocations.track(grads)
+        layouts_of_copies = {
             at: _layout_of_copy(grad, self.leaves[at], getattr(self._ends[at], "node", None))
             for at, grad in enumerate(grads)
             if grad is not None
         }
-        copier = Copier(grads, targets, {})
-        self._backwards[request] = Backward(graph, seeds, copier, _sources(read))
+        copier = Copier(grads, layouts_of_copies, {})
+        self._backwards[request] = Backward(graph, targets, copier, _sources(read))
 
 
 def differentiate(

@@ -18,8 +18,8 @@ from .. import dynamo
 from ..ir import effects, nodes, ops
 
 MIN_BYTES = 8 << 20  # of a tensor; a smaller one costs mostly the launch
-RESULT_COPIES = 5  # the caller's, about three in the loss and its gradient, and backward's
-POOL_GAPS = 0.09  # of the saved bytes: gaps between blocks, the side stream's, and workspaces
+LOSS_COPIES = 5  # of the results: the caller's, and the temporaries of a loss and its gradient
+POOL_GAPS = 0.045  # of the saved bytes: gaps between blocks, the side stream's, and workspaces
 
 
 class Budget:
@@ -38,15 +38,17 @@ class Budget:
         argument_bytes = sum(inputs[at].nbytes for at in self._arguments)
         scale = argument_bytes / max(self._argument_bytes, 1)
         gradient_bytes = sum(x.nbytes for x in inputs if isinstance(x, Tensor) and x.requires_grad)
-        overhead = gradient_bytes + argument_bytes + POOL_GAPS * saved_bytes
-        overhead += scale * (RESULT_COPIES * self._result_bytes - self._unstored_bytes)
+        result_bytes = scale * self._result_bytes
+        # The loss's temporaries are gone by the time that the gradients are copied out.
+        outside = max(LOSS_COPIES * result_bytes, result_bytes + gradient_bytes)
+        overhead = outside + argument_bytes + POOL_GAPS * saved_bytes - scale * self._unstored_bytes
         sizes = (scale * each for each in self._candidate_bytes)
         return int(max(min(overhead, sum(size for size in sizes if size >= MIN_BYTES)), 0))
 
 
 def fits(nbytes: int, bytes_to_drop: int) -> bool:
-    """False also for a tensor far larger than what is left to drop, as smaller ones will follow."""
-    return bytes_to_drop > 0 and MIN_BYTES <= nbytes <= max(2 * bytes_to_drop, 4 * MIN_BYTES)
+    """False also for a tensor much larger than what is left to drop, as smaller ones follow."""
+    return bytes_to_drop > 0 and MIN_BYTES <= nbytes <= bytes_to_drop + 4 * MIN_BYTES
 
 
 def _traced_bytes(values: Iterable[Node]) -> int:
@@ -63,8 +65,9 @@ def _candidates(graph: Graph) -> list[Node]:
         if effects.overlap(effects.of(node).writes, kept):
             return []
         if op := nodes.match(node, ops.Normalize):
-            kept |= nodes.memory([node, op.input]) - nodes.SHARED
-            if not any((op.residual, op.post_add, op.addend, op.outputs, op.pool)):
+            kept |= nodes.memory([node, *op.normalised]) - nodes.SHARED
+            has_plain_residual = op.residual and len(op.norms) == 1  # Nobody saves it for us.
+            if not any((has_plain_residual, op.post_add, op.addend, op.outputs, op.pool)):
                 found.append(node)
     return found
 
@@ -76,9 +79,6 @@ def _unstored_bytes(node: Node) -> int:
         return _traced_bytes(op.normalised)
     if isinstance(op, ops.DenseLayer):  # Stock saves a concatenation of the output's size.
         return _traced_bytes([node]) - _traced_bytes([op.input])
-    is_unstored = (
-        isinstance(op, ops.NormConv | ops.Squeeze)
-        or (isinstance(op, ops.Normalize) and op.pool)
-        or (isinstance(op, ops.Convolution) and op.saved_slice)
-    )
-    return _traced_bytes([op.input]) if is_unstored and isinstance(op, ops.Unary) else 0
+    if isinstance(op, ops.NormConv | ops.Squeeze):
+        return _traced_bytes([op.input])
+    return _traced_bytes([op.input]) if isinstance(op, ops.Convolution) and op.saved_slice else 0

@@ -15,7 +15,7 @@ from cudnnfuse._api.modules import read_norm
 from cudnnfuse._autograd import op_behind
 from cudnnfuse._ir.activations import BY_NAME
 from cudnnfuse._kernels.norm.geometry import Geometry, Schedule
-from cudnnfuse._ops import RELU, Window, parse_activation
+from cudnnfuse._ops import RELU, Norm, Window, parse_activation
 from cudnnfuse._ops.norm import cuda as plans
 from cudnnfuse._ops.norm import variant
 from cudnnfuse._planning import backends, clear_plans, planner, tuning
@@ -121,16 +121,19 @@ def test_every_schedule_is_right_and_stays_in_bounds(kernels, case, guards, monk
         check_case(case, kernels)
 
 
-@pytest.mark.parametrize("groups", [0, 2])
+@pytest.mark.parametrize("kind", ["batch", "group", "two norms"])
 @pytest.mark.parametrize("case", [LAST, FIRST], ids=str)
-def test_a_recomputation_gives_forwards_bits(kernels, case, groups, guards, monkeypatch):
-    rng, input = random.Random(groups), case.sample(kernels.device).requires_grad_()
+def test_a_recomputation_gives_forwards_bits(kernels, case, kind, guards, monkeypatch):
+    rng, input = random.Random(kind), case.sample(kernels.device).requires_grad_()
     weight, bias = torch.randn(2, case.shape[1], device=kernels.device)
     for barrier in barriers_of(kernels.device):
         monkeypatch.setattr(plans, "default_schedule", random_schedules(barrier, rng))
         clear_plans()
-        if groups:
-            output = cudnnfuse.group_norm_act(input, groups, weight, bias, activation="relu")
+        if kind == "group":
+            output = cudnnfuse.group_norm_act(input, 2, weight, bias, activation="relu")
+        elif kind == "two norms":
+            norms = Norm("batch", weight, bias), Norm("batch", bias, weight)
+            output = routing.normalize(input, input.sin(), norms, RELU)
         else:
             output = cudnnfuse.batch_norm_act(input, None, None, weight, bias, training=True)
         compute, operands = op_behind(output).recomputation(lambda: output.grad_fn.saved_tensors)  # noqa: B023

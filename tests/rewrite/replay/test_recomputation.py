@@ -30,6 +30,14 @@ def grouped(n, x):
     return n.head(F.silu(n.b(n.conv(F.silu(y)))).mean((2, 3)))
 
 
+def projected(n, x):
+    y = F.silu(n.a(x) + n.c(x.sin()))
+    return n.head(F.silu(n.b(n.conv(y))).mean((2, 3)))
+
+
+PATTERNS = {two_readers: ["bn+silu"] * 2, grouped: ["gn+silu"], projected: ["bn+bn+add+silu"]}
+
+
 def forwards_in_backward(net, x):
     loss = loss_of(net(x))
     with cudnnfuse.record() as plans:
@@ -38,7 +46,7 @@ def forwards_in_backward(net, x):
 
 
 @pytest.mark.parametrize("backward", [once, keeping_the_graph, for_chosen_inputs, with_a_penalty])
-@pytest.mark.parametrize("body", [two_readers, grouped])
+@pytest.mark.parametrize("body", PATTERNS)
 def test_every_backward_gets_the_dropped_tensors(device, body, backward, launches, at_any_size):
     def step(net, index):
         x = batch(net).contiguous().requires_grad_()
@@ -48,8 +56,7 @@ def test_every_backward_gets_the_dropped_tensors(device, body, backward, launche
 
     net = network(device, body, group=nn.GroupNorm(2, CHANNELS))
     assert compare_loop(net, step, launches)[WARM - 1] == 2
-    expected = ["gn+silu"] if body is grouped else ["bn+silu"] * 2  # once for each reader
-    assert forwards_in_backward(net, batch(net).contiguous().requires_grad_()) == expected
+    assert forwards_in_backward(net, batch(net).contiguous().requires_grad_()) == PATTERNS[body]
 
 
 def test_the_norm_may_be_stepped_before_a_later_layers_backward(device, launches, at_any_size):
