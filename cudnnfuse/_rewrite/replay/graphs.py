@@ -65,7 +65,7 @@ def capturing(pool: Pool) -> Iterator[Graph]:
     """
 
     def is_captured() -> bool:
-        return bool(torch.cuda.current_stream(pool.device) == pool.stream)
+        return torch.cuda.current_stream(pool.device) in (pool.stream, pool.side)
 
     graph = Graph()
     with report.diverted(is_captured) as plans, side_stream.opened(pool.device, pool.side) as side:
