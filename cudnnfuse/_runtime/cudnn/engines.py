@@ -1,6 +1,7 @@
 """From a graph to an executable plan: cuDNN's heuristics, the disk store, and execution."""
 
 import json
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import islice
@@ -142,6 +143,8 @@ class Engine:
             store.save(*label, bytes(self._graph.serialize()))
         self.workspace_bytes: int = self._graph.get_workspace_size()
         self._constants = {uid_of(name): _by_value(x) for name, x in graph.constants.items()}
+        # This also runs at exit, where the frontend would report each graph that is left as a leak.
+        weakref.finalize(self, vars(self).clear)
 
     def _build(self, described: Graph, knobs: Knobs | None) -> Any:
         with self._handle.borrowed() as handle:
