@@ -16,6 +16,7 @@ from .settings import Settings
 from .timing import Timer
 
 MARGIN = 1.02  # a smaller lead over the rule's choice may be noise
+MIN_LEAD_OVER_TORCH = 2.0  # in microseconds, since a plan costs the host more than torch's call
 # Each cuDNN plan takes 0.2 s to build, and on ResNet-50 its first is within 10% of its best.
 CUDNN_REACH = 1.15
 CUDNN_PLANS = 4
@@ -101,7 +102,8 @@ def tune(problem: Problem[Any], settings: Settings) -> Outcome:
 
     winner, by_rule = fastest(), (problem.rule().backend, None)
     untuned = next((each for each in timed if (each.backend, each.knobs) == by_rule), None)
-    if untuned and untuned.microseconds <= winner.microseconds * MARGIN:
+    lead = max(winner.microseconds * (MARGIN - 1), MIN_LEAD_OVER_TORCH * problem.is_optional)
+    if untuned and untuned.microseconds <= winner.microseconds + lead:
         winner = untuned
     winner.save_plan()
     choice = tuned.Tuned(

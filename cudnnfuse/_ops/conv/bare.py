@@ -27,7 +27,7 @@ from .problem import WindowProblem
 Name = Literal["input", "weight", "output"]
 Run = Callable[[Tensor, Tensor], Tensor]
 
-MAX_CANDIDATES = 16  # `cudnn.benchmark` tries ten.
+MAX_CANDIDATES = 24  # `cudnn.benchmark` tries ten, but on volumes the best is often a later one.
 # Channels-first engines transpose their operands in the workspace, and wgrad keeps partial sums.
 WORKSPACE_PER_OPERAND_BYTE, BASE_WORKSPACE_BYTES = 2, 64 << 20
 
@@ -93,6 +93,11 @@ class BareConvolution(WindowProblem[Run]):
     @cached_property
     def stored_key(self) -> str:
         return key_of(self.fields())
+
+    @cached_property
+    def dense(self) -> "BareConvolution":
+        """The problem whose plan copies any slice."""
+        return self.replace(input_pitch=0, output_pitch=0)
 
     def remarks(self) -> list[str]:
         size = "x".join(map(str, self.window.size))

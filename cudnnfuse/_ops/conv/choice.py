@@ -65,14 +65,14 @@ def plan_for(
     problem = _problem(kind, window, Flags.now(input.dtype), *map(_Kind.of, tensors))
     if problem is None:
         return None
+    # On a slice the heuristics may pick a very slow engine, so only tuning may choose to read one.
     for listing in listings.open:
-        listing.append(problem)
+        listing += problem, problem.dense
     if settings.backend == "auto" and settings.tuned:
         known = tuned.cudnn_choices(problem.op, device).get(problem.shape, ())
-        is_ours = problem.stored_key in known
-    else:
-        is_ours = _is_asked_for(settings)
-    return prepare(problem, settings).run if is_ours else None
+        problem = problem if problem.stored_key in known else problem.dense
+        return prepare(problem, settings).run if problem.stored_key in known else None
+    return prepare(problem.dense, settings).run if _is_asked_for(settings) else None
 
 
 def convolve(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._kernels.layout import as_dense, is_channels_last, is_sliced
+from ..._kernels.layout import as_dense, is_channels_last
 from ..._planning import Settings
 from ..._runtime.side_stream import SideStream, may_be_late
 from .. import bias as biases
@@ -98,14 +98,7 @@ class ConvGradients(NamedTuple):
     ) -> Tensors:
         """The earlier layers wait only for the input's gradient, so the others may overlap."""
         for_input, for_weight, for_bias = self.needs
-        # The eager calls before a capture have loaded the plans for the gradient as it lies.
-        operands = self.window, self.settings, input, weight, grad
-        is_planned = any(
-            is_needed and choice.plan_for(kind, *operands)
-            for kind, is_needed in ((Dgrad, for_input), (Wgrad, for_weight))
-        )
-        is_copied = is_channels_last(input) and not (is_planned and is_sliced(grad))
-        dense = as_dense(grad, channels_last=True) if is_copied else grad
+        dense = as_dense(grad, channels_last=True) if is_channels_last(input) else grad
 
         def of_parameters() -> Any:
             own = self._replace(needs=(False, for_weight, False))

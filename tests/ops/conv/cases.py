@@ -7,6 +7,7 @@ from torch import nn
 
 from cudnnfuse._api.conv_norm import convolve_if_planned
 from cudnnfuse._ops import Window, as_dense
+from cudnnfuse._warmup.recording import listing_convolutions
 
 # For each: the layer, and its input's shape.
 LAYERS = {
@@ -65,6 +66,13 @@ def assert_right(actual, conv, input, grad, rounding=None):
         bias = 0 if conv.bias is None else float(conv.bias.detach().abs().max())
         noise = eps * bias + (rounding or 1e-5) * largest
         torch.testing.assert_close(own.double(), wanted, rtol=eps, atol=noise)
+
+
+def problems_of(*case):
+    """Those that tuning would time."""
+    with listing_convolutions(True) as problems:
+        results(planned, *case)
+    return list(dict.fromkeys(problems))
 
 
 def convolutions(plans):

@@ -15,8 +15,16 @@ from cudnnfuse._runtime.cudnn.builder import uid_of
 from cudnnfuse._runtime.cudnn.engines import operation_graph
 from cudnnfuse._warmup import rows
 from cudnnfuse._warmup.manifest import read_manifest, write_manifest
-from cudnnfuse._warmup.recording import listing_convolutions
-from tests.ops.conv.cases import LAYERS, PASSES, assert_right, drawn, operands, planned, results
+from tests.ops.conv.cases import (
+    LAYERS,
+    PASSES,
+    assert_right,
+    drawn,
+    operands,
+    planned,
+    problems_of,
+    results,
+)
 
 LAYOUTS = ["channels_last", "channels_first", "sliced"]
 
@@ -36,28 +44,24 @@ def backends(plans):
     return {plan.pattern: plan.backend for plan in plans}
 
 
-def problems_of(*case):
-    with listing_convolutions(True) as problems:
-        assert ran(*case, backend="auto") == []
-    return problems
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_pass_is_planned_and_its_graph_validates(engines, name, layout, tmp_path):
     cudnn = pytest.importorskip("cudnn")
     h100 = cudnn.create_device_properties((Path(__file__).parents[1] / "h100.json").read_text())
     assert backends(ran(*case(name, layout))) == dict.fromkeys(PASSES, "cudnn")
-    pitches = [(bool(each.input_pitch), bool(each.output_pitch)) for each in engines]
-    assert pitches == ([(1, 0), (0, 1), (1, 1)] if layout == "sliced" else [(0, 0)] * 3)
-    for problem in engines:
+    assert all(problem == problem.dense for problem in engines)
+    problems = problems_of(*case(name, layout))
+    pitches = [(bool(x.input_pitch), bool(x.output_pitch)) for x in problems if x not in engines]
+    assert pitches == ([(1, 0), (0, 1), (1, 1)] if layout == "sliced" else [])
+    for problem in problems:
         described = problem.backend("cudnn").graph(problem)
         graph = operation_graph(described, device_property=h100, sm_version=90)
         for tensor, (shape, strides) in problem.layouts.items():
             node = graph.find_tensor(uid_of(tensor))
             assert (tuple(node.dim), tuple(node.stride)) == (shape, strides)
-    write_manifest(engines, tmp_path / "job.toml", "")
-    assert set(read_manifest(tmp_path / "job.toml", torch.device("cpu"))) == set(engines)
+    write_manifest(problems, tmp_path / "job.toml", "")
+    assert set(read_manifest(tmp_path / "job.toml", torch.device("cpu"))) == set(problems)
 
 
 ROW = {"op": "convolution", "shape": [2, 8, 4, 6, 5], "dtype": "bf16", "memory_format": "ndhwc"}
@@ -205,6 +209,14 @@ def test_auto_runs_only_the_passes_that_tuning_found_faster(tune, monkeypatch, t
     monkeypatch.setattr(tuned, "cudnn_version", lambda: "another")
     clear_plans()
     assert ran(*case(), backend="auto") == []
+
+
+def test_a_slice_is_read_in_place_only_where_tuning_found_that_faster(tune):
+    problems = problems_of(*case(layout="sliced"))
+    tune([x for x in problems if x == x.dense or x.pattern == "fprop"], 50.0, 50.0)
+    plans = ran(*case(layout="sliced"), backend="auto")
+    assert backends(plans) == dict.fromkeys(PASSES, "cudnn")
+    assert ["pitched" in plan._problem.remarks() for plan in plans] == [True, False, False]
 
 
 def test_torch_s_call_is_timed_under_the_problem_s_flags(engines, monkeypatch):

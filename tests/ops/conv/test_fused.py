@@ -74,7 +74,7 @@ def test_a_convolution_with_padded_groups(device):
     assert {plan._problem.channels for plan in convolutions(plans)} == {64}
 
 
-def test_slices_are_read_in_place_in_a_replay_and_on_its_side_stream(device, monkeypatch):
+def test_plans_run_in_a_replay_and_on_its_side_stream(device, monkeypatch):
     def late(self, work, *others, real=SideStream.late):
         seen.append(work.__name__)
         return real(self, work, *others)
@@ -86,7 +86,6 @@ def test_slices_are_read_in_place_in_a_replay_and_on_its_side_stream(device, mon
     assert all(plan.replayed for plan in plans)
     assert passes(plans) == dict.fromkeys(PASSES, 6)
     assert seen.count("of_parameters") >= 5
-    assert any(plan._problem.input_pitch for plan in plans if plan.pattern == "wgrad")
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
@@ -125,5 +124,6 @@ def test_a_new_process_runs_the_tuned_plans_and_builds_nothing(monkeypatch):
         plans = cudnnfuse.warmup(model, sample(2, "cuda"), tune=True)
     assert passes(plans) == dict.fromkeys(PASSES, 2)
     monkeypatch.setenv("CUDNNFUSE_ON_MISS", "error")
-    printed = subprocess.check_output([sys.executable, "-c", JOB], text=True)
-    assert json.loads(printed.splitlines()[-1]) == [dict.fromkeys(PASSES, 2), 0]
+    job = subprocess.run([sys.executable, "-c", JOB], text=True, capture_output=True, check=True)
+    assert "leaked" not in job.stderr
+    assert json.loads(job.stdout.splitlines()[-1]) == [dict.fromkeys(PASSES, 2), 0]

@@ -5,10 +5,19 @@ import torch
 from torch import nn
 
 import cudnnfuse
-from cudnnfuse._planning import Settings, clear_plans
+from cudnnfuse._planning import Settings, clear_plans, tuned
+from cudnnfuse._planning.timing import Timer
 from cudnnfuse._planning.tuning import tune
-from cudnnfuse._warmup.recording import listing_convolutions
-from tests.ops.conv.cases import LAYERS, PASSES, assert_right, operands, planned, results
+from cudnnfuse._runtime import BuildOptions
+from tests.ops.conv.cases import (
+    LAYERS,
+    PASSES,
+    assert_right,
+    operands,
+    planned,
+    problems_of,
+    results,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -66,13 +75,33 @@ def test_plans_can_be_loaded_and_run_inside_a_capture():
     assert_right(actual, *case)
 
 
+def test_torch_takes_over_from_a_tuned_engine_that_cudnn_refuses():
+    """The engine is a 16-bit one for channels-last tensors."""
+    case = operands("3x3", "channels_first", "cuda", torch.float32)
+    for problem in problems_of(*case)[:2]:  # Wgrad's has a namesake that takes this problem.
+        other = problem.replace(dtype=torch.bfloat16, channels_last=True)
+        knobs = other.backend("cudnn").candidates(other, BuildOptions())[0]
+        gpu, version = tuned.gpu_name(problem.device), tuned.cudnn_version()
+        tuned.store(tuned.Tuned(problem.fields(), gpu, "cudnn", knobs, 1.0, version))
+    with cudnnfuse.record() as plans:
+        assert_right(results(planned, *case), *case)
+    assert [(x.pattern, x.backend) for x in plans] == [(x, "torch") for x in PASSES[:2]]
+    assert all(x.reason.startswith("cuDNN refused: CUDNN_STATUS_NOT_SUPPORTED") for x in plans), (
+        plans
+    )
+
+
 @pytest.mark.parametrize("name, layout", [("3x3", "sliced"), ("3-D", "channels_first")])
-def test_tuning_finds_every_engine_right(name, layout):
-    with listing_convolutions(True) as problems:
-        results(planned, *operands(name, layout, "cuda", torch.bfloat16))
-    assert [problem.pattern for problem in problems] == PASSES
-    for problem in problems:
+def test_the_engines_that_tuning_picks_match_fp64(name, layout, monkeypatch):
+    def microseconds(timer, plan, real=Timer.microseconds):
+        return real(timer, plan) + 1e6 * ("_torch_plan" in plan.run.__qualname__)
+
+    monkeypatch.setattr(Timer, "microseconds", microseconds)
+    case = operands(name, layout, "cuda", torch.bfloat16)
+    for problem in problems_of(*case):
         outcome = tune(problem, Settings())
-        assert outcome.rejected == []
-        assert outcome.timed >= 2
-        assert 0 < outcome.winner.microseconds <= outcome.untuned_microseconds
+        assert outcome.timed > 1 + len(outcome.rejected)
+    with cudnnfuse.record() as plans:
+        assert_right(results(planned, *case), *case)
+    assert [(x.pattern, x.backend) for x in plans] == [(x, "cudnn") for x in PASSES]
+    assert {"pitched" in x._problem.remarks() for x in plans} == {layout == "sliced"}
