@@ -122,11 +122,22 @@ def changed_without_other_readers(n, x):
     return torch.cat([n.a(x).sin(), x + n.first(x)], 1).mul_(2)
 
 
-@pytest.mark.parametrize("body", [many_readers, twice, changed_without_other_readers])
-def test_other_programs_that_are_served(body):
-    found = into_slices(Twins(net(body)).check(sample(SHAPE)))
-    assert found.pop("cat") == 1
-    assert list(found.values()) == [1]
+def without_biases(n, x):
+    skip = (x.sin() + x.cos()) / 2
+    return n.last(torch.cat([x + n.own(skip).sin(), skip], 1))
+
+
+@pytest.mark.parametrize(
+    ("body", "pattern"),
+    [
+        (many_readers, "bias+cat"),
+        (twice, "add+bias+cat"),
+        (changed_without_other_readers, "add+bias+cat"),
+        (without_biases, "add+div+cat"),
+    ],
+)
+def test_other_programs_that_are_served(body, pattern):
+    assert into_slices(Twins(net(body)).check(sample(SHAPE))) == {pattern: 1, "cat": 1}
 
 
 def with_skip(ending):

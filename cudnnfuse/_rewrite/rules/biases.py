@@ -91,7 +91,7 @@ def fuse_bias_and_activation(node: Node, op: ops.Convolution | ops.Add) -> None:
 class ResidualAdd(NamedTuple):
     """A sum of two images and their convolutions' biases, then any scale and any activation."""
 
-    formula: _ir.Expr  # of the images, and the sum of the biases
+    formula: _ir.Expr  # of the images, and the sum of any biases
     steps: list[Node]
     images: list[Node]
     convolutions: list[Node]
@@ -100,22 +100,26 @@ class ResidualAdd(NamedTuple):
     def last(self) -> Node:
         return self.steps[-1]
 
-    def take_biases(self) -> Node:
-        biases = list(map(take_bias, self.convolutions))
-        return _vector(self.last, self.formula, self.images, biases)
+    def take_operands(self) -> list[Node]:
+        """Those of the formula. The convolutions are left without their biases."""
+        if biases := list(map(take_bias, self.convolutions)):
+            return [*self.images, _vector(self.last, self.formula, self.images, biases)]
+        return self.images
 
 
 def fuse_residual_add(node: Node, add: ops.Add) -> None:
-    if found := residual_add(node, add):
-        tensors = *add.args, found.take_biases()
-        call = expression_call(found.formula, tensors, example(node).dtype)
+    if _biased_terms(node, add) and (found := residual_add(node, add)):
+        call = expression_call(found.formula, found.take_operands(), example(node).dtype)
         nodes.rewrite(found.last, call, found.steps)
 
 
+def _biased_terms(node: Node, add: ops.Add) -> list[Node]:
+    return [each for each in add.args if movable_bias(each, node) and is_large(each)]
+
+
 def residual_add(node: Node, add: ops.Add) -> ResidualAdd | None:
-    images = list(add.args)
-    convolutions = [each for each in images if movable_bias(each, node) and is_large(each)]
-    if not convolutions or images[0] is images[1]:
+    images, convolutions = list(add.args), _biased_terms(node, add)
+    if not (convolutions or is_large(node)) or images[0] is images[1]:
         return None
     if not all(
         nodes.is_image(each) and nodes.have_one_shape(each, node) for each in (*images, node)
@@ -135,7 +139,7 @@ def _longest_ending(add: Node, operands: list[Node]) -> tuple[_ir.Expr, list[Nod
         is_alike = nodes.are_alike(last, add) and nodes.is_image(last)
         return is_alike and not effects.obstacle(add, last, effects.reading(*operands))
 
-    formula, steps = _X + _Y + _BIAS, [add]
+    formula, steps = _X + _Y + _BIAS if operands[2:] else _X + _Y, [add]
     factor = scales.factor_of(reader := next(iter(add.users), add), add)
     number = factor.value if factor and isinstance(factor.value, int | float) else 0
     if factor and number and math.isfinite(number) and len(add.users) == 1 and can_reach(reader):
@@ -144,7 +148,7 @@ def _longest_ending(add: Node, operands: list[Node]) -> tuple[_ir.Expr, list[Nod
             formula = formula / number if factor.divides else formula * number
     if (found := activation_after(steps[-1])) and can_reach(found.last):
         longer = found.activation(formula)
-        saved = saved_by(longer, operands[:3]) - {operands[2]}
+        saved = saved_by(longer, operands[:3]) - set(operands[2:])
         # Stock's backward saves the sum, and neither of its terms.
         may_change = any(effects.may_change_after(found.last, each) for each in saved)
         if not (may_change and nodes.needs_gradient(found.last)):

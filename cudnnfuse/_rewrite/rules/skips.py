@@ -22,10 +22,21 @@ from .driver import require
 
 def add_into_concatenation(node: Node, add: ops.Add) -> None:
     """It goes before the rule that would leave the add to the next norm, which writes it dense."""
-    if (found := biases.residual_add(node, add)) and (slot := _slot_of(found.last)):
-        if streaming.OUTPUT in streaming.saved(found.formula, [True] * 3):
+    found = _leads_to_concatenation(node) and biases.residual_add(node, add)
+    if not (found and (slot := _slot_of(found.last))):
+        return
+    # Otherwise backward would spend a pass on the gradient that torch's add hands on as it is.
+    if found.convolutions or _other_readers(found.last, slot):
+        needs = [True] * len(_ir.symbols(found.formula))
+        if streaming.OUTPUT in streaming.saved(found.formula, needs):
             _check_unchanged(slot)
-        _write_into(slot, found.last, found.formula, (*add.args, found.take_biases()), found.steps)
+        _write_into(slot, found.last, found.formula, found.take_operands(), found.steps)
+
+
+def _leads_to_concatenation(node: Node) -> bool:
+    while step := nodes.sole_reader(node, ops.Pointwise):
+        node = step[0]
+    return any(nodes.match(reader, ops.Concatenate) for reader in node.users)
 
 
 def bias_into_concatenation(node: Node, op: ops.Convolution) -> None:
