@@ -1,5 +1,6 @@
 """Times a plan as replays of a CUDA graph, over enough inputs that none is still in L2."""
 
+import math
 from functools import cache, cached_property
 from itertools import pairwise
 from statistics import median
@@ -17,6 +18,9 @@ from .problem import Problem
 COLD_BYTES = 200 << 20
 MAX_COPIES = 256  # inputs too small to outgrow L2 by then are bound by latency anyway
 REPLAYS = 11
+# cuDNN's fallback engines can be a thousand times too slow. One call of such a plan is enough, once
+# it takes this many times the best so far, and these microseconds more for the host's share.
+HOPELESS, HOST_MICROSECONDS = 10, 3000
 
 
 def copies_needed(operands: object, l2_bytes: int) -> int:
@@ -31,7 +35,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 class Timer:
     def __init__(self, problem: Problem[Any]) -> None:
-        self._problem = problem
+        self._problem, self._best = problem, math.inf
 
     @cached_property
     def _calls(self) -> list[tuple[Any, ...]]:
@@ -45,8 +49,15 @@ class Timer:
         with torch.cuda.device(self._problem.device):
             graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._problem.device)
             torch.cuda.synchronize()
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             with torch.cuda.stream(stream):  # a plan may set things up for a new stream
+                start.record()
                 plan.run(*calls[0])
+                end.record()
+            end.synchronize()
+            once = float(start.elapsed_time(end)) * 1000
+            if once > HOPELESS * self._best + HOST_MICROSECONDS:
+                return once
             capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
             with without_garbage_collection(), capture:
                 # The results are kept until the end, so that every call writes to cold memory too.
@@ -56,4 +67,6 @@ class Timer:
                 graph.replay()
                 mark.record()
             marks[-1].synchronize()
-        return float(median(a.elapsed_time(b) for a, b in pairwise(marks))) * 1000 / len(results)
+        each = float(median(a.elapsed_time(b) for a, b in pairwise(marks))) * 1000 / len(results)
+        self._best = min(self._best, each)
+        return each

@@ -23,7 +23,7 @@ from .._kernels.gemm.epilogue import LOW_PART
 from .._kernels.gemm.matrices import CHUNK, ELEMENTS, MAX_ROWS
 from .._ops import Window, depthwise
 from .._ops.conv.bare import Dgrad, Fprop, Wgrad
-from .._ops.conv.choice import DTYPES, MAX_SPAN
+from .._ops.conv.choice import DTYPES, MAX_ELEMENTS
 from .._ops.conv.problem import ConvForward
 from .._ops.conv.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
 from .._ops.conv_norm.problem import ConvNormBackward, ConvNormForward, is_pointwise
@@ -38,7 +38,7 @@ KEYS = (
     *("convolution", "filters", "input_dtype", "shortcut_channels", "upsample", "saves"),
     *("gradients", "gradient_stride", "consumer_filters", "input_channels", "frozen_norms"),
     *("preactivation_gradient", "summed_gradient", "output_statistics", "excitation"),
-    *("gradient_of", "input_pitch", "output_pitch", "tf32", "deterministic"),
+    *("gradient_of", "tf32", "deterministic"),
 )
 
 _SPLIT = words("dtype", "split_float32")
@@ -64,20 +64,13 @@ def _take_bare(table: Table, op: str, direction: str, data: Data) -> list[Proble
     )
     window = table.take("convolution", partial(_parse_convolution, axes=len(data.shape) - 2))
     check_window(window, data.shape)
-    flags = {key: table.take(key, parse_boolean, False) for key in ("tf32", "deterministic")}
+    flags: Any = {key: table.take(key, parse_boolean, False) for key in ("tf32", "deterministic")}
     require(data.dtype == torch.float32 or not flags["tf32"], "tf32 needs the dtype float32")
-    pitches = {}
-    for name, channels in ("input", data.shape[1]), ("output", window.filters):
-        pitches[name] = pitch = table.take(f"{name}_pitch", parse_integer, 0)
-        is_slice = data.channels_last and pitch > channels
-        require(is_slice or not pitch, f"{name}_pitch needs channels_last, and over {channels}")
-    wanted, problems = table.take("gradient_of", _OPERANDS, None), []
-    for kind in Fprop, Dgrad, Wgrad:
-        own: Any = {f"{name}_pitch": pitches[name] for name in pitches if name in kind.operands}
-        if kind is Fprop or wanted in (None, kind.result):
-            problems.append(kind(*data, window=window, **flags | own))
-    spans = [x.shape[0] * x.strides[0] for each in problems for x in each.layouts.values()]
-    require(max(spans) <= MAX_SPAN, f"{op} takes tensors of fewer than 2**31 elements")
+    wanted = table.take("gradient_of", _OPERANDS, None)
+    kinds = [Fprop, *(kind for kind in (Dgrad, Wgrad) if wanted in (None, kind.result))]
+    problems = [kind(*data, window=window, **flags) for kind in kinds]
+    is_small = all(math.prod(x.shape) <= MAX_ELEMENTS for x in problems[0].layouts.values())
+    require(is_small, f"{op} takes tensors of fewer than 2**31 elements")
     return list(problems)
 
 

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._kernels.layout import as_dense, copy_pixels, empty_channels_last, is_sliced
+from ..._kernels.layout import as_dense
 from ..._planning.encoding import Fields, key_of
 from ..._planning.problem import VECTOR_BYTES, Choice
 from ..._runtime import BuildOptions, Knobs, Plan
@@ -57,12 +57,12 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
 
 
-def layout_of(shape: tuple[int, ...], channels_last: bool, pitch: int = 0) -> Layout:
-    """With the strides that torch gives a new tensor, or a slice of one with `pitch` channels."""
+def layout_of(shape: tuple[int, ...], channels_last: bool, gap: int = 0) -> Layout:
+    """With the strides that torch gives a new tensor, or a slice that leaves out `gap` channels."""
     sides = range(len(shape) - 1, 1, -1)
     strides, step = [0] * len(shape), 1
     for axis in (1, *sides, 0) if channels_last else (*sides, 1, 0):
-        strides[axis], step = step, step * (pitch if pitch and axis == 1 else shape[axis])
+        strides[axis], step = step, step * (shape[axis] + gap * (axis == 1))
     return Layout(shape, tuple(strides))
 
 
@@ -74,8 +74,6 @@ class BareConvolution(WindowProblem[Run]):
     operands: ClassVar[tuple[Name, Name]]
     result: ClassVar[Name]
 
-    input_pitch: int = 0  # the channels of the tensor that the input is a slice of; 0 if dense
-    output_pitch: int = 0  # the same for the output's gradient
     tf32: bool = False
     deterministic: bool = False
 
@@ -83,33 +81,27 @@ class BareConvolution(WindowProblem[Run]):
         return Choice("torch", "only a tuned plan is faster than torch's call")
 
     def own_fields(self) -> Fields:
-        keys = "input_pitch", "output_pitch", "tf32", "deterministic"
+        flags = {"tf32": self.tf32, "deterministic": self.deterministic}
         return {
             **super().own_fields(),
             **({"gradient_of": self.result} if self.direction == "backward" else {}),
-            **{key: value for key in keys if (value := getattr(self, key))},
+            **{key: True for key, is_set in flags.items() if is_set},
         }
 
     @cached_property
     def stored_key(self) -> str:
         return key_of(self.fields())
 
-    @cached_property
-    def dense(self) -> "BareConvolution":
-        """The problem whose plan copies any slice."""
-        return self.replace(input_pitch=0, output_pitch=0)
-
     def remarks(self) -> list[str]:
         size = "x".join(map(str, self.window.size))
-        pitched = ["pitched"] * bool(self.input_pitch or self.output_pitch)
-        return [f"{self.window.filters} filters of {size}", *pitched]
+        return [f"{self.window.filters} filters of {size}"]
 
     @cached_property
     def layouts(self) -> dict[Name, Layout]:
         return {
-            "input": layout_of(self.shape, self.channels_last, self.input_pitch),
+            "input": layout_of(self.shape, self.channels_last),
             "weight": layout_of(self.weight_shape, self.channels_last),
-            "output": layout_of(self.output_shape, self.channels_last, self.output_pitch),
+            "output": layout_of(self.output_shape, self.channels_last),
         }
 
     def empty(self, name: Name, dtype: torch.dtype | None = None) -> Tensor:
@@ -168,34 +160,23 @@ def _candidates(problem: BareConvolution, options: BuildOptions) -> list[Knobs]:
 
 def _cudnn_plan(problem: BareConvolution, options: BuildOptions) -> Plan[Run]:
     engine = Engine(_graph(problem), options)
-    pitches = {"input": problem.input_pitch, "weight": 0, "output": problem.output_pitch}
 
-    def readable(name: Name, tensor: Tensor) -> Tensor:
-        if pitches[name]:
-            return tensor
-        dense = _dense(tensor, problem.channels_last)
+    def readable(tensor: Tensor) -> Tensor:
+        """Given a slice, cuDNN would copy it into the workspace, and more slowly."""
+        dense = as_dense(tensor, problem.channels_last)
         return dense.clone() if dense.data_ptr() % VECTOR_BYTES else dense
 
     def run(*operands: Tensor) -> Tensor:
-        named = zip(problem.operands, operands, strict=True)
+        named = zip(problem.operands, map(readable, operands), strict=True)
         result = problem.empty(problem.result)
-        engine({problem.result: result, **{name: readable(name, x) for name, x in named}})
+        engine({problem.result: result, **dict(named)})
         return result
 
     return Plan(run, engine.workspace_bytes, engine.from_disk)
 
 
-def _dense(tensor: Tensor, channels_last: bool) -> Tensor:
-    if channels_last and is_sliced(tensor):
-        return copy_pixels(empty_channels_last(tensor.shape, tensor.dtype, tensor.device), tensor)
-    return as_dense(tensor, channels_last)
-
-
 def _in_torch(problem: BareConvolution, *operands: Tensor) -> Tensor:
-    given = {
-        name: _dense(tensor, problem.channels_last)
-        for name, tensor in zip(problem.operands, operands, strict=True)
-    }
+    given = dict(zip(problem.operands, operands, strict=True))
     if problem.result == "output":
         with torch.autocast(problem.device.type, enabled=False):
             return problem.window.convolve(given["input"], given["weight"])

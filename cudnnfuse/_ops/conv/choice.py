@@ -4,20 +4,20 @@ A call from Python costs the host more than torch's, and cuDNN's heuristics give
 engine. So "auto" takes a plan only where tuning has found a faster engine.
 """
 
+import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._kernels.layout import MAX_REMEMBERED, fits_both_formats, gap_of
 from ..._planning import Settings, prepare, tuned
-from ..._planning.problem import VECTOR_BYTES
 from ..._planning.scopes import Scopes
 from ..common.epilogue import Window
 from .bare import BareConvolution, Flags, Fprop, Run, layout_of
 
-MAX_SPAN = 2**31 - 1  # in elements. Torch splits the batch of a larger tensor.
+MAX_ELEMENTS = 2**31 - 1  # Torch splits the batch of a larger tensor.
 DTYPES = torch.float16, torch.bfloat16, torch.float32
 
 listings: Scopes[list[BareConvolution]] = Scopes()
@@ -65,14 +65,14 @@ def plan_for(
     problem = _problem(kind, window, Flags.now(input.dtype), *map(_Kind.of, tensors))
     if problem is None:
         return None
-    # On a slice the heuristics may pick a very slow engine, so only tuning may choose to read one.
     for listing in listings.open:
-        listing += problem, problem.dense
+        listing.append(problem)
     if settings.backend == "auto" and settings.tuned:
         known = tuned.cudnn_choices(problem.op, device).get(problem.shape, ())
-        problem = problem if problem.stored_key in known else problem.dense
-        return prepare(problem, settings).run if problem.stored_key in known else None
-    return prepare(problem.dense, settings).run if _is_asked_for(settings) else None
+        is_ours = problem.stored_key in known
+    else:
+        is_ours = _is_asked_for(settings)
+    return prepare(problem, settings).run if is_ours else None
 
 
 def convolve(
@@ -92,25 +92,15 @@ class _Kind(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    is_aligned: bool
 
     @classmethod
-    def of(cls, x: Tensor) -> "_Kind":
-        return cls(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0)
+    def of(cls, tensor: Tensor) -> "_Kind":
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
     def lies(self, channels_last: bool) -> bool:
         """True if even the strides of size-1 axes are usual. Torch picks a format by them."""
-        pitch = self.pitch if channels_last else 0
-        return self.strides == layout_of(self.shape, channels_last, pitch).strides
-
-    @property
-    def pitch(self) -> int:
-        gap = gap_of(self.shape, self.strides)
-        return self.shape[1] + gap if gap else 0
-
-    def pitch_in_place(self) -> int:
-        """0 for a tensor that is dense, or that must be copied."""
-        return self.pitch if self.is_aligned and self.lies(channels_last=True) else 0
+        gap = gap_of(self.shape, self.strides, channels_last) or 0
+        return self.strides == layout_of(self.shape, channels_last, gap).strides
 
 
 @lru_cache(MAX_REMEMBERED)
@@ -129,20 +119,16 @@ def _problem(
     channels_last = input.lies(channels_last=True)
     if not (channels_last or (input.lies(False) and weight.lies(False))):
         return None
-    pitches: Any = {
-        f"{name}_pitch": each.pitch_in_place()
-        for name, each in zip(("input", "output"), (input, *grads), strict=False)
-        if channels_last and name in kind.operands
-    }
     problem = kind(
-        shape, input.dtype, input.device, channels_last, window=window, **flags._asdict(), **pitches
+        shape, input.dtype, input.device, channels_last, window=window, **flags._asdict()
     )
     is_served = (
         input.dtype in DTYPES
         and all((x.dtype, x.device) == (input.dtype, input.device) for x in (weight, *grads))
         and weight.shape == problem.weight_shape
         and shape[1] % window.groups == window.filters % window.groups == 0
+        and min(problem.output_shape) > 0
         and all(grad.shape == problem.output_shape for grad in grads)
-        and all(0 < x.shape[0] * x.strides[0] <= MAX_SPAN for x in problem.layouts.values())
+        and all(math.prod(x.shape) <= MAX_ELEMENTS for x in problem.layouts.values())
     )
     return problem if is_served else None

@@ -73,14 +73,15 @@ class ConvGradients(NamedTuple):
 
     def _on_this_stream(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
         """Torch computes the gradients that have no plan, in one call."""
-        for_input, for_weight, for_bias = self.needs
-        if not choice.may_plan(input.shape, input.device, self.window, self.settings):
-            return self.in_torch(grad, self._dense(input), weight)
+        (for_input, for_weight, for_bias), input = self.needs, self._dense(input)
         operands = self.window, self.settings, input, weight, grad
         dgrad = choice.plan_for(Dgrad, *operands) if for_input else None
         wgrad = choice.plan_for(Wgrad, *operands) if for_weight else None
+        if not (dgrad or wgrad):
+            return self.in_torch(grad, input, weight)
+        grad = as_dense(grad, is_channels_last(input))  # once for both
         rest = self._replace(needs=(for_input and not dgrad, for_weight and not wgrad, False))
-        input_grad, weight_grad, _ = rest.in_torch(grad, rest._dense(input), weight)
+        input_grad, weight_grad, _ = rest.in_torch(grad, input, weight)
         return (
             dgrad(grad, weight) if dgrad else input_grad,
             wgrad(input, grad) if wgrad else weight_grad,

@@ -50,10 +50,8 @@ def test_every_pass_is_planned_and_its_graph_validates(engines, name, layout, tm
     cudnn = pytest.importorskip("cudnn")
     h100 = cudnn.create_device_properties((Path(__file__).parents[1] / "h100.json").read_text())
     assert backends(ran(*case(name, layout))) == dict.fromkeys(PASSES, "cudnn")
-    assert all(problem == problem.dense for problem in engines)
     problems = problems_of(*case(name, layout))
-    pitches = [(bool(x.input_pitch), bool(x.output_pitch)) for x in problems if x not in engines]
-    assert pitches == ([(1, 0), (0, 1), (1, 1)] if layout == "sliced" else [])
+    assert problems == engines
     for problem in problems:
         described = problem.backend("cudnn").graph(problem)
         graph = operation_graph(described, device_property=h100, sm_version=90)
@@ -85,7 +83,6 @@ def test_a_row_stands_for_three_passes_unless_it_names_fewer():
         ({"convolution": WINDOW | {"size": 5}}, "larger than the padded input"),
         ({"shape": [2, 8, 9]}, "needs images or volumes"),
         ({"shape": [1 << 24, 8, 4, 6, 5]}, "fewer than 2"),
-        ({"output_pitch": 16}, "output_pitch needs channels_last, and over 16"),
         ({"tf32": True}, "tf32 needs the dtype float32"),
         ({"gradient_of": "bias"}, "unknown operand"),
     ],
@@ -102,7 +99,6 @@ def test_operands_that_cudnn_cannot_read_are_copied(engines):
     assert backends(ran(conv, misaligned, grad[:1].expand_as(grad))) == dict.fromkeys(
         PASSES, "cudnn"
     )
-    assert not any(each.input_pitch or each.output_pitch for each in engines)
     assert backends(ran(conv, input, grad)) == dict.fromkeys(PASSES, "cudnn")
 
 
@@ -209,14 +205,6 @@ def test_auto_runs_only_the_passes_that_tuning_found_faster(tune, monkeypatch, t
     monkeypatch.setattr(tuned, "cudnn_version", lambda: "another")
     clear_plans()
     assert ran(*case(), backend="auto") == []
-
-
-def test_a_slice_is_read_in_place_only_where_tuning_found_that_faster(tune):
-    problems = problems_of(*case(layout="sliced"))
-    tune([x for x in problems if x == x.dense or x.pattern == "fprop"], 50.0, 50.0)
-    plans = ran(*case(layout="sliced"), backend="auto")
-    assert backends(plans) == dict.fromkeys(PASSES, "cudnn")
-    assert ["pitched" in plan._problem.remarks() for plan in plans] == [True, False, False]
 
 
 def test_torch_s_call_is_timed_under_the_problem_s_flags(engines, monkeypatch):

@@ -75,20 +75,22 @@ def test_plans_can_be_loaded_and_run_inside_a_capture():
     assert_right(actual, *case)
 
 
-def test_torch_takes_over_from_a_tuned_engine_that_cudnn_refuses():
-    """The engine is a 16-bit one for channels-last tensors."""
-    case = operands("3x3", "channels_first", "cuda", torch.float32)
-    for problem in problems_of(*case)[:2]:  # Wgrad's has a namesake that takes this problem.
-        other = problem.replace(dtype=torch.bfloat16, channels_last=True)
-        knobs = other.backend("cudnn").candidates(other, BuildOptions())[0]
-        gpu, version = tuned.gpu_name(problem.device), tuned.cudnn_version()
-        tuned.store(tuned.Tuned(problem.fields(), gpu, "cudnn", knobs, 1.0, version))
+def test_torch_takes_over_from_a_tuned_engine_that_cudnn_refuses(monkeypatch):
+    """A 3x3 convolution gets the engine that cuDNN lists only for a 1x1 one."""
+    monkeypatch.setitem(LAYERS, "wide", (lambda: nn.Conv2d(256, 256, 3), (32, 256, 20, 20)))
+    case = operands("wide", "channels_last", "cuda", torch.bfloat16)
+    problem = problems_of(*case)[0]
+    pointwise = problem.replace(window=problem.window._replace(size=(1, 1)))
+    own, others = (x.backend("cudnn").candidates(x, BuildOptions()) for x in (problem, pointwise))
+    knobs = next(x for x in others if all(x["engine"] != each["engine"] for each in own))
+    gpu, version = tuned.gpu_name(problem.device), tuned.cudnn_version()
+    tuned.store(tuned.Tuned(problem.fields(), gpu, "cudnn", knobs, 1.0, version))
     with cudnnfuse.record() as plans:
-        assert_right(results(planned, *case), *case)
-    assert [(x.pattern, x.backend) for x in plans] == [(x, "torch") for x in PASSES[:2]]
-    assert all(x.reason.startswith("cuDNN refused: CUDNN_STATUS_NOT_SUPPORTED") for x in plans), (
-        plans
-    )
+        actual = results(planned, *case)
+    ((backend, reason),) = [(plan.backend, plan.reason) for plan in plans]
+    assert backend == "torch"
+    assert reason.startswith("cuDNN refused: ") and "NOT_SUPPORTED" in reason, reason
+    assert torch.equal(actual[0], case[0](case[1]))
 
 
 @pytest.mark.parametrize("name, layout", [("3x3", "sliced"), ("3-D", "channels_first")])
@@ -104,4 +106,3 @@ def test_the_engines_that_tuning_picks_match_fp64(name, layout, monkeypatch):
     with cudnnfuse.record() as plans:
         assert_right(results(planned, *case), *case)
     assert [(x.pattern, x.backend) for x in plans] == [(x, "cudnn") for x in PASSES]
-    assert {"pitched" in x._problem.remarks() for x in plans} == {layout == "sliced"}
