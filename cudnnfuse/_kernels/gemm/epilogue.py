@@ -72,6 +72,10 @@ class GemmEpilogue(NamedTuple):
         return next((each for each in self.loads if each.layout == "per_channel"), None)
 
     @property
+    def reads_vector(self) -> bool:
+        return self.vector is not None or SECOND_SHIFT in set(_ir.symbols(*self.roots))
+
+    @property
     def slots(self) -> list[Operand]:
         """The operands in `EpilogueOperands::tensors`."""
         return [each for each in (*self.loads, *self.stores) if each != self.vector]
@@ -87,6 +91,7 @@ class GemmEpilogue(NamedTuple):
         constants = {
             "kSums": len(self.sums),
             "kHasVector": self.vector is not None,
+            "kReadsVector": self.reads_vector,
             "kNeedsWholeWarp": self.stores_float32,
             "kSampleScaleSlot": sample_scale,
             "kLoadedBytes": sum(each.dtype.itemsize for each in images),

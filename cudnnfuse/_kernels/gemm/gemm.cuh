@@ -19,6 +19,8 @@ struct GemmOperands {
   const u8* flags;     // of the result's columns, if the launch is conditional
   float* column_sums;  // (row groups, sums, columns); the blocks that take the same rows are a row group
   LoadOperands load;   // of the first A
+  u32 has_maps;
+  TensorMap maps[3][2];  // of each A and its B
 };
 
 // A block's first tile, and the number of rows to each next one.
@@ -32,17 +34,33 @@ struct TileSchedule {
   }
 };
 
-// Each call starts the copies of the next stage. The results of rows past the end are dropped later.
+// Copies one step after another. The results of rows past the end are dropped later.
 template <int kGemms, Major kMajorOfB, int kPanels, bool kKeepsB, bool kIm2col>
 struct StageLoader {
+  static constexpr bool kIsKMajor = kMajorOfB == Major::kK;
   const GemmOperands& io;
   TileSchedule tile;
   Panel* to_keep;  // null after the first tile
   u32 gemm = 0, k = 0;
   const u8* rows[kTileRows / kRowsAtOnce];
 
+  DEVICE bool has_maps() const { return !kIm2col && io.has_maps; }
+
   template <class Stage>
-  DEVICE void operator()(Stage& stage) {
+  DEVICE void copy_with_tma(Stage& stage, CopyBarrier& barrier) const {
+    const bool needs_b = !kKeepsB || to_keep;
+    barrier.expect((needs_b ? 2 + kPanels : 2) * sizeof(Panel));
+    UNROLL for (int i = 0; i < 2; ++i) barrier.copy(stage.a()[i], io.maps[gemm][0], tile.top + i * kSide, k);
+    if (!needs_b) return;
+    UNROLL for (int i = 0; i < kPanels; ++i) {
+      Panel& panel = kKeepsB ? to_keep[i] : stage.b()[i];
+      const u32 n = tile.left + i * kSide;
+      barrier.copy(panel, io.maps[gemm][1], kIsKMajor ? n : k, kIsKMajor ? k : n);
+    }
+  }
+
+  template <class Stage>
+  DEVICE void copy(Stage& stage) {
     const Matrix &a = io.a[gemm], &b = io.b[gemm];
     if (k == 0) a.find_rows(rows, tile.top);
     const Matrix::Chunk chunk = a.chunk<kIm2col>(k);
@@ -50,15 +68,18 @@ struct StageLoader {
       copy_chunk<kIm2col>(destination(stage.a(), i), rows[i] + chunk.offset, chunk.bytes);
     }
     if (!kKeepsB) copy_b(b, stage.b());
-    if (kKeepsB && to_keep) copy_b(b, to_keep), to_keep += kPanels;
-    if ((k += kSide) < a.columns) return;
+    if (kKeepsB && to_keep) copy_b(b, to_keep);
+  }
+
+  DEVICE void advance() {
+    if (kKeepsB && to_keep) to_keep += kPanels;
+    if ((k += kSide) < io.a[gemm].columns) return;
     k = 0;
     if (kGemms == 1 || ++gemm == kGemms) gemm = 0, tile.top += tile.stride, to_keep = nullptr;
   }
 
   // Only the elements past the end of K must be zeros.
   DEVICE void copy_b(const Matrix& b, Panel* panels) const {
-    constexpr bool kIsKMajor = kMajorOfB == Major::kK;
     UNROLL for (int i = 0; i < 2 * kPanels; ++i) {
       const u32 row = own_row() + (kIsKMajor ? tile.left + i * kRowsAtOnce : k + i % 2 * kRowsAtOnce);
       const u32 column = 8 * own_chunk() + (kIsKMajor ? k : tile.left + i / 2 * kSide);
@@ -137,8 +158,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
 
   OwnStage* stages = reinterpret_cast<OwnStage*>(shared_memory());
   auto* staging = reinterpret_cast<Staging<kPanels>*>(stages + kStages);
-  auto& coefficients = *reinterpret_cast<Coefficients<kColumns>*>(staging + kThreads / 32);
-  Panel* kept = reinterpret_cast<Panel*>(&coefficients + 1);
+  auto* barriers = reinterpret_cast<CopyBarrier*>(staging + kThreads / 32);
+  using OwnCoefficients = Coefficients<kColumns, (kGemms > 1), Epilogue::kReadsVector>;
+  auto& coefficients = *reinterpret_cast<OwnCoefficients*>(barriers + kMaxStages);
+  constexpr int kSmallBytes = kMaxStages * sizeof(CopyBarrier) + sizeof(OwnCoefficients);
+  Panel* kept = reinterpret_cast<Panel*>(reinterpret_cast<u8*>(barriers) + (kSmallBytes + 1023) / 1024 * 1024);
   const TileSchedule tile(size, kColumns);
   const u32 half = own_warpgroup(), warp = threadIdx.x / 32, down = threadIdx.x % 32 / kAcross;
   const u32 column = threadIdx.x % kAcross * 8;
@@ -160,7 +184,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   };
   auto set_up = [&] {
     load_inputs();
-    coefficients.template compute<Element, (kGemms > 1), Epilogue::kHasVector>(io.channels, tile.left, size.columns, top == 0);
+    coefficients.template compute<Element, Epilogue::kHasVector>(io.channels, tile.left, size.columns, top == 0);
   };
   // The scale for each sample applies to the first GEMM alone.
   auto rescale = [&] {
@@ -172,7 +196,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
       }
     }
     UNROLL for (int i = 0; i < kPanels; ++i) UNROLL for (int at = 0; at < 32; ++at) {
-      sums[i].values[at] *= coefficients.ratio[i * kSide + Accumulator::column(at)] * sample_scales[at / 2 % 2];
+      sums[i].values[at] *= coefficients.ratio()[i * kSide + Accumulator::column(at)] * sample_scales[at / 2 % 2];
     }
   };
   auto arrive = [&](OwnStage& stage) {
@@ -209,7 +233,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   await_earlier_kernel();
   if (kIsConditional && !any_flagged<kColumns>(io.flags, tile.left, size.columns)) return;
   const int all_steps = steps * ceil_div(size.rows - top, tile.stride);
-  pipeline<kStages>(stages, all_steps, loader, set_up, arrive, begin, end);
+  pipeline<kStages>(stages, barriers, all_steps, loader, set_up, arrive, begin, end);
   if constexpr (Epilogue::kSums > 0) column_sums.template store<kColumns>(io.column_sums, tile.left, size.columns);
 }
 
@@ -221,7 +245,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   // The loads of so many rows are in flight together. The registers hold eight only of the smallest.
   constexpr int kBatch = Epilogue::kLoadedBytes > 2 ? 4 : kTileRows / kDown;
 
-  auto& coefficients = *reinterpret_cast<Coefficients<kColumns>*>(shared_memory());
+  auto& coefficients = *reinterpret_cast<Coefficients<kColumns, false, Epilogue::kReadsVector>*>(shared_memory());
   const TileSchedule tile(size, kColumns);
   const u32 column = threadIdx.x % kAcross * 8;
   const ThreadColumns own{io.epilogue, size.rows, size.columns, tile.left + column};
@@ -234,7 +258,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       if (own.exists(row_of(i))) inputs[i] = Epilogue::load(own, row_of(i));
     }
     if (down == 0) {
-      coefficients.template compute<Element, false, Epilogue::kHasVector>(io.channels, tile.left, size.columns, tile.top == 0);
+      coefficients.template compute<Element, Epilogue::kHasVector>(io.channels, tile.left, size.columns, tile.top == 0);
       __syncthreads();
     }
     UNROLL for (int i = 0; i < kBatch; ++i) {

@@ -11,11 +11,20 @@ from torch import Tensor
 
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid
-from ..._runtime.cuda.structs import CStruct, addresses
+from ..._runtime.cuda.structs import TENSOR_MAP, CStruct, addresses
 from ..structs import NO_NORM, NORM, divider
 from .epilogue import GemmEpilogue
-from .launch import MIN_STAGES, PANEL_BYTES, SIDE, THREADS, TILE_ROWS, Kernels, TileWidth
-from .matrices import CHUNK, ELEMENTS, MATRIX, NO_MATRIX
+from .launch import (
+    BARRIER_BYTES,
+    MIN_STAGES,
+    PANEL_BYTES,
+    SIDE,
+    THREADS,
+    TILE_ROWS,
+    Kernels,
+    TileWidth,
+)
+from .matrices import CHUNK, ELEMENTS, MATRIX, NO_MATRIX, pack_maps
 from .operand_load import LOAD, NO_LOAD, OperandLoad, load_in_cpp
 
 _SLOTS = 8
@@ -41,10 +50,13 @@ _OPERANDS = CStruct(
     flags="Q",
     column_sums="Q",
     load=LOAD.format,
+    has_maps="I",
+    maps=TENSOR_MAP * 6,
 )
 _CHECKS = "".join(struct.checks for struct in (MATRIX, NORM, _CHANNELS, _EPILOGUE, _OPERANDS))
 
-_STAGING_BYTES, _COEFFICIENT_BYTES = 16 << 10, 1 << 10  # for each panel of a tile's width
+_STAGING_BYTES = 16 << 10  # for each panel of a tile's width
+_PANEL_ALIGNMENT = 1024
 _SUM_BYTES = THREADS * CHUNK * 4  # for each column sum
 _MAX_STAGES = {1: 4, 2: 6}  # by the tile's width
 # Up to this K the epilogue is most of the work, and two blocks of one panel beat one block of two.
@@ -53,6 +65,7 @@ _SMALL_K, _SMALL_K_IF_RESAMPLED = 64, 256
 
 class Tiling(NamedTuple):
     width: TileWidth
+    coefficients: int  # for each column
     stages: int = 0
     kept_panels: int = 0  # of B; none if B is copied with each stage
 
@@ -60,7 +73,8 @@ class Tiling(NamedTuple):
     def shared_bytes(self) -> int:
         panels = self.width.panels
         stages = self.stages * (2 if self.kept_panels else 2 + panels) * PANEL_BYTES
-        epilogue = panels * (_COEFFICIENT_BYTES + _STAGING_BYTES * bool(self.stages))
+        small = BARRIER_BYTES + 4 * self.coefficients * self.width.columns
+        epilogue = small + -small % _PANEL_ALIGNMENT + panels * _STAGING_BYTES * bool(self.stages)
         return stages + epilogue + self.kept_panels * PANEL_BYTES
 
 
@@ -81,8 +95,9 @@ class Gemm(NamedTuple):
 
     def tiling(self, shared_bytes: int) -> Tiling:
         width = TileWidth.covering(self.shape[1])
+        coefficients = 2 + self.epilogue.reads_vector + (len(self.k_sizes) > 1)
         if not self.k_sizes:
-            return Tiling(width)
+            return Tiling(width, coefficients)
         # With fp32 stores as well, a resampled operand would spill the registers of one panel.
         is_resampled = self.factor > 1 and not self.epilogue.stores_float32
         if max(self.k_sizes) <= (_SMALL_K_IF_RESAMPLED if is_resampled else _SMALL_K):
@@ -91,9 +106,11 @@ class Gemm(NamedTuple):
             width = TileWidth(2)
         all_of_b = width.panels * sum(-(-k // SIDE) for k in self.k_sizes)
         counts = range(_MAX_STAGES[width.panels], MIN_STAGES - 1, -1)
-        best_first = (Tiling(width, stages, kept) for kept in (all_of_b, 0) for stages in counts)
+        best_first = (
+            Tiling(width, coefficients, stages, kept) for kept in (all_of_b, 0) for stages in counts
+        )
         fitting = (x for x in best_first if x.shared_bytes <= width.shared_limit(shared_bytes))
-        return next(fitting, Tiling(TileWidth(1), MIN_STAGES))
+        return next(fitting, Tiling(TileWidth(1), coefficients, MIN_STAGES))
 
     def variant(self, tiling: Tiling) -> Variant:
         name = re.sub(r"\W+", "_", self.name) + "_epilogue"
@@ -183,5 +200,6 @@ class GemmLauncher:
             flags,
             column_sums,
             *load,
+            *pack_maps(self._kernels.gpu, tuple(a), tuple(b), 3),
         )
         return known

@@ -177,13 +177,18 @@ struct Affine {
 
 // The per-channel values of a block's columns, in shared memory. With two norms, `vector` is the
 // second norm's shift.
-template <int kColumns>
+template <int kColumns, bool kHasTwoNorms, bool kReadsVector>
 struct alignas(16) Coefficients {
-  float scale[kColumns], shift[kColumns], vector[kColumns], ratio[kColumns];
+  float rows[2 + kReadsVector + kHasTwoNorms][kColumns];
+
+  DEVICE float* scale() { return rows[0]; }
+  DEVICE float* shift() { return rows[1]; }
+  DEVICE float* vector() { return rows[1 + kReadsVector]; }
+  DEVICE float* ratio() { return rows[1 + kReadsVector + kHasTwoNorms]; }
 
   // GEMMs with different scales share one accumulator: the first is multiplied by the ratio of the
   // scales before the others are added. A negligible second scale is raised, so that it can divide.
-  template <class Element, bool kHasTwoNorms, bool kHasVector>
+  template <class Element, bool kHasVector>
   DEVICE void compute(const ChannelOperands& io, u32 left, u32 columns, bool publishes) {
     const u32 at = threadIdx.x, channel = left + at;
     if (at >= kColumns) return;
@@ -201,10 +206,10 @@ struct alignas(16) Coefficients {
     }
     const float least = fabsf(first.scale) * 0x1p-60f;
     const float last = fabsf(second.scale) < least ? least : second.scale;
-    scale[at] = kHasTwoNorms ? last : first.scale;
-    ratio[at] = last == 0.f ? first.scale * 0.f : first.scale / last;
-    shift[at] = first.shift;
-    vector[at] = second.shift;
+    scale()[at] = kHasTwoNorms ? last : first.scale;
+    shift()[at] = first.shift;
+    if (kReadsVector) vector()[at] = second.shift;
+    if (kHasTwoNorms) ratio()[at] = last == 0.f ? first.scale * 0.f : first.scale / last;
   }
 };
 
@@ -212,9 +217,9 @@ struct alignas(16) Coefficients {
 struct ChannelFragments {
   Fragment<Float32> scale, shift, vector;
 
-  template <int kColumns>
-  DEVICE ChannelFragments(const Coefficients<kColumns>& shared, u32 column)
-      : scale(read(shared.scale + column)), shift(read(shared.shift + column)), vector(read(shared.vector + column)) {}
+  template <class Shared>
+  DEVICE ChannelFragments(Shared& shared, u32 column)
+      : scale(read(shared.scale() + column)), shift(read(shared.shift() + column)), vector(read(shared.vector() + column)) {}
 
   static DEVICE Fragment<Float32> read(const float* from) { return *reinterpret_cast<const Fragment<Float32>*>(from); }
 };

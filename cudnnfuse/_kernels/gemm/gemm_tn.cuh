@@ -16,6 +16,8 @@ struct GemmTnOperands {
   const u8* flags;  // of A's columns, or null if the launch is not conditional
   const float* centres;  // subtracted from B's columns before the GEMM; may be null
   LoadOperands load;     // of A
+  u32 has_maps;
+  TensorMap maps[2];  // of A and B
 };
 
 // Copies kCount neighbouring panels of a matrix, 64 rows at each call.
@@ -37,6 +39,34 @@ struct PanelLoader {
                              top + row < matrix.rows ? chunks[i].bytes : 0);
     }
   }
+};
+
+// Copies one step of a block's tile after another.
+template <int kPanels, bool kIm2col>
+struct SplitLoader {
+  const GemmTnOperands& io;
+  const u32 top, left;  // the tile's first columns of A and of B
+  u32 row;
+  const PanelLoader<2, kIm2col> a{io.a, top};
+  const PanelLoader<kPanels, false> b{io.b, left};
+
+  DEVICE bool has_maps() const { return !kIm2col && io.has_maps; }
+
+  // If A has no second panel, then whatever lies there gives results that are dropped.
+  DEVICE void copy_with_tma(Stage<kPanels>& stage, CopyBarrier& barrier) const {
+    const bool has_second = top + kSide < io.a.columns;
+    barrier.expect((1 + has_second + kPanels) * sizeof(Panel));
+    barrier.copy(stage.a()[0], io.maps[0], row, top);
+    if (has_second) barrier.copy(stage.a()[1], io.maps[0], row, top + kSide);
+    UNROLL for (int i = 0; i < kPanels; ++i) barrier.copy(stage.b()[i], io.maps[1], row, left + i * kSide);
+  }
+
+  DEVICE void copy(Stage<kPanels>& stage) const {
+    a.copy_to(stage.a(), row);
+    b.copy_to(stage.b(), row);
+  }
+
+  DEVICE void advance() { row += kSide; }
 };
 
 // Whether any of a block's columns has a centre other than zero. Every warp finds the same answer.
@@ -92,17 +122,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   auto takes_sums = [&](u32 panel) { return tile % across == panel % across && top + panel * kSide < height; };
   const bool sums_panel[2] = {takes_sums(0), takes_sums(1)};
 
-  const PanelLoader<2, kIm2col> a(io.a, top);
-  const PanelLoader<kPanels, false> b(io.b, left);
-  u32 next_row = first_step * kSide;
-  auto fill = [&](Stage<kPanels>& stage) {
-    a.copy_to(stage.a(), next_row);
-    b.copy_to(stage.b(), next_row);
-    next_row += kSide;
-  };
+  const SplitLoader<kPanels, kIm2col> loader{io, top, left, first_step * kSide};
   bool has_centres = false;
   auto set_up = [&] { has_centres = !kIm2col && io.centres && any_centre<kPanels>(io.centres, left, width); };
-  u32 arrived_row = next_row;
+  u32 arrived_row = loader.row;
   auto arrive = [&](Stage<kPanels>& stage) {
     if constexpr (Load::kExists) {
       UNROLL for (int panel = 0; panel < 2; ++panel) {
@@ -135,7 +158,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
     }
   };
   auto* stages = reinterpret_cast<Stage<kPanels>*>(shared_memory());
-  pipeline<kStages>(stages, steps, fill, set_up, arrive, begin, end);
+  pipeline<kStages>(stages, reinterpret_cast<CopyBarrier*>(stages + kStages), steps, loader, set_up, arrive, begin, end);
 
   float* result = io.splits + u64(split) * height * (width + 1);
   UNROLL for (int i = 0; i < kPanels; ++i) UNROLL for (int at = 0; at < 32; at += 2) {

@@ -7,9 +7,19 @@ from torch import Tensor
 
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid
-from ..._runtime.cuda.structs import CStruct
-from .launch import MIN_STAGES, PANEL_BYTES, SIDE, THREADS, TILE_ROWS, Kernels, TileWidth
-from .matrices import ELEMENTS, MATRIX
+from ..._runtime.cuda.structs import TENSOR_MAP, CStruct
+from .launch import (
+    BARRIER_BYTES,
+    MAX_STAGES,
+    MIN_STAGES,
+    PANEL_BYTES,
+    SIDE,
+    THREADS,
+    TILE_ROWS,
+    Kernels,
+    TileWidth,
+)
+from .matrices import ELEMENTS, MATRIX, pack_maps
 from .operand_load import LOAD, NO_LOAD, OperandLoad, load_in_cpp
 
 _OPERANDS = CStruct(
@@ -18,10 +28,11 @@ _OPERANDS = CStruct(
     **dict.fromkeys(("a", "b"), MATRIX.format),
     **dict.fromkeys(("splits", "flags", "centres"), "Q"),
     load=LOAD.format,
+    has_maps="I",
+    maps=TENSOR_MAP * 2,
 )
 _REDUCE = CStruct("ReduceSplitsOperands", workspace="Q", splits="Q", totals="Q")
 
-_MAX_STAGES = 8
 _MIN_STEPS = 4  # in a split; with fewer, it would write more bytes than it reads
 
 
@@ -46,13 +57,16 @@ class GemmTnLauncher:
         max_splits = max(width.blocks_per_sm * kernels.sms // tiles, 1)
         steps = max(-(-all_steps // max_splits), _MIN_STEPS)
         self.splits, stage_bytes = -(-all_steps // steps), (2 + width.panels) * PANEL_BYTES
-        fitting = width.shared_limit(kernels.gpu.limits.shared_bytes) // stage_bytes
-        stages = min(max(fitting, MIN_STAGES), _MAX_STAGES)
+        fitting = (
+            width.shared_limit(kernels.gpu.limits.shared_bytes) - BARRIER_BYTES
+        ) // stage_bytes
+        stages = min(max(fitting, MIN_STAGES), MAX_STAGES)
 
         load_name, load_source = load_in_cpp(load)
         name = f"gemm_tn<{ELEMENTS[dtype]}, {width.panels}, {stages}, {im2col:d}, {load_name}>"
         variant = Variant("gemm_tn.cuh", name, load_source + MATRIX.checks + _OPERANDS.checks)
-        grid = Grid(self.splits * tiles, THREADS, stages * stage_bytes, starts_early=conditional)
+        shared_bytes = stages * stage_bytes + BARRIER_BYTES
+        grid = Grid(self.splits * tiles, THREADS, shared_bytes, starts_early=conditional)
         self._multiply = kernels.launcher(variant, _OPERANDS, grid, [steps])
         self._kernels, self._floats = kernels, m * (n + 1)
         quads = self._floats // 4
@@ -71,7 +85,8 @@ class GemmTnLauncher:
     ) -> Tensor:
         """The result of each split. `flags` and `centres` are addresses, or 0."""
         splits = self._kernels.floats(self.splits * self._floats)
-        self._multiply(*a, *b, splits.data_ptr(), flags, centres, *load)
+        maps = pack_maps(self._kernels.gpu, tuple(a), tuple(b), 1)
+        self._multiply(*a, *b, splits.data_ptr(), flags, centres, *load, *maps)
         return splits
 
     def reduce(self, splits: Tensor) -> Tensor:

@@ -16,7 +16,8 @@ from ..._runtime.cuda.structs import CStruct
 from ..._runtime.plan import Run
 
 SIDE, PANEL_BYTES, TILE_ROWS, THREADS = 64, 8192, 128, 256
-MIN_STAGES = 3
+MIN_STAGES, MAX_STAGES = 3, 8
+BARRIER_BYTES = 8 * MAX_STAGES
 _SYSTEM_BYTES = 1024  # the driver reserves this much of each block's shared memory
 
 

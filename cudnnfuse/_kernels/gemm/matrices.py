@@ -1,11 +1,13 @@
 """Channels-last images as matrices with a row for each pixel. The C++ is matrix.cuh."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from ..._planning.problem import VECTOR_BYTES
+from ..._runtime.cuda.driver import Gpu
 from ..._runtime.cuda.structs import CStruct
 from ..._torch_private import is_plain_tensor
 from ..structs import divider
@@ -25,6 +27,7 @@ ELEMENTS = {torch.bfloat16: "BFloat16", torch.float16: "Float16"}
 
 CHUNK = 8  # elements; a matrix's columns come in whole chunks
 MAX_ROWS = 2**31 - 1
+_REMEMBERED_LAUNCHES = 4096
 
 
 def pack_images(images: Tensor) -> tuple[int, ...]:
@@ -45,6 +48,23 @@ def pack_grid(sizes: Sequence[int], strides: Sequence[int], columns: int) -> tup
 
 def pack_dense(address: int, rows: int, columns: int) -> tuple[int, ...]:
     return address, 2 * columns, 0, 0, rows, columns, *NO_MATRIX[6:]
+
+
+@lru_cache(_REMEMBERED_LAUNCHES)
+def pack_maps(gpu: Gpu, a: tuple[int, ...], b: tuple[int, ...], count: int) -> tuple[object, ...]:
+    """`has_maps` and the `maps` of `count` pairs of packed matrices, of which some may be absent.
+
+    TMA copies only rows that are evenly spaced and do not overlap. Encoding a map takes longer than
+    a launch, and torch's allocator gives the same addresses in every step, so they are remembered.
+    """
+    maps, size = [], len(NO_MATRIX)
+    for packed in (each[at : at + size] for at in range(0, len(a), size) for each in (a, b)):
+        address, pitch, line_gap, image_gap, rows, columns, *_ = packed
+        is_even = pitch >= 2 * columns and not (line_gap or image_gap)
+        maps.append(gpu.tensor_map(address, rows, columns, pitch) if is_even else None)
+    if not (maps and all(maps)):
+        return False, *[b""] * 2 * count
+    return True, *maps, *[b""] * (2 * count - len(maps))
 
 
 def aligned_dense(images: Tensor) -> Tensor:

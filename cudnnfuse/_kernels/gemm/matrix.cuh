@@ -88,27 +88,42 @@ struct Stage {
   DEVICE Panel* b() { return panels + 2; }
 };
 
-// The main loop. In each step, `begin` starts the tensor cores on a stage, `fill` starts the copies
-// for a later step, and `end` waits for the tensor cores. `set_up` overlaps the first copies.
-// `arrive` comes first in a step, when the thread's own copies have arrived but not yet the others'.
-template <int kStages, class Stage, class Fill, class SetUp, class Arrive, class Begin, class End>
-DEVICE void pipeline(Stage* stages, int steps, Fill fill, SetUp set_up, Arrive arrive, Begin begin,
-                     End end) {
-  auto start = [&](int step, Stage& stage) {
-    if (step < steps) fill(stage);
-    commit_copies();
+constexpr int kMaxStages = 8;
+
+// The main loop. In each step, `begin` starts the tensor cores on a stage, the loader starts the
+// copies for a later step, and `end` waits for the tensor cores. `set_up` overlaps the first copies.
+// `arrive` comes first in a step, when the chunks that are the thread's own have arrived.
+//
+// With TMA one thread starts a stage's copies. Otherwise all threads copy with cp.async, which on
+// Hopper needs a fence in each step.
+template <int kStages, class Stage, class Loader, class SetUp, class Arrive, class Begin, class End>
+DEVICE void pipeline(Stage* stages, CopyBarrier* barriers, int steps, Loader loader, SetUp set_up,
+                     Arrive arrive, Begin begin, End end) {
+  static_assert(kStages <= kMaxStages);
+  const bool uses_tma = kHasTma && loader.has_maps();
+  auto start = [&](int step, int slot) {
+    if (uses_tma) {
+      if (step < steps && starts_tma_copies()) loader.copy_with_tma(stages[slot], barriers[slot]);
+    } else {
+      if (step < steps) loader.copy(stages[slot]);
+      commit_copies();
+    }
+    loader.advance();
   };
-  ROLLED for (int step = 0; step < kStages - 1; ++step) start(step, stages[step]);
-  set_up();
-  Stage *now = stages, *spent = stages + kStages - 1;
-  ROLLED for (int step = 0; step < steps; ++step) {
-    await_copies<kStages - 2>();
-    arrive(*now);
+  if (uses_tma) {
+    if (threadIdx.x < kStages) barriers[threadIdx.x].initialize();
+    fence_for_tensor_cores();
     __syncthreads();
-    begin(*now);
-    start(step + kStages - 1, *spent);
-    end(*now);
-    spent = now;
-    now = now == stages + kStages - 1 ? stages : now + 1;
+  }
+  ROLLED for (int step = 0; step < kStages - 1; ++step) start(step, step);
+  set_up();
+  ROLLED for (int step = 0, now = 0, phase = 0; step < steps; ++step) {
+    uses_tma ? barriers[now].await(phase) : await_copies<kStages - 2>();
+    arrive(stages[now]);
+    __syncthreads();
+    begin(stages[now]);
+    start(step + kStages - 1, now == 0 ? kStages - 1 : now - 1);
+    end(stages[now]);
+    if (++now == kStages) now = 0, phase ^= 1;
   }
 }

@@ -18,7 +18,7 @@ from ..._torch_private import (
     free_bytes,
 )
 from ..plan import Refusal, Run
-from . import compiler
+from . import compiler, tensor_maps
 from .compiler import Variant
 from .libraries import driver
 
@@ -154,6 +154,14 @@ class Gpu:
                 )
             self._kernels[variant] = Kernel(function, cubin.from_disk, can_await=version >= 90)
         return self._kernels[variant]
+
+    def tensor_map(self, address: int, rows: int, columns: int, pitch: int) -> bytes | None:
+        """The `TensorMap` of a 16-bit matrix whose rows lie `pitch` bytes apart, on Hopper."""
+        if self.capability != (9, 0):
+            return None
+        with self.current():
+            encoded: bytes = checked(tensor_maps.encode(address, rows, columns, pitch))
+        return encoded
 
     def launcher(
         self,

@@ -4,6 +4,8 @@ from struct import Struct, calcsize
 
 from torch import Tensor
 
+TENSOR_MAP = "128s"  # It is aligned to its size, so such fields must come last in a struct.
+
 
 class CStruct:
     """A C++ struct's fields, each with its `struct` format, of which the first code is the widest.
@@ -14,6 +16,8 @@ class CStruct:
     def __init__(self, name: str, **fields: str) -> None:
         self.format = self.checks = ""
         for field, codes in fields.items():
+            if codes.startswith(TENSOR_MAP):
+                self.format += f"{-calcsize(self.format) % calcsize(TENSOR_MAP)}x"
             offset = calcsize(f"{self.format} 0{codes.lstrip('0123456789')[0]}")
             self.format += codes
             self.checks += f"static_assert(OFFSET_OF({name}, {field}) == {offset});\n"

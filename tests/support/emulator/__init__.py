@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import shutil
+import struct
 import subprocess
 import tempfile
 from functools import cache
@@ -67,6 +68,10 @@ class EmulatedGpu:
     def empty(self, sizes, strides, dtype):
         assert type(sizes) is type(strides) is tuple  # the real one takes nothing else
         return torch.empty_strided(sizes, strides, dtype=dtype)
+
+    def tensor_map(self, address, rows, columns, pitch):
+        assert address % 16 == pitch % 16 == 0 and pitch >= 2 * columns > 0 and rows > 0
+        return struct.pack("4Q96x", address, rows, columns, pitch)
 
     def selected(self, run):
         return run

@@ -17,6 +17,32 @@ inline void fence_for_tensor_cores() {}
 template <int kPending>
 void await_copies() {}
 
+constexpr bool kHasTma = true;
+
+inline bool starts_tma_copies() { return threadIdx.x == blockDim.x - 32; }
+
+// `arrived` counts the bytes that are still expected.
+struct CopyBarrier : emulator::Barrier {
+  void initialize() { arrived = generation = 0; }
+  void expect(u32 bytes) { arrived += bytes; }
+
+  void await(u32 phase) {
+    if (generation % 2 == phase) emulator::wait(*this, generation);
+  }
+
+  void copy(Panel& to, const TensorMap& from, u32 top, u32 left) {
+    const u64 address = from.opaque[0], rows = from.opaque[1], columns = from.opaque[2], pitch = from.opaque[3];
+    for (u64 row = 0; row < kSide; ++row) {
+      for (u64 at = 0; at < 8; ++at) {
+        const bool exists = top + row < rows && left + 8 * at < columns;
+        const u64 chunk = address + (top + row) * pitch + 2 * (left + 8 * at);
+        copy_async(&to.chunk(row, at), reinterpret_cast<const void*>(chunk), exists ? 16 : 0);
+      }
+    }
+    generation += (arrived -= sizeof(Panel)) == 0;
+  }
+};
+
 template <class Element, Major kMajor>
 void read_line(float* values, const Panel& panel, int line) {
   for (int step = 0; step < kSide; ++step) {

@@ -22,6 +22,11 @@ struct Panel {
   DEVICE Chunk& chunk(int row, int at) { return chunks[row][at ^ row % 8]; }
 };
 
+// The driver's description of a matrix, from which Hopper's tensor memory accelerator (TMA) copies panels.
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
 // A thread's fragment of a warpgroup's 64 x 64 result. An even index and the next are neighbours in a row.
 struct Accumulator {
   float values[32];

@@ -36,6 +36,55 @@ DEVICE void await_copies() {
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kHasTma = true;
+#define TMA_PTX(...) asm volatile(__VA_ARGS__)
+#else
+constexpr bool kHasTma = false;
+#define TMA_PTX(...) __trap()
+#endif
+
+// True for one thread of the block. Whole warps must call it.
+DEVICE bool starts_tma_copies() {
+  if (__shfl_sync(~0u, threadIdx.x / 32, 0) != blockDim.x / 32 - 1) return false;
+  u32 is_elected = 0;
+  TMA_PTX("{.reg .pred own; elect.sync _|own, 0xffffffff; selp.u32 %0, 1, 0, own;}" : "=r"(is_elected));
+  return is_elected;
+}
+
+// The mbarrier on which a stage's TMA copies complete. Its phase flips once they all have.
+struct CopyBarrier {
+  u64 state;
+
+  DEVICE void initialize() {
+    TMA_PTX("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared_address(this)) : "memory");
+  }
+
+  DEVICE void expect(u32 bytes) {
+    TMA_PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+            :: "r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  // Elements outside the matrix arrive as zeros.
+  DEVICE void copy(Panel& to, const TensorMap& from, u32 top, u32 left) {
+    TMA_PTX("cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+            " [%0], [%1, {%2, %3}], [%4];"
+            :: "r"(shared_address(&to)), "l"(&from), "r"(left), "r"(top), "r"(shared_address(this))
+            : "memory");
+  }
+
+  DEVICE void await(u32 phase) {
+    constexpr u32 kMaxPolls = 1 << 23;  // of up to a microsecond: an error is better than a hung GPU
+    ROLLED for (u32 polls = 0, is_done = 0;; ++polls) {
+      TMA_PTX("{.reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2, 1000;"
+              "selp.u32 %0, 1, 0, done;}"
+              : "=r"(is_done) : "r"(shared_address(this)), "r"(phase) : "memory");
+      if (is_done) return;
+      if (polls == kMaxPolls) __trap();
+    }
+  }
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // The wgmma descriptor of a slice of 16 along K: the address, the offset of the next panel, 1024 bytes
 // to the next eight rows, and the swizzle.
