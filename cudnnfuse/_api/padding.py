@@ -1,17 +1,26 @@
 """Runs convolutions and norms of a captured graph on channels that are padded with zeros."""
 
+from functools import lru_cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import run
+from .._kernels.layout import MAX_REMEMBERED
+from .._kernels.stream import PaddedGroups
+from .._kernels.stream.groups import unpadded_shape
 from .._ops import Activation, Norm, Window
 from .._ops.common import running
 from .._ops.pad_groups import PadGroupsOp
+from .._ops.padded_norm import PaddedNorm, PaddedNormOp
 from .._planning import current_settings
 from . import routing
-from .conv_norm import as_autocast, can_convolve, convolve_if_planned
+from .conv_norm import as_autocast, convolve_if_planned
 from .streaming import is_supported
+
+# A problem works out its passes once, so the same object must serve every call.
+_padded_norm = lru_cache(MAX_REMEMBERED)(PaddedNorm)
 
 
 def padded_filters(
@@ -24,19 +33,50 @@ def padded_filters(
 
 
 def convolve_in_padded_groups(
-    input: Tensor, weight: Tensor, bias: Tensor | None, window: Window, width: int
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    groups: PaddedGroups,
+    is_input_padded: bool,
+    is_output_padded: bool,
 ) -> Tensor:
-    """`torch.conv2d`, for groups that have as many filters as channels, and fewer than `width`."""
+    """`torch.conv2d`, for groups that have as many filters as channels.
+
+    A side that is not padded gets a copy into the padded groups, or out of them.
+    """
     input, weight, bias = as_autocast(input, weight, bias)
-    groups, own, settings = window.groups, weight.shape[1], current_settings()
-    if not (can_convolve(input, weight, bias, window) and is_supported(input, weight, bias)):
-        return window.convolve(input, weight, bias)
+    (own, wide), count, settings = groups, window.groups, current_settings()
+    padded_window = window._replace(filters=count * wide)
+    if not is_supported(input, weight, bias):
+        output = window.convolve(groups.unpadded(input) if is_input_padded else input, weight, bias)
+        return groups.padded(output) if is_output_padded else output
     if bias is not None:
-        bias = F.pad(bias.unflatten(0, (groups, own)), (0, width - own)).flatten()
-    (input,) = run(PadGroupsOp(groups, own, width, settings), (input,))
-    weight = padded_filters(weight, width - own, width - own, groups)
-    output = convolve_if_planned(input, weight, bias, window._replace(filters=groups * width))
-    return run(PadGroupsOp(groups, width, own, settings), (output,))[0]
+        bias = F.pad(bias.unflatten(0, (count, own)), (0, wide - own)).flatten()
+    if not is_input_padded:
+        (input,) = run(PadGroupsOp(count, own, wide, settings), (input,))
+    weight = padded_filters(weight, wide - own, wide - own, count)
+    output = convolve_if_planned(input, weight, bias, padded_window)
+    return (
+        output if is_output_padded else run(PadGroupsOp(count, wide, own, settings), (output,))[0]
+    )
+
+
+def normalize_in_padded_groups(
+    input: Tensor,
+    norm: Norm,
+    activation: Activation,
+    padded_input: PaddedGroups | None,
+    padded_output: PaddedGroups | None,
+) -> Tensor:
+    if not is_supported(input, norm.weight):
+        input = padded_input.unpadded(input) if padded_input else input
+        output: Tensor = routing.normalize(input, None, (norm,), activation)
+        return padded_output.padded(output) if padded_output else output
+    data = unpadded_shape(input, padded_input), input.dtype, input.device
+    sides = {"padded_input": padded_input, "padded_output": padded_output}
+    problem = _padded_norm(*data, source=norm.source, activation=activation, **sides)
+    return run(PaddedNormOp(problem, current_settings(), norm), (input, norm.weight, norm.bias))[0]
 
 
 def normalize_padded(input: Tensor, norm: Norm, activation: Activation, padding: int) -> Tensor:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .._autograd import run
 from .._kernels.layout import MAX_REMEMBERED
+from .._kernels.stream import PaddedGroups
+from .._kernels.stream.groups import unpadded_shape
 from .._ops import Activation, Norm
 from .._ops.squeeze_excite import Excite, ExciteOp, Squeeze, SqueezeOp
 from .._planning import current_settings
@@ -34,18 +36,25 @@ class Squeezed(NamedTuple):
 
 
 def squeeze(
-    input: Tensor, norm: Norm, activation: Activation, layout: MeanLayout
+    input: Tensor,
+    norm: Norm,
+    activation: Activation,
+    layout: MeanLayout,
+    groups: PaddedGroups | None = None,
 ) -> tuple[Tensor, Squeezed | Tensor]:
-    """The spatial mean of `activation(norm(input))`, and what `excite` needs of that."""
+    """The spatial mean of `activation(norm(input))`, and what `excite` needs of that.
+
+    With `groups`, the input's channels are padded, and those of the results are not.
+    """
     if not is_supported(input, norm.weight):
+        input = groups.unpadded(input) if groups else input
         activated = routing.normalize(input, None, (norm,), activation)
         return laid_out(
             activated.mean(tuple(range(2, input.dim()))), layout, input.dim()
         ), activated
-    data = tuple(input.shape), input.dtype, input.device
-    op = SqueezeOp(
-        _squeeze(*data, source=norm.source, activation=activation), current_settings(), norm
-    )
+    data = unpadded_shape(input, groups), input.dtype, input.device
+    problem = _squeeze(*data, source=norm.source, activation=activation, padded_input=groups)
+    op = SqueezeOp(problem, current_settings(), norm)
     operands = input, norm.weight, norm.bias
     means, proxy, averages, table = run(op, operands)
     squeezed = Squeezed(op, (table.detach(), proxy, averages, *operands))
@@ -88,7 +97,8 @@ def excite(
 
 def excite_problem(first: Squeeze, adds: bool, outer: Activation, concat: bool) -> Excite:
     data = first.shape, first.dtype, first.device
-    return _excite(*data, activation=first.activation, adds=adds, outer=outer, concat=concat)
+    load = {"activation": first.activation, "padded_input": first.padded_input}
+    return _excite(*data, **load, adds=adds, outer=outer, concat=concat)
 
 
 def _slice_for(problem: Squeeze, buffer: Tensor, offset: int) -> Tensor | None:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._kernels.layout import MAX_REMEMBERED, as_dense, empty_channels_last
 from .._kernels.stream import Pass, StreamProblem, image
+from .._kernels.stream.groups import regrouped
 from .._planning import Settings
 from .._planning.encoding import Fields
 from .common.op import Op, Tensors
@@ -56,13 +56,6 @@ def _planned(images: Tensor, groups: int, width: int, settings: Settings) -> Ten
     return output
 
 
-def in_torch(images: Tensor, groups: int, width: int) -> Tensor:
-    """A batch of gradients has no rule for `flatten` or `unflatten`."""
-    pixels, own = images.movedim(1, -1), images.shape[1] // groups
-    grouped = F.pad(pixels.reshape(*pixels.shape[:-1], groups, own), (0, width - own))
-    return grouped.reshape(*pixels.shape[:-1], groups * width).movedim(-1, 1)
-
-
 class PadGroupsOp(Op):
     """Takes the groups of its one operand from one width to another."""
 
@@ -80,4 +73,4 @@ class PadGroupsOp(Op):
         return [_planned(grads[0], self.groups, self.old_width, self.settings)]
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        return [in_torch(grads[0], self.groups, self.old_width)]
+        return [regrouped(grads[0], self.new_width, self.old_width)]

@@ -35,14 +35,13 @@ from .common.affine import (
     BIAS_GRAD,
     SAVED,
     WEIGHT_GRAD,
-    NormedProblem,
-    differentiable_table,
     finalize,
     parameter_gradients,
 )
 from .common.epilogue import Epilogue
-from .common.op import Op, Tensors
+from .common.op import Op, Tensors, proxy_of
 from .common.operands import Norm
+from .padded_norm import PaddableProblem
 
 _INPUT, _RESIDUAL, _INPUT_GRAD = image("input"), image("residual"), image("input_grad")
 _PRODUCT_GRAD = image("product_grad", is_optional=True)
@@ -52,7 +51,7 @@ _EXCITE_SUMS = per_sample_channel("excite_sums", "float32", default=0)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Squeeze(NormedProblem):
+class Squeeze(PaddableProblem):
     op = "squeeze"
 
     @property
@@ -106,7 +105,9 @@ class SqueezeOp(Op):
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
         found = self.problem.run_on(operands[0], self.norm, self.settings)
-        return found["means"], found["input"].detach(), found["averages"], found["table"]
+        input, shape = found["input"], self.problem.shape
+        proxy = proxy_of(input, shape, input.dtype) if self.problem.padded_input else input.detach()
+        return found["means"], proxy, found["averages"], found["table"]
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         _, _, averages, table = results
@@ -122,14 +123,14 @@ class SqueezeOp(Op):
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         problem, arguments = self.problem.backward, self._arguments(grads, saved)
-        arguments["table"] = differentiable_table(arguments["table"], saved[0], self.norm)
+        arguments["table"] = problem.differentiable_table(arguments, self.norm)
         outputs = SAVED.backward(problem.norm_gradient, _INPUT, problem.source, _INPUT_GRAD)
         found = problem.run_in_torch(arguments, outputs)
         return found["input_grad"], *parameter_gradients(self.norm, found)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Excite(NormedProblem):
+class Excite(PaddableProblem):
     """`outer(activation(norm(input)) * scale + residual)`.
 
     It reads the squeeze's table, so the norms in training and in eval share a plan.
@@ -237,7 +238,7 @@ class ExciteOp(Op):
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         problem, arguments = self.problem.backward, self._arguments(grads, saved)
-        arguments["table"] = differentiable_table(arguments["table"], saved[0], self.norm)
+        arguments["table"] = problem.differentiable_table(arguments, self.norm)
         grad, outputs = problem.shared_outputs()
         grad = problem.activation.backward(grad * _SCALE, SAVED(_INPUT))
         outputs |= SAVED.backward(grad, _INPUT, self.norm.source, _INPUT_GRAD)

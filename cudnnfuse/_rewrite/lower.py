@@ -16,7 +16,7 @@ from .._api import concat, dense_layer, global_max, routing, squeeze_excite, str
 from .._api.conv_norm import convolve_and_normalize
 from .._api.depthwise import depthwise
 from .._api.norm_conv import excite_and_convolve, normalize_and_convolve
-from .._api.padding import normalize_padded
+from .._api.padding import normalize_in_padded_groups, normalize_padded
 from .._ops import IDENTITY, RELU
 from .._ops.common.memo import Memo
 from .._ops.conv_norm import Branch, Operands
@@ -167,9 +167,14 @@ def _dense_layer(op: ops.DenseLayer, node: Node) -> Lowered:
 
 @_lowered.register
 def _squeeze(op: ops.Squeeze, node: Node) -> Lowered:
-    return Lowered(
-        squeeze_excite.squeeze, (op.input, op.norms[0].as_norm(), op.activation, op.layout)
-    )
+    args = op.input, op.norms[0].as_norm(), op.activation, op.layout, op.padded_input
+    return Lowered(squeeze_excite.squeeze, args)
+
+
+@_lowered.register
+def _padded_norm(op: ops.PaddedNorm, node: Node) -> Lowered:
+    args = op.input, op.norms[0].as_norm(), op.activation, op.padded_input, op.padded_output
+    return Lowered(normalize_in_padded_groups, args)
 
 
 @_lowered.register

@@ -17,7 +17,15 @@ from .._formats.spelling import (
 )
 from .._formats.table import Table
 from .._kernels.layout import fits_both_formats
-from .._kernels.stream import MAX_PIXELS, RANKS, Operand, Precision, StreamProblem, geometry_of
+from .._kernels.stream import (
+    MAX_PIXELS,
+    RANKS,
+    Operand,
+    PaddedGroups,
+    Precision,
+    StreamProblem,
+    geometry_of,
+)
 from .._ops import IDENTITY, Activation, pointwise, pool
 from .._ops.bias import Bias
 from .._ops.common.epilogue import MAX_WINDOW_PIXELS
@@ -27,6 +35,7 @@ from .._ops.global_max import MAX_MAP_PIXELS, GlobalMax, NormMax
 from .._ops.lateral import Lateral
 from .._ops.norm_pointwise import NormPointwise
 from .._ops.pad_groups import PadGroups
+from .._ops.padded_norm import PaddedNorm
 from .._ops.pool import Pool, Pooling
 from .._ops.squeeze_excite import Excite, Squeeze
 from .._planning import Problem
@@ -35,6 +44,7 @@ from .table import STATISTICS, Data, take_activation
 KEYS = (
     *("computes", "operands", "result", "incoming_gradients", "constants", "dense_copy"),
     *("added", "prepends", "after_gate", "window", "ceil_mode", "ties", "group_width"),
+    *("padded_input", "padded_output"),
 )
 
 _RESIDUALS = words("residual", "none", "plain")
@@ -120,14 +130,35 @@ def _take_pad_groups(table: Table, op: str, data: Data) -> StreamProblem:
     return PadGroups(*data, width=width)
 
 
+def _take_groups(table: Table, data: Data, *keys: str) -> dict[str, Any]:
+    def parse(value: object) -> PaddedGroups:
+        own = Table(value, words("key", *PaddedGroups._fields))
+        width, padded = (own.take(key, parse_integer) for key in PaddedGroups._fields)
+        require(data.shape[1] % width == 0, f"a width of {width} does not divide the channels")
+        require(
+            width < padded <= 2 * width, "padded_width must be above width, and at most twice it"
+        )
+        return PaddedGroups(width, padded)
+
+    return {key: table.take(key, parse, None) for key in keys}
+
+
+def _take_padded_norm(table: Table, op: str, data: Data) -> StreamProblem:
+    groups = _take_groups(table, data, "padded_input", "padded_output")
+    require(any(groups.values()), f"{op} needs padded_input or padded_output")
+    return PaddedNorm(*data, **(_take_source(table) | groups), activation=take_activation(table))
+
+
 def _take_squeeze(table: Table, op: str, data: Data) -> StreamProblem:
-    return Squeeze(*data, **_take_source(table), activation=take_activation(table))
+    groups = _take_groups(table, data, "padded_input")
+    return Squeeze(*data, **(_take_source(table) | groups), activation=take_activation(table))
 
 
 def _take_excite(table: Table, op: str, data: Data) -> StreamProblem:
     adds, outer = table.take("after_gate", _parse_after_gate, (False, IDENTITY))
     concat = table.take("concat", parse_boolean, False)
-    return Excite(*data, activation=take_activation(table), adds=adds, outer=outer, concat=concat)
+    load = {"activation": take_activation(table), **_take_groups(table, data, "padded_input")}
+    return Excite(*data, **load, adds=adds, outer=outer, concat=concat)
 
 
 def _parse_after_gate(value: object) -> tuple[bool, Activation]:
@@ -210,6 +241,7 @@ _TAKE = {
     "max_pool": _take_pool,
     "dense_layer": _take_dense_layer,
     "pad_groups": _take_pad_groups,
+    "padded_norm": _take_padded_norm,
     "squeeze": _take_squeeze,
     "excite": _take_excite,
     "global_max": _take_global_max,

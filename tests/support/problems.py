@@ -110,7 +110,9 @@ STREAMING = [
     ),
     *streaming("dense_layer", added=8),
     *streaming("pad_groups", group_width=12),
+    *streaming("padded_norm", padded_output={"width": 8, "padded_width": 16}),
     *streaming("squeeze", activation="silu"),
+    *streaming("squeeze", padded_input={"width": 8, "padded_width": 16}),
     *streaming("excite", activation="silu"),
 ]
 DEPTHWISE = {"size": 3, "stride": 2, "padding": 1, "filters": 16, "groups": 16}

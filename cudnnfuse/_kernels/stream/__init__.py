@@ -39,6 +39,7 @@ from .declaration import (
     upsampling,
     varies_by_pixel,
 )
+from .groups import PaddedGroups
 from .problem import MAX_PIXELS, Arguments, StreamProblem, in_either_format
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "MaximumSettings",
     "Operand",
     "Outputs",
+    "PaddedGroups",
     "Pass",
     "Precision",
     "ScaleFactors",

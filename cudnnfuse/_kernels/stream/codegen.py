@@ -5,6 +5,7 @@ computed once for each channel, before the loop. What depends on a sum is comput
 """
 
 from collections.abc import Callable, Iterable, Set
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -29,15 +30,16 @@ from .declaration import (
     sums_in,
     varies_by_pixel,
 )
+from .groups import PaddedGroups
 from .tiling import MERGE, RESIDENT, SIDES, THREADS, TILING
 
 _MAX_RESIDENT_FLOATS = 56  # of a thread's 128 registers, those that live across its loop
 
-_FORMATS = {"Rows": "2Q", "Slice": "2Q2I", "float": "f"}
+_FORMATS = {"Rows": "2Q", "Slice": "2Q2I", "Padded": "2Q4I", "float": "f"}
 _ELEMENTS = ELEMENTS | {torch.uint8: "UInt8"}
 _PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
-FieldType = Literal["Rows", "Slice", "float"]
+FieldType = Literal["Rows", "Slice", "Padded", "float"]
 
 
 class _Loader(NamedTuple):
@@ -53,6 +55,7 @@ def source_of(
         name,
         tuple(declared.outputs.items()),
         frozenset(declared.slices),
+        frozenset(declared.padded),
         frozenset(declared.last_use),
         frozenset(declared.channels_first),
         bool(declared.geometry.source),
@@ -66,6 +69,7 @@ def _source_for_any_size(
     name: str,
     outputs: tuple[tuple[Expr, Any], ...],
     sliced: Set[str],
+    padded: Set[str],
     last_use: Set[Expr],
     channels_first: Set[Expr],
     is_resized: bool,
@@ -74,6 +78,7 @@ def _source_for_any_size(
 ) -> "Source":
     slices, shape = dict.fromkeys(sliced, range(lanes)), (1, lanes, 1)
     declared = Pass(dict(outputs), shape, slices, last_use, channels_first, shape * is_resized)
+    declared = replace(declared, padded=dict.fromkeys(padded, PaddedGroups(lanes, lanes)))
     return Source(name, declared, dict(zip(_PRECISIONS, dtypes, strict=True)).__getitem__, lanes)
 
 
@@ -109,8 +114,9 @@ class Source:
         found: dict[str, tuple[FieldType, Operand]] = {}
         for operand in (*inputs, *(store.operand for store in self._pass.stores)):
             is_number = (operand.axes, operand.precision) == ("", "float32")
-            is_slice = operand.name in self._pass.slices
-            found[operand.name] = "float" if is_number else "Slice" if is_slice else "Rows", operand
+            kind: FieldType = "Slice" if operand.name in self._pass.slices else "Rows"
+            kind = "Padded" if operand.name in self._pass.padded else kind
+            found[operand.name] = "float" if is_number else kind, operand
         return dict(sorted(found.items(), key=lambda item: item[1][0] == "float"))
 
     @cached_property

@@ -132,7 +132,11 @@ class _Launcher:
         channels = self._pass.slices.get(operand.name)
         # A slice's address is that of the pass's channel 0, which may lie outside the tensor.
         shift = 0 if channels is None else channels.start * itemsize
-        extent = () if channels is None else (channels.start % 2**32, len(channels))
+        extent: tuple[int, ...] = (
+            () if channels is None else (channels.start % 2**32, len(channels))
+        )
+        if groups := self._pass.padded.get(operand.name):
+            extent = *divider(groups.width), groups.width, groups.padded_width - groups.width
         absent, is_image = (0,) * (2 + len(extent)), operand.axes == "nchw"
 
         def pack_vector(tensor: Tensor | None) -> Sequence[int]:

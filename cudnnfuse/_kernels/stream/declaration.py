@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._ir import Expr, Operator, nodes, symbol, symbols
+from .groups import PaddedGroups
 
 T = TypeVar("T")
 
@@ -212,6 +214,8 @@ class Pass:
     channels_first: Collection[Expr] = ()  # the images that are dense in that format instead
     source_shape: tuple[int, ...] = ()  # of the images that a pool reads
     runs_if: Callable[[Mapping[str, Any]], bool] | None = None  # of the arguments
+    # The operands whose channels lie in padded groups. A store also writes the padding's zeros.
+    padded: Mapping[str, PaddedGroups] = field(default_factory=dict)
 
     @cached_property
     def stores(self) -> list[Store]:
@@ -257,6 +261,8 @@ class Pass:
         (batch, channels, *sides), operand = self.shape, operand_of(node)
         if operand.name in self.slices:
             channels = len(self.slices[operand.name])
+        if operand.name in self.padded:
+            channels = self.padded[operand.name].padded_channels(channels)
         if operand.axes != "nchw":
             return tuple({"n": batch, "c": channels}[axis] for axis in operand.axes)
         stored = self.outputs.get(node)
@@ -280,9 +286,9 @@ class Pass:
         return [x for x in nodes(*(own for _, own in self.stores)) if isinstance(x.op, Load)]
 
     def lanes(self, most: int) -> int:
-        """The widest vector that divides the channels, and every slice of them."""
+        """The widest vector that divides the channels, and every slice or group of them."""
         edges = (edge for own in self.slices.values() for edge in (own.start, own.stop))
-        return math.gcd(most, self.shape[1], *edges)
+        return math.gcd(most, self.shape[1], *edges, *chain(*self.padded.values()))
 
     def is_wanted(self, arguments: Mapping[str, Any]) -> bool:
         """False if the caller passed None for all of its outputs, or `runs_if` says no."""

@@ -103,6 +103,28 @@ struct Slice : Rows {
   DEVICE bool has(Channel at) const { return at.channel - first < count; }
 };
 
+// A tensor in which each group of the pass's channels is followed by zeros.
+struct Padded : Rows {
+  Divider by_width;
+  u32 width, padding;
+
+  DEVICE u32 place_of(u32 channel) const { return channel + by_width(channel) * padding; }
+
+  template <class Element>
+  DEVICE u8* address(u32 row, u32 channel) const { return Rows::address<Element>(row, place_of(channel)); }
+
+  template <class Element>
+  DEVICE float load(u32 row, u32 channel) const { return Rows::load<Element>(row, place_of(channel)); }
+
+  // A group has less padding than channels, so each of its first vectors also writes one of zeros.
+  template <class Element, int kLanes>
+  DEVICE void store(Pixel at, const Lanes<kLanes>& values) const {
+    const u32 place = place_of(at.channel), in_group = at.channel - by_width(at.channel) * width;
+    Rows::store<Element>({{at.sample, place}, at.row}, values);
+    if (in_group < padding) Rows::store<Element>({{at.sample, place + width}, at.row}, Lanes<kLanes>{});
+  }
+};
+
 // ---- Loaders ----
 //
 // A loader's `Of<Element, kLanes>` has `load(sides, pixel, rows...)`, gives a float for each

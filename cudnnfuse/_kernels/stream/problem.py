@@ -1,7 +1,7 @@
 """The base of every streaming op's problem. It has all three backends."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import SimpleNamespace
@@ -18,6 +18,7 @@ from ..._runtime.plan import BuildOptions, Refusal
 from ..layout import check_operand, empty_channels_last, gap_of, is_dense_channels_last
 from . import cuda, reference
 from .declaration import Outputs, Pass, Precision, operand_of
+from .groups import PaddedGroups
 
 MAX_PIXELS = 2**31 - 1  # the kernels count pixels, and the channels of all samples, in 32 bits
 
@@ -83,7 +84,13 @@ class StreamProblem(Problem[Callable[[Arguments], Arguments]]):
     @cached_property
     def passes(self) -> list[Pass]:
         """In order. A pass may read the outputs of those before it."""
-        return self.forward_passes() if self.direction == "forward" else self.backward_passes()
+        own = self.forward_passes() if self.direction == "forward" else self.backward_passes()
+        return [replace(each, padded=self.padded) for each in own] if self.padded else own
+
+    @property
+    def padded(self) -> Mapping[str, PaddedGroups]:
+        """`Pass.padded`, for all its passes."""
+        return {}
 
     @cached_property
     def backward(self) -> Self:
@@ -98,7 +105,7 @@ class StreamProblem(Problem[Callable[[Arguments], Arguments]]):
 
     def run_in_torch(self, arguments: Arguments, outputs: Outputs | None = None) -> Arguments:
         """Differentiable, and for tensors of any kind. `outputs` replaces the problem's passes."""
-        passes = self.passes if outputs is None else [Pass(outputs, self.shape)]
+        passes = self.passes if outputs is None else [Pass(outputs, self.shape, padded=self.padded)]
         for name, expected in self._inputs.items():
             if (tensor := arguments.get(name)) is not None:
                 check_operand(name, tensor, expected.shape, expected.device)

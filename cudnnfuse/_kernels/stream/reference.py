@@ -55,7 +55,7 @@ def _loaded(problem: "StreamProblem", each: Pass, operand: Operand, arguments: "
         value = value.reshape(batch, value.shape[-1], *[1] * len(sides))
     if (channels := each.slices.get(operand.name)) is not None:
         value = F.pad(value, (*[0, 0] * len(sides), channels.start, each.shape[1] - channels.stop))
-    return value
+    return each.padded[operand.name].unpadded(value) if operand.name in each.padded else value
 
 
 def _computed(each: Pass, output: Expr, values: dict[Expr, Any]) -> Tensor:
@@ -67,6 +67,8 @@ def _computed(each: Pass, output: Expr, values: dict[Expr, Any]) -> Tensor:
         result = evaluate(row, values)
         if channels is not None:
             result = result.narrow(1, channels.start, len(channels))
+        if groups := each.padded.get(repr(output)):
+            result = groups.padded(result.expand(each.shape))
         results.append(result.expand(padded).reshape(shape))
     return torch.stack(results) if each.stack_of(output) else results[0]
 

@@ -10,7 +10,7 @@ from typing_extensions import dataclass_transform
 
 from ..._api.squeeze_excite import MeanLayout
 from ..._ir import Expr
-from ..._kernels.stream import Ties
+from ..._kernels.stream import PaddedGroups, Ties
 from ..._ops import IDENTITY, Activation, Norm, Source, Window
 from ..._ops.conv_norm import ConvNormConfig
 from ..._ops.norm.call import traced_problem
@@ -388,6 +388,14 @@ class Squeeze(FusedNorm, kw_only=True):
     """The results are the mean over each feature map, and the state that `Excite` needs."""
 
     layout: MeanLayout
+    padded_input: PaddedGroups | None = None
+
+
+class PaddedNorm(FusedNorm, kw_only=True):
+    """A norm and its activation, which read or write the padded groups of a convolution."""
+
+    padded_input: PaddedGroups | None = None
+    padded_output: PaddedGroups | None = None
 
 
 class NormMax(FusedNorm, kw_only=True):

@@ -53,7 +53,7 @@ def load_excitation(node: Node, op: ops.Convolution) -> None:
     earlier = nodes.match(op.input, ops.Excite)
     if not earlier or earlier != ops.Excite(earlier.squeezed, earlier.scale, earlier.site):
         return
-    if _is_narrowing(node, op):
+    if _is_narrowing(node, op) and not squeeze_of(earlier).padded_input:
         check_sole_reader(op)
         is_updated = effects.updates(squeeze_of(earlier), [op.weight])
         require(not is_updated, "the norm updates the convolution's weight")

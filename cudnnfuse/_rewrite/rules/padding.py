@@ -1,5 +1,7 @@
 """Pads channels with zeros, to the shapes that cuDNN has fast kernels for."""
 
+from dataclasses import replace
+
 import torch
 from torch.fx import Node
 
@@ -7,6 +9,7 @@ from ..._api import convert, padding
 from ..._ir.activations import ROWS
 from ..._kernels.gemm.matrices import CHUNK, ELEMENTS
 from ..._kernels.layout import empty_channels_last
+from ..._kernels.stream import PaddedGroups
 from ..._ops.conv import rules as limits
 from ..dynamo import decisive_sizes, example, fake_mode_of, set_example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
@@ -15,15 +18,47 @@ from .driver import require
 
 
 def pad_groups(node: Node, op: ops.Convolution) -> None:
-    """The input is copied into wider groups, and the output out of them."""
+    """The norms on both sides write and read the wider groups. Other neighbours get a copy."""
     if not (op.window and op.window.groups > 1 and _is_paddable(node, op)):
         return
     width = example(op.weight).shape[1]
     wide = limits.fast_group_width(width, op.window.size)
     if wide and op.window.filters == op.window.groups * width:
         require(_pays(op.input), "the feature maps are too small")
-        args = op.input, op.weight, op.bias, op.window, wide
+        groups = PaddedGroups(width, wide)
+        sides = _pad_output_of_norm(node, op, groups), _pad_input_of_norm(node, groups)
+        args = op.input, op.weight, op.bias, op.window, groups, *sides
         nodes.rewrite(node, ops.Call(padding.convolve_in_padded_groups, args))
+
+
+def _pad_output_of_norm(node: Node, op: ops.Convolution, groups: PaddedGroups) -> bool:
+    norm = _as_padded_norm(op.input, example(node).dtype)
+    if not (norm and len(op.input.users) == 1 and convolves(node, op.input)):
+        return False
+    nodes.rewrite(op.input, replace(norm, padded_output=groups))
+    _widen_example(op.input, groups.padded_channels(example(op.input).shape[1]))
+    return True
+
+
+def _pad_input_of_norm(node: Node, groups: PaddedGroups) -> bool:
+    if not (found := nodes.sole_reader(node, ops.FusedNorm)):
+        return False
+    reader, later = found
+    norm = later if isinstance(later, ops.Squeeze) else _as_padded_norm(reader, example(node).dtype)
+    if not (norm and norm.input is node and norm.operands().count(node) == 1):
+        return False
+    nodes.rewrite(reader, replace(norm, padded_input=groups))
+    _widen_example(node, groups.padded_channels(example(node).shape[1]))
+    return True
+
+
+def _as_padded_norm(node: Node, dtype: torch.dtype) -> ops.PaddedNorm | None:
+    """The node's op, if it is a batch norm in that dtype with at most an activation."""
+    op = nodes.match(node, ops.Normalize)
+    if not (op and op.is_batch_norm_and_activation):
+        return nodes.match(node, ops.PaddedNorm)
+    fits = nodes.is_image(op.input) and example(op.input).dtype == example(node).dtype == dtype
+    return ops.PaddedNorm(op.input, op.norms, activation=op.activation) if fits else None
 
 
 def pad_channels(node: Node, op: ops.Normalize) -> None:

@@ -1,18 +1,22 @@
 """Odd groups and channel counts are padded for cuDNN, and the program sees none of it."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
+from torchvision.models.regnet import ResBottleneckBlock
 
 import cudnnfuse
 from cudnnfuse._api import padding
 from cudnnfuse._autograd import run
-from cudnnfuse._ops import pad_groups
+from cudnnfuse._kernels.stream.groups import PaddedGroups, regrouped
+from cudnnfuse._ops import RELU, Norm, pad_groups
 from cudnnfuse._ops.conv import rules
 from cudnnfuse._planning import current_settings
 from tests.support.oracle import laid_out
 
-from .mixed import check, images, patterns, randomised
+from .mixed import assert_as_exact, check, images, patterns, randomised
 
 
 @pytest.mark.parametrize(("old", "new"), [(24, 32), (32, 24), (6, 8), (8, 6)])
@@ -28,7 +32,7 @@ def test_the_copy_and_its_gradient(kernels, old, new):
         assert result.is_contiguous(memory_format=torch.channels_last)
         assert torch.equal(result.unflatten(1, (3, -1))[:, :, :kept], groups[:, :, :kept])
         assert not result.unflatten(1, (3, -1))[:, :, kept:].any()
-    assert torch.equal(output, pad_groups.in_torch(input, 3, new))
+    assert torch.equal(output, regrouped(input, old, new))
 
 
 @pytest.mark.parametrize(
@@ -41,8 +45,87 @@ def test_groups(device, width, stride, is_padded):
         *(nn.Conv2d(channels, channels, 3, stride, 1, groups=3), nn.Tanh()),
     )
     plans = check(randomised(model), images(device))
-    counts = [patterns(plans, each).get("pad_groups", 0) for each in ("forward", "backward")]
-    assert counts == [2 * is_padded] * 2
+    for direction in ("forward", "backward"):
+        found = patterns(plans, direction)
+        assert found.get("bn+silu+pad_groups", 0) == found.get("pad_groups", 0) == is_padded
+
+
+WIDE = (4, 32, 12, 12)  # With fewer channels, the first convolution would take the Gram route.
+
+
+def regnet_block(se_ratio):
+    return randomised(ResBottleneckBlock(32, 48, 2, nn.BatchNorm2d, nn.SiLU, 24, 1.0, se_ratio))
+
+
+def padding_patterns(plans, direction="forward"):
+    own = [plan for plan in plans if plan.op == "pad_groups" or getattr(plan._problem, "padded", 0)]
+    return set(patterns(own, direction))
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize(
+    ("se_ratio", "later"),
+    [(0.25, {"bn+silu+mean", "bn+silu+gate"}), (None, {"pad_groups+bn+silu"})],
+)
+def test_a_regnet_block_copies_nothing(device, se_ratio, later, is_training):
+    plans = check(regnet_block(se_ratio).train(is_training), images(device, WIDE), steps=2)
+    for direction in ("forward", "backward"):
+        assert padding_patterns(plans, direction) == {"bn+silu+pad_groups", *later}
+
+
+def test_a_norm_between_two_grouped_convolutions(device):
+    first, second = (nn.Conv2d(48, 48, 3, groups=groups) for groups in (2, 8))
+    model = randomised(nn.Sequential(first, nn.BatchNorm2d(48), second))
+    plans = check(model, images(device, (4, 48, 9, 9)))
+    assert padding_patterns(plans) == {"pad_groups", "pad_groups+bn+pad_groups"}
+
+
+def test_hooks_beside_a_grouped_convolution_see_no_padding(device):
+    model, seen = regnet_block(0.25), []
+    for module in (model.f.a, model.f.b[0]):
+        module.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    assert padding_patterns(check(model, images(device, WIDE))) == {"pad_groups"}
+    assert {each.shape[1] for each in seen} == {48}
+
+
+@pytest.mark.parametrize("se_ratio", [0.25, None])
+def test_a_second_derivative_through_padded_groups(device, se_ratio):
+    def penalty(model, input):
+        with torch.autocast(device, torch.bfloat16, enabled=input.dtype != torch.float64):
+            loss = model(input).sin().sum()
+        torch.autograd.grad(loss, input, create_graph=True)[0].square().sum().backward()
+        return {f"{name}.grad": x.grad for name, x in model.named_parameters()}
+
+    model = regnet_block(se_ratio).to(device, memory_format=torch.channels_last)
+    stock, exact, input = copy.deepcopy(model), copy.deepcopy(model).double(), images(device, WIDE)
+    with cudnnfuse.record() as plans:
+        actual = penalty(cudnnfuse.fuse(model), input)
+    assert "bn+silu+pad_groups" in padding_patterns(plans)
+    assert_as_exact(actual, penalty(stock, input), penalty(exact, input.double()))
+
+
+@pytest.mark.parametrize("sides", [((24, 32), (48, 64)), ((6, 8), (12, 16))], ids=str)
+def test_the_norms_kernels_write_zeros_and_read_no_padding(kernels, sides):
+    (before, after), device = map(PaddedGroups._make, sides), kernels.device
+    input, grad = (torch.randn(3, 96, 5, 7, device=device).bfloat16() for _ in range(2))
+    module = randomised(nn.BatchNorm2d(96)).to(device)
+    stock, exact = copy.deepcopy(module).double(), input.double().requires_grad_()
+    (expected := stock(exact).relu()).backward(grad.double())
+
+    def with_nan_for_padding(groups, images):
+        is_padding = groups.padded(torch.ones_like(images)) == 0
+        return laid_out(groups.padded(images).masked_fill(is_padding, torch.nan), True)
+
+    own = with_nan_for_padding(before, input).requires_grad_()
+    norm = Norm("batch", *module.parameters(), *module.buffers(), 0.1, 1e-5)
+    with cudnnfuse.record() as plans:
+        output = padding.normalize_in_padded_groups(own, norm, RELU, before, after)
+        output.backward(with_nan_for_padding(after, grad))
+    kernels.assert_ran(plans)
+    for actual, wanted in (output, after.padded(expected)), (own.grad, before.padded(exact.grad)):
+        torch.testing.assert_close(actual.double(), wanted, rtol=2**-8, atol=1e-5)
+    vectors = [[x.weight.grad, x.bias.grad, *x.buffers()] for x in (module, stock)]
+    torch.testing.assert_close(*vectors, rtol=1e-5, atol=1e-5, check_dtype=False)
 
 
 def test_a_batch_of_gradients_through_padded_groups(device):
