@@ -50,7 +50,9 @@ struct StageLoader {
   DEVICE void copy_with_tma(Stage& stage, CopyBarrier& barrier) const {
     const bool needs_b = !kKeepsB || to_keep;
     barrier.expect((needs_b ? 2 + kPanels : 2) * sizeof(Panel));
-    UNROLL for (int i = 0; i < 2; ++i) barrier.copy(stage.a()[i], io.maps[gemm][0], tile.top + i * kSide, k);
+    UNROLL for (int i = 0; i < 2; ++i) {
+      io.a[gemm].copy_with_tma(stage.a()[i], io.maps[gemm][0], barrier, tile.top + i * kSide, k);
+    }
     if (!needs_b) return;
     UNROLL for (int i = 0; i < kPanels; ++i) {
       Panel& panel = kKeepsB ? to_keep[i] : stage.b()[i];

@@ -56,9 +56,11 @@ struct SplitLoader {
   DEVICE void copy_with_tma(Stage<kPanels>& stage, CopyBarrier& barrier) const {
     const bool has_second = top + kSide < io.a.columns;
     barrier.expect((1 + has_second + kPanels) * sizeof(Panel));
-    barrier.copy(stage.a()[0], io.maps[0], row, top);
-    if (has_second) barrier.copy(stage.a()[1], io.maps[0], row, top + kSide);
-    UNROLL for (int i = 0; i < kPanels; ++i) barrier.copy(stage.b()[i], io.maps[1], row, left + i * kSide);
+    io.a.copy_with_tma(stage.a()[0], io.maps[0], barrier, row, top);
+    if (has_second) io.a.copy_with_tma(stage.a()[1], io.maps[0], barrier, row, top + kSide);
+    UNROLL for (int i = 0; i < kPanels; ++i) {
+      io.b.copy_with_tma(stage.b()[i], io.maps[1], barrier, row, left + i * kSide);
+    }
   }
 
   DEVICE void copy(Stage<kPanels>& stage) const {

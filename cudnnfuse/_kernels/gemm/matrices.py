@@ -16,13 +16,13 @@ MATRIX = CStruct(
     "Matrix",
     data="Q",
     **dict.fromkeys(("pixel_bytes", "line_gap", "image_gap"), "q"),
-    **dict.fromkeys(("rows", "columns"), "I"),
+    **dict.fromkeys(("rows", "columns", "width", "height"), "I"),
     **dict.fromkeys(("by_width", "by_height", "by_run"), "II"),
     run="H",
     used="H",
     run_gap="i",
 )
-NO_MATRIX = (0,) * 15
+NO_MATRIX = (0,) * 17
 ELEMENTS = {torch.bfloat16: "BFloat16", torch.float16: "Float16"}
 
 CHUNK = 8  # elements; a matrix's columns come in whole chunks
@@ -43,25 +43,34 @@ def pack_grid(sizes: Sequence[int], strides: Sequence[int], columns: int) -> tup
     """The fields of `Matrix` from `pixel_bytes` to `by_height`. The strides are in bytes."""
     (batch, height, width), (image, line, pixel) = sizes, strides
     gaps = line - width * pixel, image - height * line
-    return pixel, *gaps, batch * height * width, columns, *divider(width), *divider(height)
+    dividers = *divider(width), *divider(height)
+    return pixel, *gaps, batch * height * width, columns, width, height, *dividers
 
 
 def pack_dense(address: int, rows: int, columns: int) -> tuple[int, ...]:
     return address, 2 * columns, 0, 0, rows, columns, *NO_MATRIX[6:]
 
 
+def _map_of(gpu: Gpu, packed: Sequence[int]) -> bytes | None:
+    """None if the rows overlap or are out of order, which the driver's manual does not allow."""
+    address, pixel, line_gap, image_gap, rows, columns, width, height, *_ = packed
+    if pixel < 2 * columns or min(line_gap, image_gap) < 0:
+        return None
+    if not (line_gap or image_gap):
+        return gpu.tensor_map(address, columns, [rows], [pixel])
+    line, sizes = width * pixel + line_gap, (rows // (height * width), height, width)
+    return gpu.tensor_map(address, columns, sizes, (height * line + image_gap, line, pixel))
+
+
 @lru_cache(_REMEMBERED_LAUNCHES)
 def pack_maps(gpu: Gpu, a: tuple[int, ...], b: tuple[int, ...], count: int) -> tuple[object, ...]:
     """`has_maps` and the `maps` of `count` pairs of packed matrices, of which some may be absent.
 
-    TMA copies only rows that are evenly spaced and do not overlap. Encoding a map takes longer than
-    a launch, and torch's allocator gives the same addresses in every step, so they are remembered.
+    Encoding a map takes longer than a launch, and torch's allocator gives the same addresses in
+    every step, so the maps are remembered.
     """
-    maps, size = [], len(NO_MATRIX)
-    for packed in (each[at : at + size] for at in range(0, len(a), size) for each in (a, b)):
-        address, pitch, line_gap, image_gap, rows, columns, *_ = packed
-        is_even = pitch >= 2 * columns and not (line_gap or image_gap)
-        maps.append(gpu.tensor_map(address, rows, columns, pitch) if is_even else None)
+    size = len(NO_MATRIX)
+    maps = [_map_of(gpu, x[at : at + size]) for at in range(0, len(a), size) for x in (a, b)]
     if not (maps and all(maps)):
         return False, *[b""] * 2 * count
     return True, *maps, *[b""] * (2 * count - len(maps))

@@ -18,7 +18,7 @@ DEVICE int own_chunk() { return threadIdx.x % 8; }
 struct Matrix {
   const u8* data;
   u64 pixel_bytes, line_gap, image_gap;  // a gap is in bytes, and wraps round if it is negative
-  u32 rows, columns;
+  u32 rows, columns, width, height;
   Divider by_width, by_height;
   // In an im2col view, a row is a convolution's window. Each line of the window is a contiguous run
   // of columns, of which only the first `used` count.
@@ -45,6 +45,12 @@ struct Matrix {
     } else {
       UNROLL for (int i = 0; i < kCount; ++i) starts[i] = data + own(i) * pixel_bytes;
     }
+  }
+
+  DEVICE void copy_with_tma(Panel& to, const TensorMap& map, CopyBarrier& barrier, u32 top, u32 left) const {
+    if (!(line_gap | image_gap)) return barrier.copy(to, map, top, left);
+    const u32 line = by_width(top), image = by_height(line);
+    barrier.copy(to, map, image, line - image * height, top - line * width, left);
   }
 
   // This thread's chunk within any row of the panel that starts at column `left`.

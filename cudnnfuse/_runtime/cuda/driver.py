@@ -2,7 +2,7 @@
 
 import threading
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from struct import Struct
@@ -155,12 +155,14 @@ class Gpu:
             self._kernels[variant] = Kernel(function, cubin.from_disk, can_await=version >= 90)
         return self._kernels[variant]
 
-    def tensor_map(self, address: int, rows: int, columns: int, pitch: int) -> bytes | None:
-        """The `TensorMap` of a 16-bit matrix whose rows lie `pitch` bytes apart, on Hopper."""
+    def tensor_map(
+        self, address: int, columns: int, sizes: Sequence[int], strides: Sequence[int]
+    ) -> bytes | None:
+        """See `tensor_maps.encode`. None on any GPU but Hopper."""
         if self.capability != (9, 0):
             return None
         with self.current():
-            encoded: bytes = checked(tensor_maps.encode(address, rows, columns, pitch))
+            encoded: bytes = checked(tensor_maps.encode(address, columns, sizes, strides))
         return encoded
 
     def launcher(

@@ -69,9 +69,9 @@ class EmulatedGpu:
         assert type(sizes) is type(strides) is tuple  # the real one takes nothing else
         return torch.empty_strided(sizes, strides, dtype=dtype)
 
-    def tensor_map(self, address, rows, columns, pitch):
-        assert address % 16 == pitch % 16 == 0 and pitch >= 2 * columns > 0 and rows > 0
-        return struct.pack("4Q96x", address, rows, columns, pitch)
+    def tensor_map(self, address, columns, sizes, strides):
+        assert not any(each % 16 for each in (address, *strides)) and min(columns, *sizes) > 0
+        return struct.pack("8Q64x", address, columns, *(*sizes, 1, 1)[:3], *(*strides, 0, 0)[:3])
 
     def selected(self, run):
         return run

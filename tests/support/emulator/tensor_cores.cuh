@@ -30,12 +30,18 @@ struct CopyBarrier : emulator::Barrier {
     if (generation % 2 == phase) emulator::wait(*this, generation);
   }
 
-  void copy(Panel& to, const TensorMap& from, u32 top, u32 left) {
-    const u64 address = from.opaque[0], rows = from.opaque[1], columns = from.opaque[2], pitch = from.opaque[3];
-    for (u64 row = 0; row < kSide; ++row) {
+  void copy(Panel& to, const TensorMap& from, u32 top, u32 left) { copy(to, from, top, 0, 0, left); }
+
+  // The map holds the address, the columns, and a size and a stride for the images, lines and pixels.
+  void copy(Panel& to, const TensorMap& from, u32 image, u32 y, u32 x, u32 left) {
+    const u64 address = from.opaque[0], columns = from.opaque[1];
+    const u64 *sizes = from.opaque + 2, *strides = sizes + 3;
+    for (u64 row = 0, pixel = (image * sizes[1] + y) * sizes[2] + x; row < kSide; ++row, ++pixel) {
+      const u64 line = pixel / sizes[2], own_image = line / sizes[1];
+      const u64 start = own_image * strides[0] + line % sizes[1] * strides[1] + pixel % sizes[2] * strides[2];
       for (u64 at = 0; at < 8; ++at) {
-        const bool exists = top + row < rows && left + 8 * at < columns;
-        const u64 chunk = address + (top + row) * pitch + 2 * (left + 8 * at);
+        const bool exists = own_image < sizes[0] && left + 8 * at < columns;
+        const u64 chunk = address + start + 2 * (left + 8 * at);
         copy_async(&to.chunk(row, at), reinterpret_cast<const void*>(chunk), exists ? 16 : 0);
       }
     }

@@ -72,6 +72,15 @@ struct CopyBarrier {
             : "memory");
   }
 
+  // The same from images, whose pixels are the matrix's rows. The panel starts at the given one.
+  DEVICE void copy(Panel& to, const TensorMap& from, u32 image, u32 y, u32 x, u32 left) {
+    TMA_PTX("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+            " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %7};"
+            :: "r"(shared_address(&to)), "l"(&from), "r"(left), "r"(x), "r"(y), "r"(image),
+               "r"(shared_address(this)), "h"(u16(0))
+            : "memory");
+  }
+
   DEVICE void await(u32 phase) {
     constexpr u32 kMaxPolls = 1 << 23;  // of up to a microsecond: an error is better than a hung GPU
     ROLLED for (u32 polls = 0, is_done = 0;; ++polls) {
