@@ -235,7 +235,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   await_earlier_kernel();
   if (kIsConditional && !any_flagged<kColumns>(io.flags, tile.left, size.columns)) return;
   const int all_steps = steps * ceil_div(size.rows - top, tile.stride);
-  pipeline<kStages>(stages, barriers, all_steps, loader, set_up, arrive, begin, end);
+  pipeline<kStages, Load::kExists>(stages, barriers, all_steps, loader, set_up, arrive, begin, end);
   if constexpr (Epilogue::kSums > 0) column_sums.template store<kColumns>(io.column_sums, tile.left, size.columns);
 }
 

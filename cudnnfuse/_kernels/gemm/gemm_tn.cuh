@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
     }
   };
   auto* stages = reinterpret_cast<Stage<kPanels>*>(shared_memory());
-  pipeline<kStages>(stages, reinterpret_cast<CopyBarrier*>(stages + kStages), steps, loader, set_up, arrive, begin, end);
+  pipeline<kStages, Load::kExists>(stages, reinterpret_cast<CopyBarrier*>(stages + kStages), steps, loader, set_up, arrive, begin, end);
 
   float* result = io.splits + u64(split) * height * (width + 1);
   UNROLL for (int i = 0; i < kPanels; ++i) UNROLL for (int at = 0; at < 32; at += 2) {

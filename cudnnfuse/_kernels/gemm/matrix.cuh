@@ -102,11 +102,15 @@ constexpr int kMaxStages = 8;
 //
 // With TMA one thread starts a stage's copies. Otherwise all threads copy with cp.async, which on
 // Hopper needs a fence in each step.
-template <int kStages, class Stage, class Loader, class SetUp, class Arrive, class Begin, class End>
+template <int kStages, bool kArriveWrites, class Stage, class Loader, class SetUp, class Arrive, class Begin,
+          class End>
 DEVICE void pipeline(Stage* stages, CopyBarrier* barriers, int steps, Loader loader, SetUp set_up,
                      Arrive arrive, Begin begin, End end) {
   static_assert(kStages <= kMaxStages);
   const bool uses_tma = kHasTma && loader.has_maps();
+  // Where the block's barrier only frees the last stage, a warpgroup starts its tensor cores first.
+  // They then work while the other warpgroup finishes that stage.
+  const bool syncs_late = uses_tma && !kArriveWrites;
   auto start = [&](int step, int slot) {
     if (uses_tma) {
       if (step < steps && starts_tma_copies()) loader.copy_with_tma(stages[slot], barriers[slot]);
@@ -126,8 +130,9 @@ DEVICE void pipeline(Stage* stages, CopyBarrier* barriers, int steps, Loader loa
   ROLLED for (int step = 0, now = 0, phase = 0; step < steps; ++step) {
     uses_tma ? barriers[now].await(phase) : await_copies<kStages - 2>();
     arrive(stages[now]);
-    __syncthreads();
+    if (!syncs_late) __syncthreads();
     begin(stages[now]);
+    if (syncs_late) __syncthreads();
     start(step + kStages - 1, now == 0 ? kStages - 1 : now - 1);
     end(stages[now]);
     if (++now == kStages) now = 0, phase ^= 1;
