@@ -2,7 +2,7 @@
 //
 // The kernel is persistent: a block keeps its columns and goes down the rows, a tile of 128 at a time,
 // and copies the next tiles while it runs the epilogue. Neighbouring blocks take the same rows, and so
-// find A in L2. B stays in shared memory if it fits. Instruction issue limits it as much as memory does.
+// find A in L2. B stays in shared memory if it fits. Shared memory's bandwidth limits it as much as DRAM's does.
 #pragma once
 #include "gemm_epilogue.cuh"
 #include "operand_load.cuh"
@@ -102,14 +102,21 @@ template <int kPanels>
 struct Staging {
   float values[8][kPanels * kSide];
 
-  DEVICE float* at(int row, int column) { return &values[row][column ^ row % 4 * 8 ^ column / 32 % 2 * 4]; }
+  static DEVICE int swizzled(int column) { return column ^ column / 32 % 2 * 4; }
 
-  DEVICE void put(const Accumulator (&sums)[kPanels], int half) {
+  DEVICE float* at(int row, int column) { return &values[row][swizzled(column) ^ row % 4 * 8]; }
+
+  // It leaves out most of the columns from `width` on.
+  DEVICE void put(const Accumulator (&sums)[kPanels], int half, u32 width) {
     using Pair = Vector<Float32, 2>;
+    // This is `at`, with the part that depends on the thread computed once.
+    const u32 row = threadIdx.x % 32 / 4;
+    const u32 own = sizeof(values[0]) * row + 4 * (Accumulator::column(0) ^ row % 4 * 8);
     __syncwarp();
-    UNROLL for (int i = 0; i < kPanels; ++i) UNROLL for (int own = 2 * half; own < 32; own += 4) {
-      *reinterpret_cast<Pair*>(at(threadIdx.x % 32 / 4, i * kSide + Accumulator::column(own))) =
-          Pair::rounded({sums[i].values[own], sums[i].values[own + 1]});
+    UNROLL for (int column = 0; column < kPanels * kSide; column += 8) {
+      const float* pair = &sums[column / kSide].values[column % kSide / 2 + 2 * half];
+      u8* to = reinterpret_cast<u8*>(values) + (own ^ 4 * (swizzled(column) % 32)) + 4 * (column / 32 * 32);
+      if (column < 32 || column / 32 * 32 < width) *reinterpret_cast<Pair*>(to) = Pair::rounded({pair[0], pair[1]});
     }
     __syncwarp();
   }
@@ -213,20 +220,20 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   auto begin = [&](OwnStage& stage) {
     if (kGemms > 1 && step == first_steps) rescale();
     const Panel* b = kKeepsB ? kept + step * kPanels : stage.b();
-    start_mma<Element, Major::kK, kMajorOfB>(sums, stage.a()[half], b, true);
+    start_mma<Element, Major::kK, kMajorOfB>(sums, stage.a()[half], b, step > 0);
   };
   auto end = [&](OwnStage&) {
     await_mma(sums);
     if (++step < steps) return;
+    const ChannelFragments channel(coefficients, column);
     UNROLL for (int i = 0; i < 2 * kRowsOfHalf; ++i) {
-      if (i % kRowsOfHalf == 0) staging[warp].put(sums, i / kRowsOfHalf);
-      float values[8];
-      staging[warp].get(values, i % kRowsOfHalf * kDown + down, column);
+      if (i % kRowsOfHalf == 0) staging[warp].put(sums, i / kRowsOfHalf, size.columns - tile.left);
       if (Epilogue::kNeedsWholeWarp || own.exists(row_of(i))) {
-        Epilogue::apply(own, row_of(i), values, inputs[i], {coefficients, column}, column_sums);
+        float values[8];
+        staging[warp].get(values, i % kRowsOfHalf * kDown + down, column);
+        Epilogue::apply(own, row_of(i), values, inputs[i], channel, column_sums);
       }
     }
-    UNROLL for (Accumulator& each : sums) each = {};
     step = 0, top += tile.stride;
     load_inputs();
   };

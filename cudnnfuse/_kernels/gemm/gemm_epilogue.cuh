@@ -176,10 +176,18 @@ struct Affine {
 };
 
 // The per-channel values of a block's columns, in shared memory. With two norms, `vector` is the
-// second norm's shift.
+// second norm's shift. In all rows but `ratio`, the first halves of the threads' eight columns come
+// before the second halves, so that their reads have no bank conflicts.
 template <int kColumns, bool kHasTwoNorms, bool kReadsVector>
 struct alignas(16) Coefficients {
   float rows[2 + kReadsVector + kHasTwoNorms][kColumns];
+
+  static DEVICE u32 place_of(u32 column) { return column / 4 % 2 * (kColumns / 2) + column / 8 * 4 + column % 4; }
+
+  static DEVICE Fragment<Float32> read(const float* row, u32 column) {
+    const Quad* first = reinterpret_cast<const Quad*>(row) + column / 8;
+    return {first[0], first[kColumns / 8]};
+  }
 
   DEVICE float* scale() { return rows[0]; }
   DEVICE float* shift() { return rows[1]; }
@@ -206,9 +214,9 @@ struct alignas(16) Coefficients {
     }
     const float least = fabsf(first.scale) * 0x1p-60f;
     const float last = fabsf(second.scale) < least ? least : second.scale;
-    scale()[at] = kHasTwoNorms ? last : first.scale;
-    shift()[at] = first.shift;
-    if (kReadsVector) vector()[at] = second.shift;
+    scale()[place_of(at)] = kHasTwoNorms ? last : first.scale;
+    shift()[place_of(at)] = first.shift;
+    if (kReadsVector) vector()[place_of(at)] = second.shift;
     if (kHasTwoNorms) ratio()[at] = last == 0.f ? first.scale * 0.f : first.scale / last;
   }
 };
@@ -219,7 +227,6 @@ struct ChannelFragments {
 
   template <class Shared>
   DEVICE ChannelFragments(Shared& shared, u32 column)
-      : scale(read(shared.scale() + column)), shift(read(shared.shift() + column)), vector(read(shared.vector() + column)) {}
-
-  static DEVICE Fragment<Float32> read(const float* from) { return *reinterpret_cast<const Fragment<Float32>*>(from); }
+      : scale(shared.read(shared.scale(), column)), shift(shared.read(shared.shift(), column)),
+        vector(shared.read(shared.vector(), column)) {}
 };
