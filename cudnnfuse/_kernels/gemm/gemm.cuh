@@ -211,9 +211,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   auto arrive = [&](OwnStage& stage) {
     if constexpr (Load::kExists) {
       static_assert(kGemms == 1);
-      apply_load<Element, Load, 4>(io.load, io.a[0], top, step * kSide, [&](int i) -> Panel::Chunk& {
-        return stage.a()[i / 2].chunk(i % 2 * kRowsAtOnce + own_row(), own_chunk());
-      });
+      apply_load<Element, Load, 2>(io.load, io.a[0], top, step * kSide, stage.a());
       fence_for_tensor_cores();
     }
   };

@@ -131,10 +131,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   auto arrive = [&](Stage<kPanels>& stage) {
     if constexpr (Load::kExists) {
       UNROLL for (int panel = 0; panel < 2; ++panel) {
-        auto chunk_of = [&](int i) -> Panel::Chunk& {
-          return stage.a()[panel].chunk(i * kRowsAtOnce + own_row(), own_chunk());
-        };
-        apply_load<Element, Load, 2>(io.load, io.a, arrived_row, top + panel * kSide, chunk_of);
+        apply_load<Element, Load, 1>(io.load, io.a, arrived_row, top + panel * kSide, stage.a() + panel);
       }
       arrived_row += kSide;
       fence_for_tensor_cores();

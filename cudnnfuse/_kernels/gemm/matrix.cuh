@@ -98,7 +98,7 @@ constexpr int kMaxStages = 8;
 
 // The main loop. In each step, `begin` starts the tensor cores on a stage, the loader starts the
 // copies for a later step, and `end` waits for the tensor cores. `set_up` overlaps the first copies.
-// `arrive` comes first in a step, when the chunks that are the thread's own have arrived.
+// `arrive` comes first in a step, and may rewrite the stage if kArriveWrites.
 //
 // With TMA one thread starts a stage's copies. Otherwise all threads copy with cp.async, which on
 // Hopper needs a fence in each step.
@@ -129,6 +129,7 @@ DEVICE void pipeline(Stage* stages, CopyBarrier* barriers, int steps, Loader loa
   set_up();
   ROLLED for (int step = 0, now = 0, phase = 0; step < steps; ++step) {
     uses_tma ? barriers[now].await(phase) : await_copies<kStages - 2>();
+    if (kArriveWrites && !uses_tma) __syncthreads();
     arrive(stages[now]);
     if (!syncs_late) __syncthreads();
     begin(stages[now]);

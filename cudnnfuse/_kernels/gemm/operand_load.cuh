@@ -1,5 +1,6 @@
 // A norm, an activation and any scale for each feature map, applied to a GEMM's operand once it has
-// reached shared memory. Each thread rewrites the chunks that it copied, so no barrier is added.
+// reached shared memory. A warp keeps to one chunk of columns, so all its threads read the same
+// coefficients, and the warps that lie beyond a narrow matrix do nothing.
 // operand_load.py writes the `Load`.
 #pragma once
 #include "matrix.cuh"
@@ -14,15 +15,20 @@ struct NoLoad {
   static constexpr bool kExists = false;
 };
 
-// Rewrites this thread's chunk of kCount rows from `top` on. chunk_of(i) is where row i's lies.
-// Chunks outside the matrix stay as they are.
-template <class Element, class Load, int kCount, class ChunkOf>
-DEVICE void apply_load(const LoadOperands& io, const Matrix& matrix, u32 top, u32 left,
-                       ChunkOf chunk_of) {
+// Rewrites kPanels panels that lie one below the other. Chunks outside the matrix stay as they are.
+template <class Element, class Load, int kPanels>
+DEVICE void apply_load(const LoadOperands& io, const Matrix& matrix, u32 top, u32 left, Panel* panels) {
   using Values = Vector<Element, 8>;
-  const u32 column = left + 8 * own_chunk(), columns = matrix.columns;
+  constexpr int kCount = kPanels * kSide / 32;
+  const u32 warp = threadIdx.x / 32, down = threadIdx.x % 32;
+  const u32 column = left + 8 * warp, columns = matrix.columns;
   if (column >= columns) return;
-  auto row_of = [&](int i) { return top + i * kRowsAtOnce + own_row(); };
+  auto row_of = [&](int i) { return top + 32 * i + down; };
+  auto chunk_of = [&](int i) -> Values& {
+    return reinterpret_cast<Values&>(panels[i / 2].chunk(i % 2 * 32 + down, warp));
+  };
+  Values raw[kCount];
+  UNROLL for (int i = 0; i < kCount; ++i) raw[i] = chunk_of(i);
   Values scales[kCount];
   UNROLL for (int i = 0; i < kCount * Load::kHasScale; ++i) {
     const u32 sample = io.by_pixels(lesser(row_of(i), matrix.rows - 1));
@@ -41,13 +47,11 @@ DEVICE void apply_load(const LoadOperands& io, const Matrix& matrix, u32 top, u3
     }
   }
   UNROLL for (int i = 0; i < kCount; ++i) {
-    Values& chunk = reinterpret_cast<Values&>(chunk_of(i));
-    const Values raw = chunk;
     float values[8];
     UNROLL for (int lane = 0; lane < 8; ++lane) {
-      values[lane] = Load::activate(fmaf(raw[lane] - mean[lane], scale[lane], bias[lane]));
+      values[lane] = Load::activate(fmaf(raw[i][lane] - mean[lane], scale[lane], bias[lane]));
       if constexpr (Load::kHasScale) values[lane] *= scales[i][lane];
     }
-    if (row_of(i) < matrix.rows) chunk = Values::rounded(values);
+    if (row_of(i) < matrix.rows) chunk_of(i) = Values::rounded(values);
   }
 }
