@@ -16,6 +16,7 @@ struct GemmTnOperands {
   const u8* flags;  // of A's columns, or null if the launch is not conditional
   const float* centres;  // subtracted from B's columns before the GEMM; may be null
   LoadOperands load;     // of A
+  u32 is_gram;           // B is A, and has no centres
   u32 has_maps;
   TensorMap maps[2];  // of A and B
 };
@@ -46,6 +47,7 @@ template <int kPanels, bool kIm2col>
 struct SplitLoader {
   const GemmTnOperands& io;
   const u32 top, left;  // the tile's first columns of A and of B
+  const bool shares_panels;  // B's are A's, as on the diagonal of a Gram matrix
   u32 row;
   const PanelLoader<2, kIm2col> a{io.a, top};
   const PanelLoader<kPanels, false> b{io.b, left};
@@ -55,9 +57,10 @@ struct SplitLoader {
   // If A has no second panel, then whatever lies there gives results that are dropped.
   DEVICE void copy_with_tma(Stage<kPanels>& stage, CopyBarrier& barrier) const {
     const bool has_second = top + kSide < io.a.columns;
-    barrier.expect((1 + has_second + kPanels) * sizeof(Panel));
+    barrier.expect((1 + has_second + (shares_panels ? 0 : kPanels)) * sizeof(Panel));
     io.a.copy_with_tma(stage.a()[0], io.maps[0], barrier, row, top);
     if (has_second) io.a.copy_with_tma(stage.a()[1], io.maps[0], barrier, row, top + kSide);
+    if (shares_panels) return;
     UNROLL for (int i = 0; i < kPanels; ++i) {
       io.b.copy_with_tma(stage.b()[i], io.maps[1], barrier, row, left + i * kSide);
     }
@@ -65,7 +68,7 @@ struct SplitLoader {
 
   DEVICE void copy(Stage<kPanels>& stage) const {
     a.copy_to(stage.a(), row);
-    b.copy_to(stage.b(), row);
+    if (!shares_panels) b.copy_to(stage.b(), row);
   }
 
   DEVICE void advance() { row += kSide; }
@@ -124,7 +127,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   auto takes_sums = [&](u32 panel) { return tile % across == panel % across && top + panel * kSide < height; };
   const bool sums_panel[2] = {takes_sums(0), takes_sums(1)};
 
-  const SplitLoader<kPanels, kIm2col> loader{io, top, left, first_step * kSide};
+  const bool shares_panels = !Load::kExists && io.is_gram && top == left;
+  const SplitLoader<kPanels, kIm2col> loader{io, top, left, shares_panels, first_step * kSide};
   bool has_centres = false;
   auto set_up = [&] { has_centres = !kIm2col && io.centres && any_centre<kPanels>(io.centres, left, width); };
   u32 arrived_row = loader.row;
@@ -139,7 +143,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   };
   auto begin = [&](Stage<kPanels>& stage) {
     if (has_centres) subtract_centres<Element, kPanels>(stage.b(), io.centres, left, width);
-    start_mma<Element, Major::kMN, Major::kMN>(latest, stage.a()[half], stage.b(), false);
+    start_mma<Element, Major::kMN, Major::kMN>(latest, stage.a()[half], shares_panels ? stage.a() : stage.b(), false);
   };
   auto end = [&](Stage<kPanels>& stage) {
     UNROLL for (int i = 0; i < 2; ++i) {

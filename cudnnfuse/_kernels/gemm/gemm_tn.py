@@ -28,6 +28,7 @@ _OPERANDS = CStruct(
     **dict.fromkeys(("a", "b"), MATRIX.format),
     **dict.fromkeys(("splits", "flags", "centres"), "Q"),
     load=LOAD.format,
+    is_gram="I",
     has_maps="I",
     maps=TENSOR_MAP * 2,
 )
@@ -85,8 +86,8 @@ class GemmTnLauncher:
     ) -> Tensor:
         """The result of each split. `flags` and `centres` are addresses, or 0."""
         splits = self._kernels.floats(self.splits * self._floats)
-        maps = pack_maps(self._kernels.gpu, tuple(a), tuple(b), 1)
-        self._multiply(*a, *b, splits.data_ptr(), flags, centres, *load, *maps)
+        maps, is_gram = pack_maps(self._kernels.gpu, tuple(a), tuple(b), 1), a == b and not centres
+        self._multiply(*a, *b, splits.data_ptr(), flags, centres, *load, is_gram, *maps)
         return splits
 
     def reduce(self, splits: Tensor) -> Tensor:
