@@ -38,26 +38,24 @@ struct TileSchedule {
 template <int kGemms, Major kMajorOfB, int kPanels, bool kKeepsB, bool kIm2col>
 struct StageLoader {
   static constexpr bool kIsKMajor = kMajorOfB == Major::kK;
+  static constexpr u32 kPanelsOfStep = 2 + kPanels;
   const GemmOperands& io;
   TileSchedule tile;
   Panel* to_keep;  // null after the first tile
   u32 gemm = 0, k = 0;
   const u8* rows[kTileRows / kRowsAtOnce];
 
-  DEVICE bool has_maps() const { return !kIm2col && io.has_maps; }
+  DEVICE bool uses_tma() const { return kHasTma && !kIm2col && io.has_maps; }
 
   template <class Stage>
-  DEVICE void copy_with_tma(Stage& stage, CopyBarrier& barrier) const {
-    const bool needs_b = !kKeepsB || to_keep;
-    barrier.expect((needs_b ? 2 + kPanels : 2) * sizeof(Panel));
-    UNROLL for (int i = 0; i < 2; ++i) {
-      io.a[gemm].copy_with_tma(stage.a()[i], io.maps[gemm][0], barrier, tile.top + i * kSide, k);
-    }
-    if (!needs_b) return;
-    UNROLL for (int i = 0; i < kPanels; ++i) {
-      Panel& panel = kKeepsB ? to_keep[i] : stage.b()[i];
-      const u32 n = tile.left + i * kSide;
-      barrier.copy(panel, io.maps[gemm][1], kIsKMajor ? n : k, kIsKMajor ? k : n);
+  DEVICE void copy_with_tma(Stage& stage, u32 panel, CopyBarrier& barrier) const {
+    const bool is_needed = panel < 2 || !kKeepsB || to_keep;
+    barrier.expect(is_needed * sizeof(Panel));
+    if (panel < 2) {
+      io.a[gemm].copy_with_tma(stage.a()[panel], io.maps[gemm][0], barrier, tile.top + panel * kSide, k);
+    } else if (is_needed) {
+      const u32 n = tile.left + (panel - 2) * kSide;
+      barrier.copy((kKeepsB ? to_keep : stage.b())[panel - 2], io.maps[gemm][1], kIsKMajor ? n : k, kIsKMajor ? k : n);
     }
   }
 
@@ -223,10 +221,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   auto end = [&](OwnStage&) {
     await_mma(sums);
     if (++step < steps) return;
-    const ChannelFragments channel(coefficients, column);
+    ChannelFragments channel(coefficients, column);
     UNROLL for (int i = 0; i < 2 * kRowsOfHalf; ++i) {
       if (i % kRowsOfHalf == 0) staging[warp].put(sums, i / kRowsOfHalf, size.columns - tile.left);
       if (Epilogue::kNeedsWholeWarp || own.exists(row_of(i))) {
+        // Beside fp32 stores or large operands, one panel's registers cannot keep the coefficients.
+        if (kPanels == 1 && (Epilogue::kNeedsWholeWarp || Epilogue::kLoadedBytes > 4)) channel = {coefficients, column};
         float values[8];
         staging[warp].get(values, i % kRowsOfHalf * kDown + down, column);
         Epilogue::apply(own, row_of(i), values, inputs[i], channel, column_sums);

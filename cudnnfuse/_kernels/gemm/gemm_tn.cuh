@@ -45,6 +45,7 @@ struct PanelLoader {
 // Copies one step of a block's tile after another.
 template <int kPanels, bool kIm2col>
 struct SplitLoader {
+  static constexpr u32 kPanelsOfStep = 2 + kPanels;
   const GemmTnOperands& io;
   const u32 top, left;  // the tile's first columns of A and of B
   const bool shares_panels;  // B's are A's, as on the diagonal of a Gram matrix
@@ -52,18 +53,16 @@ struct SplitLoader {
   const PanelLoader<2, kIm2col> a{io.a, top};
   const PanelLoader<kPanels, false> b{io.b, left};
 
-  DEVICE bool has_maps() const { return !kIm2col && io.has_maps; }
+  DEVICE bool uses_tma() const { return kHasTma && !kIm2col && io.has_maps; }
 
-  // If A has no second panel, then whatever lies there gives results that are dropped.
-  DEVICE void copy_with_tma(Stage<kPanels>& stage, CopyBarrier& barrier) const {
-    const bool has_second = top + kSide < io.a.columns;
-    barrier.expect((1 + has_second + (shares_panels ? 0 : kPanels)) * sizeof(Panel));
-    io.a.copy_with_tma(stage.a()[0], io.maps[0], barrier, row, top);
-    if (has_second) io.a.copy_with_tma(stage.a()[1], io.maps[0], barrier, row, top + kSide);
-    if (shares_panels) return;
-    UNROLL for (int i = 0; i < kPanels; ++i) {
-      io.b.copy_with_tma(stage.b()[i], io.maps[1], barrier, row, left + i * kSide);
-    }
+  // A panel beyond its matrix is not copied. Whatever lies there gives results that are dropped.
+  DEVICE void copy_with_tma(Stage<kPanels>& stage, u32 panel, CopyBarrier& barrier) const {
+    const bool is_of_b = panel >= 2;
+    const Matrix& matrix = is_of_b ? io.b : io.a;
+    const u32 column = (is_of_b ? left : top) + panel % 2 * kSide;
+    const bool is_needed = column < matrix.columns && !(is_of_b && shares_panels);
+    barrier.expect(is_needed * sizeof(Panel));
+    if (is_needed) matrix.copy_with_tma(stage.panels[panel], io.maps[is_of_b], barrier, row, column);
   }
 
   DEVICE void copy(Stage<kPanels>& stage) const {
@@ -143,6 +142,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   };
   auto begin = [&](Stage<kPanels>& stage) {
     if (has_centres) subtract_centres<Element, kPanels>(stage.b(), io.centres, left, width);
+    if (top + half * kSide >= height) return;  // This warpgroup's panel lies beyond A.
     start_mma<Element, Major::kMN, Major::kMN>(latest, stage.a()[half], shares_panels ? stage.a() : stage.b(), false);
   };
   auto end = [&](Stage<kPanels>& stage) {

@@ -100,20 +100,21 @@ constexpr int kMaxStages = 8;
 // copies for a later step, and `end` waits for the tensor cores. `set_up` overlaps the first copies.
 // `arrive` comes first in a step, and may rewrite the stage if kArriveWrites.
 //
-// With TMA one thread starts a stage's copies. Otherwise all threads copy with cp.async, which on
-// Hopper needs a fence in each step.
+// With TMA one thread starts each panel's copy. Otherwise all threads copy with cp.async.
 template <int kStages, bool kArriveWrites, class Stage, class Loader, class SetUp, class Arrive, class Begin,
           class End>
 DEVICE void pipeline(Stage* stages, CopyBarrier* barriers, int steps, Loader loader, SetUp set_up,
                      Arrive arrive, Begin begin, End end) {
   static_assert(kStages <= kMaxStages);
-  const bool uses_tma = kHasTma && loader.has_maps();
+  const bool uses_tma = loader.uses_tma();
   // Where the block's barrier only frees the last stage, a warpgroup starts its tensor cores first.
   // They then work while the other warpgroup finishes that stage.
   const bool syncs_late = uses_tma && !kArriveWrites;
+  constexpr u32 kCopies = Loader::kPanelsOfStep;
+  const u32 panel = own_warp() - 2;  // These warps have different schedulers, and span both warpgroups.
   auto start = [&](int step, int slot) {
     if (uses_tma) {
-      if (step < steps && starts_tma_copies()) loader.copy_with_tma(stages[slot], barriers[slot]);
+      if (step < steps && panel < kCopies && leads_warp()) loader.copy_with_tma(stages[slot], panel, barriers[slot]);
     } else {
       if (step < steps) loader.copy(stages[slot]);
       commit_copies();
@@ -121,7 +122,7 @@ DEVICE void pipeline(Stage* stages, CopyBarrier* barriers, int steps, Loader loa
     loader.advance();
   };
   if (uses_tma) {
-    if (threadIdx.x < kStages) barriers[threadIdx.x].initialize();
+    if (threadIdx.x < kStages) barriers[threadIdx.x].initialize(kCopies);
     fence_for_tensor_cores();
     __syncthreads();
   }

@@ -19,12 +19,18 @@ void await_copies() {}
 
 constexpr bool kHasTma = true;
 
-inline bool starts_tma_copies() { return threadIdx.x == blockDim.x - 32; }
+inline u32 own_warp() { return threadIdx.x / 32; }
+inline bool leads_warp() { return threadIdx.x % 32 == 0; }
 
-// `arrived` counts the bytes that are still expected.
+// `arrived` holds the number of threads, how many of them have come, and the bytes still expected.
 struct CopyBarrier : emulator::Barrier {
-  void initialize() { arrived = generation = 0; }
-  void expect(u32 bytes) { arrived += bytes; }
+  void initialize(u32 threads) { arrived = threads << 28, generation = 0; }
+  void expect(u32 bytes) { arrived += (1 << 24) + bytes, flip_if_complete(); }
+
+  void flip_if_complete() {
+    const u32 threads = arrived >> 28;
+    if (arrived == (threads << 28 | threads << 24)) arrived = threads << 28, ++generation;
+  }
 
   void await(u32 phase) {
     if (generation % 2 == phase) emulator::wait(*this, generation);
@@ -45,7 +51,7 @@ struct CopyBarrier : emulator::Barrier {
         copy_async(&to.chunk(row, at), reinterpret_cast<const void*>(chunk), exists ? 16 : 0);
       }
     }
-    generation += (arrived -= sizeof(Panel)) == 0;
+    arrived -= sizeof(Panel), flip_if_complete();
   }
 };
 

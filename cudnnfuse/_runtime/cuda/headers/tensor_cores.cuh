@@ -43,9 +43,10 @@ constexpr bool kHasTma = false;
 #define TMA_PTX(...) __trap()
 #endif
 
-// True for one thread of the block. Whole warps must call it.
-DEVICE bool starts_tma_copies() {
-  if (__shfl_sync(~0u, threadIdx.x / 32, 0) != blockDim.x / 32 - 1) return false;
+DEVICE u32 own_warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// True for one thread of the warp, all of which must call it.
+DEVICE bool leads_warp() {
   u32 is_elected = 0;
   TMA_PTX("{.reg .pred own; elect.sync _|own, 0xffffffff; selp.u32 %0, 1, 0, own;}" : "=r"(is_elected));
   return is_elected;
@@ -55,10 +56,11 @@ DEVICE bool starts_tma_copies() {
 struct CopyBarrier {
   u64 state;
 
-  DEVICE void initialize() {
-    TMA_PTX("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared_address(this)) : "memory");
+  DEVICE void initialize(u32 threads) {
+    TMA_PTX("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(this)), "r"(threads) : "memory");
   }
 
+  // Each of those threads calls this once in a phase.
   DEVICE void expect(u32 bytes) {
     TMA_PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
             :: "r"(shared_address(this)), "r"(bytes) : "memory");
