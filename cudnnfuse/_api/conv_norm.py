@@ -18,7 +18,7 @@ from .._ops.bias import BiasCopyEpilogue
 from .._ops.common import running
 from .._ops.common.memo import Memo
 from .._ops.common.op import Tensors
-from .._ops.conv import choice, rules
+from .._ops.conv import choice, matmul, rules
 from .._ops.conv.passes import ConvolutionOp, needs_gradient
 from .._ops.conv.subsampling import SubsamplingOp
 from .._ops.conv_norm.passes import ConvNormConfig, ConvNormOp, Operands
@@ -272,12 +272,18 @@ def subsampled(stride: tuple[int, int], images: Tensor) -> Tensor:
 
 
 def convolve_as_consumer(
-    proxy: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | None
+    proxy: Tensor | None,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    may_multiply: bool = False,
 ) -> Tensor:
     """A 1x1 consumer convolution, which leaves its input's gradient to the op before it."""
-    if proxy is None:
-        return convolve_if_planned(input, weight, bias, POINTWISE._replace(filters=len(weight)))
-    return _convolve(input, weight, bias, POINTWISE._replace(filters=proxy.shape[1]), proxy=proxy)
+    window = POINTWISE._replace(filters=len(weight) if proxy is None else proxy.shape[1])
+    multiplies = may_multiply and rules.matmul_pays(input)
+    if proxy is None and not multiplies:
+        return convolve_if_planned(input, weight, bias, window)
+    return _convolve(input, weight, bias, window, proxy=proxy, multiplies=multiplies)
 
 
 def convolve(
@@ -287,11 +293,17 @@ def convolve(
     window: Window,
     plans_bias: bool,
     source: Source,
+    may_multiply: bool = False,
 ) -> Tensor:
-    """`torch.conv2d`. See `ConvolutionOp`, which costs the host more than torch's own node."""
+    """`torch.conv2d`. See `ConvolutionOp`, which costs the host more than torch's own node.
+
+    With `may_multiply`, it is a 1x1 convolution that `MatmulOp` may run.
+    """
     is_cached = input.requires_grad and input.is_leaf  # autocast shares its cast among readers
-    if plans_bias or source.tensor is not None or (SideStream.of(input) and not is_cached):
-        return _convolve(input, weight, bias, window, plans_bias, source)
+    multiplies = may_multiply and rules.matmul_pays(input)
+    is_ours = multiplies or plans_bias or source.tensor is not None
+    if is_ours or (SideStream.of(input) and not is_cached):
+        return _convolve(input, weight, bias, window, plans_bias, source, multiplies=multiplies)
     return convolve_if_planned(input, weight, bias, window)
 
 
@@ -344,6 +356,7 @@ def _convolve(
     plans_bias: bool = False,
     source: Source = NO_SOURCE,
     proxy: Tensor | None = None,
+    multiplies: bool = False,
 ) -> Tensor:
     if routing.route(input, weight, bias, source.tensor) == "plans":
         input, weight, bias = as_autocast(input, weight, bias)
@@ -351,8 +364,10 @@ def _convolve(
             (whole, first), kept = source, None
             if whole is not None and whole.dtype == input.dtype:
                 kept = whole.narrow(1, first, input.shape[1])
-            operands = input, weight, bias, proxy, kept
-            return run(ConvolutionOp(window, operands, plans_bias, current_settings()), operands)[0]
+            operands, settings = (input, weight, bias, proxy, kept), current_settings()
+            is_served = multiplies and matmul.serves(input, window, settings)
+            kind = matmul.MatmulOp if is_served else ConvolutionOp
+            return run(kind(window, operands, plans_bias, settings), operands)[0]
     return window.convolve(input, weight, bias)
 
 
