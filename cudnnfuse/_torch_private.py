@@ -250,6 +250,13 @@ def will_reach(node: Any) -> bool:
         return True
 
 
+def saved_without_checks(ctx: Any) -> list[Tensor | None]:
+    """`ctx.saved_tensors`, less autograd's check of versions, which it skips under hooks anyway."""
+    slots = ctx._raw_saved_tensors
+    has_hooks = any(slot.unpack_hook for slot in slots)
+    return list(ctx.saved_tensors) if has_hooks else [slot.data for slot in slots]
+
+
 def reshaped(fresh: Tensor, *shape: int) -> Tensor:
     """`view`, of a tensor that nobody else holds. To autograd the result is no view, so it allows
     `detach_`, and a write with gradients after it was made without."""

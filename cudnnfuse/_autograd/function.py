@@ -51,7 +51,15 @@ class FusedOp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        (op, backward), saved = ctx.call, ctx.saved_tensors
+        op, backward = ctx.call
+        try:
+            saved = ctx.saved_tensors
+        except RuntimeError:  # A saved tensor may have changed that this backward does not need.
+            needed = {at - 1 for at, needs in enumerate(ctx.needs_input_grad) if needs}
+            requested = needed - {at - 1 for at in history.unrequested_inputs(ctx)}
+            saved = history.saved_at_any_version(ctx)
+            if saved is None or not op.bypasses_layers(requested, grads, saved):
+                raise
         if op.can_skip_gradients and (unrequested := history.unrequested_inputs(ctx)):
             op = op.without_gradients({at - 1 for at in unrequested})
         if not all(map(is_plain_tensor, grads)):

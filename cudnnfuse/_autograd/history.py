@@ -1,11 +1,15 @@
 """Reads the graph that autograd has recorded."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
 
-from .._torch_private import is_plain_backward, will_reach
+from .._torch_private import is_plain_backward, saved_without_checks, will_reach
+
+ignores_versions = ContextVar("ignores_versions", default=False)
+"""True while replay's saved-tensor hooks must hand out even a tensor that has changed."""
 
 
 def nodes_behind(tensors: Iterable[Tensor]) -> set[Any]:
@@ -39,6 +43,17 @@ def unrequested_inputs(ctx: Any) -> list[int]:
     positions = [at for at, needs in enumerate(ctx.needs_input_grad) if needs]
     parents = [parent for parent, _ in ctx.next_functions if parent is not None]
     return [at for at, parent in zip(positions, parents, strict=True) if not will_reach(parent)]
+
+
+def saved_at_any_version(ctx: Any) -> list[Tensor | None] | None:
+    """A Function's saved tensors as they are now. None if they cannot be had, as once freed."""
+    token = ignores_versions.set(True)
+    try:
+        return saved_without_checks(ctx)
+    except (AttributeError, RuntimeError):
+        return None
+    finally:
+        ignores_versions.reset(token)
 
 
 def leaves_of(nodes: Iterable[Any]) -> list[Tensor]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from .._ir import Expr, substitute
@@ -105,6 +106,12 @@ class NormPointwiseOp(PointwiseOp):
         input, *others, weight, bias = (x is not None and x.requires_grad for x in operands)
         self._declined = {} if input else {"input_grad": None}
         return input or weight or bias, *others
+
+    def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
+        """A learned scale is a view of its parameter, and is copied for `snapshot`'s reason."""
+        with torch.enable_grad():
+            saved = super().saved(operands, results)
+            return [x.clone() if x.dim() == 1 and x.requires_grad else x for x in saved]
 
     def _arguments(self, grads: Sequence[Tensor], saved: Tensors) -> Arguments:
         return super()._arguments(grads, saved) | self._declined

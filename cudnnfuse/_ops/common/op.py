@@ -47,6 +47,11 @@ class Op(ABC):
         """The op for a backward that has no use for the gradients of these operands."""
         return self
 
+    def bypasses_layers(self, requested: Set[int], grads: Tensors, saved: Tensors) -> bool:
+        """True if these operands' gradients are right whatever has changed of its layers' inputs
+        and parameters, as a residual's is. Stock would then not run those layers' backward."""
+        return False
+
     def completed(self, grads: Tensors, saved: Tensors) -> Tensors:
         """The gradients to run on, where some are None. Empty if there is nothing to do."""
         known = next((grad for grad in grads if grad is not None), None)
@@ -79,6 +84,7 @@ def snapshot(parameter: Tensor | None) -> Tensor | None:
 
     Autograd refuses a node's whole backward if any saved tensor has changed. Stock has a node for
     each layer, so there an optimiser may step one layer before another's gradients are asked for.
+    A copy costs a launch, so `Op.bypasses_layers` serves wherever the old value is not needed.
     """
     if parameter is None or not (parameter.is_leaf and parameter.requires_grad):
         return parameter

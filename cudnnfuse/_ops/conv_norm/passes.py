@@ -271,7 +271,7 @@ class ConvNormOp(Op):
         """A `_Saved`, then a `_SavedBranch` for each branch, as one sequence."""
         operands, (own, *reserves) = self.operands, results
         del self.operands  # autograd keeps the op, and must be able to free these
-        vectors = operands.sample_scale, operands.slopes
+        vectors = operands.sample_scale, snapshot(operands.slopes)
         saved = list(_Saved(own.mask, own.saved_conv, *vectors, snapshot(operands.consumer_weight)))
         # Stock computes a shortcut's or a PReLU's gradients without the other layers' parameters.
         is_shared = len(self.norms) == 2 or self.problem.learned_slope
@@ -296,6 +296,9 @@ class ConvNormOp(Op):
         op._wanted = [each and at not in operands for at, each in enumerate(self._needs)]
         op._branch_wants = _grouped(op._wanted, _Own, _PerBranch)[1]
         return op
+
+    def bypasses_layers(self, requested: Set[int], grads: Tensors, saved: Tensors) -> bool:
+        return requested == {_Own._fields.index("addend")}
 
     def completed(self, grads: Tensors, saved: Tensors) -> Tensors:
         return grads if any(grad is not None for grad in grads) else []

@@ -1,7 +1,7 @@
 """The norm's two passes over plans, with no autograd in them."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from contextlib import nullcontext
 from itertools import islice
 from typing import Any
@@ -20,7 +20,7 @@ from ..._kernels.layout import (
 )
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
-from ..._torch_private import is_plain_tensor
+from ..._torch_private import is_plain_tensor, version_of
 from ..common import running
 from ..common.formulas import pixel_sum, widened
 from ..common.memo import Memo
@@ -133,10 +133,15 @@ class NormOp(Op):
         residual_weight = None
         if len(self.norms) == 2:
             residual, residual_weight = _kept(operands[1], self.norms[1])
-            weight, residual_weight = snapshot(weight), snapshot(residual_weight)
+            residual_weight = snapshot(residual_weight)
+        # Another layer's gradient then depends on this weight here, and in stock it does not.
+        if problem.keeps_residual or problem.epilogue.learned_slope:
+            weight = snapshot(weight)
+        if output is not None:
+            self._output_version = version_of(output)
         saved = results[1], input, residual, output, weight, residual_weight
         if problem.takes_extra_operands:
-            return *saved, *operands[-3:-1]
+            return *saved, operands[-3], snapshot(operands[-2])
         if self.is_synchronised:
             counts = iter(results[-sum(norm.group is not None for norm in self.norms) :])
             return (
@@ -177,6 +182,13 @@ class NormOp(Op):
         vectors = (x for norm in norms for x in (norm.weight, norm.bias, *norm.shifts))
         copies = (x if x is None else x.detach().clone() for x in vectors)
         return Recomputation(compute, (own.input, own.residual, own.reserve, *copies))
+
+    def bypasses_layers(self, requested: Set[int], grads: Tensors, saved: Tensors) -> bool:
+        problem, output = self.problem, Saved(*saved).output
+        if problem.pre_add:
+            return all(grad is None for grad in grads[1:])
+        is_intact = output is None or version_of(output) == self._output_version
+        return requested == {1} and is_intact and not problem.keeps_residual
 
     def _output_shapes(self, count: int) -> list[tuple[int, ...]]:
         problem = self.problem

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._autograd import history
 from ..._torch_private import version_of
 from .instance import GraphInstance, differentiate
 from .pool import Lease
@@ -71,7 +72,7 @@ class SavedForward:
         def read(saved: Saved) -> Tensor:
             if (at := saved.source) is None:
                 return saved.tensor
-            if at in overwritten:
+            if at in overwritten and not history.ignores_versions.get():
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an "
                     f"inplace operation: a tensor of shape {tuple(leaves[at].shape)} is at version "

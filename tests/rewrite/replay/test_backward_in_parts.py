@@ -39,7 +39,17 @@ def test_the_trunk_steps_before_the_head_s_backward(device, launches):
     assert compare_loop(network(device), step, launches)[-1] == 3
 
 
-def test_the_same_under_autocast(device, launches):
+def test_a_norm_steps_before_its_residual_branch_s_backward(device, launches):
+    def step(net, index):
+        net.zero_grad()
+        in_two_parts(net(batch(net)), list(net.a.parameters()), list(net.conv.parameters()))
+        return gradients(net)
+
+    net = network(device, lambda n, x: (n.a(x) + n.conv(x).sin()).relu())
+    assert compare_loop(net, step, launches)[-1] == 2  # The second backward runs eagerly.
+
+
+def test_the_trunk_steps_first_under_autocast(device, launches):
     def step(net, context):
         net.zero_grad()
         with torch.autocast(device, torch.bfloat16):
