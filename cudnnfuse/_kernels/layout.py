@@ -22,8 +22,15 @@ _MAX_GAP = 2**30 - 1  # the kernels hold it in 32 bits, as bytes
 
 
 def is_dense_channels_last(tensor: Tensor) -> bool:
-    # Torch 2.11 may deny it for a fake tensor whose sizes are symbolic.
-    if tensor.dim() == 4 and not isinstance(tensor.numel(), torch.SymInt):
+    if isinstance(tensor.numel(), torch.SymInt):
+        # Torch 2.11 may deny it for symbolic sizes, and takes milliseconds to make a view of them.
+        shape, strides, expected = tensor.shape, tensor.stride(), 1
+        for axis in _fastest_first(len(shape), channels_last=True):
+            if shape[axis] != 1 and strides[axis] != expected:
+                return bool(tensor.numel() == 0)
+            expected *= shape[axis]
+        return True
+    if tensor.dim() == 4:
         return tensor.is_contiguous(memory_format=torch.channels_last)
     return tensor.movedim(1, -1).is_contiguous()
 
