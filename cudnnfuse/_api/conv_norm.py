@@ -73,10 +73,14 @@ def _cast(tensors: Tensors, dtype: torch.dtype | None) -> list[Any]:
 
 
 def can_convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> bool:
-    """False if the operands do not fit together. Torch's convolution then raises the error."""
+    """False if the operands do not fit together. Torch's convolution then raises the error.
+
+    Also false for complex data, which torch's convolution splits into real convolutions.
+    """
     kind = input.dtype, input.device
     return (
-        (weight.dtype, weight.device) == kind
+        input.is_floating_point()
+        and (weight.dtype, weight.device) == kind
         and (bias is None or (bias.dtype, bias.device, bias.shape) == (*kind, (window.filters,)))
         and _shapes_fit(input.shape, weight.shape, window)
     )

@@ -17,6 +17,7 @@ from cudnnfuse._planning import tuning
 from cudnnfuse._runtime.side_stream import SideStream
 from cudnnfuse._warmup import warm
 from tests.ops.conv.cases import PASSES, convolutions
+from tests.rewrite import twins
 from tests.rewrite.conv_norm import mixed
 from tests.rewrite.replay import emulator
 from tests.support.oracle import laid_out
@@ -47,6 +48,17 @@ def stack(rank=2, norm=None):
 
 def sample(rank, device, channels_last=True):
     return laid_out(torch.randn(4, 8, *[8] * rank, device=device), channels_last).requires_grad_()
+
+
+def test_complex_data_stays_with_torch(device):
+    def body(net, x):
+        y, weight = net.a(x).relu(), net.conv.weight
+        return torch.conv2d(torch.complex(y, y.sin()), torch.complex(weight, weight.cos())).imag
+
+    x = twins.sample(device=device, dtype=torch.float64)
+    with cudnnfuse.use_backend("cudnn"):
+        plans = twins.Twins(twins.Net(body).to(device).double()).check(x)
+    assert not convolutions(plans)
 
 
 @pytest.mark.parametrize("is_laid_out", [False, True], ids=["channels-first", "laid out"])
