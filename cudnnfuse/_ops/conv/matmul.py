@@ -26,10 +26,16 @@ def serves(input: Tensor, window: Window, settings: Settings) -> bool:
         and is_channels_last(input)
         and not fits_both_formats(input.shape)
         and torch.backends.cudnn.enabled
-        # Some versions of torch refuse cuBLAS there, unless an environment variable is set.
-        and not torch.are_deterministic_algorithms_enabled()
+        and _settings_allow_cublas(input.dtype)
         and not choice.may_plan(input.shape, input.device, window, settings)
     )
+
+
+def _settings_allow_cublas(dtype: torch.dtype) -> bool:
+    # A convolution sums in fp32 under this flag too. cuBLAS would not, and refuses an fp32 result.
+    sums_in_fp16 = dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    # In deterministic mode some versions of torch refuse cuBLAS without an environment variable.
+    return not (sums_in_fp16 or torch.are_deterministic_algorithms_enabled())
 
 
 def _rows(images: Tensor) -> Tensor:
@@ -70,7 +76,7 @@ class MatmulOp(ConvolutionOp):
         (grad,), (input, weight), own = grads, saved, self.conv_gradients
         # Hooks, and assigning to `.data`, may have changed the saved tensors.
         fits = weight.shape == (grad.shape[1], input.shape[1], 1, 1) and input.dim() == 4
-        if not fits or torch.are_deterministic_algorithms_enabled():
+        if not (fits and _settings_allow_cublas(grad.dtype)):
             return super().backward(grads, saved)
         (for_input, for_weight, for_bias), bias_grad = own.needs, None
         if for_bias and own.plans_bias:

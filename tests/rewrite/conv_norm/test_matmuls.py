@@ -80,6 +80,15 @@ def test_a_batch_size_that_changes_is_left_to_cudnn(device, products):
     assert not products
 
 
+def test_fp16_accumulation_does_not_reach_a_convolution(device, products):
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        check_sizes(head(), device, SHAPES[:2], torch.float16)
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    assert not products
+
+
 def test_few_pixels_are_left_to_cudnn(device, products, monkeypatch):
     monkeypatch.setattr(rules, "MIN_MATMUL_PIXELS", 8 * 14 * 10)
     check_sizes(head(), device)
