@@ -58,15 +58,19 @@ def _traced_bytes(values: Iterable[Node]) -> int:
 
 
 def _candidates(graph: Graph) -> list[Node]:
-    """The norms that can be applied again. None if the graph changes what any norm reads or
-    writes, since backward would then need the changed values."""
+    """The norms that can be applied again.
+
+    The list is empty if the graph overwrites any norm's input or output, since backward would then
+    compute other values. Every fused norm counts, because any may fall back to the plain norm op.
+    """
     found, kept = [], nodes.memory([])
     for node in filter(nodes.is_live, graph.nodes):
         if effects.overlap(effects.of(node).writes, kept):
             return []
-        if op := nodes.match(node, ops.Normalize):
-            kept |= nodes.memory([node, *op.normalised]) - nodes.SHARED
-            has_plain_residual = op.residual and len(op.norms) == 1  # Nobody saves it for us.
+        if op := nodes.match(node, ops.FusedNorm):
+            kept |= effects.storages([node, *op.normalised])
+        if isinstance(op, ops.Normalize):
+            has_plain_residual = op.residual and len(op.norms) == 1  # Backward does not save it.
             if not any((has_plain_residual, op.post_add, op.addend, op.outputs, op.pool)):
                 found.append(node)
     return found

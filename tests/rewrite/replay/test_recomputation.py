@@ -8,7 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
+from cudnnfuse._api import padding
+from cudnnfuse._ops.conv import rules
 from cudnnfuse._rewrite.replay import recomputation
+from cudnnfuse._rewrite.rules import padding as padding_rules
 
 from ..twins import CHANNELS
 from .loops import STEPS, WARM, always, batch, compare_loop, gradients, loss_of, network, plain_step
@@ -80,6 +83,22 @@ def test_an_output_that_is_changed_later_is_kept(device, launches, at_any_size):
         return n.head(F.silu(n.b(n.conv(y))).mean((2, 3)))
 
     net = network(device, changed)
+    assert compare_loop(net, plain_step, launches)[-1] == 2
+    assert not forwards_in_backward(net, batch(net))
+
+
+def test_a_changed_output_of_a_fallback_is_kept(device, launches, at_any_size, monkeypatch):
+    def changed(n, x):
+        y = F.silu(n.wide(n.grouped(n.up(x))))
+        y.detach().mul_(2)
+        return two_readers(n, n.down(y))
+
+    monkeypatch.setattr(rules, "padding_pays", lambda like, shape: True)
+    monkeypatch.setattr(padding_rules, "ELEMENTS", {torch.float32})
+    monkeypatch.setattr(padding, "is_supported", lambda *tensors: False)
+    up, down = nn.Conv2d(CHANNELS, 12, 1), nn.Conv2d(12, CHANNELS, 1)
+    grouped, wide = nn.Conv2d(12, 12, 3, groups=2), nn.BatchNorm2d(12)
+    net = network(device, changed, up=up, grouped=grouped, wide=wide, down=down)
     assert compare_loop(net, plain_step, launches)[-1] == 2
     assert not forwards_in_backward(net, batch(net))
 
