@@ -163,3 +163,15 @@ def test_it_keeps_nothing_alive(verdicts):
     del model
     gc.collect()
     assert whole() is None
+
+
+def test_a_replaced_child_that_refers_to_itself_is_freed(verdicts):
+    model = cudnnfuse.fuse(small_net())
+    model[0][2].method = model[0][2].forward
+    for _ in range(3):
+        model(sample())
+    assert verdicts == [True]
+    weight = weakref.ref(model[0][2].weight)
+    model[0][2] = nn.Identity()
+    gc.collect()
+    assert weight() is None

@@ -5,7 +5,6 @@ CPU's cache. That is much of the host's time in a replayed step. A snapshot noti
 same things in less time. It only lets calls pass: after a change, Dynamo's own guards decide.
 """
 
-import operator
 import re
 import sys
 import weakref
@@ -44,8 +43,8 @@ Fields = dict[tuple[str, ...], set[str]]
 class Snapshot:
     """The modules' classes, the versions of their dicts, and the layouts of their tensors.
 
-    Its loops all run in C, and its time goes to cache misses. So it reads the dicts, of which
-    there are six or so for each module, only if some dict in the process has changed.
+    Its loops all run in C, and its time goes to cache misses. So it reads the tables of
+    children, tensors and hooks only if some dict in the process has changed.
     """
 
     def __init__(self, root: nn.Module, fields: Fields) -> None:
@@ -55,8 +54,8 @@ class Snapshot:
             pairs = zip(modules, fields.values(), strict=True)
             return [vars(module)[kind] for module, read in pairs for kind in kinds if kind in read]
 
-        self._classes, self._states = list(map(type, modules)), list(map(vars, modules))
-        self._dicts, hooks = self._states + tables("_modules", *_TENSORS), tables(*_HOOKS)
+        self._classes, self._attributes = list(map(type, modules)), _attribute_versions(modules)
+        self._dicts, hooks = tables("_modules", *_TENSORS), tables(*_HOOKS)
         self._empty_hooks, self._hooks = list(filterfalse(None, hooks)), list(filter(None, hooks))
         for table in hooks:  # From now on a change to it is counted.
             dict_versions.version_of(table)
@@ -78,7 +77,7 @@ class Snapshot:
 
     def _release(self) -> None:
         """A module that has died must not leave its weights behind."""
-        self._states, self._dicts, self._values = [], [], []
+        self._classes, self._dicts, self._values = [], [], []
         self._empty, self._empty_hooks, self._hooks = [], [], []
 
     def _read_dicts(self) -> object:
@@ -88,10 +87,9 @@ class Snapshot:
     def holds_for(self, root: nn.Module) -> bool:
         modules: list[Any] = list(map(weakref.ref.__call__, self._modules))
         return (
-            bool(self._states)
-            and modules[0] is root
+            modules[0] is root
             and list(map(type, modules)) == self._classes
-            and all(map(operator.is_, map(vars, modules), self._states))
+            and _attribute_versions(modules) == self._attributes
             and self._has_same_dicts()
             and self._fits(*compress(chain.from_iterable(self._values), self._is_checked))
         )
@@ -102,6 +100,11 @@ class Snapshot:
                 return False
             self._changes = changes
         return not any(self._empty)
+
+
+def _attribute_versions(modules: list[nn.Module]) -> list[int]:
+    """A module's `__dict__` may refer to the module, so a snapshot must not hold on to it."""
+    return list(map(dict_versions.version_of, map(vars, modules)))
 
 
 def _child(module: Any, name: str) -> Any:
