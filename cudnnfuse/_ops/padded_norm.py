@@ -37,6 +37,12 @@ class PaddableProblem(NormedProblem):
         input = self.padded_input.unpadded(input) if self.padded_input else input
         return differentiable_table(arguments["table"], input, norm)
 
+    def reference_gradients(self, grad: Expr, arguments: Arguments, norm: Norm) -> Tensors:
+        """The input's, the weight's and the bias's, from the gradient of the norm's result."""
+        arguments["table"] = self.differentiable_table(arguments, norm)
+        found = self.run_in_torch(arguments, SAVED.backward(grad, _INPUT, self.source, _INPUT_GRAD))
+        return found["input_grad"], *parameter_gradients(norm, found)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PaddedNorm(PaddableProblem):
@@ -104,7 +110,4 @@ class PaddedNormOp(Op):
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         problem, arguments = self.problem.backward, self._arguments(grads, saved)
-        arguments["table"] = problem.differentiable_table(arguments, self.norm)
-        outputs = SAVED.backward(problem.norm_gradient, _INPUT, problem.source, _INPUT_GRAD)
-        found = problem.run_in_torch(arguments, outputs)
-        return found["input_grad"], *parameter_gradients(self.norm, found)
+        return problem.reference_gradients(problem.norm_gradient, arguments, self.norm)

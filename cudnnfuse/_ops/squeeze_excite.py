@@ -123,10 +123,7 @@ class SqueezeOp(Op):
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         problem, arguments = self.problem.backward, self._arguments(grads, saved)
-        arguments["table"] = problem.differentiable_table(arguments, self.norm)
-        outputs = SAVED.backward(problem.norm_gradient, _INPUT, problem.source, _INPUT_GRAD)
-        found = problem.run_in_torch(arguments, outputs)
-        return found["input_grad"], *parameter_gradients(self.norm, found)
+        return problem.reference_gradients(problem.norm_gradient, arguments, self.norm)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
