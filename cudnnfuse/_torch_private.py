@@ -251,7 +251,7 @@ def will_reach(node: Any) -> bool:
 
 
 def saved_without_checks(ctx: Any) -> list[Tensor | None]:
-    """`ctx.saved_tensors`, less autograd's check of versions, which it skips under hooks anyway."""
+    """`ctx.saved_tensors` without the version check. Under hooks, autograd makes none anyway."""
     slots = ctx._raw_saved_tensors
     has_hooks = any(slot.unpack_hook for slot in slots)
     return list(ctx.saved_tensors) if has_hooks else [slot.data for slot in slots]

@@ -46,7 +46,7 @@ def unrequested_inputs(ctx: Any) -> list[int]:
 
 
 def saved_at_any_version(ctx: Any) -> list[Tensor | None] | None:
-    """A Function's saved tensors as they are now. None if they cannot be had, as once freed."""
+    """A Function's saved tensors, even if they have changed. None if they have been freed."""
     token = ignores_versions.set(True)
     try:
         return saved_without_checks(ctx)

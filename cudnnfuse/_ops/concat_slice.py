@@ -21,7 +21,7 @@ MAX_GRADIENTS = 3  # the concatenation's, and those of two other readers
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ConcatSlice(Pointwise):
     # The gradient arrives as a slice, of which each convolution would make a dense copy.
-    hands_on_gradient = False
+    forwards_gradient = False
 
     op: str = "cat"
     dense_copy: bool = False  # forward also writes the result to a tensor of its own

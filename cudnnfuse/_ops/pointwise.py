@@ -119,7 +119,7 @@ def _terms(expression: Expr) -> list[Expr]:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pointwise(StreamProblem):
-    hands_on_gradient: ClassVar[bool] = True  # a gradient that equals the result's is not written
+    forwards_gradient: ClassVar[bool] = True  # a gradient that equals the result's is not written
 
     op: str = "pointwise"
     expression: Expr
@@ -259,9 +259,8 @@ class Pointwise(StreamProblem):
         names: list[str | None] = []
         for each, is_needed in zip(self.operands, needs, strict=True):
             own = self.gradients.get(each) if is_needed else None
-            is_unchanged = self.hands_on_gradient and own is image(
-                "grad0", operand_of(each).precision
-            )
+            incoming = image("grad0", operand_of(each).precision)
+            is_unchanged = self.forwards_gradient and own is incoming
             names.append(
                 repr(own if is_unchanged else self.gradient_outputs[each]) if own else None
             )

@@ -101,7 +101,7 @@ class Problem(ABC, Generic[Run]):
         """The untuned choice of "auto". The measurements are in docs/performance.md."""
         return Choice("cuda", "the kernel was faster than cuDNN on every layer measured")
 
-    def yardstick(self) -> Plan[Run] | None:
+    def reference_plan(self) -> Plan[Run] | None:
         """What tuning checks the candidates against, if that is not the torch backend."""
         return None
 

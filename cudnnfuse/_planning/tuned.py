@@ -129,7 +129,7 @@ def store(tuned: Tuned) -> None:
 
 
 def forget() -> None:
-    """Read again which shapes have choices."""
+    """Makes the next plan read the tuned shapes from disk again."""
     _shapes.cache_clear()
     cudnn_choices.cache_clear()
 
@@ -151,7 +151,7 @@ def read_file(path: Path) -> list[Tuned]:
 
 @cache
 def _shapes() -> set[tuple[int, ...]]:
-    """Those with any choice. They are read once, so that a new size costs no look-up on disk."""
+    """The shapes that have a tuned choice. They are read once, so a new size reads no file."""
     folder, shapes = _store.cache_folder(), set()
     shipped = (key for key, _ in _shipped(shipped_folder()))
     for key in (*_store.keys(folder, _store.TUNED), *_version1_keys(folder), *shipped):

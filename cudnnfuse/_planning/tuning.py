@@ -61,7 +61,8 @@ def is_right(results: list[Tensor], expected: list[Tensor]) -> bool:
 def tune(problem: Problem[Any], settings: Settings) -> Outcome:
     """Time the candidates that compute the right result, and store the fastest for "auto"."""
     options = build_options(settings, torch.are_deterministic_algorithms_enabled())
-    expected = results_of(problem.yardstick() or backends.build(problem, "torch", options), problem)
+    reference = problem.reference_plan() or backends.build(problem, "torch", options)
+    expected = results_of(reference, problem)
     timer = Timer(problem)
     timed: list[_Candidate] = []
     rejected: list[str] = []

@@ -40,7 +40,7 @@ class Op(ABC):
         """What backward needs. A program may overwrite whatever stock torch would not save."""
 
     def recomputation(self, saved: Callable[[], Tensors]) -> Recomputation | None:
-        """A cheap way to its output from what it has saved anyway, if there is one."""
+        """How to compute the op's output again from its saved tensors, if that is cheap."""
         return None
 
     def without_gradients(self, operands: Set[int]) -> "Op":
@@ -48,8 +48,10 @@ class Op(ABC):
         return self
 
     def bypasses_layers(self, requested: Set[int], grads: Tensors, saved: Tensors) -> bool:
-        """True if these operands' gradients are right whatever has changed of its layers' inputs
-        and parameters, as a residual's is. Stock would then not run those layers' backward."""
+        """True if the requested gradients bypass the op's layers, as a residual's gradient does.
+
+        Stock would not run those layers' backward, so their inputs and parameters may have changed.
+        """
         return False
 
     def completed(self, grads: Tensors, saved: Tensors) -> Tensors:

@@ -115,7 +115,7 @@ class BareConvolution(WindowProblem[Run]):
             forward=build, backward=build, graph=_graph, candidates=_candidates, sample=_sample
         )
 
-    def yardstick(self) -> Plan[Run]:
+    def reference_plan(self) -> Plan[Run]:
         """In fp64, because the engine that torch picks may be less exact than a candidate."""
 
         def run(first: Tensor, second: Tensor) -> Tensor:
@@ -189,15 +189,15 @@ def _in_torch(problem: BareConvolution, *operands: Tensor) -> Tensor:
 
 def _torch_plan(problem: BareConvolution, options: BuildOptions) -> Plan[Run]:
     def run(*operands: Tensor) -> Tensor:
-        with _under(Flags(problem.tf32, problem.deterministic), problem.dtype):
+        with _using_flags(Flags(problem.tf32, problem.deterministic), problem.dtype):
             return _in_torch(problem, *operands)
 
     return Plan(run, from_disk=True)  # There is nothing to build.
 
 
 @contextmanager
-def _under(wanted: Flags, dtype: torch.dtype) -> Iterator[None]:
-    """A job's flags are its problems' own. A process that tunes a manifest may have others."""
+def _using_flags(wanted: Flags, dtype: torch.dtype) -> Iterator[None]:
+    """Sets torch's flags to a problem's, since a process that tunes a manifest may have others."""
     now, cudnn = Flags.now(dtype), torch.backends.cudnn
     with ExitStack() as stack:
         if now.deterministic != wanted.deterministic:

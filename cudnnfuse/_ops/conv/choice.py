@@ -44,7 +44,7 @@ def may_plan(
 
 
 def _is_asked_for(settings: Settings) -> bool:
-    """With `cudnn.benchmark` torch searches, and so beats the heuristics' engine."""
+    """False under `cudnn.benchmark`, where torch's search beats the heuristics' engine."""
     return settings.backend == "cudnn" and not torch.backends.cudnn.benchmark
 
 
@@ -56,7 +56,7 @@ def plan_for(
     weight: Tensor,
     grad: Tensor | None = None,
 ) -> Run | None:
-    """What runs that pass, unless torch's call should."""
+    """The function that runs this pass as a plan, or None if torch's call should run it."""
     if not may_plan(input.shape, device := input.device, window, settings):
         return None
     if not (torch.backends.cudnn.enabled and has_cudnn(device)):
@@ -97,8 +97,8 @@ class _Kind(NamedTuple):
     def of(cls, tensor: Tensor) -> "_Kind":
         return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
-    def lies(self, channels_last: bool) -> bool:
-        """True if even the strides of size-1 axes are usual. Torch picks a format by them."""
+    def has_format(self, channels_last: bool) -> bool:
+        """The strides of size-1 axes must match too, because torch picks a format by them."""
         gap = gap_of(self.shape, self.strides, channels_last) or 0
         return self.strides == layout_of(self.shape, channels_last, gap).strides
 
@@ -116,8 +116,8 @@ def _problem(
     shape = tuple(input.shape)
     if len(shape) != len(window.size) + 2 or 0 in shape or fits_both_formats(shape):
         return None
-    channels_last = input.lies(channels_last=True)
-    if not (channels_last or (input.lies(False) and weight.lies(False))):
+    channels_last = input.has_format(channels_last=True)
+    if not (channels_last or all(x.has_format(channels_last=False) for x in (input, weight))):
         return None
     problem = kind(
         shape, input.dtype, input.device, channels_last, window=window, **flags._asdict()

@@ -134,7 +134,7 @@ class NormOp(Op):
         if len(self.norms) == 2:
             residual, residual_weight = _kept(operands[1], self.norms[1])
             residual_weight = snapshot(residual_weight)
-        # Another layer's gradient then depends on this weight here, and in stock it does not.
+        # Here the residual's or the slopes' gradient reads this weight. In stock it does not.
         if problem.keeps_residual or problem.epilogue.learned_slope:
             weight = snapshot(weight)
         if output is not None:

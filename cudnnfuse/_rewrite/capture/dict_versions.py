@@ -1,8 +1,8 @@
 """The versions that Dynamo gives dicts. Names here are private.
 
 A dict that changes takes the next number from one counter. Up to Python 3.11 that is the
-interpreter's, and every dict draws from it. From 3.12 on it is Dynamo's, and only the dicts draw
-from it whose version someone has asked for. It then stands still through most training steps.
+interpreter's, and every dict draws from it. From 3.12 on it is Dynamo's, and a dict draws from it
+only once its version has been asked for. That counter stands still through most training steps.
 """
 
 import threading

@@ -47,12 +47,12 @@ class Budget:
 
 
 def fits(nbytes: int, bytes_to_drop: int) -> bool:
-    """False also for a tensor much larger than what is left to drop, as smaller ones follow."""
+    """Whether to drop a tensor. One that far exceeds the budget is kept, as smaller ones follow."""
     return bytes_to_drop > 0 and MIN_BYTES <= nbytes <= bytes_to_drop + 4 * MIN_BYTES
 
 
 def _traced_bytes(values: Iterable[Node]) -> int:
-    """Of each node's first tensor. A fused norm's others are aliases of it, or small."""
+    """Counts only each node's first tensor. A fused norm's others are aliases of it, or small."""
     tensors = (x for node in values for x in islice(nodes.tensors_in(dynamo.example(node)), 1))
     return sum(math.prod(map(dynamo.usual, each.shape)) * each.itemsize for each in tensors)
 
@@ -77,7 +77,7 @@ def _candidates(graph: Graph) -> list[Node]:
 
 
 def _unstored_bytes(node: Node) -> int:
-    """What a fusion keeps from being saved, which makes up for that much of replay's memory."""
+    """The bytes that stock saves and this fusion does not. They offset replay's own memory."""
     op = nodes.match(node, ops.Op)
     if isinstance(op, ops.ConvNorm) and op.norms[0].source == "batch":
         return _traced_bytes(op.normalised)

@@ -46,7 +46,7 @@ class SavedTensors:
         return Dropped(found.compute, [x if x is None else self._keep(x) for x in found.operands])
 
     def _recomputation_of(self, tensor: Tensor) -> Recomputation | None:
-        """The earliest tensors are dropped, and then by all their readers."""
+        """None if the tensor is kept. Once one reader has dropped it, all later readers do too."""
         if (op := op_behind(tensor)) is None:
             return None
         is_first_reader = op not in self._dropped

@@ -21,11 +21,11 @@ from .driver import require
 
 
 def add_into_concatenation(node: Node, add: ops.Add) -> None:
-    """It goes before the rule that would leave the add to the next norm, which writes it dense."""
+    """This rule runs before "add before the norm", which would write the sum to a dense tensor."""
     found = _leads_to_concatenation(node) and biases.residual_add(node, add)
     if not (found and (slot := _slot_of(found.last))):
         return
-    # Otherwise backward would spend a pass on the gradient that torch's add hands on as it is.
+    # With no bias and no other reader, torch's add has a free backward, and ours costs a pass.
     if found.convolutions or _other_readers(found.last, slot):
         needs = [True] * len(_ir.symbols(found.formula))
         if streaming.OUTPUT in streaming.saved(found.formula, needs):
@@ -62,16 +62,16 @@ def _slot_of(node: Node) -> Slot | None:
 
 
 def _other_readers(node: Node, slot: Slot) -> list[Node]:
-    """Without those that only ask for a size, which the slice can tell."""
+    """The readers besides the concatenation, except those that only ask for a size."""
     return [
         reader
         for reader in sorted(node.users)
         if not slot.serves(reader, node)
-        and not (nodes.match(reader, ops.Metadata) and _is_in_reach(node, reader))
+        and not (nodes.match(reader, ops.Metadata) and _is_in_same_segment(node, reader))
     ]
 
 
-def _is_in_reach(node: Node, reader: Node) -> bool:
+def _is_in_same_segment(node: Node, reader: Node) -> bool:
     """A slice must not become a result of a CUDA graph, since the copy of that would be dense."""
     return not effects.obstacle(node, reader, effects.reading())
 
@@ -104,7 +104,7 @@ def _write_into(
             nodes.redirect(reader, node, alias)
             own = nodes.match(reader, ops.Convolution)
             is_plain = own and own.input is alias and not own.is_inlined
-            if is_plain and _is_in_reach(node, reader):
+            if is_plain and _is_in_same_segment(node, reader):
                 nodes.update(reader, saved_slice=(slice, 0))
     for reader in set(node.users) - {slice, *aliases}:
         nodes.redirect(reader, node, slice)
@@ -126,4 +126,4 @@ def _grouped(node: Node, readers: list[Node]) -> list[tuple[bool, list[Node]]]:
 
 def _reads_slices(node: Node, reader: Node) -> bool:
     is_served = isinstance(nodes.facts(reader).op, ops.Normalize | ops.Add)
-    return is_served and _is_in_reach(node, reader)
+    return is_served and _is_in_same_segment(node, reader)

@@ -66,7 +66,7 @@ def _ask_heuristics(graph: Any) -> None:
 
 
 def _bar_engines(graph: Any, described: Graph) -> None:
-    """It acts on the engines that are listed by now."""
+    """Call it after the engines have been listed, since it filters only those."""
     for kind, bar in (
         (frontend().numerical_note, graph.deselect_numeric_notes),
         (frontend().behavior_note, graph.deselect_behavior_notes),

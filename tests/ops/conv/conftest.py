@@ -23,7 +23,7 @@ def engines(monkeypatch):
                 assert tensor.shape == shape and tensor.data_ptr() % 16 == 0
                 axes = [axis for axis, size in enumerate(shape) if size > 1]
                 assert all(tensor.stride(axis) == strides[axis] for axis in axes)
-            exact = problem.yardstick().run(*map(named.get, problem.operands))
+            exact = problem.reference_plan().run(*map(named.get, problem.operands))
             named[problem.result].copy_(exact)
 
     built = []
