@@ -68,7 +68,8 @@ def _candidates(graph: Graph) -> list[Node]:
         if effects.overlap(effects.of(node).writes, kept):
             return []
         if op := nodes.match(node, ops.FusedNorm):
-            kept |= effects.storages([node, *op.normalised])
+            # Lowering has erased the convolutions that a `ConvNorm` runs itself.
+            kept |= effects.storages(filter(nodes.is_live, [node, *op.normalised]))
         if isinstance(op, ops.Normalize):
             has_plain_residual = op.residual and len(op.norms) == 1  # Backward does not save it.
             if not any((has_plain_residual, op.post_add, op.addend, op.outputs, op.pool)):
