@@ -15,6 +15,7 @@ from cudnnfuse._ops.conv import rules
 from cudnnfuse._ops.conv_norm import passes
 from cudnnfuse._runtime.store import CacheMiss
 from tests.rewrite.conv_norm.mixed import bottlenecks, check, images, randomised, stage, step, units
+from tests.rewrite.replay import emulator
 
 FORWARD = {"conv+bn+conv+bn+add+relu": 2, "conv+bn+add+relu": 2}
 
@@ -36,6 +37,13 @@ def test_bottlenecks(device, dtype):
     assert units(plans) == FORWARD
     assert units(plans, "backward") == {"conv+add+relu": 3, "relu": 1}
     assert [p._problem.factor for p in plans if p.pattern == "conv+add+relu"] == [1, 2, 1]
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_region_that_may_be_replayed_is_fused(device, monkeypatch):
+    emulator.install(monkeypatch)
+    model = randomised(nn.Sequential(*stage(8, 8, blocks=1)))
+    assert units(check(model, images(device), replay=True))
 
 
 @pytest.mark.gpu
