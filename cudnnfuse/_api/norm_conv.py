@@ -14,7 +14,13 @@ from .._kernels.layout import MAX_REMEMBERED
 from .._ops import IDENTITY, Activation, Norm
 from .._ops.conv_norm import POINTWISE
 from .._ops.norm.call import Call, describe
-from .._ops.norm_conv import DeferredExciteOp, DeferredNormOp, NormConvForward, NormConvOp
+from .._ops.norm_conv import (
+    DeferredExciteOp,
+    DeferredNormOp,
+    DeferredSumsOnlyNormOp,
+    NormConvForward,
+    NormConvOp,
+)
 from .._planning import current_settings
 from . import routing, squeeze_excite
 from .conv_norm import as_autocast, can_convolve, is_warm
@@ -25,15 +31,19 @@ _problem = lru_cache(MAX_REMEMBERED)(NormConvForward)
 
 
 def normalize_and_convolve(
-    input: Tensor, norm: Norm, activation: Activation, weight: Tensor
+    input: Tensor, norm: Norm, activation: Activation, weight: Tensor, proxies: tuple[Tensor, ...]
 ) -> Tensor:
-    """`conv2d(activation(norm(input)), weight)`, for a batch norm in training."""
+    """`conv2d(activation(norm(input)), weight)`, for a batch norm in training.
+
+    Any proxies are those that `depthwise` has returned with the input.
+    """
     (weight,) = as_autocast(weight)
     if not (convolution := _op_for(input, norm, activation, weight, excitation=False)):
         return torch.conv2d(routing.normalize(input, None, (norm,), activation), weight)
     (problem, is_plain), (input, *_) = describe(Call(input, None, (norm,), activation))
-    op = DeferredNormOp(problem, convolution.settings, (norm,), is_plain=is_plain)
-    proxy, table = run(op, op.operands(input, None))
+    kind = DeferredSumsOnlyNormOp if proxies else DeferredNormOp
+    op = kind(problem, convolution.settings, (norm,), is_plain=is_plain)
+    proxy, table = run(op, (*op.operands(input, None), *proxies))
     return run(convolution, (proxy, weight, input, table.detach(), None))[0]
 
 

@@ -42,6 +42,7 @@ from .common.operands import Norm
 from .conv.passes import ConvGradients
 from .conv.problem import KernelOnlyProblem
 from .conv_norm.problem import POINTWISE
+from .depthwise import SumsOnlyNormOp
 from .finalize import FinalizeForward
 from .norm.passes import NormOp
 from .squeeze_excite import ExciteOp
@@ -219,6 +220,10 @@ class DeferredNormOp(NormOp):
     def outputs(self, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
         proxy, _, table = results
         return proxy, table
+
+
+class DeferredSumsOnlyNormOp(DeferredNormOp, SumsOnlyNormOp):
+    """Between a depthwise and a 1x1 convolution, a norm writes no feature map in either pass."""
 
 
 class DeferredExciteOp(ExciteOp):

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from .._api import concat, dense_layer, global_max, routing, squeeze_excite, streaming
 from .._api.conv_norm import convolve_and_normalize
-from .._api.depthwise import depthwise
+from .._api.depthwise import depthwise, normalize_output
 from .._api.norm_conv import excite_and_convolve, normalize_and_convolve
 from .._api.padding import normalize_in_padded_groups, normalize_padded
 from .._ops import IDENTITY, RELU
@@ -87,6 +87,8 @@ def _normalize(op: ops.Normalize, node: Node) -> Lowered:
     norms = tuple(norm.as_norm() for norm in op.norms)
     if op.padding:
         return Lowered(normalize_padded, (op.input, *norms, op.activation, op.padding))
+    if op.proxies:
+        return Lowered(normalize_output, (op.input, *norms, op.activation, op.proxies))
     if op.addend:
         args: tuple[Any, ...] = op.input, op.addend, *norms, op.activation, op.has_two_aliases
         return Lowered(routing.normalize_sum, args)
@@ -138,14 +140,14 @@ def _conv_norm(op: ops.ConvNorm, node: Node) -> Lowered:
 @_lowered.register
 def _norm_conv(op: ops.NormConv, node: Node) -> Lowered:
     args = op.input, op.norms[0].as_norm(), op.activation, op.weight
-    return Lowered(normalize_and_convolve, args)
+    return Lowered(normalize_and_convolve, (*args, op.proxies or ()))
 
 
 @_lowered.register
 def _depthwise(op: ops.Depthwise, node: Node) -> Lowered:
     norm = op.norms[0].as_norm() if op.norms else None
     args = op.input, norm, op.activation, op.weight, op.window, op.takes_moments
-    return Lowered(depthwise, args)
+    return Lowered(depthwise, (*args, op.output_activation))
 
 
 @_lowered.register

@@ -38,7 +38,7 @@ KEYS = (
     *("convolution", "filters", "input_dtype", "shortcut_channels", "upsample", "saves"),
     *("gradients", "gradient_stride", "consumer_filters", "input_channels", "frozen_norms"),
     *("preactivation_gradient", "summed_gradient", "output_statistics", "excitation"),
-    *("gradient_of", "tf32", "deterministic"),
+    *("gradient_of", "tf32", "deterministic", "output_activation", "output_slope"),
 )
 
 _SPLIT = words("dtype", "split_float32")
@@ -161,7 +161,9 @@ def _take_depthwise(table: Table, op: str, direction: str, data: Data) -> list[P
         activation=take_activation(table, default="none"),
         takes_moments=table.take("output_statistics", parse_boolean, False),
     )
-    return [forward, forward.backward]
+    if direction == "forward" or not table.peek("output_activation", lambda _: True, False):
+        return [forward, forward.backward]
+    return [forward, forward.backward.replace(output_activation=take_activation(table, "output_"))]
 
 
 def _take_norm_conv(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:

@@ -128,6 +128,13 @@ EVERY_KIND = [
         for problem in streaming("depthwise", convolution=DEPTHWISE, **load)
     ),
     *(
+        streaming("depthwise", convolution=DEPTHWISE, **later)[1]
+        for later in (
+            {"output_activation": "none"},
+            {"output_activation": "leaky_relu", "output_slope": 0.5},
+        )
+    ),
+    *(
         problem(direction, (1, 8), op="bn_finalize", dtype=torch.float32)
         for direction in ("forward", "backward")
     ),

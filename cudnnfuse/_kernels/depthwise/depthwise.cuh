@@ -1,8 +1,9 @@
 // A depthwise convolution of `activation(norm(input))`, whose operand is never stored. Forward also
 // takes the moments of its output. Backward finds the gradients of the input and of the filters in
-// one pass, with the two sums that the norm's gradient needs.
+// one pass, with the two sums that the norm's gradient needs. If a norm follows the convolution,
+// backward can also compute that one's input gradient as it loads.
 //
-// launch.py writes the `Body`: the element type, the window, the strip's width, and the activation.
+// launch.py writes the `Body`: the element type, the window, the strip's width, and the activations.
 #pragma once
 #include "norm.cuh"
 #include "strip.cuh"
@@ -34,6 +35,9 @@ struct BackwardOperands {
   Sum* partials;
   void* weight_grad;
   float* norm_grads;  // (2, channels): of the norm's weight and bias
+  // With a later norm, `grad` is the gradient of that norm's activation, and these are given too.
+  const void* output;
+  const float* later_table;  // (6, channels): as `table`, then its weight's and bias's gradients
 };
 
 // One channel's filter and norm.
@@ -65,6 +69,33 @@ struct Channel {
   // The convolution pads after the activation.
   static DEVICE float activated(float normalized, bool is_inside) {
     return Body::kKeepsZero || is_inside ? Body::activate(normalized) : 0.f;
+  }
+};
+
+// One channel of the norm in training that reads the convolution's output.
+template <class Body>
+struct LaterNorm {
+  float mean, scale, bias, grad_slope, grad_offset;
+
+  DEVICE void load(const Tiling& t, const float* table, u32 channel) {
+    if constexpr (!Body::kHasLaterNorm) return;
+    auto row = [&](u32 index) { return table[index * t.channels + channel]; };
+    mean = row(0), scale = row(2) * row(1), bias = row(3);
+    const float share = __fdividef(-scale, float(t.batch) * t.out_height * t.out_width);
+    grad_slope = share * row(4) * row(1), grad_offset = share * row(5);
+  }
+
+  // The gradient of a vector of the convolution's output, rounded as if it had been stored.
+  template <int kLanes, class Vec>
+  static DEVICE Vec input_grad(const LaterNorm (&norms)[kLanes], Vec grad, Vec output) {
+    float values[kLanes];
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      const LaterNorm& own = norms[lane];
+      const float centred = output[lane] - own.mean;
+      const float inner = Body::later_activation_grad(grad[lane], fmaf(centred, own.scale, own.bias));
+      values[lane] = fmaf(inner, own.scale, fmaf(centred, own.grad_slope, own.grad_offset));
+    }
+    return Vec::rounded(values);
   }
 };
 
@@ -188,6 +219,13 @@ DEVICE void backward_by_definition(const Tiling& t, const BackwardOperands& p, u
   const u32 channel = strip.channel + lane;
   Channel<Body> own;
   own.load_norm(p.table, channel, t.channels);
+  LaterNorm<Body> later[1];
+  later[0].load(t, p.later_table, channel);
+  auto output_grad = [&](u64 at) {
+    const Single grad = Single::load_shared_by_neighbours(p.grad, at);
+    if constexpr (!Body::kHasLaterNorm) return grad[0];
+    else return LaterNorm<Body>::input_grad(later, grad, Single::load_shared_by_neighbours(p.output, at))[0];
+  };
   auto sum = [&](int i) -> float& { return strip.template result<Sum>(i, lane).value; };
   ROLLED for (int i = 0; i < kSums; ++i) sum(i) = 0.f;
 
@@ -201,7 +239,7 @@ DEVICE void backward_by_definition(const Tiling& t, const BackwardOperands& p, u
       const u32 row = y + t.pad_y - tap / Body::kWidth, column = x + t.pad_x - tap % Body::kWidth;
       if (row % kDown || row / kDown >= t.out_height || column % kAcross || column / kAcross >= t.out_width) continue;
       const u64 pixel = (sample * t.out_height + row / kDown) * t.out_width + column / kAcross;
-      const float of_output = Single::load_shared_by_neighbours(p.grad, pixel * t.channels + channel)[0];
+      const float of_output = output_grad(pixel * t.channels + channel);
       sum(tap) = fmaf(of_output, activated, sum(tap));
       grad = fmaf(of_output, Single::load_shared_by_neighbours(p.weight, channel * kTaps + tap)[0], grad);
     }
@@ -242,9 +280,11 @@ void depthwise_backward(const Tiling t, const BackwardOperands p) {
   float probe = 0.f;  // is not finite if one of the thread's filters or of its sums is not
   if (strip.has_work) {
     Channel<Body> channels[kLanes];
+    LaterNorm<Body> later[kLanes];
     UNROLL for (int lane = 0; lane < kLanes; ++lane) {
       channels[lane].load_filter(p.weight, strip.channel + lane);
       channels[lane].load_norm(p.table, strip.channel + lane, t.channels);
+      later[lane].load(t, p.later_table, strip.channel + lane);
     }
     const int top = t.pad_y / kDown, left = t.pad_x / kAcross + strip.index * kColumns;
     const u32 pitch = t.channels * kBytes, offset = strip.channel * kBytes;
@@ -254,19 +294,26 @@ void depthwise_backward(const Tiling t, const BackwardOperands p) {
                                               left * kAcross - int(t.pad_x));
     float window[kAbove + 1][kColumns + kBefore][kLanes] = {};
     struct Loaded {
-      typename decltype(out)::template Rows<1> grad;
+      typename decltype(out)::template Rows<1> grad, output;
       typename decltype(in)::template Rows<kDown> input;
     };
 
     auto first_row = [&](Step step) { return (top + step.row) * kDown - int(t.pad_y); };
     auto load = [&](Step step, bool exists) -> Loaded {
       const bool needs_input = exists && step.has_output;
-      return {out.template load<1>(p.grad, step.sample, top + step.row, exists),
+      const auto grad = out.template load<1>(p.grad, step.sample, top + step.row, exists);
+      return {grad,
+              Body::kHasLaterNorm ? out.template load<1>(p.output, step.sample, top + step.row, exists) : grad,
               in.template load<kDown>(p.input, step.sample, first_row(step), needs_input)};
     };
     // Unrolling this longer loop was slower.
     strip.template walk<kAbove, 1>(load, [&](Step step, const Loaded& loaded) {
-      slide<1>(window, [&](int, int j, int lane) { return loaded.grad.of[0][j][lane]; });
+      auto of_output = loaded.grad;
+      UNROLL for (int j = 0; j < (kColumns + kBefore) * Body::kHasLaterNorm; ++j) {
+        const Vec grad = LaterNorm<Body>::input_grad(later, loaded.grad.of[0][j], loaded.output.of[0][j]);
+        of_output.of[0][j].words[0] = has_bit(out.mask(top + step.row), j) ? grad.words[0] : 0;
+      }
+      slide<1>(window, [&](int, int j, int lane) { return of_output.of[0][j][lane]; });
       if (!step.has_output) return;
       UNROLL for (int y = 0; y < kDown; ++y) {
         UNROLL for (int x = 0; x < kColumns * kAcross; ++x) {

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ..._ir import cpp, symbol
-from ..._ir.activations import Activation, X
+from ..._ir.activations import IDENTITY, Activation, X
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid, Launch
 from ..._runtime.cuda.structs import CStruct
@@ -32,7 +32,7 @@ _OPERANDS = {
     "backward": CStruct(
         "BackwardOperands",
         **dict.fromkeys(("workspace", "input", "weight", "grad", "table", "input_grad"), "Q"),
-        **dict.fromkeys(("partials", "weight_grad", "norm_grads"), "Q"),
+        **dict.fromkeys(("partials", "weight_grad", "norm_grads", "output", "later_table"), "Q"),
     ),
 }
 
@@ -48,6 +48,7 @@ class Depthwise(NamedTuple):
     activation: Activation
     takes_moments: bool
     has_even_channels: bool
+    output_activation: Activation | None = None  # of a later norm, whose gradient backward computes
 
     @property
     def taps(self) -> int:
@@ -72,15 +73,18 @@ class Depthwise(NamedTuple):
             **dict(zip(("kHeight", "kWidth"), self.size, strict=True)),
             **dict(zip(("kStrideY", "kStrideX"), self.stride, strict=True)),
             "kTakesMoments": self.takes_moments,
+            "kHasLaterNorm": self.output_activation is not None,
             "kKeepsZero": not self.statistics and bool(self.activation.apply(zero) == 0),
         }
         gradient = self.activation.backward(_GRAD, X)
+        later_gradient = (self.output_activation or IDENTITY).backward(_GRAD, X)
         body = [
             f"using Element = {ELEMENTS[self.dtype]};",
             f"static constexpr auto kStatistics = Statistics::{_STATISTICS[self.statistics]};",
             *(f"static constexpr int {name} = {value:d};" for name, value in constants.items()),
             *cpp.method("float activate(float x)", inputs, self.activation(X)),
             *cpp.method("float activation_grad(float grad, float x)", inputs, gradient),
+            *cpp.method("float later_activation_grad(float grad, float x)", inputs, later_gradient),
         ]
         source = "\n".join([*cpp.block("struct Body", body, ";"), self._checks])
         return Variant("depthwise.cuh", f"depthwise_{self.direction}<Body>", source)
@@ -99,7 +103,7 @@ class Depthwise(NamedTuple):
 def config_for(kind: Depthwise) -> Config:
     """The widest strip and vector whose window, filters and sums still fit the registers."""
     is_paired = kind.has_even_channels and kind.dtype.itemsize == 2 and kind.taps <= 9
-    columns = 7 if kind.stride[1] == 1 else 4
+    columns = 7 if kind.stride[1] == 1 and kind.output_activation is None else 4
     if kind.taps > 25:  # A thread may then have 255 registers, and otherwise 168.
         return Config(1, columns if kind.direction == "forward" else 4, 128, 2)
     return Config(2 if is_paired else 1, columns, 192, 2)

@@ -10,6 +10,7 @@ from ..._ir.activations import IDENTITY, Activation
 from ..._kernels.gemm.matrices import CHUNK, ELEMENTS
 from ..._runtime import Refusal
 from ..._runtime.cuda import compiler, driver
+from ..common.epilogue import Window
 
 # The Gram route's kernels fit these sizes into a block's shared memory on an H100.
 MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS = 1024, 4096
@@ -26,6 +27,7 @@ MIN_K_WITHOUT_WGMMA = 64
 MIN_EXPANSION = 2  # the ratio of filters to input channels
 MAX_LOAD_FILTERS = 128  # With more, several blocks would apply the same norm as they load.
 MIN_LOAD_BYTES = 32 << 20  # of input. On less, cuBLAS and a norm that stays in L2 are faster.
+MIN_LATER_NORM_BYTES = 64 << 20  # of a depthwise convolution's output
 MIN_OUTPUT_BYTES = 32 << 20
 MIN_BYTES_PER_CHANNEL = 384 << 10  # of output, to pay for the algebra on the input's channels
 
@@ -93,6 +95,23 @@ def load_pays(like: Tensor, shape: Sequence[int], filters: int) -> bool:
     is_served = like.dtype in ELEMENTS and gemm_pays(like.device, shape[1], MAX_SHORTCUT_K)
     is_large = 2 * math.prod(shape) >= MIN_LOAD_BYTES
     return is_narrow and is_served and capability(like.device) == HOPPER and bool(is_large)
+
+
+def later_norm_pays(
+    like: Tensor, shape: Sequence[int], window: Window, activation: Activation, has_load: bool
+) -> bool:
+    """True if a depthwise backward should compute the gradient of the norm of its output.
+
+    That trades memory traffic for arithmetic, of which the kernel has little to spare. On an H200
+    it gained 16 to 34 us on outputs of 77 to 116 MB, nothing on 38 MB, and lost on 19 MB. A smooth
+    activation would add more arithmetic. A larger window would spill registers, and so would a
+    stride if the convolution `has_load`: a norm or a smooth activation before it.
+    """
+    is_paired = like.dtype in ELEMENTS and shape[1] % 2 == 0
+    fits = window.size == (3, 3) and (window.stride == (1, 1) or not has_load)
+    is_served = is_paired and fits and activation.row.selects
+    is_large = 2 * math.prod(shape) >= MIN_LATER_NORM_BYTES
+    return is_served and capability(like.device) == HOPPER and bool(is_large)
 
 
 def padding_pays(like: Tensor, shape: Sequence[int]) -> bool:

@@ -253,6 +253,10 @@ class NormOp(Op):
             if any(map(operator.is_not, (*grads, *own), (*new_grads, *new_saved))):
                 return self.backward(new_grads, new_saved)
             _backward_problems.put(key, data, others, problem := self._placed_backward(grads, own))
+        return self._run_backward(problem, grads, own)
+
+    def _run_backward(self, problem: NormBackward, grads: Tensors, own: Saved) -> list[Any]:
+        """On tensors that the problem's plan can read."""
         if self.is_synchronised:
             return self._synchronised_backward(problem, tuple(grads), own)
         has_extras = problem.has_extras or self.problem.pre_add

@@ -297,6 +297,7 @@ class FusedNorm(NormOp, Fused):
     post_add: Node | None = None  # there is then no residual
     slopes: Node | None = None  # with these the activation is a PReLU
     concat_buffer: Node | None = None  # its first full-size result is written into this
+    proxies: Node | None = None  # the `Depthwise` before it computes its input gradient, from these
 
     @property
     def has_steps(self) -> bool:
@@ -367,6 +368,7 @@ class Depthwise(NormConv, kw_only=True):
 
     window: Window
     takes_moments: bool = False  # its second result is then the first one's moments
+    output_activation: Activation | None = None  # of the norm whose `proxies` are its third result
 
 
 class NormExpression(FusedNorm, kw_only=True):

@@ -183,5 +183,7 @@ NEIGHBOUR_STAGES = (
             Rule("cuDNN's plans", ops.Convolution, convolutions.offer_plans, _NO_POLICY),
         ],
     ),
+    # It comes last, so that no other rule needs to know of a norm's proxies.
+    Stage("gradients", [Rule("the next norm's gradient", ops.Depthwise, depthwise.take_gradient)]),
 )
 """The norms combine with their other neighbours, and streaming ops take what is left."""

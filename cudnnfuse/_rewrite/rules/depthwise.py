@@ -1,4 +1,4 @@
-"""Fuses a depthwise convolution with the norm before it, and with the sums of the norm after it."""
+"""Fuses a depthwise convolution with the norm before it, and with parts of the norm after it."""
 
 from torch.fx import Node
 
@@ -7,7 +7,7 @@ from ..._kernels.structs import ELEMENTS
 from ..._ops import IDENTITY, Window
 from ..._ops.conv import rules as limits
 from ..._ops.depthwise import is_depthwise
-from ..dynamo import decisive_sizes, example, stands_for_plain_tensor
+from ..dynamo import decisive_sizes, example, set_example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
 from ..lift.spellings import window_of_sequences
 from .driver import refuse_for, require
@@ -62,3 +62,20 @@ def give_moments(node: Node, op: ops.Depthwise) -> None:
         refuse_for(effects.obstacle(node, reader, effects.reading(node)))
         output, moments = nodes.split(nodes.update(node, takes_moments=True), [example(node), ()])
         nodes.update(reader, input=output, norms=(norm._replace(moments=moments),))
+
+
+def take_gradient(node: Node, op: ops.Depthwise) -> None:
+    """The convolution's backward computes the gradient of the norm after it, as it loads."""
+    if not (op.takes_moments and nodes.needs_gradient(node)):
+        return
+    output = min(node.users, key=lambda result: nodes.op_of(result, ops.Result).index)
+    if not (found := nodes.sole_reader(output, ops.FusedNorm)):
+        return
+    (reader, later), like = found, example(output)
+    is_plain = isinstance(later, ops.Normalize) and later.is_batch_norm_and_activation
+    if not (is_plain or type(later) is ops.NormConv) or like.dim() != 4:
+        return
+    shape, has_load = decisive_sizes(like.shape), bool(op.norms) or not op.activation.row.selects
+    if limits.later_norm_pays(like, shape, op.window, later.activation, has_load):
+        set_example(nodes.update(node, output_activation=later.activation), (*example(node), ()))
+        nodes.update(reader, proxies=nodes.insert(output.next, ops.Result(node, 2)))
