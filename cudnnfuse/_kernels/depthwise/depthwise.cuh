@@ -5,7 +5,7 @@
 //
 // launch.py writes the `Body`: the element type, the window, the strip's width, and the activations.
 #pragma once
-#include "norm.cuh"
+#include "merge.cuh"
 #include "strip.cuh"
 #include "sums.cuh"
 
@@ -188,14 +188,6 @@ void depthwise_forward(const Tiling t, const ForwardOperands p) {
     }
     strip.template publish<1>(p.partials);
   }
-}
-
-__global__ __launch_bounds__(kMergeThreads)
-void merge_moments(const MergeSizes sizes, const ForwardOperands p) {
-  merge_partials(sizes, p.partials, [&](u32 channel, Moments total) {
-    const float rows[] = {total.count, total.mean, total.squares / total.count};
-    UNROLL for (int row = 0; row < 3; ++row) p.moments[row * sizes.channels + channel] = rows[row];
-  });
 }
 
 // The pixels that a thread owns along one axis, and all the padding on any side that they touch.

@@ -91,7 +91,7 @@ class Depthwise(NamedTuple):
 
     def merge_variant(self) -> Variant:
         gradients = f"merge_gradients<{ELEMENTS[self.dtype]}>"
-        kernel = "merge_moments" if self.direction == "forward" else gradients
+        kernel = "merge_moments<ForwardOperands>" if self.direction == "forward" else gradients
         return Variant("depthwise.cuh", kernel, self._checks)
 
     @property
