@@ -24,6 +24,7 @@ from .._ops.conv.subsampling import SubsamplingOp
 from .._ops.conv_norm.passes import ConvNormConfig, ConvNormOp, Operands
 from .._ops.conv_norm.problem import POINTWISE, Branch
 from .._ops.conv_norm.split import SplitResidual
+from .._ops.conv_stats import ConvStatsOp
 from .._ops.depthwise import DepthwiseOp
 from .._ops.lateral import LateralOp
 from .._ops.norm.call import Call
@@ -200,7 +201,7 @@ def _holds(buffer: Tensor, config: ConvNormConfig, input: Tensor) -> bool:
     )
 
 
-def is_warm(op: ConvNormOp | DepthwiseOp | NormConvOp | StemOp) -> bool:
+def is_warm(op: ConvNormOp | ConvStatsOp | DepthwiseOp | NormConvOp | StemOp) -> bool:
     try:
         op.prepare()
     except CacheMiss as miss:  # a manifest from another GPU may list only the separate ops

@@ -36,7 +36,13 @@ DEVICE void merge_partials(MergeSizes sizes, const Total* partials, Finish finis
   finish(output, total);
 }
 
-// The moments have the shape (3, channels): the count, mean and biased variance.
+struct MomentsOperands {
+  void* workspace;  // unused
+  const Moments* partials;
+  float* moments;  // (3, channels): the count, mean and biased variance
+};
+
+// Any operand struct serves that has those two pointers.
 template <class Operands>
 __global__ __launch_bounds__(kMergeThreads)
 void merge_moments(const MergeSizes sizes, const Operands p) {

@@ -59,11 +59,13 @@ class NormConvProblem(KernelOnlyProblem[Run]):
     filters: int
     activation: Activation = IDENTITY
     excitation: bool = False  # the activation is multiplied by a scale for each feature map
+    takes_moments: bool = False  # of the output, for the norm after it
 
     @property
     def pattern(self) -> str:
         activation = Epilogue(activation=self.activation).words()
-        return "+".join(["bn", *activation, *["gate"] * self.excitation, "conv"])
+        before = ["bn", *activation, *["gate"] * self.excitation]
+        return "+".join([*before, "conv", *["stats"] * self.takes_moments])
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -74,7 +76,8 @@ class NormConvProblem(KernelOnlyProblem[Run]):
 
     def own_fields(self) -> Fields:
         fields = {"filters": self.filters} | Epilogue(activation=self.activation).fields()
-        return fields | ({"excitation": True} if self.excitation else {})
+        flags = {"excitation": self.excitation, "output_statistics": self.takes_moments}
+        return fields | {key: True for key, is_set in flags.items() if is_set}
 
     @property
     def _load(self) -> OperandLoad:
@@ -89,28 +92,31 @@ class NormConvProblem(KernelOnlyProblem[Run]):
         return activated.to(self.dtype).float()
 
 
-class NormConvForward(NormConvProblem[Callable[[Tensor, Tensor, Any, Tensor], Tensor]]):
-    """From the norm's input and table, any scale, and the weight."""
+class NormConvForward(NormConvProblem[Callable[[Tensor, Tensor, Any, Tensor], Tensors]]):
+    """The output and any moments, from the norm's input and table, any scale, and the weight."""
 
     @cached_property
     def backward(self) -> "NormConvBackward":
-        return NormConvBackward(**self.values())
+        return NormConvBackward(**self.values()).replace(takes_moments=False)
 
     def cuda_plan(self, kernels: Kernels) -> Plan[Any]:
-        epilogue, pixels = GemmEpilogue({Operand("output", self.dtype): ACCUMULATOR}), self.pixels
+        stores, pixels = {Operand("output", self.dtype): ACCUMULATOR}, self.pixels
+        epilogue = GemmEpilogue(stores, takes_moments=self.takes_moments)
         gemm = Gemm("norm_conv", self.output_shape, self.dtype, (self.channels,), epilogue)
         convolve = GemmLauncher(kernels, gemm._replace(load=self._load))
 
         def run(input: Tensor, table: Tensor, scale: Tensor | None, weight: Tensor) -> Any:
             a, b = pack_images(input), pack_dense(weight.data_ptr(), self.filters, self.channels)
-            return convolve(a, b, (), {}, load=pack_load(table, scale, pixels))["output"]
+            found = convolve(a, b, (), {}, load=pack_load(table, scale, pixels))
+            return [found[name] for name in ("output", "moments") if name in found]
 
-        return kernels.plan(run)
+        return kernels.plan(run, 4 * convolve.sum_floats)
 
-    def reference(self, input: Tensor, table: Tensor, scale: Any, weight: Tensor) -> Tensor:
+    def reference(self, input: Tensor, table: Tensor, scale: Any, weight: Tensor) -> Tensors:
         with torch.autocast(input.device.type, enabled=False):
             output = torch.conv2d(self._activated(input, table, scale), weight.float())
-        return rounded_images(output, self.dtype)
+        output = rounded_images(output, self.dtype)
+        return [output, formulas.moments(output)[None]] if self.takes_moments else [output]
 
 
 class NormConvBackward(NormConvProblem[Callable[[Tensor, Tensor, Any, Tensor], Tensor]]):
@@ -142,7 +148,10 @@ class NormConvOp(Op):
     """Operands, all checked: the proxy, the weight, and the norm's input, table and any scale.
 
     The last three get no gradient here. A second derivative reaches them through their history.
+    Any moments are a second output, which gets no gradient either.
     """
+
+    takes_absent_gradients = True
 
     def __init__(self, problem: NormConvForward, settings: Settings, norm: Norm) -> None:
         self.problem, self.settings, self.norm = problem, settings, norm
@@ -153,7 +162,7 @@ class NormConvOp(Op):
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
         _, weight, input, table, scale = operands
         run = prepare(self.problem, self.settings).run
-        return [run(*_readable(input, table, scale), aligned_dense(weight))]
+        return run(*_readable(input, table, scale), aligned_dense(weight))
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         _, weight, *loaded = operands

@@ -139,7 +139,7 @@ def _conv_norm(op: ops.ConvNorm, node: Node) -> Lowered:
 
 @_lowered.register
 def _norm_conv(op: ops.NormConv, node: Node) -> Lowered:
-    args = op.input, op.norms[0].as_norm(), op.activation, op.weight
+    args = op.input, op.norms[0].as_norm(), op.activation, op.weight, op.takes_moments
     return Lowered(normalize_and_convolve, (*args, op.proxies or ()))
 
 
@@ -188,6 +188,6 @@ def _norm_max(op: ops.NormMax, node: Node) -> Lowered:
 @_lowered.register
 def _excite(op: ops.Excite, node: Node) -> Lowered:
     if op.weight:
-        return Lowered(excite_and_convolve, (op.squeezed, op.scale, op.weight))
+        return Lowered(excite_and_convolve, (op.squeezed, op.scale, op.weight, op.takes_moments))
     args = op.squeezed, op.scale, op.residual, op.activation, op.has_two_aliases
     return Lowered(squeeze_excite.excite, (*args, op.concat_buffer, op.concat_offset))

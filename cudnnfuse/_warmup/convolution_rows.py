@@ -27,6 +27,7 @@ from .._ops.conv.choice import DTYPES, MAX_ELEMENTS
 from .._ops.conv.problem import ConvForward
 from .._ops.conv.rules import MAX_GRAM_CHANNELS, MAX_GRAM_FILTERS
 from .._ops.conv_norm.problem import ConvNormBackward, ConvNormForward, is_pointwise
+from .._ops.conv_stats import ConvStatsForward
 from .._ops.gram import GramForward
 from .._ops.norm_conv import NormConvForward
 from .._ops.stem import MAX_CHANNELS, MAX_SIZES, StemForward, is_stem
@@ -174,8 +175,16 @@ def _take_norm_conv(table: Table, op: str, direction: str, data: Data) -> list[P
         filters=table.take("filters", _parse_columns),
         activation=take_activation(table),
         excitation=table.take("excitation", parse_boolean, False),
+        takes_moments=table.take("output_statistics", parse_boolean, False),
     )
     return [forward, forward.backward]
+
+
+def _take_conv_stats(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
+    require(direction == "forward", f"{op} has a forward plan only")
+    _check_matrix(op, data)
+    require(data.shape[1] % CHUNK == 0, f"{op} needs a multiple of {CHUNK} channels")
+    return [ConvStatsForward(*data, filters=table.take("filters", _parse_columns))]
 
 
 def _take_conv_norm(table: Table, op: str, direction: str, data: Data) -> list[Problem[Any]]:
@@ -300,5 +309,6 @@ READERS = {
     "stem": _take_stem,
     "depthwise": _take_depthwise,
     "norm_conv": _take_norm_conv,
+    "conv_stats": _take_conv_stats,
     "conv_norm_act": _take_conv_norm,
 }

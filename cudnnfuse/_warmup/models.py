@@ -24,7 +24,7 @@ from .dry_run import QUICK_CONVOLUTIONS, as_on, with_cuda_s_autocast
 from .recording import record_fused_step
 
 # The smallest batch sizes that behave like any other: at 1, dimensions broadcast and vanish.
-_OPS_WITH_A_GEMM = "gram", "conv_norm_act", "norm_conv"
+_OPS_WITH_A_GEMM = "gram", "conv_norm_act", "norm_conv", "conv_stats"
 PROBE_BATCHES = (2, 3)
 
 _MODULE_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}

@@ -20,7 +20,7 @@ def right_results(problem):
 
 
 # Only a problem that can be tuned, or run on cuDNN, needs sample operands.
-CONVOLUTIONS = "resnet_unit", "depthwise", "norm_conv"
+CONVOLUTIONS = "resnet_unit", "depthwise", "norm_conv", "conv_stats"
 SAMPLED = [x for x in EVERY_KIND if x not in STREAMING and x.op not in CONVOLUTIONS]
 
 

@@ -122,6 +122,8 @@ EVERY_KIND = [
     *PER_SAMPLE,
     *STREAMING,
     *streaming("norm_conv", filters=8, activation="silu", excitation=True),
+    streaming("norm_conv", filters=8, output_statistics=True)[0],
+    *streaming("conv_stats", filters=8, direction="forward"),
     *(
         problem
         for load in ({}, {"statistics": "batch", "activation": "silu", "output_statistics": True})

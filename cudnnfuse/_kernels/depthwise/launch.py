@@ -12,12 +12,12 @@ from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid, Launch
 from ..._runtime.cuda.structs import CStruct
 from ..gemm.launch import Kernels
+from ..merge import MERGE_CHECKS, merge_grid
 from ..structs import ELEMENTS, NORM
 from .tiling import Config, Work, tiling_for
 
 MAX_SIZE, MAX_STRIDE = 7, 2  # A larger window does not fit a thread's registers.
 
-_MERGE_COLUMNS, _MERGE_THREADS = 16, 256
 _MOMENTS_BYTES, _SUM_BYTES = 12, 4
 _GRAD = symbol("grad")
 _STATISTICS = {None: "kNone", "running": "kRunning", "batch": "kBatch"}
@@ -96,8 +96,7 @@ class Depthwise(NamedTuple):
 
     @property
     def _checks(self) -> str:
-        merge = f"kMergeColumns == {_MERGE_COLUMNS} && kMergeThreads == {_MERGE_THREADS}"
-        return f"{NORM.checks}{_OPERANDS[self.direction].checks}static_assert({merge});"
+        return f"{NORM.checks}{_OPERANDS[self.direction].checks}{MERGE_CHECKS}"
 
 
 def config_for(kind: Depthwise) -> Config:
@@ -136,8 +135,7 @@ class DepthwiseLauncher:
         outputs = kind.sums * channels
         self.partial_bytes = tiling.groups * outputs * total_bytes
         if outputs:
-            blocks = -(-outputs // _MERGE_COLUMNS)
-            grid = Grid(blocks, _MERGE_THREADS, _MERGE_THREADS * total_bytes, starts_early=True)
+            grid = merge_grid(outputs, total_bytes)
             sizes = outputs, tiling.groups, channels, kind.taps
             self.launches.append(kernels.launcher(kind.merge_variant(), operands, grid, sizes))
 

@@ -8,6 +8,7 @@ import torch
 from ... import _ir
 from ..._ir import Expr, cpp
 from ..._ir.activations import SLOPE
+from ..merge import MOMENTS_FLOATS
 from ..structs import ELEMENTS
 
 # The skeleton provides these: the GEMM's result, and the scale and shift of its norm.
@@ -48,9 +49,15 @@ class GemmEpilogue(NamedTuple):
 
     stores: dict[Operand, Expr]
     sums: tuple[Expr, ...] = ()  # each is summed over the rows, before any rounding
+    takes_moments: bool = False  # of its one store, which has 16 bits; there are then no sums
 
     def __hash__(self) -> int:
-        return hash((frozenset(self.stores.items()), self.sums))
+        return hash((frozenset(self.stores.items()), self.sums, self.takes_moments))
+
+    @property
+    def floats_per_column(self) -> int:
+        """What a thread, and then its block, leaves of each column for a later merge."""
+        return MOMENTS_FLOATS if self.takes_moments else len(self.sums)
 
     @property
     def roots(self) -> list[Expr]:
@@ -89,7 +96,7 @@ class GemmEpilogue(NamedTuple):
         sample_scale = next((at for at, x in enumerate(loads) if x.layout == "per_sample"), -1)
         images = [x for x in loads if x.layout != "per_sample" and x.dtype != torch.bool]
         constants = {
-            "kSums": len(self.sums),
+            "kHasSums": self.floats_per_column > 0,
             "kHasVector": self.vector is not None,
             "kReadsVector": self.reads_vector,
             "kNeedsWholeWarp": self.stores_float32,
@@ -98,7 +105,9 @@ class GemmEpilogue(NamedTuple):
         }
         members = (f"Fragment<{_ELEMENTS[x.dtype]}, {x.cpp_layout}> {x};" for x in loads)
         calls = (f"own.load(inputs.{each}, {slot}, row);" for slot, each in enumerate(loads))
+        sums = "ColumnMoments" if self.takes_moments else f"ColumnSums<{len(self.sums)}>"
         lines = [
+            f"using Sums = {sums};",
             *(f"static constexpr int {key} = {value:d};" for key, value in constants.items()),
             *cpp.block("struct Inputs", members, ";"),
             *cpp.block(_LOAD, ["Inputs inputs{};", *calls, "return inputs;"]),
@@ -125,18 +134,22 @@ class GemmEpilogue(NamedTuple):
             f"{self.slots.index(each)}, row, {arrays[root]});"
             for each, root in self.stores.items()
         }
+        sums = [f"sums.add({at}, {arrays[root]});" for at, root in enumerate(self.sums)]
+        if self.takes_moments:
+            ((output, root),) = self.stores.items()
+            sums = [f"sums.add({_ELEMENTS[output.dtype]}{{}}, {arrays[root]});"]
         return [
             *(f"{'bool' if x.op.is_boolean else 'float'} {arrays[x]}[8];" for x in arrays),
             *cpp.block("UNROLL for (int lane = 0; lane < 8; ++lane)", code.lines + assignments),
             *(store for each, store in stores.items() if each.dtype == torch.float32),
             "if (!own.exists(row)) return;",  # only the fp32 stores need the whole warp
             *(store for each, store in stores.items() if each.dtype != torch.float32),
-            *(f"sums.add({at}, {arrays[root]});" for at, root in enumerate(self.sums)),
+            *sums,
         ]
 
 
 _LOAD = "static DEVICE Inputs load(const ThreadColumns& own, u32 row)"
 _APPLY = (
     "static DEVICE void apply(const ThreadColumns& own, u32 row, const float (&accumulator)[8], "
-    "const Inputs& inputs, const ChannelFragments& channel, ColumnSums<kSums>& sums)"
+    "const Inputs& inputs, const ChannelFragments& channel, Sums& sums)"
 )

@@ -17,7 +17,7 @@ struct GemmOperands {
   ChannelOperands channels;
   EpilogueOperands epilogue;
   const u8* flags;     // of the result's columns, if the launch is conditional
-  float* column_sums;  // (row groups, sums, columns); the blocks that take the same rows are a row group
+  float* column_sums;  // (row groups, sums, columns), or Moments; the blocks of a row group take the same rows
   LoadOperands load;   // of the first A
   u32 has_maps;
   TensorMap maps[3][2];  // of each A and its B
@@ -155,6 +155,41 @@ struct ColumnSums {
   }
 };
 
+// A thread's moments of a 16-bit result, down its eight columns. Welford's update keeps them centred
+// in two registers for each column.
+struct ColumnMoments {
+  float means[8] = {}, squares[8] = {}, count = 0.f;
+
+  // The next norm reads the rounded values, so the moments must be theirs.
+  template <class Element>
+  DEVICE void add(Element, const float (&values)[8]) {
+    const auto stored = Vector<Element, 8>::rounded(values);
+    const float share = __fdividef(1.f, count += 1.f);
+    UNROLL for (int lane = 0; lane < 8; ++lane) {
+      const float value = stored[lane], gap = value - means[lane];
+      means[lane] = fmaf(gap, share, means[lane]);
+      squares[lane] = fmaf(gap, value - means[lane], squares[lane]);
+    }
+  }
+
+  // The block merges its threads' moments in a fixed order. This overwrites the start of shared memory.
+  template <int kColumns>
+  DEVICE void store(float* groups, u32 left, u32 columns) const {
+    constexpr int kAcross = kColumns / 8;
+    auto* partials = reinterpret_cast<Moments(*)[kColumns]>(shared_memory());
+    __syncthreads();
+    UNROLL for (int lane = 0; lane < 8; ++lane) {
+      partials[threadIdx.x / kAcross][threadIdx.x % kAcross * 8 + lane] = {means[lane], squares[lane], count};
+    }
+    __syncthreads();
+    const u32 own = threadIdx.x;
+    if (own >= kColumns || left + own >= columns) return;
+    Moments total{};
+    for (int row = 0; row < kThreads / kAcross; ++row) total.merge(partials[row][own]);
+    reinterpret_cast<Moments*>(groups)[u64(blockIdx.x / ceil_div(columns, kColumns)) * columns + left + own] = total;
+  }
+};
+
 template <class Element, class Epilogue, int kGemms, Major kMajorOfB, int kPanels, int kStages, bool kKeepsB,
           bool kIm2col, bool kIsConditional, class Load>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
@@ -181,7 +216,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   int step = 0;
   Accumulator sums[kPanels] = {};
   typename Epilogue::Inputs inputs[2 * kRowsOfHalf];
-  ColumnSums<Epilogue::kSums> column_sums;
+  typename Epilogue::Sums column_sums;
 
   auto row_of = [&](int i) { return top + 16 * warp + i * kDown + down; };
   auto load_inputs = [&] {
@@ -241,7 +276,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kPanels>)
   if (kIsConditional && !any_flagged<kColumns>(io.flags, tile.left, size.columns)) return;
   const int all_steps = steps * ceil_div(size.rows - top, tile.stride);
   pipeline<kStages, Load::kExists>(stages, barriers, all_steps, loader, set_up, arrive, begin, end);
-  if constexpr (Epilogue::kSums > 0) column_sums.template store<kColumns>(io.column_sums, tile.left, size.columns);
+  if constexpr (Epilogue::kHasSums) column_sums.template store<kColumns>(io.column_sums, tile.left, size.columns);
 }
 
 // An epilogue that loads all its operands, such as the output of torch's convolution. A block takes one tile.
@@ -256,7 +291,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const TileSchedule tile(size, kColumns);
   const u32 column = threadIdx.x % kAcross * 8;
   const ThreadColumns own{io.epilogue, size.rows, size.columns, tile.left + column};
-  ColumnSums<Epilogue::kSums> column_sums;
+  typename Epilogue::Sums column_sums;
   await_earlier_kernel();
   ROLLED for (u32 down = 0; down < kTileRows; down += kBatch * kDown) {
     typename Epilogue::Inputs inputs[kBatch];
@@ -274,5 +309,5 @@ __global__ void __launch_bounds__(kThreads, 2)
       }
     }
   }
-  if constexpr (Epilogue::kSums > 0) column_sums.template store<kColumns>(io.column_sums, tile.left, size.columns);
+  if constexpr (Epilogue::kHasSums) column_sums.template store<kColumns>(io.column_sums, tile.left, size.columns);
 }

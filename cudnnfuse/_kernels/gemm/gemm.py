@@ -12,6 +12,7 @@ from torch import Tensor
 from ..._runtime.cuda.compiler import Variant
 from ..._runtime.cuda.driver import Grid
 from ..._runtime.cuda.structs import TENSOR_MAP, CStruct, addresses
+from ..merge import MERGE_CHECKS, MOMENTS_FLOATS, merge_grid
 from ..structs import NO_NORM, NORM, divider
 from .epilogue import GemmEpilogue
 from .launch import (
@@ -54,6 +55,8 @@ _OPERANDS = CStruct(
     maps=TENSOR_MAP * 6,
 )
 _CHECKS = "".join(struct.checks for struct in (MATRIX, NORM, _CHANNELS, _EPILOGUE, _OPERANDS))
+_MOMENTS = CStruct("MomentsOperands", workspace="Q", partials="Q", moments="Q")
+_MERGE = Variant("merge.cuh", "merge_moments<MomentsOperands>", _MOMENTS.checks + MERGE_CHECKS)
 
 _STAGING_BYTES = 16 << 10  # for each panel of a tile's width
 _PANEL_ALIGNMENT = 1024
@@ -143,7 +146,7 @@ class GemmLauncher:
         if gemm.k_sizes:  # the kernel is persistent, and its blocks get equal numbers of tiles
             rounds = -(-down // max(tiling.width.blocks_per_sm * kernels.sms // across, 1))
             self.row_groups = -(-down // rounds)
-        shared_bytes = max(tiling.shared_bytes, len(epilogue.sums) * _SUM_BYTES)
+        shared_bytes = max(tiling.shared_bytes, epilogue.floats_per_column * _SUM_BYTES)
         grid = Grid(self.row_groups * across, THREADS, shared_bytes, starts_early=True)
         self._launch = kernels.launcher(variant, _OPERANDS, grid, (rows, columns))
         sizes = height, width, gemm.factor
@@ -153,7 +156,12 @@ class GemmLauncher:
         self._shape = gemm.shape
         self._strides = height * width * columns, 1, width * columns, columns
         self._stores, self._kernels = list(epilogue.stores), kernels
-        self.sum_floats = self.row_groups * len(epilogue.sums) * columns
+        self.sum_floats = self.row_groups * epilogue.floats_per_column * columns
+        self._merge = None
+        if epilogue.takes_moments:
+            grid = merge_grid(columns, 4 * MOMENTS_FLOATS)
+            merged = columns, self.row_groups, columns, 0
+            self._merge = kernels.launcher(_MERGE, _MOMENTS, grid, merged)
 
     def new_result(self, dtype: torch.dtype) -> Tensor:
         if dtype == torch.bool:
@@ -171,6 +179,8 @@ class GemmLauncher:
         load: Sequence[int] = NO_LOAD,
     ) -> dict[str, Any]:
         """Returns `tensors`, with a new one for each store that it lacks, and any "column_sums".
+
+        Any "moments" have the shape (1, 3, columns), in which a norm takes them.
 
         Args:
             a, b, norms: the packed structs of each GEMM. A norm's trailing zeros may be left out.
@@ -202,4 +212,8 @@ class GemmLauncher:
             *load,
             *pack_maps(self._kernels.gpu, tuple(a), tuple(b), 3),
         )
+        if self._merge:
+            columns, empty = self._shape[1], self._kernels.gpu.empty
+            known["moments"] = empty((1, 3, columns), (3 * columns, columns, 1), torch.float32)
+            self._merge(column_sums, known["moments"].data_ptr())
         return known

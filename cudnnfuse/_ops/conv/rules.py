@@ -28,6 +28,11 @@ MIN_EXPANSION = 2  # the ratio of filters to input channels
 MAX_LOAD_FILTERS = 128  # With more, several blocks would apply the same norm as they load.
 MIN_LOAD_BYTES = 32 << 20  # of input. On less, cuBLAS and a norm that stays in L2 are faster.
 MIN_LATER_NORM_BYTES = 64 << 20  # of a depthwise convolution's output
+# For taking the next norm's moments in our GEMM. With fewer filters most of a tile's threads would
+# have no column, and yet take their time. With more channels, cuDNN's convolution is too far ahead.
+MIN_MOMENTS_FILTERS, MAX_MOMENTS_FILTERS = 64, 128
+MAX_MOMENTS_K = 256
+MIN_MOMENTS_BYTES = 32 << 20  # of output. The norm keeps less on chip, and reads it only once.
 MIN_OUTPUT_BYTES = 32 << 20
 MIN_BYTES_PER_CHANNEL = 384 << 10  # of output, to pay for the algebra on the input's channels
 
@@ -112,6 +117,18 @@ def later_norm_pays(
     is_served = is_paired and fits and activation.row.selects
     is_large = 2 * math.prod(shape) >= MIN_LATER_NORM_BYTES
     return is_served and capability(like.device) == HOPPER and bool(is_large)
+
+
+def moments_pay(output: Tensor, shape: Sequence[int]) -> bool:
+    """True if our GEMM, if it runs anyway, should take the moments of an output of that shape."""
+    is_served = output.dtype in ELEMENTS and capability(output.device) == HOPPER
+    fills_tile = shape[1] % CHUNK == 0 and MIN_MOMENTS_FILTERS <= shape[1] <= MAX_MOMENTS_FILTERS
+    return is_served and fills_tile and bool(2 * math.prod(shape) >= MIN_MOMENTS_BYTES)
+
+
+def gemm_pays_for_moments(device: torch.device, channels: int, filters: int) -> bool:
+    """True if those moments are also worth replacing torch's 1x1 convolution with our GEMM."""
+    return MIN_EXPANSION * filters <= channels and gemm_pays(device, channels, MAX_MOMENTS_K)
 
 
 def padding_pays(like: Tensor, shape: Sequence[int]) -> bool:

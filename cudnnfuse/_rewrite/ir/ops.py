@@ -361,13 +361,13 @@ class NormConv(FusedNorm, kw_only=True):
     """A convolution of `activation(norm(input))`. Unless it is `Depthwise`, it is 1x1."""
 
     weight: Node
+    takes_moments: bool = False  # its second result is then the first one's moments
 
 
 class Depthwise(NormConv, kw_only=True):
     """It has one norm, or none."""
 
     window: Window
-    takes_moments: bool = False  # its second result is then the first one's moments
     output_activation: Activation | None = None  # of the norm whose `proxies` are its third result
 
 
@@ -419,6 +419,7 @@ class Excite(Fused):
     concat_buffer: Node | None = None
     concat_offset: int = 0
     weight: Node | None = None  # the result is then a 1x1 convolution of the product
+    takes_moments: bool = False  # of that convolution, as a second result
 
 
 class Concatenate(Fused):

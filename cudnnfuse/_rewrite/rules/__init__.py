@@ -14,6 +14,7 @@ from . import (
     expressions,
     frozen,
     loads,
+    moments,
     norms,
     outputs,
     padding,
@@ -148,9 +149,12 @@ NEIGHBOUR_STAGES = (
     Stage(
         "plain norms",
         [
-            Rule("the next norm's sums", ops.Depthwise, depthwise.give_moments),
+            Rule("the next norm's sums", ops.Depthwise, moments.from_depthwise),
             Rule("norm in the load", ops.Convolution, loads.load_norm, _BOTH),
             Rule("excitation in the load", ops.Convolution, loads.load_excitation, _BOTH),
+            Rule("the next norm's sums", ops.NormConv, moments.from_fused_load),
+            Rule("the next norm's sums", ops.Excite, moments.from_fused_load),
+            Rule("the next norm's sums", ops.Convolution, moments.from_bare_convolution, _BOTH),
             Rule("padded channels", ops.Normalize, padding.pad_channels, _BOTH),
             Rule("padded groups", ops.Convolution, padding.pad_groups, _BOTH),
         ],

@@ -253,7 +253,7 @@ def replace_lone(node: Node, op: ops.Convolution) -> None:
         return
     operands = op.input, op.weight, op.bias
     plans_bias, source = _plans_bias(node, op), _saved_slice(node, op)
-    may_multiply = _may_multiply(node, op)
+    may_multiply = may_run_as_matmul(node, op)
     if op.proxy:
         own = op.proxy, *operands, may_multiply
         nodes.rewrite(node, ops.Call(conv_norm.convolve_as_consumer, own))
@@ -262,7 +262,7 @@ def replace_lone(node: Node, op: ops.Convolution) -> None:
         nodes.rewrite(node, ops.Call(conv_norm.convolve, args))
 
 
-def _may_multiply(node: Node, op: ops.Convolution) -> bool:
+def may_run_as_matmul(node: Node, op: ops.Convolution) -> bool:
     """True for a 1x1 convolution of images whose sides have changed since the first trace."""
     window, output = window_of(node), example(node)
     return (

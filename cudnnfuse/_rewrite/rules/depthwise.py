@@ -8,9 +8,9 @@ from ..._ops import IDENTITY, Window
 from ..._ops.conv import rules as limits
 from ..._ops.depthwise import is_depthwise
 from ..dynamo import decisive_sizes, example, set_example, stands_for_plain_tensor
-from ..ir import effects, nodes, ops
+from ..ir import nodes, ops
 from ..lift.spellings import window_of_sequences
-from .driver import refuse_for, require
+from .driver import require
 from .loads import check_sole_reader, take_norm
 
 
@@ -50,18 +50,6 @@ def load_activation(node: Node, op: ops.Depthwise) -> None:
         check_sole_reader(op)
         nodes.update(op.input, activation=IDENTITY)
         nodes.update(node, activation=earlier.activation)
-
-
-def give_moments(node: Node, op: ops.Depthwise) -> None:
-    """The convolution takes the sums of the norm after it, as it stores."""
-    if not (found := nodes.sole_reader(node, ops.FusedNorm)):
-        return
-    reader, later = found
-    is_plain = isinstance(later, ops.Normalize) and later.is_batch_norm_and_activation
-    if (is_plain or isinstance(later, ops.Squeeze)) and (norm := later.norms[0]).source == "batch":
-        refuse_for(effects.obstacle(node, reader, effects.reading(node)))
-        output, moments = nodes.split(nodes.update(node, takes_moments=True), [example(node), ()])
-        nodes.update(reader, input=output, norms=(norm._replace(moments=moments),))
 
 
 def take_gradient(node: Node, op: ops.Depthwise) -> None:

@@ -10,6 +10,7 @@ from cudnnfuse._ops import RELU, Activation
 from cudnnfuse._ops.conv import rules
 from cudnnfuse._ops.conv_norm import POINTWISE
 from cudnnfuse._ops.conv_norm.problem import ConvNormBackward, ConvNormForward
+from cudnnfuse._ops.conv_stats import ConvStatsForward
 from cudnnfuse._ops.gram import GramBackward, GramForward
 from cudnnfuse._ops.norm_conv import NormConvBackward, NormConvForward
 from cudnnfuse._ops.stem import StemBackward, StemForward
@@ -73,6 +74,19 @@ PROBLEMS = [
         kind((1, channels, 4, 4), BF16, CPU, filters=filters, activation=SILU, excitation=True)
         for kind in (NormConvForward, NormConvBackward)
         for channels, filters in ((32, 16), (672, 112))
+    ),
+    *(ConvStatsForward((1, 256, 4, 4), BF16, CPU, filters=filters) for filters in (64, 128)),
+    *(
+        NormConvForward(
+            (1, channels, 4, 4),
+            BF16,
+            CPU,
+            filters=filters,
+            activation=SILU,
+            excitation=True,
+            takes_moments=True,
+        )
+        for channels, filters in ((384, 64), (672, 112))
     ),
     StemForward((1, 3, 8, 8), BF16, CPU, window=STEM, is_float32=True),
     StemBackward((1, 3, 8, 8), BF16, CPU, window=STEM),

@@ -57,7 +57,7 @@ def test_the_kernels(kernels, shape, filters, excitation, dtype):
     load = {"activation": parse_activation("silu"), "excitation": excitation}
     problem = NormConvForward(shape, dtype, input.device, filters=filters, **load)
     with cudnnfuse.record() as plans:
-        output = prepare(problem, current_settings()).run(input, table, scale, weight)
+        (output,) = prepare(problem, current_settings()).run(input, table, scale, weight)
         weight_grad = prepare(problem.backward, current_settings()).run(input, table, scale, grad)
     kernels.assert_ran(plans)
     mean, invstd, gamma, beta = table.double()[:, :, None, None]
