@@ -31,9 +31,8 @@ def held_by_ops(nodes: Iterable[Any]) -> list[Any]:
     return tree_leaves([vars(op) for op in ops])
 
 
-def op_behind(tensor: Tensor) -> Op | None:
-    """The fused op whose output this is."""
-    node: Any = tensor.grad_fn
+def op_of(node: Any) -> Op | None:
+    """The fused op that a node of the autograd graph differentiates, if it is such a node."""
     call = getattr(node, "call", None) if node and node.name() == "FusedOpBackward" else None
     return call[0] if call else None
 

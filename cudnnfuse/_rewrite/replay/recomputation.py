@@ -9,9 +9,7 @@ last, when the pool is nearly empty, and applies the norms again.
 import math
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Any
 
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from .. import dynamo
@@ -23,27 +21,23 @@ POOL_GAPS = 0.045  # of the saved bytes: gaps between blocks, the side stream's,
 
 
 class Budget:
-    """The sizes in a segment's graph as it was traced, which scale with its arguments."""
-
     def __init__(self, graph: Graph, arguments: Sequence[int]) -> None:
         inputs = graph.find_nodes(op="placeholder")
-        self._arguments = arguments
-        self._argument_bytes = _traced_bytes(inputs[at] for at in arguments)
-        self._result_bytes = _traced_bytes(graph.output_node().all_input_nodes)
-        self._unstored_bytes = sum(map(_unstored_bytes, graph.nodes))
-        self._candidate_bytes = [_traced_bytes([node]) for node in _candidates(graph)]
-
-    def bytes_to_drop(self, inputs: Sequence[Any], saved_bytes: int) -> int:
-        """`saved_bytes` is what an eager call on these inputs has saved."""
-        argument_bytes = sum(inputs[at].nbytes for at in self._arguments)
-        scale = argument_bytes / max(self._argument_bytes, 1)
-        gradient_bytes = sum(x.nbytes for x in inputs if isinstance(x, Tensor) and x.requires_grad)
-        result_bytes = scale * self._result_bytes
+        result_bytes = _traced_bytes(graph.output_node().all_input_nodes)
+        gradient_bytes = _traced_bytes(filter(nodes.needs_gradient, inputs))
         # The loss's temporaries are gone by the time that the gradients are copied out.
-        outside = max(LOSS_COPIES * result_bytes, result_bytes + gradient_bytes)
-        overhead = outside + argument_bytes + POOL_GAPS * saved_bytes - scale * self._unstored_bytes
-        sizes = (scale * each for each in self._candidate_bytes)
-        return int(max(min(overhead, sum(size for size in sizes if size >= MIN_BYTES)), 0))
+        self._overhead = max(LOSS_COPIES * result_bytes, result_bytes + gradient_bytes)
+        self._overhead += _traced_bytes(inputs[at] for at in arguments)
+        self._overhead -= sum(map(_unstored_bytes, graph.nodes))
+        # Changing sizes share one pool, and they fit badly into a pool that has been cut down.
+        tensors = nodes.tensors_in(list(map(dynamo.example, inputs)))
+        has_one_size = all(type(size) is int for each in tensors for size in each.shape)
+        sizes = [_traced_bytes([node]) for node in _candidates(graph)] if has_one_size else []
+        self._most = sum(size for size in sizes if size >= MIN_BYTES)
+
+    def bytes_to_drop(self, saved_bytes: int) -> int:
+        """`saved_bytes` is what an eager call has saved."""
+        return max(min(self._overhead + int(POOL_GAPS * saved_bytes), self._most), 0)
 
 
 def fits(nbytes: int, bytes_to_drop: int) -> bool:

@@ -276,7 +276,7 @@ class Replayer:
         if shape.setback:
             shape.paused_until = self._now + PAUSE
             return None
-        to_drop = self._budget.bytes_to_drop(inputs, sample.saved_bytes)
+        to_drop = self._budget.bytes_to_drop(sample.saved_bytes)
         expected_bytes = max(sample.saved_large_bytes - to_drop, 0)
         memory = self._owner.large_enough(reservation, expected_bytes)
 

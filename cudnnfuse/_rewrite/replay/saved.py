@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._autograd import history, op_behind
+from ..._autograd import history, op_of
 from ..._ops.common.op import Op, Recomputation
 from ..._torch_private import is_plain_tensor
 from . import recomputation
@@ -47,12 +47,14 @@ class SavedTensors:
 
     def _recomputation_of(self, tensor: Tensor) -> Recomputation | None:
         """None if the tensor is kept. Once one reader has dropped it, all later readers do too."""
-        if (op := op_behind(tensor)) is None:
+        if (op := op_of(tensor.grad_fn)) is None:
             return None
         is_first_reader = op not in self._dropped
         if is_first_reader and not recomputation.fits(tensor.nbytes, self._bytes_to_drop):
             return None
         node: Any = tensor.grad_fn
+        if any(op_of(parent) in self._dropped for parent, _ in node.next_functions):
+            return None  # Its own input is gone.
         found = op.recomputation(lambda: node.saved_tensors)
         if found and is_first_reader:
             self._dropped.add(op)

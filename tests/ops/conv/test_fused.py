@@ -127,7 +127,7 @@ print(json.dumps([passes(plans), cudnnfuse.cache_info().builds]))
 @pytest.mark.gpu
 def test_a_new_process_runs_the_tuned_plans_and_builds_nothing(monkeypatch):
     def microseconds(timer, plan):
-        return 1.0 if "_cudnn_plan" in plan.run.__qualname__ else 2.0
+        return 1.0 if "_cudnn_plan" in plan.run.__qualname__ else 10.0
 
     monkeypatch.setattr(tuning.Timer, "microseconds", microseconds)
     model = stack().to("cuda", memory_format=torch.channels_last)

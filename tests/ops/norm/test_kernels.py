@@ -4,6 +4,7 @@ import copy
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 import cudnnfuse
 from cudnnfuse._api import routing
 from cudnnfuse._api.modules import read_norm
-from cudnnfuse._autograd import op_behind
+from cudnnfuse._autograd import op_of
 from cudnnfuse._ir.activations import BY_NAME
 from cudnnfuse._kernels.norm.geometry import Geometry, Schedule
 from cudnnfuse._ops import RELU, Norm, Window, parse_activation
@@ -136,7 +137,8 @@ def test_a_recomputation_gives_forwards_bits(kernels, case, kind, guards, monkey
             output = routing.normalize(input, input.sin(), norms, RELU)
         else:
             output = cudnnfuse.batch_norm_act(input, None, None, weight, bias, training=True)
-        compute, operands = op_behind(output).recomputation(lambda: output.grad_fn.saved_tensors)  # noqa: B023
+        node = output.grad_fn
+        compute, operands = op_of(node).recomputation(partial(getattr, node, "saved_tensors"))
         weight.neg_()
         with cudnnfuse.record() as ran:
             assert torch.equal(compute(*operands), output)

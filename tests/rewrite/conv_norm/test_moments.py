@@ -72,30 +72,32 @@ def assert_moments_of(output, moments):
     assert ((var - exact_var).abs() <= allowed).all()
 
 
+SMALL = [
+    ((1, 24, 3, 1), 8, False, FP16),
+    ((9, 24, 13, 11), 16, False, FP16),
+    ((5, 136, 11, 13), 72, False, BF16),
+    ((3, 72, 9, 7), 24, True, BF16),
+]
+LARGE = [  # too slow for the emulator
+    ((64, 256, 56, 56), 64, False, BF16),
+    ((33, 256, 57, 55), 128, False, BF16),
+    ((33, 200, 57, 55), 88, False, FP16),
+    ((61, 384, 29, 27), 64, True, FP16),
+    ((64, 672, 28, 28), 112, True, BF16),
+]
+
+
 @pytest.mark.usefixtures("guards")
 @pytest.mark.parametrize(
-    ("shape", "filters", "has_load", "dtype"),
+    ("kernels", "shape", "filters", "has_load", "dtype"),
     [
-        ((1, 24, 3, 1), 8, False, FP16),
-        ((9, 24, 13, 11), 16, False, FP16),
-        ((5, 136, 11, 13), 72, False, BF16),
-        ((3, 72, 9, 7), 24, True, BF16),
-        *(
-            pytest.param(*each, marks=pytest.mark.gpu)
-            for each in [
-                ((64, 256, 56, 56), 64, False, BF16),
-                ((33, 256, 57, 55), 128, False, BF16),
-                ((33, 200, 57, 55), 88, False, FP16),
-                ((61, 384, 29, 27), 64, True, FP16),
-                ((64, 672, 28, 28), 112, True, BF16),
-            ]
-        ),
+        *(("emulated", *each) for each in SMALL),
+        *(pytest.param("gpu", *each, marks=pytest.mark.gpu) for each in SMALL + LARGE),
     ],
+    indirect=["kernels"],
     ids=str,
 )
 def test_the_kernels(kernels, shape, filters, has_load, dtype):
-    if kernels.device == "cpu" and shape[0] > 16:
-        pytest.skip("the emulator is too slow for this size")
     input, weight = offset_operands(shape, filters, dtype, kernels.device)
     output, moments = convolved(kernels, input, weight, has_load)
     operands = (input.relu() if has_load else input).double(), weight.double()

@@ -1,6 +1,7 @@
 """Every shape that recurs is replayed, and all of them share one reservation."""
 
 import gc
+import math
 import random
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cudnnfuse._rewrite.replay import pool, replayer
+from cudnnfuse._rewrite.replay import pool, recomputation, replayer
 
 from .loops import always, batch, compare_loop, descend, gradients, loss_of, network, smooth
 from .test_deciding import images, wide
@@ -130,7 +131,7 @@ def test_random_sizes_give_the_bits_of_a_run_without_replay(device, launches):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("order", [1, -1])
-def test_many_shapes_hold_little_more_than_the_largest(launches, order):
+def test_many_shapes_hold_little_more_than_the_largest(launches, order, monkeypatch):
     def pool_after(sides):
         before, net = pool.graph_bytes(device), always(wide(64, 6))
         for side in list(sides) * ROUNDS:
@@ -139,6 +140,8 @@ def test_many_shapes_hold_little_more_than_the_largest(launches, order):
         assert len(launches) == 2
         return pool.graph_bytes(device) - before
 
+    # Only a job of one size recomputes, and this compares pools that hold the same tensors.
+    monkeypatch.setattr(recomputation, "MIN_BYTES", math.inf)
     gc.collect()
     device, sides = torch.device("cuda", 0), range(64, 129, 8)
     assert pool_after(sides[::order]) < 1.5 * pool_after(sides[-1:])

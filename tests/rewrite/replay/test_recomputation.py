@@ -103,6 +103,24 @@ def test_a_changed_output_of_a_fallback_is_kept(device, launches, at_any_size, m
     assert not forwards_in_backward(net, batch(net))
 
 
+def test_a_norm_of_a_dropped_tensor_is_kept(device, launches, at_any_size):
+    def chained(n, x):
+        return two_readers(n, F.silu(n.c(x)))
+
+    net = network(device, chained)
+    assert compare_loop(net, plain_step, launches)[-1] == 2
+    assert forwards_in_backward(net, batch(net)) == ["bn+silu"]  # for the second norm's backward
+
+
+def test_sizes_that_change_are_not_recomputed(device, launches, at_any_size):
+    def step(net, index):
+        loss_of(net(batch(net, 5 if index else 4))).backward()
+
+    net = network(device, two_readers)
+    assert compare_loop(net, step, launches)[-1] == 2
+    assert not forwards_in_backward(net, batch(net, 5))
+
+
 def test_small_tensors_are_kept(device, launches):
     net = network(device, two_readers)
     assert compare_loop(net, plain_step, launches)[-1] == 2
