@@ -97,8 +97,6 @@ class Backward {
         mask{reserve.after_vectors()} {}
 
   DEVICE void run() const {
-    await_earlier_kernel();
-    if constexpr (Op::kPerSample) start_next_kernel();  // which is always sum_rows
     const Saved saved = load_saved();
     if (Op::kStage != Stage::kApply && g.sums) {
       sum(saved);
@@ -466,5 +464,9 @@ class Backward {
 template <class Op>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     backward(const __grid_constant__ Geometry g, const __grid_constant__ BackwardOperands io) {
+  if constexpr (Op::kPerSample) {
+    await_earlier_kernel();
+    start_next_kernel();  // which is always sum_rows
+  }
   for_each_slice(g, [&](int slice) { Backward<Op>(g, io, slice).run(); });
 }

@@ -55,7 +55,6 @@ class Forward {
         reserve(g, io.reserve) {}
 
   DEVICE void run() const {
-    await_earlier_kernel();
     // These loads are issued now and used after the sums, so that nothing waits for them.
     Parameters parameters[Op::kNorms] = {};
     ShiftBits shifts{};
@@ -322,5 +321,6 @@ class Forward {
 template <class Op>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     forward(const __grid_constant__ Geometry g, const __grid_constant__ ForwardOperands io) {
+  if constexpr (Op::kPerSample) await_earlier_kernel();
   for_each_slice(g, [&](int slice) { Forward<Op>(g, io, slice).run(); });
 }

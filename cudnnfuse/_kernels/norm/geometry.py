@@ -26,13 +26,13 @@ GEOMETRY = CStruct(
     **dict.fromkeys(
         ("held_steps", "prefetch_steps", "evict_first", "barrier", "sums", "applies"), "i"
     ),
-    recomputes="i",
     **dict.fromkeys(("table_pitch", "totals_offset", "scratch_offset", "stash_offset"), "i"),
     **dict.fromkeys(("row_sharers", "spread_sharers", "block_sharers"), "i"),
     **dict.fromkeys(("blocks_in_last_step", "count", "slope"), "f"),
     **dict.fromkeys(("by_height", "by_sample_slices", "by_group_channels"), "2I"),
     **dict.fromkeys(("samples", "sample_slices", "group_channels", "straddles", "reach"), "i"),
     channel_sharers="i",
+    recomputes="i",
 )
 _BARRIER_CODES = {"none": 0, "launch": 0, "cluster": 1, "grid": 2}
 
@@ -114,7 +114,8 @@ class Geometry:
             is_resident,
             group_size if schedule.barrier == "cluster" else 1,
             group_size * totals_bytes if shares_totals else 0,
-            starts_early=not is_resident,
+            # This saves a small group norm half a microsecond. Batch norms gained nothing.
+            starts_early=work.group_channels > 0 and not is_resident,
         )
 
     def launches(self) -> list[bytes]:
@@ -145,7 +146,7 @@ class Geometry:
             *(*divmod(summed, step_rows), *divmod(applied, step_rows)),
             *(self.held_steps, schedule.prefetch_steps, schedule.evict_first),
             _BARRIER_CODES[schedule.barrier],
-            *(sums, applies, recomputes),
+            *(sums, applies),
             *(self._table_pitch, self._totals_offset, self._scratch_offset, self._stash_offset),
             self._sharers(channels * spread, self.height),
             self._sharers(channels, spread),
@@ -156,6 +157,7 @@ class Geometry:
             *(samples, self._sample_slices, group_channels),
             *(work.straddles(channels), self._reach),
             self._sharers(self._reach // group_channels, group_channels),
+            recomputes,
         )
 
     def _sharers(self, outputs: int, entries: int) -> int:

@@ -40,18 +40,18 @@ struct Geometry {
   int evict_first;         // L2 evicts the second phase's reads first, which spares unread rows
   Barrier barrier;
   int sums, applies;  // the phases of this launch: both, unless a launch is the barrier
-  int recomputes;     // forward reads an earlier call's statistics from the reserve
   int table_pitch, totals_offset, scratch_offset, stash_offset;  // of shared memory
   int row_sharers, spread_sharers, block_sharers;  // log2 of the threads that share a sum
   float blocks_in_last_step;
   float count;  // values per channel
   float slope;  // the activation's parameter
-  // Only group and instance norms read the rest.
+  // Only group and instance norms read the fields from here to `channel_sharers`.
   Divider by_height, by_sample_slices, by_group_channels;
   int samples, sample_slices, group_channels;
   int straddles;        // a group of channels may lie in several slices
   int reach;            // the most channels that the groups of one slice have
   int channel_sharers;  // log2 of the threads that add up a group's channels
+  int recomputes;       // forward reads an earlier call's statistics from the reserve
 };
 
 // The part of a tile that all tilings share.
