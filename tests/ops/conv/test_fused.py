@@ -12,8 +12,10 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import cudnnfuse
 from benchmarks.networks import SplitBlock
+from cudnnfuse._kernels.transpose import transposer
 from cudnnfuse._ops.conv import rules
 from cudnnfuse._planning import tuning
+from cudnnfuse._runtime.cuda import driver
 from cudnnfuse._runtime.side_stream import SideStream
 from cudnnfuse._warmup import warm
 from tests.ops.conv.cases import PASSES, convolutions
@@ -130,12 +132,16 @@ def test_a_new_process_runs_the_tuned_plans_and_builds_nothing(monkeypatch):
         return 1.0 if "_cudnn_plan" in plan.run.__qualname__ else 10.0
 
     monkeypatch.setattr(tuning.Timer, "microseconds", microseconds)
+    # A kernel that an earlier test has loaded would not reach this test's empty store.
+    monkeypatch.setattr(driver.gpu(torch.device("cuda", 0)), "_kernels", {})
+    transposer.cache_clear()
     model = stack().to("cuda", memory_format=torch.channels_last)
     with torch.autocast("cuda", torch.bfloat16):
         assert not convolutions(cudnnfuse.warmup(model, sample(2, "cuda")))
         plans = cudnnfuse.warmup(model, sample(2, "cuda"), tune=True)
     assert passes(plans) == dict.fromkeys(PASSES, 2)
     monkeypatch.setenv("CUDNNFUSE_ON_MISS", "error")
-    job = subprocess.run([sys.executable, "-c", JOB], text=True, capture_output=True, check=True)
+    job = subprocess.run([sys.executable, "-c", JOB], text=True, capture_output=True)
+    assert job.returncode == 0, job.stderr
     assert "leaked" not in job.stderr
     assert json.loads(job.stdout.splitlines()[-1]) == [dict.fromkeys(PASSES, 2), 0]
