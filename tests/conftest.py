@@ -37,6 +37,8 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # or each full collection walks torch and every test again
+    if not torch.cuda.is_available():  # On a GPU, uncollected tensors would crowd other workers.
+        gc.set_threshold(20_000)  # Tracing makes many objects, and collecting took a tenth of it.
 
 
 @pytest.fixture(autouse=True)

@@ -77,6 +77,7 @@ def test_suites_with_peers_of_their_own(tmp_path, capsys, suite, share, peer, pl
     assert f"{peer} against " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     """In a process of its own, since it counts all the plans and the memory there."""
     options = ["--steps", "160", "--max-plans", "16", "--backend", "cuda"]

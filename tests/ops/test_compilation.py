@@ -45,10 +45,10 @@ def variant_of(problem):
 
 
 def with_architectures(problems):
-    """Each problem compiles for sm_90, and every fourth for sm_80 and sm_100. The rest is slow."""
+    """Each problem compiles for sm_90, and every eighth for sm_80 and sm_100. The rest is slow."""
     for at, each in enumerate(problems):
         for name in ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"):
-            is_quick = name == "sm_90" or (name in ("sm_80", "sm_100") and at % 8 < 2)
+            is_quick = name == "sm_90" or (name in ("sm_80", "sm_100") and at % 16 < 2)
             yield pytest.param(each, name, marks=() if is_quick else pytest.mark.slow)
 
 

@@ -100,7 +100,7 @@ def assert_same_numbers(actual, expected):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 100))]
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 100))]
 )
 def test_numbers_are_those_of_the_stock_model(seed):
     rng = random.Random(seed)

@@ -233,7 +233,7 @@ def compare_program(seed, device, family):
     ("family", "first"),
     [
         pytest.param(family, first, marks=[pytest.mark.slow] * (first >= quick))
-        for family, quick in {"plain": 36, "joins": 12, "aliases": 12, "unbatched": 12}.items()
+        for family, quick in {"plain": 24, "joins": 12, "aliases": 12, "unbatched": 12}.items()
         for first in range(0, 360, 12)
     ],
 )

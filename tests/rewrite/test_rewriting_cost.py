@@ -118,18 +118,23 @@ def work_per_layer(body, count):
     return lines / count
 
 
+SLOW_BODIES = [
+    flat_dense_block,
+    nested_dense_block,
+    gated_blocks,
+    a_sum_of_branches,
+    a_wide_concatenation,
+    a_concatenation_of_convolutions,
+]
+
+
 @pytest.mark.parametrize(
     "body",
     [
-        flat_dense_block,
         dense_block_of_norms,
-        nested_dense_block,
-        gated_blocks,
         a_running_total,
-        a_sum_of_branches,
-        a_wide_concatenation,
-        a_concatenation_of_convolutions,
         long_skips,
+        *(pytest.param(body, marks=pytest.mark.slow) for body in SLOW_BODIES),
     ],
     ids=lambda body: body.__name__,
 )

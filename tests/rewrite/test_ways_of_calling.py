@@ -217,7 +217,7 @@ def test_fsdp2_on_a_sequential_that_holds_norms(device, one_rank, fuses_first):
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-@pytest.mark.parametrize("kind", [Model, unit])
+@pytest.mark.parametrize("kind", [Model, pytest.param(unit, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("inside", [False, True], ids=["itself", "in a function"])
 def test_an_outer_compile_takes_over_with_one_warning(kind, fullgraph, inside):
     def wrap(net):

@@ -121,7 +121,7 @@ def test_random_expressions_on_each_backend(target, seed, with_norm):
 @pytest.mark.parametrize("with_norm", [False, True])
 @pytest.mark.parametrize(
     ("kernels", "seed"),
-    on_the_kernels([*range(100, 104)], [*range(104, 124)]),
+    on_the_kernels([100, 101], [*range(102, 124)]),
     indirect=["kernels"],
 )
 @pytest.mark.usefixtures("guards")

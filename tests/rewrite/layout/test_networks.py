@@ -51,6 +51,7 @@ def test_stems_and_fused_convolutions_under_autocast(device, dtype, monkeypatch,
     assert all(each.grad.stride() == each.stride() for each in model.parameters())
 
 
+@pytest.mark.slow
 def test_a_dry_run_lists_the_problems_of_a_channels_last_model(capsys):
     from cudnnfuse._cli import main
 

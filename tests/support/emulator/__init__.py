@@ -17,6 +17,7 @@ from cudnnfuse._runtime.cuda.driver import Kernel, Limits
 
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++20", "-w", "-fPIC", "-fvisibility-inlines-hidden"]
+_FLAGS += ["-pipe", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]  # for quicker builds
 _FAULTS = {1: "deadlock", 2: "misaligned access", 3: "write past shared memory"}
 _ENTRY = """
 {stub}
