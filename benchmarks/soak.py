@@ -203,10 +203,6 @@ def soak_jobs(jobs, steps, device):
 
 def faults_in(usages, max_plans):
     halfway, last = usages[ROUNDS // 2 - 1], usages[-1]
-    # With changing sizes, chance decides which segments the live tensors pin in each round. So
-    # reserved memory goes up and down, and only a new high is growth.
-    halfway = halfway._replace(reserved=max(each.reserved for each in usages[: ROUNDS // 2]))
-    last = last._replace(reserved=max(each.reserved for each in usages[ROUNDS // 2 :]))
     for name, limit in GROWTH_LIMITS.items():
         growth = getattr(last, name) - getattr(halfway, name)
         if growth > limit:
