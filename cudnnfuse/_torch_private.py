@@ -27,13 +27,16 @@ __all__ = [
     "NEEDS",
     "BatchNorm",
     "InstanceNorm",
+    "Observer",
     "add_to_each",
     "allocate_bytes",
     "allocating_from",
+    "below_autograd",
     "check_input_rank",
     "copy_each",
     "current_backward",
     "current_device",
+    "current_observer",
     "current_stream",
     "direct_apply",
     "disown",
@@ -97,6 +100,7 @@ NEEDS = {
         "_C._are_functorch_transforms_active",
         "_C._current_graph_task_id",
         "_C._dynamo.guards.TensorGuards",
+        "_C._get_dispatch_stack_at",
         "_C._has_storage",
         "_C._is_tracing",
         "_C._len_torch_dispatch_stack",
@@ -114,6 +118,8 @@ NEEDS = {
     ),
     "fuse": ("_C._autograd._top_saved_tensors_default_hooks", "_foreach_copy_"),
     "replay": (
+        "_C._AutoDispatchBelowADInplaceOrView",
+        "_C._DisableAutocast",
         "_C._autograd._get_current_graph_task_keep_graph",
         "_C._construct_storage_from_data_pointer",
         "_C._will_engine_execute_node",
@@ -331,16 +337,35 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+class Observer:
+    """Marks a dispatch mode of ours under which every call must run as it would with no mode."""
+
+
+def current_observer() -> Any:
+    """The observer, if it is this thread's only dispatch mode. Backward inherits the modes."""
+    if torch._C._len_torch_dispatch_stack() != 1:
+        return None
+    mode = torch._C._get_dispatch_stack_at(0)
+    return mode if isinstance(mode, Observer) else None
+
+
 def has_dispatch_mode() -> bool:
     """True under fake tensors, selective checkpointing and any other `TorchDispatchMode`."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    return torch._C._len_torch_dispatch_stack() > 0 and current_observer() is None
+
+
+@contextmanager
+def below_autograd() -> Iterator[None]:
+    """Operators skip autocast and autograd, track no views, and leave versions as they are."""
+    with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
+        yield
 
 
 def is_ordinary_call() -> bool:
     """True outside recomputation, dispatch modes and transforms: three of the above in one call."""
     return not (
         torch._C._current_graph_task_id() != -1
-        or torch._C._len_torch_dispatch_stack()
+        or (torch._C._len_torch_dispatch_stack() and current_observer() is None)
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
@@ -425,7 +450,7 @@ if LACKS["plans"]:
     # Every call is then taken for one under a transform, which needs no private name.
     is_transforming = has_global_hooks = _always(True)
     is_ordinary_call = is_plain_tensor = is_jit_tracing = has_dispatch_mode = _always(False)
-    guard_for = _always(_always(False))
+    guard_for, current_observer = _always(_always(False)), _always(None)
     if missing(["_C._current_graph_task_id"]):
         is_inside_backward = _always(False)
     if missing(["nn.BatchNorm2d._check_input_dim"]):

@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge
 from .._kernels.copies import copy_all
 from .._kernels.layout import fits_both_formats
 from .._ops.convert import channels_last, converted, converted_in_torch, known_strides
+from .._runtime.recording import current_recorder
 from .._runtime.side_stream import SideStream
 from .._torch_private import direct_apply, is_plain_tensor
 from . import history
@@ -23,15 +24,17 @@ MIN_TRANSPOSED = (
 
 
 def cast_together(weights: Sequence[Tensor], are_converted: Sequence[bool]) -> Sequence[Tensor]:
-    """In a capture, cast the weights as autocast would, and make those that are converted
-    channels-last. Otherwise do so for the converted ones alone, since autocast's casts are cheap.
+    """For a CUDA graph or a launch list, cast the weights as autocast would, and make those that
+    are converted channels-last. Otherwise do so for the converted ones alone, since autocast's
+    casts are cheap.
 
     Nothing else in the region uses these weights, so a CUDA graph may cast them at any time.
     """
-    if not (side := SideStream.of(weights[0])):
+    if not ((side := SideStream.of(weights[0])) or current_recorder()):
         return _converted_now(weights, are_converted) if any(are_converted) else weights
     with torch.no_grad():
-        casts = side.early(partial(_casts, weights, are_converted))
+        cast = partial(_casts, weights, are_converted)
+        casts = side.early(cast) if side else cast()
     return [_apply(*each) for each in zip(weights, zip(casts), are_converted, strict=True)]
 
 

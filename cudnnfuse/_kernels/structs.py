@@ -8,7 +8,7 @@ ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32:
 
 NORM = CStruct(
     "Norm",
-    **dict.fromkeys(("weight", "bias", "mean", "var", "counter", "moments"), "Q"),
+    **dict.fromkeys(("weight", "bias", "mean", "var", "counter", "moments"), "P"),
     parts="i",
     part_stride="i",
     momentum="f",

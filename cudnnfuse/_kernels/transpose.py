@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from struct import Struct, pack
+from struct import Struct
 from typing import Any, NamedTuple
 
 import torch
@@ -48,15 +48,16 @@ class Transposition(NamedTuple):
 
 _COPY = CStruct(
     "Copy",
-    target="Q",
-    source="Q",
+    target="P",
+    source="P",
     **dict.fromkeys(Transposition._fields[:8], "I"),
     by_rows="2I",
     by_columns="2I",
     tiles_end="I",
 )
 VARIANT = Variant("transpose.cuh", "transpose", _COPY.checks)
-_AFTER_TARGET = Struct(_COPY.packer.format[1:])
+_AFTER_ADDRESSES = Struct(_COPY.packer.format.removeprefix("PP"))
+_OPERANDS = Struct("PI" + f"PP{_AFTER_ADDRESSES.size}s" * _MAX_COPIES)
 
 Source = tuple[Tensor, Transposition]
 
@@ -123,8 +124,7 @@ class Transposer:
         cells = (1 << _TILE_BITS) + (1 << _TILE_BITS - _LEAST_SIDE_BITS)  # one more in each row
         grid = driver.Grid(_BLOCKS_PER_SM * gpu.limits.sms, _THREADS, 4 * cells)
         kernel = gpu.kernel(VARIANT, "the conversion of layouts")
-        operands = Struct(f"QI0Q{_MAX_COPIES * _COPY.packer.size}s")
-        self._launch = gpu.selected(gpu.launcher(kernel, grid, [bytes(4)], operands))
+        self._launch = gpu.selected(gpu.launcher(kernel, grid, [bytes(4)], _OPERANDS))
 
     def prepared(self, sources: Sequence[Source]) -> Callable[[Sequence[Tensor]], None]:
         """A function of the targets, which packs only their addresses. The sources must stay."""
@@ -133,14 +133,15 @@ class Transposer:
             tiles, entries = 0, list[Any]()
             for source, how in sources[first : first + _MAX_COPIES]:
                 tiles += how.tiles
-                entries += None, _AFTER_TARGET.pack(source.data_ptr(), *how[:-1], tiles)
-            launches.append((first, len(entries) // 2, entries))
+                entries += None, source.data_ptr(), _AFTER_ADDRESSES.pack(*how[:-1], tiles)
+            count = len(entries) // 3
+            launches.append((first, count, entries + [0, 0, b""] * (_MAX_COPIES - count)))
 
         def copy(targets: Sequence[Tensor]) -> None:
             for first, count, entries in launches:
                 values = entries.copy()
-                values[::2] = map(Tensor.data_ptr, targets[first : first + _MAX_COPIES])
-                self._launch(count, pack(f"Q{_AFTER_TARGET.size}s0Q" * count, *values))
+                values[: 3 * count : 3] = map(Tensor.data_ptr, targets[first : first + count])
+                self._launch(count, *values)
 
         return copy
 

@@ -87,14 +87,14 @@ _THREADS = 128
 _OPERANDS = {
     "forward": CStruct(
         "FinalizeOperands",
-        **dict.fromkeys(("workspace", "mean", "var", "scale", "bias", "invstd"), "Q"),
+        **dict.fromkeys(("workspace", "mean", "var", "scale", "bias", "invstd"), "P"),
         norm=NORM.format,
         count="f",
     ),
     "backward": CStruct(
         "FinalizeGradientOperands",
-        **dict.fromkeys(("workspace", "scale_grad", "bias_grad", "invstd_grad", "mean"), "Q"),
-        **dict.fromkeys(("invstd", "weight", "mean_grad", "var_grad", "weight_grad"), "Q"),
+        **dict.fromkeys(("workspace", "scale_grad", "bias_grad", "invstd_grad", "mean"), "P"),
+        **dict.fromkeys(("invstd", "weight", "mean_grad", "var_grad", "weight_grad"), "P"),
     ),
 }
 

@@ -50,7 +50,7 @@ from .conv.problem import KernelOnlyProblem
 
 
 def _pointers(*names: str) -> dict[str, str]:
-    return dict.fromkeys(("workspace", "weight", *names), "Q")
+    return dict.fromkeys(("workspace", "weight", *names), "P")
 
 
 _STATISTICS = CStruct(

@@ -47,7 +47,7 @@ MAX_CHANNELS = 4
 MAX_SIZES = {(1, 1): 3, (2, 2): 16}  # by stride
 
 _STRIDES = ("image_stride", "channel_stride", "line_stride", "pixel_stride")
-_PAD = CStruct("PadOperands", **dict.fromkeys(("workspace", "images", *_STRIDES, "padded"), "Q"))
+_PAD = CStruct("PadOperands", workspace="P", images="P", **dict.fromkeys(_STRIDES, "Q"), padded="P")
 
 
 def is_stem(channels: int, window: Window) -> bool:

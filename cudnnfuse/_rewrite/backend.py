@@ -27,7 +27,7 @@ from .layout import choose_layouts
 from .lift import lift, spellings, upcasts
 from .lift.mutation import declare_effects
 from .lower import lower
-from .replay import Replayers, tally
+from .replay import ListRunners, Replayers, tally
 from .rules import NEIGHBOUR_STAGES, NORM_STAGES
 from .rules.driver import Needs, apply_stages, log_graph
 from .usage import Usage, clock, usage_of
@@ -43,9 +43,11 @@ class Options(NamedTuple):
     group_casts: bool = True
     replay: bool | None = None
 
-    def replayers(self) -> Replayers | None:
-        if not replay.is_allowed() or self.replay is False:
+    def replayers(self) -> Replayers | ListRunners | None:
+        if not replay.is_allowed():
             return None
+        if self.replay is False:  # A recorder cannot see the kernels that Inductor launches.
+            return None if self.inductor or LACKS["replay"] else ListRunners()
         if LACKS["replay"]:
             step_aside(LACKS["replay"], "nothing is replayed as a CUDA graph")
             return None
@@ -140,7 +142,7 @@ def match(module: GraphModule) -> bool:
 def finish(
     module: GraphModule,
     options: Options,
-    replayers: Replayers | None,
+    replayers: Replayers | ListRunners | None,
     compiler: inductor.Compiler | None = None,
     inspector: Inspector = lambda graph: None,
 ) -> Callable[..., Any] | None:
@@ -154,8 +156,9 @@ def finish(
         has_fused_norm = any(nodes.match(node, ops.FusedNorm) for node in every_node)
         switches_modes = any(map(dynamo.switches_mode, every_node))
         usage = usage_of(module)
-        usage.obstacle = replay.obstacle(module.graph) if replayers else tally.TURNED_OFF
-        if not usage.obstacle:
+        obstacle = replay.obstacle(module.graph) if replayers else tally.TURNED_OFF
+        usage.obstacle = obstacle if isinstance(replayers, Replayers) else tally.TURNED_OFF
+        if not obstacle:
             replay.mark_segments(module.graph)
             available |= Needs.REPLAY
         for each in modules:

@@ -67,7 +67,7 @@ def unfuse(model: Model) -> Model:
 class _WithOtherConvolutions(Fusion):
     def __init__(self, model: nn.Module, convolutions: Mapping[Any, Any]) -> None:
         self._convolutions = convolutions
-        super().__init__(model, Options(replay=False))
+        super().__init__(model, Options(), is_op_by_op=True)
 
     def inspect(self, graph: Graph) -> None:
         for node in graph.nodes:

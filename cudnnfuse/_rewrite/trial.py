@@ -57,7 +57,7 @@ class _Trial(Fusion):
         self._names = {id(module): name for name, module in _named_modules(model)}
         self._norm_count, self._replay_obstacle = 0, ""
         self._replay_cuts: tuple[str, ...] = ()
-        super().__init__(model, Options(group_casts=False, replay=False))
+        super().__init__(model, Options(group_casts=False), is_op_by_op=True)
 
     def may_take(self, module: nn.Module) -> bool:
         member = attachment_of(module)

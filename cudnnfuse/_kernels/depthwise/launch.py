@@ -25,14 +25,14 @@ _STATISTICS = {None: "kNone", "running": "kRunning", "batch": "kBatch"}
 _OPERANDS = {
     "forward": CStruct(
         "ForwardOperands",
-        **dict.fromkeys(("workspace", "input", "weight", "output", "table"), "Q"),
-        **dict.fromkeys(("partials", "moments"), "Q"),
+        **dict.fromkeys(("workspace", "input", "weight", "output", "table"), "P"),
+        **dict.fromkeys(("partials", "moments"), "P"),
         norm=NORM.format,
     ),
     "backward": CStruct(
         "BackwardOperands",
-        **dict.fromkeys(("workspace", "input", "weight", "grad", "table", "input_grad"), "Q"),
-        **dict.fromkeys(("partials", "weight_grad", "norm_grads", "output", "later_table"), "Q"),
+        **dict.fromkeys(("workspace", "input", "weight", "grad", "table", "input_grad"), "P"),
+        **dict.fromkeys(("partials", "weight_grad", "norm_grads", "output", "later_table"), "P"),
     ),
 }
 

@@ -30,11 +30,11 @@ from .operand_load import LOAD, NO_LOAD, OperandLoad, load_in_cpp
 
 _SLOTS = 8
 _CHANNELS = CStruct(
-    "ChannelOperands", norms=NORM.format * 2, bias="Q", coefficients="Q", vector="Q"
+    "ChannelOperands", norms=NORM.format * 2, bias="P", coefficients="P", vector="P"
 )
 _EPILOGUE = CStruct(
     "EpilogueOperands",
-    tensors="Q" * _SLOTS,
+    tensors="P" * _SLOTS,
     **dict.fromkeys(("by_height", "by_width", "by_factor"), "II"),
     **dict.fromkeys(("height", "width", "factor", "small_height", "small_width"), "I"),
     slope="f",
@@ -43,19 +43,19 @@ _EPILOGUE = CStruct(
 )
 _OPERANDS = CStruct(
     "GemmOperands",
-    workspace="Q",
+    workspace="P",
     a=MATRIX.format * 3,
     b=MATRIX.format * 3,
     channels=_CHANNELS.format,
     epilogue=_EPILOGUE.format,
-    flags="Q",
-    column_sums="Q",
+    flags="P",
+    column_sums="P",
     load=LOAD.format,
     has_maps="I",
     maps=TENSOR_MAP * 6,
 )
 _CHECKS = "".join(struct.checks for struct in (MATRIX, NORM, _CHANNELS, _EPILOGUE, _OPERANDS))
-_MOMENTS = CStruct("MomentsOperands", workspace="Q", partials="Q", moments="Q")
+_MOMENTS = CStruct("MomentsOperands", workspace="P", partials="P", moments="P")
 _MERGE = Variant("merge.cuh", "merge_moments<MomentsOperands>", _MOMENTS.checks + MERGE_CHECKS)
 
 _STAGING_BYTES = 16 << 10  # for each panel of a tile's width

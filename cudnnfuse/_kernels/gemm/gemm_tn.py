@@ -24,15 +24,15 @@ from .operand_load import LOAD, NO_LOAD, OperandLoad, load_in_cpp
 
 _OPERANDS = CStruct(
     "GemmTnOperands",
-    workspace="Q",
+    workspace="P",
     **dict.fromkeys(("a", "b"), MATRIX.format),
-    **dict.fromkeys(("splits", "flags", "centres"), "Q"),
+    **dict.fromkeys(("splits", "flags", "centres"), "P"),
     load=LOAD.format,
     is_gram="I",
     has_maps="I",
     maps=TENSOR_MAP * 2,
 )
-_REDUCE = CStruct("ReduceSplitsOperands", workspace="Q", splits="Q", totals="Q")
+_REDUCE = CStruct("ReduceSplitsOperands", workspace="P", splits="P", totals="P")
 
 _MIN_STEPS = 4  # in a split; with fewer, it would write more bytes than it reads
 

@@ -14,7 +14,7 @@ from ..structs import divider
 
 MATRIX = CStruct(
     "Matrix",
-    data="Q",
+    data="P",
     **dict.fromkeys(("pixel_bytes", "line_gap", "image_gap"), "q"),
     **dict.fromkeys(("rows", "columns", "width", "height"), "I"),
     **dict.fromkeys(("by_width", "by_height", "by_run"), "II"),

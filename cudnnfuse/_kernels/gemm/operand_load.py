@@ -9,7 +9,7 @@ from ..._ir.activations import Activation, X
 from ..._runtime.cuda.structs import CStruct, addresses
 from ..structs import divider
 
-LOAD = CStruct("LoadOperands", table="Q", scale="Q", by_pixels="II")
+LOAD = CStruct("LoadOperands", table="P", scale="P", by_pixels="II")
 NO_LOAD = (0, 0, 0, 0)
 
 

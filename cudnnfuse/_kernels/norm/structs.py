@@ -14,12 +14,12 @@ MAX_SHIFTS = 2
 _IMAGE = CStruct(
     "Image", taps_offset="Q", height="I", width="I", pooled_height="I", pooled_width="I"
 )
-_RANGE = CStruct("ChannelRange", data="Q", pitch="Q", first_channel="I", channels="I")
+_RANGE = CStruct("ChannelRange", data="P", pitch="Q", first_channel="I", channels="I")
 DIVISOR = CStruct("Divisor", value="Q", of_32_bits="2I")
-_SHIFT = CStruct("Shift", data="Q", pitch="I", is_16_bit="I")
+_SHIFT = CStruct("Shift", data="P", pitch="I", is_16_bit="I")
 _EXTRAS = CStruct(
     "Extras",
-    **dict.fromkeys(("sample_scale", "slopes", "sum"), "Q"),
+    **dict.fromkeys(("sample_scale", "slopes", "sum"), "P"),
     ranges=MAX_RANGES * _RANGE.format,
     sample_rows=DIVISOR.format,
     line_rows=DIVISOR.format,
@@ -29,10 +29,10 @@ _EXTRAS = CStruct(
 _OPERANDS = {
     "forward": CStruct(
         "ForwardOperands",
-        workspace="Q",
-        tensors="2Q",
-        output="Q",
-        reserve="Q",
+        workspace="P",
+        tensors="2P",
+        output="P",
+        reserve="P",
         norms=2 * NORM.format,
         image=_IMAGE.format,
         gaps="3I",
@@ -40,15 +40,15 @@ _OPERANDS = {
     ),
     "backward": CStruct(
         "BackwardOperands",
-        workspace="Q",
-        grads="2Q",
-        tensors="2Q",
-        output="Q",
-        reserve="Q",
-        tensor_grads="2Q",
-        means="Q",
-        weights="2Q",
-        norm_grads="4Q",
+        workspace="P",
+        grads="2P",
+        tensors="2P",
+        output="P",
+        reserve="P",
+        tensor_grads="2P",
+        means="P",
+        weights="2P",
+        norm_grads="4P",
         image=_IMAGE.format,
         grad_gaps="2I",
         tensor_gaps="2I",

@@ -20,7 +20,7 @@ _DTYPES = torch.float32, torch.float16, torch.bfloat16
 _JOB = CStruct("Job", **dict.fromkeys(("first_block", "outputs", "rows", "sharers", "dtype"), "i"))
 _JOBS = CStruct("Jobs", of=_MAX_JOBS * _JOB.format, count="i", channels="i")
 _OPERANDS = CStruct(
-    "SumRowsOperands", workspace="Q", matrices=f"{_MAX_JOBS}Q", results=f"{_MAX_JOBS}Q"
+    "SumRowsOperands", workspace="P", matrices=f"{_MAX_JOBS}P", results=f"{_MAX_JOBS}P"
 )
 VARIANT = Variant("sum_rows.cuh", "sum_rows", _JOB.checks + _JOBS.checks + _OPERANDS.checks)
 

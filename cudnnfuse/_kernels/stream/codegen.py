@@ -35,7 +35,7 @@ from .tiling import MERGE, RESIDENT, SIDES, THREADS, TILING
 
 _MAX_RESIDENT_FLOATS = 56  # of a thread's 128 registers, those that live across its loop
 
-_FORMATS = {"Rows": "2Q", "Slice": "2Q2I", "Padded": "2Q4I", "float": "f"}
+_FORMATS = {"Rows": "PQ", "Slice": "PQ2I", "Padded": "PQ4I", "float": "f"}
 _ELEMENTS = ELEMENTS | {torch.uint8: "UInt8"}
 _PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
@@ -122,7 +122,7 @@ class Source:
     @cached_property
     def struct(self) -> CStruct:
         own = {name: _FORMATS[kind] for name, (kind, _) in self.fields.items()}
-        return CStruct("Operands", workspace="Q", **own, partials="Q", sides=SIDES.format)
+        return CStruct("Operands", workspace="P", **own, partials="P", sides=SIDES.format)
 
     @cached_property
     def coefficients(self) -> list[Expr]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._runtime import BuildOptions, Plan
 from ..._runtime.cuda import driver
 from ..._runtime.cuda.compiler import Variant
+from ..._runtime.cuda.structs import DisplacedAddress
 from ..layout import gap_of, strides_of
 from ..structs import divider
 from .codegen import FieldType, source_of
@@ -150,6 +151,7 @@ class _Launcher:
                 pitch = shape[1] + (gap_of(shape, tensor.stride()) or 0)
             else:
                 pitch = tensor.stride(0) if operand.rows else 0
-            return (tensor.data_ptr() - shift) % 2**64, pitch * itemsize, *extent
+            address = DisplacedAddress(tensor.data_ptr(), shift) if shift else tensor.data_ptr()
+            return address, pitch * itemsize, *extent
 
         return pack if is_image or operand.rows or extent else pack_vector

@@ -79,9 +79,10 @@ def fusion_of(model: nn.Module) -> "Fusion | None":
 class Fusion:
     """One call of `fuse`. The modules own it through their entries, so it is freed with them."""
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
+    def __init__(self, model: nn.Module, options: Options, is_op_by_op: bool = False) -> None:
         self.options, self.hook_count, self.lone_norms = options, 0, 0
-        self.replayers, self.snapshots = options.replayers(), Snapshots()
+        self.replayers = None if is_op_by_op else options.replayers()
+        self.snapshots = Snapshots()
         self.deferral, self.results = Deferral(), heads.Results()
         self._has_regions = self._has_heads = False
         self._outline: reach.Outline | None = None  # of a model that has nothing to fuse

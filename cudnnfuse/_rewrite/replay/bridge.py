@@ -15,15 +15,9 @@ from ..._torch_private import (
     keeps_graph,
 )
 from .. import dynamo
-from .instance import GraphInstance
-from .pool import Lease
+from .recorded import RecordedCall
 from .requests import Grads, Request
-from .saved_forward import SavedForward
-
-_FREED = (
-    "Trying to backward through the graph a second time, after a replayed region has freed what "
-    "its forward saved. Specify retain_graph=True in the earlier backward."
-)
+from .saved_forward import FREED, SavedForward
 
 
 class Link(Protocol):
@@ -50,7 +44,7 @@ class Replay(torch.autograd.Function):
 _apply = direct_apply(Replay)
 
 
-def would_be_noticed(instance: GraphInstance, inputs: Sequence[Any]) -> bool:
+def would_be_noticed(instance: RecordedCall, inputs: Sequence[Any]) -> bool:
     """True if replay would reach a hook or a node in backward that stock would not.
 
     Backward from one output passes an undefined gradient to inputs that only the others depend on.
@@ -84,18 +78,15 @@ def _is_observed(tensor: Tensor, harmless: set[Any]) -> bool:
     return any(_is_observed(source, harmless) for source in call.sources)
 
 
-def run(instance: GraphInstance, lease: Lease, inputs: Sequence[Any]) -> list[Any]:
-    """Replay forward. The results are the caller's to keep."""
-    try:
-        instance.forward(inputs)
-        results = instance.copy_values()
-    finally:
-        instance.pool.fence()
+def connected(
+    instance: RecordedCall, inputs: Sequence[Any], results: list[Any], forward: SavedForward | None
+) -> list[Any]:
+    """The results, with their history. `forward` is None if none of them needs a gradient."""
     for at, source in instance.handed_back.items():
         results[at] = inputs[source]
-    if instance.live:
+    if forward:
         sources = [inputs[at] for at in instance.sources]
-        call = ReplayedCall(SavedForward(instance, lease, inputs), sources)
+        call = ReplayedCall(forward, sources)
         if instance.has_node_per_output:
             outputs = [
                 _apply(OneOutput(call, instance, n), [results[at]], *(sources[i] for i in related))[
@@ -127,7 +118,7 @@ class ReplayedCall:
     def backward(self, grads: Grads, unrequested: frozenset[int], may_free: bool = True) -> Grads:
         given = [at for at, grad in enumerate(grads) if grad is not None]
         if self._held is None or not self._spent.isdisjoint(given):
-            raise RuntimeError(_FREED)
+            raise RuntimeError(FREED)
         forward, sources = self._held
         instance, found = forward.instance, None
         # With `inputs=`, stock keeps the saved tensors of the nodes that it skips.
@@ -156,7 +147,7 @@ class OneOutput:
     backward for one head's weights would then run through the other heads' losses too.
     """
 
-    def __init__(self, call: ReplayedCall, instance: GraphInstance, position: int) -> None:
+    def __init__(self, call: ReplayedCall, instance: RecordedCall, position: int) -> None:
         self._call, self._position, self._related = call, position, instance.related[position]
         self._outputs, self._sources = len(instance.live), frozenset(range(len(instance.sources)))
 
@@ -216,7 +207,7 @@ class Derivative:
 
     def backward(self, grads: Grads, unrequested: frozenset[int]) -> Grads:
         if self._held is None:
-            raise RuntimeError(_FREED)
+            raise RuntimeError(FREED)
         outputs, leaves, _, forward = self._held
         found: Grads
         if torch.is_grad_enabled():

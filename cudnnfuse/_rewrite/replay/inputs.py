@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._planning.problem import VECTOR_BYTES
 from ..._torch_private import is_view
 from .allocator import address_of, non_owning
 from .capture_memory import Unsuitable
@@ -17,6 +18,18 @@ from .capture_memory import Unsuitable
 def has_cached_cast(tensor: Tensor) -> bool:
     """Autocast casts such a tensor once for all its readers, who add their gradients in 16 bits."""
     return tensor.requires_grad and tensor.is_leaf and not is_view(tensor)
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % VECTOR_BYTES == 0
+
+
+def shares_memory_with_state(
+    inputs: Sequence[Any], arguments: Sequence[int], state: Sequence[int]
+) -> bool:
+    """The model's tensors may change during the call, and a copy of the argument would not."""
+    storages = {address_of(inputs[at]) for at in state}
+    return any(address_of(inputs[at]) in storages for at in arguments)
 
 
 class StaticInputs:
@@ -51,6 +64,12 @@ class StaticInputs:
     def would_go_stale(self, inputs: Sequence[Any]) -> bool:
         """True if an argument shares memory with the model, which may change after the copy."""
         return any(address_of(inputs[at]) in self._state_storages for at in self.buffers)
+
+    def tensors_of_arguments(self) -> list[Tensor]:
+        """All that own the buffers' memory."""
+        tensors = self.buffers, self.leaves, self.values
+        own = [each[at] for each in tensors for at in self.buffers]
+        return own + [buffer for _, buffer, _ in self._copies]
 
     def copy_in(self, inputs: Sequence[Any]) -> None:
         for at, buffer, has_repeats in self._copies:
@@ -88,6 +107,13 @@ def _without_repeats(tensor: Tensor) -> Tensor:
     return tensor.as_strided(
         [size if step else min(size, 1) for size, step in layout], tensor.stride()
     )
+
+
+def with_own_memory(tensor: Tensor) -> Tensor:
+    """An aligned copy with the same strides."""
+    copy = uninitialised(tensor, tensor.stride())
+    _without_repeats(copy).copy_(_without_repeats(tensor))
+    return copy
 
 
 def uninitialised(like: Tensor, strides: Sequence[int]) -> Tensor:

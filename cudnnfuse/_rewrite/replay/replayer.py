@@ -8,34 +8,23 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import Graph
 
-from ..._planning import current_settings
-from ..._planning.problem import VECTOR_BYTES
-from ..._torch_private import (
-    current_stream,
-    has_saved_tensor_hooks,
-    is_ordinary_call,
-    kernel_settings,
-)
-from .. import dynamo
-from ..ir.nodes import tensors_in
 from ..watching import watch
 from . import allocator, bridge, capture_lock, pool, segments, tally
 from .capture_memory import MIN_FIRST_BLOCK_BYTES, TransientCaptureError
-from .inputs import has_cached_cast
 from .instance import GraphInstance
 from .pool import STEPS_TO_PAY_OFF, Lease, Pool, Reservation
 from .recomputation import Budget
 from .sampling import Sample, sampled_call
-from .shapes import MAX_PATIENCE, MAX_STEADY_KEYS, WINDOW, Call, Entry, Key, Shape
+from .shapes import MAX_PATIENCE, MAX_STEADY_KEYS, WINDOW, Call, Entry, Shape
+from .signature import Key, Signature, device_of, is_short, may_replay_now
 
 PATIENCE = 4  # calls that run as they are before a capture; they are its warm-up
 MAX_INSTANCES_OF_A_SHAPE = 4
 MAX_INSTANCES = 64  # of a segment; each holds its graphs and an autograd graph in the host's memory
 PAUSE = 500  # calls until a capture that was refused for time or memory is considered again
-MIN_OPERATIONS = 8  # fewer launches cost less than the copies around a replay
 # A GPU that is never left waiting still idles between eager kernels. Below this share those gaps
 # are too few to be worth a pool.
 MIN_HOST_SHARE = 0.3
@@ -61,11 +50,9 @@ class Replayers:
 
     def wrap(self, function: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
         """`function`, which computes the graph, replayed where that is safe and pays."""
-        operations = sum(node.op.startswith("call_") for node in graph.nodes)
-        devices = [x.device for node in graph.nodes for x in tensors_in(dynamo.example(node))]
-        if not devices or (operations < MIN_OPERATIONS and not self.always):
+        if (device := device_of(graph)) is None or (is_short(graph) and not self.always):
             return function
-        replayer = Replayer(function, graph, devices[0], self)
+        replayer = Replayer(function, graph, device, self)
         self._all.add(replayer)
         return replayer
 
@@ -103,12 +90,8 @@ class Replayer:
         self, function: Callable[..., Any], graph: Graph, device: torch.device, owner: Replayers
     ) -> None:
         self.device, self._function, self._owner = device, function, owner
-        inputs = list(enumerate(graph.find_nodes(op="placeholder")))
-        self._arguments = [at for at, node in inputs if dynamo.is_call_input(node)]
-        self._numbers = [at for at, node in inputs if not isinstance(dynamo.example(node), Tensor)]
-        self._state = sorted({at for at, _ in inputs} - {*self._arguments, *self._numbers})
-        self._has_draws = segments.has_draws(graph)
-        self._budget = Budget(graph, self._arguments)
+        self._signature, self._has_draws = Signature(graph, device), segments.has_draws(graph)
+        self._budget = Budget(graph, self._signature.arguments)
         self._shapes: dict[Hashable, Shape] = {}  # least recently used first
         self._patience, self._now, self._paused_until = PATIENCE, 0, 0
         self._refusal = ""  # why it is never replayed again
@@ -141,11 +124,12 @@ class Replayer:
             self._refusal = self._refusal or self._setback or tally.NEVER_PAID
 
     def __call__(self, *inputs: Any) -> Any:
-        if self._refusal or not _may_replay_now():
+        if self._refusal or not may_replay_now():
             return self._run_eagerly(inputs, self._refusal or tally.why_not_now())
-        if not self._is_plain(inputs):
+        # Dropout draws another mask for a misaligned tensor than for its aligned copy.
+        if not self._signature.is_plain(inputs, needs_alignment=self._has_draws):
             return self._run_eagerly(inputs, tally.NOT_PLAIN)
-        key = self._key(inputs)
+        key = self._signature.key(inputs)
         # Each thread warms up by itself, because torch caches its convolution plans by thread.
         kind = hash((key, threading.get_ident()))
         with self._lock:
@@ -168,7 +152,7 @@ class Replayer:
         if bridge.would_be_noticed(instance, inputs):
             return self._run_eagerly(inputs, tally.OBSERVED)
         self.tally.replays += 1
-        return bridge.run(instance, lease, inputs)
+        return instance.replay(lease, inputs)
 
     def _run_eagerly(self, inputs: Sequence[Any], reason: str) -> Any:
         self.tally.why_not = reason
@@ -182,30 +166,8 @@ class Replayer:
         is_steady = len(shape.kinds_lately(2 * PATIENCE, self._now)) <= MAX_STEADY_KEYS
         return tally.WARMING_UP if is_steady else tally.UNSTEADY
 
-    def _is_plain(self, inputs: Sequence[Any]) -> bool:
-        arguments = [inputs[at] for at in self._arguments]
-        return (
-            all(type(x) in (Tensor, nn.Parameter) for x in arguments)
-            and all(isinstance(inputs[at], int | float) for at in self._numbers)
-            # Dropout draws another mask for a misaligned tensor than for its aligned copy.
-            and not (self._has_draws and any(x.data_ptr() % VECTOR_BYTES for x in arguments))
-        )
-
-    def _key(self, inputs: Sequence[Any]) -> Key:
-        modes = torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()
-        return Key(
-            tuple(map(Tensor.data_ptr, map(inputs.__getitem__, self._state))),
-            tuple([inputs[at] for at in self._numbers]),
-            (current_stream(self.device.index), modes, current_settings(), kernel_settings()),
-        )
-
     def _shape_of(self, inputs: Sequence[Any]) -> Shape:
-        arguments = tuple(
-            [
-                (x.shape, x.stride(), x.dtype, x.requires_grad, has_cached_cast(x))
-                for x in map(inputs.__getitem__, self._arguments)
-            ]
-        )
+        arguments = self._signature.shapes(inputs)
         shape = self._shapes.pop(arguments) if arguments in self._shapes else Shape()
         self._shapes[arguments] = shape
         if len(self._shapes) > WINDOW:
@@ -282,7 +244,8 @@ class Replayer:
 
         def capture() -> None:
             needs = expected_bytes, to_drop, sample.backward
-            instance = GraphInstance(self._function, inputs, self._arguments, memory, *needs)
+            arguments = self._signature.arguments
+            instance = GraphInstance(self._function, inputs, arguments, memory, *needs)
             shape.entries.append(Entry(key, instance, self._watches(inputs), kind, sample))
 
         self._attempt(capture)
@@ -304,7 +267,7 @@ class Replayer:
 
     def _watches(self, inputs: Sequence[Any]) -> object:
         """However a model leaves the GPU, the storages of its weights die."""
-        state = [inputs[at] for at in self._state]
+        state = [inputs[at] for at in self._signature.state]
         weights = [x for x in state if isinstance(x, nn.Parameter)] or state
         return [watch(weight.untyped_storage(), self.release) for weight in weights]
 
@@ -328,12 +291,3 @@ class Replayer:
         self._setback = ""
         self.tally.captures += 1
         return True
-
-
-def _may_replay_now() -> bool:
-    """Hooks on saved tensors belong to a checkpoint or to offloading, which save memory."""
-    return is_ordinary_call() and not (
-        has_saved_tensor_hooks()
-        or torch.is_anomaly_enabled()
-        or torch.cuda.is_current_stream_capturing()
-    )

@@ -1,7 +1,8 @@
-"""Runs a backward on what one replayed forward saved, as a graph or eagerly."""
+"""Runs a backward on what one replayed forward saved, from a recording or eagerly."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,17 +10,29 @@ from torch import Tensor
 
 from ..._autograd import history
 from ..._torch_private import version_of
-from .instance import GraphInstance, differentiate
-from .pool import Lease
+from .recorded import RecordedCall, differentiate
 from .requests import Grads, Request
 from .saved import Saved
 
+FREED = (
+    "Trying to backward through the graph a second time, after a replayed region has freed what "
+    "its forward saved. Specify retain_graph=True in the earlier backward."
+)
 
-class SavedForward:
-    """Holds what backward needs: the instance's memory, and the model's parameters and buffers."""
 
-    def __init__(self, instance: GraphInstance, lease: Lease, inputs: Sequence[Any]) -> None:
-        self.instance, self._lease, self._state = instance, lease, list(inputs)
+def changed_in_place(tensor: Tensor, expected_version: int) -> RuntimeError:
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a tensor of shape {tuple(tensor.shape)} is at version {version_of(tensor)}; "
+        f"expected version {expected_version} instead."
+    )
+
+
+class SavedForward(ABC):
+    """Holds the model's parameters and buffers for backward. A subclass holds all else."""
+
+    def __init__(self, instance: RecordedCall, inputs: Sequence[Any]) -> None:
+        self.instance, self._state = instance, list(inputs)
         for at in instance.arguments:
             self._state[at] = None
         self._saved = [inputs[at] for at in instance.saved]
@@ -32,18 +45,17 @@ class SavedForward:
         rows = zip(self.instance.saved, versions, self._versions, strict=True)
         return {at: then for at, now, then in rows if now != then}
 
+    @abstractmethod
     def replay_backward(self, request: Request, grads: Grads) -> Grads | None:
-        """None if this backward has no graph, or its graph would read the wrong values."""
-        # FSDP, for one, gathers the parameters anew for backward, wherever there is room.
-        if list(map(Tensor.data_ptr, self._saved)) != self.instance.addresses:
-            return None
-        backward = self.instance.backward_for(request)
-        if backward is None or not backward.reads.isdisjoint(self._overwritten()):
-            return None
-        try:
-            return self.instance.replay_backward(backward, grads)
-        finally:
-            self.instance.pool.fence()
+        """None if this backward has no recording, or that would read the wrong values."""
+
+    @abstractmethod
+    def _in_eager_backward(self) -> AbstractContextManager[None]:
+        """In the block, the instance's autograd graph can run on what this forward saved."""
+
+    def _read_own(self, saved: Saved) -> Tensor:
+        """For a saved tensor that is not the model's."""
+        return saved.tensor
 
     def differentiate(
         self,
@@ -54,13 +66,10 @@ class SavedForward:
         create_graph: bool = False,
     ) -> tuple[list[Tensor | None], Grads]:
         """Copies of the gradients for the user, and the gradients themselves."""
-        # Autograd runs each node on the stream of its forward, which is the pool's.
-        with self.instance.pool.outside_capture(), self._reading_the_model():
+        with self._in_eager_backward(), self._reading_the_model():
             found = differentiate(outputs, leaves, grads, unrequested, create_graph)
-        with torch.no_grad():
-            copies = [grad if grad is None else grad.clone() for grad in found]
-        self.instance.pool.fence()
-        return copies, found
+            with torch.no_grad():
+                return [grad if grad is None else grad.clone() for grad in found], found
 
     @contextmanager
     def _reading_the_model(self) -> Iterator[None]:
@@ -71,13 +80,9 @@ class SavedForward:
 
         def read(saved: Saved) -> Tensor:
             if (at := saved.source) is None:
-                return saved.tensor
+                return self._read_own(saved)
             if at in overwritten and not history.ignores_versions.get():
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an "
-                    f"inplace operation: a tensor of shape {tuple(leaves[at].shape)} is at version "
-                    f"{version_of(self._state[at])}; expected version {overwritten[at]} instead."
-                )
+                raise changed_in_place(self._state[at], overwritten[at])
             view, base = saved.tensor, current[at]
             if view.dtype != base.dtype:
                 base = base.view(view.dtype)

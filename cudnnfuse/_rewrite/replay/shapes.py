@@ -1,23 +1,15 @@
 """What a replayer remembers of the calls with each shape, to tell which are worth a capture."""
 
 from collections import deque
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from .instance import GraphInstance
 from .sampling import Sample
+from .signature import Key
 
 MAX_PATIENCE = 256
 WINDOW = 3 * MAX_PATIENCE  # A shape that is rarer than a few times in so many calls is forgotten.
 MAX_STEADY_KEYS = 3  # among a shape's recent calls
-
-
-class Key(NamedTuple):
-    """All that a graph holds fixed and Dynamo's guards leave open, but the arguments' shapes."""
-
-    addresses: tuple[int, ...]
-    numbers: Hashable
-    settings: Hashable
 
 
 class Entry(NamedTuple):

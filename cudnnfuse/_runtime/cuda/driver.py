@@ -9,6 +9,7 @@ from struct import Struct
 from typing import Any, NamedTuple, cast
 
 import torch
+from torch import Tensor
 
 from ..._torch_private import (
     allocate_bytes,
@@ -18,9 +19,11 @@ from ..._torch_private import (
     free_bytes,
 )
 from ..plan import Refusal, Run
+from ..recording import current_recorder
 from . import compiler, tensor_maps
 from .compiler import Variant
 from .libraries import driver
+from .tensor_maps import TensorMap
 
 OLDEST_CAPABILITY = (7, 5)
 
@@ -78,8 +81,6 @@ def checked(returned: tuple[Any, ...]) -> Any:
 class Gpu:
     """One device. Its kernels stay loaded for good: there are few, and graphs may hold them."""
 
-    empty = staticmethod(empty_on_gpu)  # (sizes, strides, dtype); use it inside `selected`
-
     def __init__(self, index: int) -> None:
         api = driver()
         if not torch.cuda.is_available():
@@ -126,6 +127,14 @@ class Gpu:
         finally:
             checked(driver().cuCtxPopCurrent())
 
+    @staticmethod
+    def empty(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Use it inside `selected`."""
+        tensor = empty_on_gpu(sizes, strides, dtype)
+        if recorder := current_recorder():
+            recorder.note_allocation(tensor)
+        return tensor
+
     def selected(self, run: Run) -> Run:
         """`run`, with this as torch's current device."""
         index = self.index
@@ -157,13 +166,16 @@ class Gpu:
 
     def tensor_map(
         self, address: int, columns: int, sizes: Sequence[int], strides: Sequence[int]
-    ) -> bytes | None:
+    ) -> TensorMap | None:
         """See `tensor_maps.encode`. None on any GPU but Hopper."""
         if self.capability != (9, 0):
             return None
-        with self.current():
-            encoded: bytes = checked(tensor_maps.encode(address, columns, sizes, strides))
-        return encoded
+
+        def encode(address: int) -> Any:
+            with self.current():
+                return checked(tensor_maps.encode(address, columns, sizes, strides))
+
+        return TensorMap(address, encode)
 
     def launcher(
         self,
@@ -208,26 +220,26 @@ class Launcher:
         operands: Struct,
         if_too_large: Callable[[], Launch] | None,
     ) -> None:
-        self._gpu = gpu
+        self.gpu, self.packer, self.workspace_bytes = gpu, operands, grid.workspace_bytes
         self._if_too_large = if_too_large
         self._stand_in: Launch | None = None
         self._launch_kernel = driver().cuLaunchKernelEx
         self._function = kernel.function
         self._configure = partial(_launch_config, grid._replace(workspace_bytes=0), kernel)
-        self._workspace_bytes = grid.workspace_bytes
         self._stream, self._config = -1, None
         self._pack = operands.pack_into
         self._operands = array("B", bytes(operands.size))
         self._constants = [array("B", each) for each in constants]
-        self._pointers = [
-            array("Q", (_address(each), _address(self._operands))) for each in self._constants
-        ]
+        self._pointers = self._pointers_to(self._operands)
         self._parameters = list(map(_address, self._pointers))
         self._lock = threading.Lock()  # the driver reads the buffers with the GIL released
 
+    def _pointers_to(self, operands: "array[int]") -> list["array[int]"]:
+        return [array("Q", (_address(each), _address(operands))) for each in self._constants]
+
     def launch(self, *operands: float) -> None:
-        stream = current_stream(self._gpu.index)
-        workspace = self._workspace_bytes and allocate_bytes(self._workspace_bytes, stream)
+        stream = current_stream(self.gpu.index)
+        workspace = self.workspace_bytes and allocate_bytes(self.workspace_bytes, stream)
         try:
             with self._lock:
                 self._pack(self._operands, 0, workspace, *operands)
@@ -235,21 +247,37 @@ class Launcher:
                     self._stream, self._config = stream, self._configure(stream)
                 for parameters in self._parameters:
                     (status,) = self._launch_kernel(self._config, self._function, parameters, 0)
-                    if status:
-                        self._recover(status, parameters, operands)
+                    if status and not self._launch_again(status, parameters):
+                        return self._launch_stand_in(operands)
         finally:
             if workspace:
                 free_bytes(workspace)  # only later work on this stream can be given it
+        if recorder := current_recorder():
+            recorder.note_launch(self, operands)
 
-    def _recover(self, status: Any, parameters: int, operands: tuple[float, ...]) -> None:
+    def _launch_again(self, status: Any, parameters: int) -> bool:
+        """False if the grid is too large, and has a stand-in."""
         if status.name in ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE"):
-            with self._gpu.current():  # a new thread has none until torch makes a CUDA call on it
+            with self.gpu.current():  # a new thread has none until torch makes a CUDA call on it
                 (status,) = self._launch_kernel(self._config, self._function, parameters, 0)
         if status.name == "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE" and self._if_too_large:
-            self._stand_in = self._stand_in or self._if_too_large()
-            self._stand_in(*operands)
-        else:
-            checked((status,))
+            return False
+        checked((status,))
+        return True
+
+    def _launch_stand_in(self, operands: tuple[float, ...]) -> None:
+        assert self._if_too_large is not None
+        self._stand_in = self._stand_in or self._if_too_large()
+        self._stand_in(*operands)
+
+    def bound_to(self, operands: "array[int]") -> list[Callable[[], tuple[Any]]]:
+        """See `recording.Launcher`."""
+        config, calls = self._configure(current_stream(self.gpu.index)), []
+        for pointers in self._pointers_to(operands):
+            call = partial(self._launch_kernel, config, self._function, _address(pointers), 0)
+            vars(call)["buffers"] = pointers, operands, self._constants  # It has their addresses.
+            calls.append(call)
+        return list(calls)
 
 
 def _address(buffer: "array[int]") -> int:

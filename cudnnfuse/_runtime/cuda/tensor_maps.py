@@ -1,7 +1,7 @@
 """Describes matrices to Hopper's tensor memory accelerator (TMA). The C++ is `TensorMap`."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from struct import calcsize
 from typing import Any
@@ -10,6 +10,18 @@ from .libraries import driver
 from .structs import TENSOR_MAP
 
 _BYTES, _PANEL_SIDE = calcsize(TENSOR_MAP), 64
+
+
+class TensorMap(bytes):
+    """An encoded map. `encode` gives that of the same matrix at any address."""
+
+    address: int
+    encode: Callable[[int], bytes]
+
+    def __new__(cls, address: int, encode: Callable[[int], bytes]) -> "TensorMap":
+        encoded = super().__new__(cls, encode(address))
+        encoded.address, encoded.encode = address, encode
+        return encoded
 
 
 @cache

@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import source, store
 from ..plan import BuildOptions, Knobs, Refusal
 from ..progress import waiting
+from ..recording import current_recorder
 from .builder import Builder, Problem, uid_of
 from .frontend import frontend, handle_for
 
@@ -182,3 +183,5 @@ class Engine:
             if torch.cuda.is_current_stream_capturing():
                 _captured.add(self)
             self._graph.execute(bound, workspace, handle=handle)
+        if recorder := current_recorder():
+            recorder.note_call(self, operands)

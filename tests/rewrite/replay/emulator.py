@@ -20,8 +20,8 @@ from cudnnfuse._rewrite.replay import (
     graphs,
     memory,
     pool,
-    replayer,
     saved,
+    signature,
 )
 from cudnnfuse._rewrite.replay.allocator import address_of, non_owning
 
@@ -196,7 +196,7 @@ def install(monkeypatch):
         pool.Pool: {"reserve_free_blocks": lambda self, reservation: captured.adopt(reservation)},
         saved.SavedTensors: {"donated": spoiling(saved.SavedTensors.donated, driver)},
         copies: {"empty_on_gpu": empty},
-        replayer: {"current_stream": lambda index: 0},
+        signature: {"current_stream": lambda index: 0},
         cuts: {"has_graphs": lambda device: True},
         memory: {"capacity": lambda device: CAPACITY},
     }

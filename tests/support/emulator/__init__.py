@@ -7,13 +7,16 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from functools import cache
+from contextlib import nullcontext
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 
 from cudnnfuse._runtime.cuda import compiler
 from cudnnfuse._runtime.cuda.driver import Kernel, Limits
+from cudnnfuse._runtime.cuda.tensor_maps import TensorMap
+from cudnnfuse._runtime.recording import current_recorder
 
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++20", "-w", "-fPIC", "-fvisibility-inlines-hidden"]
@@ -70,9 +73,13 @@ class EmulatedGpu:
         assert type(sizes) is type(strides) is tuple  # the real one takes nothing else
         return torch.empty_strided(sizes, strides, dtype=dtype)
 
+    def current(self):
+        return nullcontext()
+
     def tensor_map(self, address, columns, sizes, strides):
         assert not any(each % 16 for each in (address, *strides)) and min(columns, *sizes) > 0
-        return struct.pack("8Q64x", address, columns, *(*sizes, 1, 1)[:3], *(*strides, 0, 0)[:3])
+        layout = columns, *(*sizes, 1, 1)[:3], *(*strides, 0, 0)[:3]
+        return TensorMap(address, lambda address: struct.pack("8Q64x", address, *layout))
 
     def selected(self, run):
         return run
@@ -82,13 +89,27 @@ class EmulatedGpu:
         assert (len(constants[0]), operands.size) == (library.size_of(0), library.size_of(1))
         assert grid.shared_bytes <= self.limits.shared_bytes
         assert not grid.cooperative or grid.blocks <= self.limits.sms
+        return EmulatedLauncher(self, library, grid, constants, operands).launch
+
+
+class EmulatedLauncher:
+    def __init__(self, gpu, library, grid, constants, packer):
+        self.gpu, self.packer, self.workspace_bytes = gpu, packer, grid.workspace_bytes
+        self._library, self._grid, self._constants = library, grid, constants
+
+    def launch(self, *values):
+        workspace = self.gpu.empty((self.workspace_bytes,), (1,), torch.uint8)
+        for call in self.bound_to(self.packer.pack(workspace.data_ptr(), *values)):
+            call()
+        if recorder := current_recorder():
+            recorder.note_launch(self, values)
+
+    def bound_to(self, operands):
+        return [partial(self._run, each, operands) for each in self._constants]
+
+    def _run(self, constants, operands):
+        grid = self._grid
         together = grid.blocks if grid.cooperative else grid.cluster
-
-        def launch(*values):
-            workspace = self.empty((grid.workspace_bytes,), (1,), torch.uint8)
-            packed = operands.pack(workspace.data_ptr(), *values)
-            for each in constants:
-                fault = library.launch(each, packed, *grid[:3], together)
-                assert not fault, _FAULTS[fault]
-
-        return launch
+        fault = self._library.launch(constants, bytes(operands), *grid[:3], together)
+        assert not fault, _FAULTS[fault]
+        return (0,)
