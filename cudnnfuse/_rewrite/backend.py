@@ -21,7 +21,7 @@ from .._torch_private import (
     profiler_range,
     step_aside,
 )
-from . import checkpoints, dynamo, fallback, inductor, modes, replay
+from . import checkpoints, dynamo, fallback, inductor, modes, precompile, replay
 from .ir import nodes, ops
 from .layout import choose_layouts
 from .lift import lift, spellings, upcasts
@@ -155,6 +155,7 @@ def finish(
         every_node = [node for each in modules for node in each.graph.nodes]
         has_fused_norm = any(nodes.match(node, ops.FusedNorm) for node in every_node)
         switches_modes = any(map(dynamo.switches_mode, every_node))
+        wants_dry_run = not compiler and precompile.is_worth_a_dry_run(module.graph)
         usage = usage_of(module)
         obstacle = replay.obstacle(module.graph) if replayers else tally.TURNED_OFF
         usage.obstacle = obstacle if isinstance(replayers, Replayers) else tally.TURNED_OFF
@@ -174,6 +175,7 @@ def finish(
         else:
             outer = compiled(module)
         function = _forward(outer)
+        function = precompile.with_dry_run(function) if wants_dry_run else function
         fallback.drop_copies(module)
         function = modes.restoring_on_error(function) if switches_modes else function
         return _counted(function, has_fused_norm, usage)

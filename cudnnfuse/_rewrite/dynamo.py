@@ -15,7 +15,7 @@ from torch._dispatch.python import enable_python_dispatcher, no_python_dispatche
 from torch._dynamo.comptime import comptime as at_trace_time
 from torch._dynamo.eval_frame import OptimizedModule as CompiledModule
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
@@ -180,6 +180,11 @@ def fake_mode_of(node: Node) -> AbstractContextManager[Any]:
     """In it, new tensors are fake like the node's example."""
     mode: AbstractContextManager[Any] = example(node).fake_mode
     return mode
+
+
+def new_fake_mode() -> AbstractContextManager[Any]:
+    """It raises for an operator that could find its results' shapes only by running."""
+    return FakeTensorMode(allow_fallback_kernels=False)
 
 
 def example_again(node: Node, fake: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Tells whoever records a launch list about the work that bypasses torch's dispatcher."""
+"""Tells a launch list's recorder, or a dry run, of the work that bypasses torch's dispatcher."""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -23,14 +23,20 @@ class Launcher(Protocol):
 
 
 class Recorder(Protocol):
-    """Each method is called after the work has been done."""
+    """Each method is called after the work has been done, or in a dry run in its place."""
+
+    is_dry: bool
 
     def note_allocation(self, tensor: Tensor) -> None: ...
 
-    def note_launch(self, launcher: Launcher, operands: Sequence[Any]) -> None: ...
+    def note_launch(self, launcher: Any, operands: Sequence[Any]) -> None: ...
 
     def note_call(self, function: Callable[..., None], *args: Any) -> None:
         """For a library's function that writes its results to some of its arguments."""
 
 
 current_recorder: Callable[[], Recorder | None] = current_observer
+
+
+def is_dry_run() -> bool:
+    return (recorder := current_recorder()) is not None and recorder.is_dry

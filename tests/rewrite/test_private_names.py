@@ -154,3 +154,34 @@ def test_the_bare_cuda_functions_match_the_public_ones():
         assert torch.cuda.memory_allocated() >= before + 4096
         private.free_bytes(address)
         assert torch.cuda.memory_allocated() <= before
+
+
+def test_an_observer_is_no_dispatch_mode_to_the_ops():
+    class Watches(dynamo.DispatchMode, private.Observer):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **kwargs or {})
+
+    x, seen = torch.ones(2, requires_grad=True), []
+    x.register_hook(lambda grad: seen.append(private.current_observer()))
+    with dynamo.under_dispatch_modes([observer := Watches()]):
+        assert private.is_ordinary_call() and not private.has_dispatch_mode()
+        x.sum().backward()
+        with FlopCounterMode(display=False):
+            assert private.has_dispatch_mode() and private.current_observer() is None
+    assert seen == [observer]
+
+
+def test_below_autograd_nothing_is_cast_tracked_or_counted():
+    x = torch.ones(2, 2, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16), private.below_autograd():
+        product, view = x @ x.mul_(2), x[0]
+    assert (product.dtype, product.grad_fn, view._base, x._version) == (x.dtype, None, None, 0)
+
+
+def test_a_new_fake_mode_draws_no_numbers_and_reads_no_values():
+    state = torch.get_rng_state()
+    with dynamo.new_fake_mode():
+        drawn = torch.rand(2)
+        with pytest.raises(RuntimeError):
+            drawn.nonzero()
+    assert torch.equal(torch.get_rng_state(), state)

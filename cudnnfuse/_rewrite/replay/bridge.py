@@ -79,15 +79,22 @@ def _is_observed(tensor: Tensor, harmless: set[Any]) -> bool:
 
 
 def connected(
-    instance: RecordedCall, inputs: Sequence[Any], results: list[Any], forward: SavedForward | None
+    instance: RecordedCall,
+    inputs: Sequence[Any],
+    results: list[Any],
+    forward: SavedForward | None,
+    apart: bool = False,
 ) -> list[Any]:
-    """The results, with their history. `forward` is None if none of them needs a gradient."""
+    """The results, with their history. `forward` is None if none of them needs a gradient.
+
+    With `apart`, each result has a node of its own even if the instance's usually do not.
+    """
     for at, source in instance.handed_back.items():
         results[at] = inputs[source]
     if forward:
         sources = [inputs[at] for at in instance.sources]
         call = ReplayedCall(forward, sources)
-        if instance.has_node_per_output:
+        if apart or instance.has_node_per_output:
             outputs = [
                 _apply(OneOutput(call, instance, n), [results[at]], *(sources[i] for i in related))[
                     0

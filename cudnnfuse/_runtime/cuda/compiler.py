@@ -1,6 +1,8 @@
 """From a variant to a cubin, through NVRTC and the disk store. Needs no GPU and no toolkit."""
 
 import hashlib
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from itertools import count
 from typing import Any, NamedTuple
@@ -11,6 +13,8 @@ from ..progress import waiting
 from .libraries import nvrtc
 
 _OPTIONS = ("--std=c++20",)
+
+_MAX_THREADS = 16
 
 _compilations = count(1)
 
@@ -30,6 +34,11 @@ class Cubin(NamedTuple):
     image: bytes  # PTX, for a "compute_" architecture
     log: str = ""
     from_disk: bool = False
+
+
+# NVRTC releases the GIL, so threads compile in parallel. They start when they are first needed.
+_pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "cudnnfuse-nvrtc")
+_pending: dict[tuple[Variant, str], Future[Cubin]] = {}
 
 
 @cache
@@ -55,16 +64,38 @@ def architecture_for(capability: tuple[int, int]) -> str:
 
 def cubin_for(variant: Variant, architecture: str, purpose: str) -> Cubin:
     """The stored cubin, or a fresh one. `purpose` names the problem to the user."""
-    stub = hashlib.sha256(repr((variant.stub, _OPTIONS)).encode()).hexdigest()[:32]
-    label = "cubin", variant.kernel, {"architecture": architecture, **fingerprint(), "stub": stub}
-    if stored := store.load(*label):
-        symbol, _, image = stored.partition(b"\n")
-        return Cubin(symbol.decode(), image, from_disk=True)
-    store.check_may_build(purpose)
+    label, started = _label(variant, architecture), _pending.get((variant, architecture))
+    if not started:
+        if stored := store.load(*label):
+            symbol, _, image = stored.partition(b"\n")
+            return Cubin(symbol.decode(), image, from_disk=True)
+        store.check_may_build(purpose)
     with waiting(f"compiling kernel {next(_compilations)}, for {purpose}"):
-        cubin = compile_variant(variant, architecture)
+        cubin = started.result() if started else compile_variant(variant, architecture)
+    _pending.pop((variant, architecture), None)
     store.save(*label, cubin.symbol.encode() + b"\n" + cubin.image)
     return cubin
+
+
+def compile_later(variant: Variant, architecture: str, purpose: str) -> bool:
+    """Start what `cubin_for` will wait for. False if the cubin is stored already."""
+    if (variant, architecture) not in _pending:
+        if store.load(*_label(variant, architecture)):
+            return False
+        store.check_may_build(purpose)
+        started = _pool.submit(compile_variant, variant, architecture)
+        _pending[variant, architecture] = started
+    return True
+
+
+def pending_compilations() -> int:
+    """How many `compile_later` has started that nobody has waited for yet."""
+    return len(_pending)
+
+
+def _label(variant: Variant, architecture: str) -> tuple[str, str, dict[str, str]]:
+    stub = hashlib.sha256(repr((variant.stub, _OPTIONS)).encode()).hexdigest()[:32]
+    return "cubin", variant.kernel, {"architecture": architecture, **fingerprint(), "stub": stub}
 
 
 def compile_variant(variant: Variant, architecture: str, *extra_options: str) -> Cubin:

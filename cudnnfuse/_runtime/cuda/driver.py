@@ -19,7 +19,7 @@ from ..._torch_private import (
     free_bytes,
 )
 from ..plan import Refusal, Run
-from ..recording import current_recorder
+from ..recording import current_recorder, is_dry_run
 from . import compiler, tensor_maps
 from .compiler import Variant
 from .libraries import driver
@@ -61,6 +61,7 @@ class Kernel(NamedTuple):
     function: Any
     from_disk: bool
     can_await: bool = False  # it was compiled for a GPU that has `await_earlier_kernel`
+    wait: Callable[[], "Kernel"] | None = None  # gives the real one, if it is still being compiled
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -151,6 +152,10 @@ class Gpu:
         """`purpose` is shown to the user. It is made a string only if the kernel is new."""
         if variant not in self._kernels:
             architecture = compiler.architecture_for(self.capability)
+            # The first kernel is loaded at once, to find out whether any can run on this machine.
+            may_be_late = self._kernels and is_dry_run()
+            if may_be_late and compiler.compile_later(variant, architecture, str(purpose)):
+                return Kernel(None, False, wait=partial(self.kernel, variant, purpose))
             api, cubin = driver(), compiler.cubin_for(variant, architecture, str(purpose))
             asked = api.CUfunction_attribute
             max_shared = asked.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -185,7 +190,15 @@ class Gpu:
         operands: Struct,
         if_too_large: Callable[[], Launch] | None = None,
     ) -> Launch:
-        return Launcher(self, kernel, grid, constants, operands, if_too_large).launch
+        if (wait := kernel.wait) is None:
+            return Launcher(self, kernel, grid, constants, operands, if_too_large).launch
+        launcher = cache(lambda: self.launcher(wait(), grid, constants, operands, if_too_large))
+
+        def launch(*values: float) -> None:
+            if not is_dry_run():
+                launcher()(*values)
+
+        return launch
 
 
 @cache
@@ -238,6 +251,8 @@ class Launcher:
         return [array("Q", (_address(each), _address(operands))) for each in self._constants]
 
     def launch(self, *operands: float) -> None:
+        if (recorder := current_recorder()) and recorder.is_dry:
+            return recorder.note_launch(self, operands)
         stream = current_stream(self.gpu.index)
         workspace = self.workspace_bytes and allocate_bytes(self.workspace_bytes, stream)
         try:
@@ -252,7 +267,7 @@ class Launcher:
         finally:
             if workspace:
                 free_bytes(workspace)  # only later work on this stream can be given it
-        if recorder := current_recorder():
+        if recorder:
             recorder.note_launch(self, operands)
 
     def _launch_again(self, status: Any, parameters: int) -> bool:

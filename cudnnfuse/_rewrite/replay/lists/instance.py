@@ -61,7 +61,9 @@ class ListInstance(RecordedCall):
         except Unsuitable as error:  # The autograd graph then keeps this call's memory itself.
             self.refusal, self.holders, kept = str(error), Holders(recorder, (), ()), []
         forward = _KeptForward(self, inputs, list(kept), {}) if self.live else None
-        return bridge.connected(self, inputs, results, forward)
+        # It is too late for this call to run op by op.
+        apart = bridge.would_be_noticed(self, inputs)
+        return bridge.connected(self, inputs, results, forward, apart)
 
     def _finish_forward(self, recorder: Recorder) -> list[Tensor]:
         held = [x for x in held_by_ops(history.nodes_behind(self.outputs)) if isinstance(x, Tensor)]

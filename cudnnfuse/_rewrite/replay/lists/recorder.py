@@ -54,6 +54,8 @@ class Buffer(NamedTuple):
 
 
 class Recorder(dynamo.DispatchMode, Observer):
+    is_dry = False
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device, self._plans = device, list[PlanInfo]()
