@@ -10,14 +10,23 @@ from torch import Tensor
 
 from ..._autograd import history, op_of
 from ..._ops.common.op import Op, Recomputation
-from ..._torch_private import is_plain_tensor
+from ..._torch_private import is_plain_tensor, version_of
 from . import recomputation
 from .allocator import address_of, non_owning
 
 
+def changed_in_place(tensor: Tensor, expected_version: int) -> RuntimeError:
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a tensor of shape {tuple(tensor.shape)} is at version {version_of(tensor)}; "
+        f"expected version {expected_version} instead."
+    )
+
+
 class Saved:
     def __init__(self, tensor: Tensor, source: int | None) -> None:
-        self.tensor = tensor
+        self.tensor, self.version = tensor, version_of(tensor)
+        self.is_overwritten = False  # later in the same forward
         self.source = source  # the parameter or buffer that it is a view of, by position
 
 
@@ -37,8 +46,13 @@ class SavedTensors:
         self.all: weakref.WeakSet[Saved] = weakref.WeakSet()
         self._read: Callable[[Saved], Tensor] | None = None
 
-    def noting(self) -> Any:
-        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Wrap the forward in this. Autograd checks no versions under hooks, so we must."""
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+            yield
+        for saved in self.all:
+            saved.is_overwritten = version_of(saved.tensor) != saved.version
 
     def _pack(self, tensor: Tensor) -> Saved | Dropped:
         if not (found := self._recomputation_of(tensor)):
@@ -70,6 +84,8 @@ class SavedTensors:
         if isinstance(saved, Dropped):
             with torch.no_grad():
                 return saved.compute(*(x and self._unpack(x) for x in saved.operands))
+        if saved.is_overwritten and not history.ignores_versions.get():
+            raise changed_in_place(saved.tensor, saved.version)
         return self._read(saved) if self._read else saved.tensor
 
     @contextmanager

@@ -12,20 +12,12 @@ from ..._autograd import history
 from ..._torch_private import version_of
 from .recorded import RecordedCall, differentiate
 from .requests import Grads, Request
-from .saved import Saved
+from .saved import Saved, changed_in_place
 
 FREED = (
     "Trying to backward through the graph a second time, after a replayed region has freed what "
     "its forward saved. Specify retain_graph=True in the earlier backward."
 )
-
-
-def changed_in_place(tensor: Tensor, expected_version: int) -> RuntimeError:
-    return RuntimeError(
-        "one of the variables needed for gradient computation has been modified by an inplace "
-        f"operation: a tensor of shape {tuple(tensor.shape)} is at version {version_of(tensor)}; "
-        f"expected version {expected_version} instead."
-    )
 
 
 class SavedForward(ABC):

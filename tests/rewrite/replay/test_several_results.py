@@ -127,3 +127,19 @@ def test_what_stock_refuses_is_refused(device, launches):
     descend(net)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def overwrites_what_it_saved(n, x):
+    second = n.c(x).cumsum(2).exp()
+    return smooth(n, x).mean(), second.mul_(2).mean()
+
+
+def assert_the_second_result_is_refused(net):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        net(batch(net))[1].backward()
+
+
+def test_a_result_that_stock_cannot_differentiate(device, launches):
+    net = network(device, overwrites_what_it_saved)
+    assert compare_loop(net, lambda net, index: net(batch(net))[0].backward(), launches)[-1] == 2
+    assert_the_second_result_is_refused(net)

@@ -16,8 +16,8 @@ from ..capture_memory import Unsuitable
 from ..inputs import is_aligned, with_own_memory
 from ..recorded import MAX_KINDS_OF_BACKWARD, RecordedCall, differentiate, sources_of
 from ..requests import Grads, ObservedBackward, Request
-from ..saved import Saved
-from ..saved_forward import FREED, SavedForward, changed_in_place
+from ..saved import Saved, changed_in_place
+from ..saved_forward import FREED, SavedForward
 from ..signature import Signature
 from .kept import Holders, Kept, let_go
 from .recorder import Recorder

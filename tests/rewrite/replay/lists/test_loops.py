@@ -63,6 +63,12 @@ def test_results_that_stock_can_differentiate_one_by_one(device, body, step, exp
     assert last_runs(network(device, body), step, runs) == expected
 
 
+def test_a_result_that_stock_cannot_differentiate(device, runs):
+    net = network(device, several.overwrites_what_it_saved)
+    assert last_runs(net, lambda net, index: net(batch(net))[0].backward(), runs) == 2
+    several.assert_the_second_result_is_refused(net)
+
+
 def test_the_trunk_steps_before_the_head_s_backward(device, runs):
     def step(net, index):
         net.zero_grad()
