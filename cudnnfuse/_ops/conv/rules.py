@@ -26,6 +26,7 @@ MAX_SHORTCUT_K = 1024  # the same for two GEMMs in one accumulator, which save a
 MIN_K_WITHOUT_WGMMA = 64
 MIN_EXPANSION = 2  # the ratio of filters to input channels
 MAX_LOAD_FILTERS = 128  # With more, several blocks would apply the same norm as they load.
+MAX_LOAD_EXPANSION = 2
 MIN_LOAD_BYTES = 32 << 20  # of input. On less, cuBLAS and a norm that stays in L2 are faster.
 MIN_LATER_NORM_BYTES = 64 << 20  # of a depthwise convolution's output
 # For taking the next norm's moments in our GEMM. With fewer filters most of a tile's threads would
@@ -95,8 +96,10 @@ def matmul_pays(images: Tensor) -> bool:
 
 
 def load_pays(like: Tensor, shape: Sequence[int], filters: int) -> bool:
-    """True if our GEMM should apply the norm before a 1x1 convolution, which must be narrowing."""
-    is_narrow = filters % CHUNK == 0 and filters <= min(shape[1] // MIN_EXPANSION, MAX_LOAD_FILTERS)
+    """True if our GEMM should apply the norm before a 1x1 convolution with few filters."""
+    is_narrow = filters % CHUNK == 0 and filters <= min(
+        MAX_LOAD_EXPANSION * shape[1], MAX_LOAD_FILTERS
+    )
     is_served = like.dtype in ELEMENTS and gemm_pays(like.device, shape[1], MAX_SHORTCUT_K)
     is_large = 2 * math.prod(shape) >= MIN_LOAD_BYTES
     return is_narrow and is_served and capability(like.device) == HOPPER and bool(is_large)

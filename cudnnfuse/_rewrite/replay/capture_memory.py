@@ -1,9 +1,10 @@
 """Moves the memory that a capture allocates into the pool, and checks that nothing else owns it."""
 
+import math
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -27,12 +28,17 @@ class Unsuitable(Exception):
     """The segment cannot be replayed without a visible difference."""
 
 
+class Fragmented(Exception):
+    """The capture's tensors fit badly into its blocks. With a larger first block they may not."""
+
+
 class CaptureAllocations:
     """The blocks that have been allocated on a pool's streams since this object was made."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool, self._earlier = pool, self._allocated(pool)
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._of_forward: list[allocator.Block] | None = None
 
     @staticmethod
     def _allocated(pool: Pool) -> set[int]:
@@ -41,28 +47,39 @@ class CaptureAllocations:
     def addresses(self) -> set[int]:
         return self._allocated(self.pool) - self._earlier
 
+    def end_forward(self) -> None:
+        """Only a backward uses the blocks that the streams get from now on."""
+        self._of_forward = [block for block in self.pool.blocks() if not block.is_small]
+
     def track(self, values: Iterable[Any]) -> None:
         """These tensors may outlive the capture. The pool takes ownership of their memory."""
         for value in values:
             if isinstance(value, Tensor) and is_plain_tensor(value):
                 self._storages.add(value.untyped_storage())
 
-    def move_to_pool(self, reservation: Reservation) -> None:
+    def move_to_pool(self, reservation: Reservation, max_bytes: float) -> None:
         addresses = self.addresses()
         for storage in list(self._storages):
             if storage.data_ptr() in addresses:
                 disown(storage)
         # Whoever owns such a block could free it while the graphs still point into it.
-        if left := self.addresses():
+        blocks = [block for block in self.pool.blocks() if block.address not in self._earlier]
+        if left := [block for block in blocks if not block.is_free]:
             raise TransientCaptureError(f"{len(left)} of its allocations outlived the capture")
+        if sum(block.size for block in blocks if not block.is_small) > max_bytes:
+            raise Fragmented
         # If another thread frees a block meanwhile, it merges with its free neighbours.
-        if not any(self.pool.reserve_free_blocks(reservation) for _ in range(RESERVE_ATTEMPTS)):
+        reserve = partial(self.pool.reserve_free_blocks, reservation, self._of_forward)
+        if not any(reserve() for _ in range(RESERVE_ATTEMPTS)):
             raise TransientCaptureError("the allocator did not return the blocks that it used")
 
 
 @contextmanager
 def reserving(
-    reservation: Reservation, expected_bytes: int = 0, reuses_blocks: bool = False
+    reservation: Reservation,
+    expected_bytes: int = 0,
+    reuses_blocks: bool = False,
+    max_bytes: float = math.inf,
 ) -> Iterator[CaptureAllocations]:
     """Run captures on the pool's stream, and add the memory that they use to the reservation.
 
@@ -93,7 +110,7 @@ def reserving(
             # The capture's tensors are split off this one block, so each step allocates few blocks.
             free_bytes(allocate_bytes(missing_bytes, pool.stream.cuda_stream))
         yield allocations
-        allocations.move_to_pool(reservation)
+        allocations.move_to_pool(reservation, max_bytes)
         is_freed = allocator.counters(device).device_frees != before.device_frees
         if is_freed or not has_memory_for(device, 0):
             raise torch.OutOfMemoryError("its graphs would leave too little memory")

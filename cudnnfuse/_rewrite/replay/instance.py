@@ -1,5 +1,6 @@
 """A segment captured for one set of shapes and addresses: its tensors, and its graphs."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -30,6 +31,14 @@ class Backward(NamedTuple):
     reads: frozenset[int]  # the parameters and buffers that it needs, by position
 
 
+class Sizes(NamedTuple):
+    """In bytes."""
+
+    expected: int  # of the large tensors that forward keeps
+    to_drop: int  # of those that backward computes again
+    most: float = math.inf  # A capture whose blocks exceed this raises `Fragmented`.
+
+
 class GraphInstance(RecordedCall):
     def __init__(
         self,
@@ -37,15 +46,14 @@ class GraphInstance(RecordedCall):
         inputs: Sequence[Any],
         arguments: Sequence[int],
         reservation: Reservation,
-        expected_bytes: int,
-        bytes_to_drop: int,
+        sizes: Sizes,
         observed: ObservedBackward,
     ) -> None:
         self.pool, self.reservation, self.replays = reservation.pool, reservation, 0
         self._backwards: dict[Request, Backward] = {}
         self._asked: set[Request] = set()
-        with reserving(reservation, expected_bytes, reuses_blocks=True) as allocations:
-            super().__init__(inputs, arguments, observed, bytes_to_drop)
+        with reserving(reservation, sizes.expected, True, sizes.most) as allocations:
+            super().__init__(inputs, arguments, observed, sizes.to_drop)
             self._note_results(results := self._capture_forward(function))
             self._prepare_copies()
             self.addresses = [inputs[at].data_ptr() for at in self.saved]
@@ -56,6 +64,7 @@ class GraphInstance(RecordedCall):
                 tensor for epilogue in self._epilogues.values() for tensor in epilogue.tensors
             )
             if (backward := observed.request) and len(backward.strides) == len(self.outputs):
+                allocations.end_forward()
                 self._capture_last_backward(backward, allocations)
 
     def _capture_forward(self, function: Callable[..., Any]) -> tuple[Any, ...]:
@@ -127,6 +136,7 @@ class GraphInstance(RecordedCall):
 
     def capture_backwards(self) -> None:
         with reserving(self.reservation) as allocations:
+            allocations.end_forward()
             while self._asked:
                 self._capture_backward(self._asked.pop(), allocations)
 
@@ -181,6 +191,9 @@ class _ForwardInPool(SavedForward):
         backward = self.instance.backward_for(request)
         if backward is None or not backward.reads.isdisjoint(self._overwritten()):
             return None
+        self.instance.pool.hold_for_backward()
+        if self.instance.reservation.is_evicted:
+            return None
         try:
             return self.instance.replay_backward(backward, grads)
         finally:
@@ -188,7 +201,9 @@ class _ForwardInPool(SavedForward):
 
     @contextmanager
     def _in_eager_backward(self) -> Iterator[None]:
-        # Autograd runs each node on the stream of its forward, which is the pool's.
+        # Autograd runs each node on the stream of its forward, which is the pool's. So what it
+        # allocates could otherwise come to lie in the blocks of the backward graphs.
+        self.instance.pool.hold_for_backward()
         with self.instance.pool.outside_capture():
             yield
         self.instance.pool.fence()

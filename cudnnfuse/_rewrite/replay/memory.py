@@ -24,6 +24,10 @@ def counters(device: torch.device) -> allocator.Counters:
     return found
 
 
+def peak(device: torch.device) -> int:
+    return _peaks[device]
+
+
 def capacity(device: torch.device) -> float:
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)

@@ -5,12 +5,13 @@ captured on streams that nothing else uses, so no other tensor is ever placed in
 while that memory is free. A pool therefore allocates its blocks before a forward and frees them
 after the backward. In between steps they are ordinary cached memory, which the allocator returns to
 the driver when it runs out or when the user calls `empty_cache`. A graph is launched only while the
-pool holds every address that the graph was captured with.
+pool holds every address that the graph was captured with. Blocks that only a backward uses are
+allocated as that begins, so the loss may have their memory if it needs it.
 """
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -89,6 +90,8 @@ class Pool:
         self._reservations: weakref.WeakSet[Reservation] = weakref.WeakSet()
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._wanted: dict[int, Block] = {}  # the large blocks of all reservations, by address
+        self._for_backward: set[int] = set()  # those of them that no forward points into
+        self._defers_blocks = True  # False once such a block has been lost in the middle of a step
         self._held: set[int] = set()
         self._holders = self._small_bytes = self._steps = self._early_evictions = 0
         self._holds_between_steps = False
@@ -111,7 +114,22 @@ class Pool:
             self._leases.add(lease := Lease(self, holds_blocks))
             if holds_blocks and self._wanted and not self._held:
                 self._reacquire()
+            if reservation is None or self._holds_between_steps:
+                self.hold_for_backward()
             return None if reservation and reservation.is_evicted else lease
+
+    def hold_for_backward(self) -> None:
+        """Under a lease. If the blocks are gone, the reservations that had them are evicted."""
+        with self.lock:
+            missing = self._for_backward - self._held if self._holders else set()
+            if not missing or self._allocate(map(self._wanted.__getitem__, missing)):
+                return
+            lost, self._defers_blocks = missing - self._held, False
+            for reservation in list(self._reservations):
+                if gone := [block for block in reservation.large if block.address in lost]:
+                    reservation.is_evicted = True
+                    reservation.large[:] = set(reservation.large).difference(gone)
+                    self.forget(gone, [])
 
     def end_lease(self, holds_blocks: bool) -> None:
         with self.lock:
@@ -148,21 +166,30 @@ class Pool:
         self._counters = now
         has_grown = now.device_allocations != before.device_allocations
         may_keep = not has_grown or memory.may_keep(self.device, now.allocated - before.allocated)
-        if may_keep and self._allocate(self._wanted.values()):
-            self._steps += 1
-            return
+        blocks = [block for at, block in self._wanted.items() if at not in self._for_backward]
+        try:
+            if may_keep and self._allocate(blocks, now.device_allocations):
+                self._steps += 1
+                return
+        except BaseException:
+            self._free_held()  # `lease` assumes that all of forward's blocks are held, or none
+            raise
         # A script that empties the cache every few steps would otherwise never be replayed.
         is_early = self._steps < STEPS_TO_PAY_OFF and now.retries == before.retries
         self._early_evictions = self._early_evictions + 1 if is_early else 0
         self._steps = 0
         self._free_held()
         self._wanted.clear()
+        self._for_backward.clear()
         for reservation in list(self._reservations):
             reservation.is_evicted |= bool(reservation.large)
             reservation.large.clear()
 
-    def _allocate(self, blocks: Iterable[Block]) -> bool:
-        """Add exactly these blocks to the held ones. False if the allocator no longer has them."""
+    def _allocate(self, blocks: Iterable[Block], device_allocations: int | None = None) -> bool:
+        """Add exactly these blocks to the held ones. False if the allocator no longer has them.
+
+        `device_allocations` is the allocator's count, if the caller has just read it.
+        """
         missing = {block.address: block for block in sorted(blocks)}
         others: list[int] = []
         try:
@@ -176,15 +203,15 @@ class Pool:
                     # An eager backward leaves free blocks on the capture stream, and one of those
                     # may be served first. A `cudaMalloc` means that no cached block is left.
                     others.append(address)
-                    now = allocator.counters(self.device)
-                    has_grown = now.device_allocations != self._counters.device_allocations
-                    if has_grown or len(others) > MAX_OTHER_BLOCKS:
+                    if len(others) > MAX_OTHER_BLOCKS:
                         return False
+                    if address not in self._for_backward:
+                        count = allocator.counters(self.device).device_allocations
+                        if device_allocations not in (None, count):
+                            return False
+                        device_allocations = count
         except torch.OutOfMemoryError:
             return False
-        except BaseException:
-            self._free_held()  # `lease` assumes that all blocks are held, or none
-            raise
         finally:
             for address in others:
                 free_bytes(address)
@@ -194,6 +221,7 @@ class Pool:
         with self.lock:
             for block in large:
                 del self._wanted[block.address]
+                self._for_backward.discard(block.address)
                 if block.address in self._held:
                     self._held.remove(block.address)
                     free_bytes(block.address)
@@ -218,10 +246,13 @@ class Pool:
         finally:
             self._capturing_thread = None
 
-    def reserve_free_blocks(self, reservation: Reservation) -> bool:
+    def reserve_free_blocks(
+        self, reservation: Reservation, of_forward: Sequence[Block] | None = None
+    ) -> bool:
         """Reserve every free block of the streams, since the new graphs may point into any of them.
 
-        The caller must hold a lease.
+        The caller must hold a lease. `of_forward` has the blocks that there were before a backward
+        was captured.
         """
         free = [block for block in self.blocks() if block.is_free]
         large = [block for block in free if not block.is_small]
@@ -229,13 +260,15 @@ class Pool:
         with self.lock:
             now, held_before = allocator.counters(self.device), set(self._held)
             self._counters = now._replace(allocated=now.allocated - self.nbytes)
-            if not self._allocate([*large, *small]):
+            if not self._allocate([*large, *small], now.device_allocations):
                 for address in self._held - held_before:
                     self._held.remove(address)
                     free_bytes(address)
                 return False
             self._held.difference_update(block.address for block in small)
             self._wanted.update((block.address, block) for block in large)
+            if of_forward is not None and self._defers_blocks:
+                self._for_backward.update(_new_segments(large, of_forward))
             self._small_bytes += sum(block.size for block in small)
             reservation.large += large
             reservation.small += small
@@ -250,6 +283,14 @@ class Pool:
     @property
     def nbytes(self) -> int:
         return self._small_bytes + sum(block.size for block in list(self._wanted.values()))
+
+
+def _new_segments(blocks: Iterable[Block], earlier: Sequence[Block]) -> Iterator[int]:
+    """The addresses of the blocks that the allocator could return to the driver by themselves."""
+    for block in blocks:
+        is_old = any(0 <= block.address - each.address < each.size for each in earlier)
+        if not (is_old or block.is_expandable):
+            yield block.address
 
 
 def _in_small_parts(block: Block) -> Iterator[Block]:

@@ -1,6 +1,6 @@
 """Works out how much a captured backward should recompute, to make up for replay's own memory.
 
-An eager step reuses the memory of saved tensors for the loss and the gradients. A replayed step
+An eager step reuses the memory of saved tensors for the gradients. A replayed step
 cannot, since its pool has fixed addresses, and it also holds copies of its arguments and results.
 So its forward drops that many bytes of the earliest norms' outputs. Backward reaches those layers
 last, when the pool is nearly empty, and applies the norms again.
@@ -16,18 +16,16 @@ from .. import dynamo
 from ..ir import effects, nodes, ops
 
 MIN_BYTES = 8 << 20  # of a tensor; a smaller one costs mostly the launch
-LOSS_COPIES = 5  # of the results: the caller's, and the temporaries of a loss and its gradient
-POOL_GAPS = 0.045  # of the saved bytes: gaps between blocks, the side stream's, and workspaces
+POOL_GAPS = 0.025  # of the saved bytes: gaps between blocks, and the side stream's
+WORKSPACE_BYTES = 68 << 20  # cuBLAS's, for the streams of the graphs
 
 
 class Budget:
     def __init__(self, graph: Graph, arguments: Sequence[int]) -> None:
         inputs = graph.find_nodes(op="placeholder")
-        result_bytes = _traced_bytes(graph.output_node().all_input_nodes)
-        gradient_bytes = _traced_bytes(filter(nodes.needs_gradient, inputs))
-        # The loss's temporaries are gone by the time that the gradients are copied out.
-        self._overhead = max(LOSS_COPIES * result_bytes, result_bytes + gradient_bytes)
-        self._overhead += _traced_bytes(inputs[at] for at in arguments)
+        results, copied_in = graph.output_node().all_input_nodes, (inputs[at] for at in arguments)
+        with_gradients = filter(nodes.needs_gradient, inputs)
+        self._overhead = _traced_bytes((*copied_in, *results, *with_gradients)) + WORKSPACE_BYTES
         self._overhead -= sum(map(_unstored_bytes, graph.nodes))
         # Changing sizes share one pool, and they fit badly into a pool that has been cut down.
         tensors = nodes.tensors_in(list(map(dynamo.example, inputs)))
@@ -72,12 +70,15 @@ def _candidates(graph: Graph) -> list[Node]:
 
 
 def _unstored_bytes(node: Node) -> int:
-    """The bytes that stock saves and this fusion does not. They offset replay's own memory."""
+    """The bytes that stock saves and this fusion does not. They offset replay's own memory.
+
+    A norm in a 1x1 convolution's load is left out, as it replaces a norm that could be dropped.
+    """
     op = nodes.match(node, ops.Op)
     if isinstance(op, ops.ConvNorm) and op.norms[0].source == "batch":
         return _traced_bytes(op.normalised)
     if isinstance(op, ops.DenseLayer):  # Stock saves a concatenation of the output's size.
         return _traced_bytes([node]) - _traced_bytes([op.input])
-    if isinstance(op, ops.NormConv | ops.Squeeze):
+    if isinstance(op, ops.Depthwise | ops.Squeeze):
         return _traced_bytes([op.input])
     return _traced_bytes([op.input]) if isinstance(op, ops.Convolution) and op.saved_slice else 0

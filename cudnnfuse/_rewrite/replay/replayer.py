@@ -1,10 +1,13 @@
 """Decides, call by call, whether a segment runs as it is, is captured, or is replayed."""
 
 import logging
+import math
 import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +16,8 @@ from torch.fx import Graph
 
 from ..watching import watch
 from . import allocator, bridge, capture_lock, pool, segments, tally
-from .capture_memory import MIN_FIRST_BLOCK_BYTES, TransientCaptureError
-from .instance import GraphInstance
+from .capture_memory import MIN_FIRST_BLOCK_BYTES, Fragmented, TransientCaptureError
+from .instance import GraphInstance, Sizes
 from .pool import STEPS_TO_PAY_OFF, Lease, Pool, Reservation
 from .recomputation import Budget
 from .sampling import Sample, sampled_call
@@ -29,6 +32,10 @@ PAUSE = 500  # calls until a capture that was refused for time or memory is cons
 # are too few to be worth a pool.
 MIN_HOST_SHARE = 0.3
 POOL_OVER_SAVED = 1.4  # a pool also holds temporaries, and the gradients
+MAX_POOL_OVER_STEP = 1.1  # A pool that exceeds a whole eager step by more is fragmented.
+# Once so many shapes have graphs, sizes evidently recur, and each further one waits half as long.
+RECURRING_SHAPES = 4
+MAX_ROOM_TO_GROW = 3  # times a shape's own memory, for the largest shape that has been seen
 
 _log = logging.getLogger("cudnnfuse")
 
@@ -94,6 +101,7 @@ class Replayer:
         self._budget = Budget(graph, self._signature.arguments)
         self._shapes: dict[Hashable, Shape] = {}  # least recently used first
         self._patience, self._now, self._paused_until = PATIENCE, 0, 0
+        self._most_elements = 0  # in the arguments of any call
         self._refusal = ""  # why it is never replayed again
         self._setback = ""  # why the last capture failed
         self.tally = tally.Tally()
@@ -168,7 +176,9 @@ class Replayer:
 
     def _shape_of(self, inputs: Sequence[Any]) -> Shape:
         arguments = self._signature.shapes(inputs)
-        shape = self._shapes.pop(arguments) if arguments in self._shapes else Shape()
+        if (shape := self._shapes.pop(arguments, None)) is None:
+            shape = Shape(sum(inputs[at].numel() for at in self._signature.arguments))
+            self._most_elements = max(self._most_elements, shape.elements)
         self._shapes[arguments] = shape
         if len(self._shapes) > WINDOW:
             del self._shapes[next(iter(self._shapes))]
@@ -187,10 +197,12 @@ class Replayer:
 
     def _is_due(self, shape: Shape, key: Key, kind: int) -> bool:
         """True once the call has missed often enough. A capture costs about as much as that."""
+        captured = sum(bool(each.entries) for each in self._shapes.values())
+        patience = self._patience // (2 if captured >= RECURRING_SHAPES else 1)
         return (
             self._now >= self._paused_until
             and sum(entry.key == key for entry in shape.entries) < MAX_INSTANCES_OF_A_SHAPE
-            and shape.has_missed_enough(kind, self._patience, self._now)
+            and shape.has_missed_enough(kind, patience, self._now)
         )
 
     def _run_and_sample(self, shape: Shape, kind: int, inputs: Sequence[Any]) -> Any:
@@ -240,17 +252,34 @@ class Replayer:
             return None
         to_drop = self._budget.bytes_to_drop(sample.saved_bytes)
         expected_bytes = max(sample.saved_large_bytes - to_drop, 0)
+        if expected_bytes > reservation.expected_bytes:
+            expected_bytes = self._with_room_to_grow(expected_bytes, shape)
         memory = self._owner.large_enough(reservation, expected_bytes)
 
         def capture() -> None:
-            needs = expected_bytes, to_drop, sample.backward
-            arguments = self._signature.arguments
-            instance = GraphInstance(self._function, inputs, arguments, memory, *needs)
+            instance = self._captured(inputs, memory, Sizes(expected_bytes, to_drop), sample)
             shape.entries.append(Entry(key, instance, self._watches(inputs), kind, sample))
 
         self._attempt(capture)
         shape.forgive(kind)
         return self._claim(shape, key)
+
+    def _with_room_to_grow(self, nbytes: int, shape: Shape) -> int:
+        """Each shape that outgrows the memory has all the others captured again."""
+        grown = int(nbytes * min(self._most_elements / max(shape.elements, 1), MAX_ROOM_TO_GROW))
+        return grown if pool.has_memory_for(self.device, int(POOL_OVER_SAVED * grown)) else nbytes
+
+    def _captured(
+        self, inputs: Sequence[Any], memory: Reservation, sizes: Sizes, sample: Sample
+    ) -> GraphInstance:
+        """Large temporaries each get a block of their own, unless the first block has room."""
+        capture = partial(GraphInstance, self._function, inputs, self._signature.arguments, memory)
+        step_bytes = max(sample.step_bytes, sizes.expected)
+        most = MAX_POOL_OVER_STEP * step_bytes + 2 * MIN_FIRST_BLOCK_BYTES
+        with suppress(Fragmented):
+            is_new = not (memory.large or memory.small)
+            return capture(sizes._replace(most=most if is_new else math.inf), sample.backward)
+        return capture(sizes._replace(expected=step_bytes), sample.backward)
 
     def _make_room(self, shape: Shape) -> bool:
         """Drops the instances that are of no more use. False if there are still too many."""

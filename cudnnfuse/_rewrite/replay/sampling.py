@@ -25,6 +25,7 @@ class Sample(NamedTuple):
     timing: Timing | None
     saved_bytes: int
     saved_large_bytes: int  # the part that is in large blocks
+    step_bytes: int  # A whole eager step needs no more than this, beside what outlasts it.
     backward: ObservedBackward
 
 
@@ -36,7 +37,8 @@ def sampled_call(
     after = memory.counters(device)
     saved = max(after.allocated - before.allocated, 0)
     large = max(after.allocated_large - before.allocated_large, 0)
-    return results, Sample(timing, saved, large, ObservedBackward(results, inputs))
+    step = memory.peak(device) - before.allocated
+    return results, Sample(timing, saved, large, step, ObservedBackward(results, inputs))
 
 
 def _timed(

@@ -27,7 +27,8 @@ class Call(NamedTuple):
 
 
 class Shape:
-    def __init__(self) -> None:
+    def __init__(self, elements: int) -> None:
+        self.elements = elements  # of the arguments
         self.entries: list[Entry] = []  # least recently used first
         self.calls: deque[Call] = deque(maxlen=WINDOW)
         self.samples: dict[int, Sample] = {}  # by the kind of call

@@ -90,8 +90,8 @@ def _may_change_strides(input: Tensor) -> bool:
     """Torch's output is channels-last only for images whose strides fall in exactly that order."""
     if input.is_contiguous() or input.dim() < 4:
         return not input.is_contiguous()
-    ordered = input.movedim(1, -1)
-    strides = [step for size, step in zip(ordered.shape, ordered.stride(), strict=True) if size > 1]
+    axes = 0, *range(2, input.dim()), 1  # A view of symbolic sizes would take milliseconds.
+    strides = [input.stride(axis) for axis in axes if input.shape[axis] > 1]
     return is_channels_last(input) and not all(map(operator.ge, strides, strides[1:]))
 
 

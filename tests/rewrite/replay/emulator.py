@@ -193,7 +193,9 @@ def install(monkeypatch):
             "_create_cublas_workspaces": nothing,
         },
         pool: {"_pools": {}, "new_stream": nothing, "current_stream": lambda index: 0},
-        pool.Pool: {"reserve_free_blocks": lambda self, reservation: captured.adopt(reservation)},
+        pool.Pool: {
+            "reserve_free_blocks": lambda self, reservation, _: captured.adopt(reservation)
+        },
         saved.SavedTensors: {"donated": spoiling(saved.SavedTensors.donated, driver)},
         copies: {"empty_on_gpu": empty},
         signature: {"current_stream": lambda index: 0},

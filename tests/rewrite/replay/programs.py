@@ -140,6 +140,57 @@ def the_cache_is_emptied_at_every_step():
     assert all(replayed[-STEPS:])
 
 
+def the_cache_is_emptied_before_every_backward():
+    pair, x = Pair(classifier()), images(16, 32, 64)
+    for net in (pair.twin, pair.net):
+        net.register_forward_hook(lambda *_: torch.cuda.empty_cache())
+    for _ in range(3 * STEPS):
+        pair.step(x)
+    with cudnnfuse.record() as plans:
+        replayed = pair.step(x)
+    assert replayed and any(plan.replayed and plan.direction == "backward" for plan in plans)
+
+
+def peak_of_steps(net, x, loss=lambda output: output.mean()):
+    """Over the steps up to a capture and after it, beside what the first one leaves allocated."""
+    loss(net(x)).backward()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(STEPS):
+        loss(net(x)).backward()
+    return (torch.cuda.max_memory_allocated() - before) / MB
+
+
+def the_loss_may_use_backward_s_memory():
+    def loss(output):
+        torch.empty(1000 * MB, dtype=torch.uint8, device="cuda")
+        return output.mean()
+
+    net, x = always(classifier()), images(64, 32, 96)
+    peak = peak_of_steps(net, x, loss)
+    assert step(net, x)
+    assert peak < 1000 + cudnnfuse.status(net).pool_bytes / MB
+
+
+class WithTemporaries(nn.Module):
+    """Each of its temporaries is larger than the one before, and so cannot take its block."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = classifier()
+
+    def forward(self, x):
+        scale = sum(x.repeat(count, 1, 1, 1).amax() for count in range(6, 12))
+        return self.layers(x / scale)
+
+
+def large_temporaries_do_not_fragment_the_pool():
+    x = images(64, 32, 96)
+    eager = peak_of_steps(WithTemporaries(), x)
+    assert peak_of_steps(net := always(WithTemporaries()), x) < 1.5 * eager
+    assert step(net, x)
+
+
 def a_gradient_penalty_costs_no_capture():
     net, x = always(classifier()), images(16, 32, 64).requires_grad_()
     for index in range(3 * STEPS):

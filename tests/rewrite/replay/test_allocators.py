@@ -21,6 +21,7 @@ ON_BOTH = [
     "cublas_workspaces_are_cleared",
     "memory_is_freed_while_a_replay_runs",
     "the_cache_is_emptied_at_every_step",
+    "the_cache_is_emptied_before_every_backward",
     "a_gradient_penalty_costs_no_capture",
     "adam_s_state_comes_late",
     "a_metric_needs_most_of_the_card",
@@ -29,6 +30,8 @@ ON_BOTH = [
 ]
 PROGRAMS = [
     *((name, environment) for name in ON_BOTH for environment in ({}, EXPANDABLE)),
+    ("the_loss_may_use_backward_s_memory", {}),
+    ("large_temporaries_do_not_fragment_the_pool", {}),
     ("phases_with_replay", {CONFIG: "max_split_size_mb:32,garbage_collection_threshold:0.6"}),
     ("phases_without_replay", {CONFIG: "backend:cudaMallocAsync"}),
     ("phases_without_replay", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
@@ -108,13 +111,15 @@ def cache(monkeypatch):
 LARGE, SMALL = 20 << 20, 1 << 20
 
 
-def captured(cache, *sizes):
+def captured(cache, *sizes, for_backward=()):
     """A reservation, and the addresses that its graphs would point to."""
     reservation = pool.Reservation(pool.Pool.current(torch.device("cpu")))
     _lease = reservation.pool.lease()
     cache.empty()
-    cache.free.update(addresses := [cache.allocate(size) for size in sizes])
-    assert reservation.pool.reserve_free_blocks(reservation)
+    addresses, of_forward = list(map(cache.allocate, sizes)), cache.blocks(())
+    addresses += map(cache.allocate, for_backward)
+    cache.free.update(addresses)
+    assert reservation.pool.reserve_free_blocks(reservation, of_forward)
     return reservation, addresses
 
 
@@ -127,6 +132,29 @@ def test_large_blocks_are_held_only_during_a_step(cache):
     assert cache.in_use == {small}
     del reservation
     assert cache.in_use == set()
+
+
+def test_backward_s_own_blocks_are_held_only_from_its_start(cache):
+    reservation, (first, second) = captured(cache, LARGE, for_backward=[LARGE])
+    lease = reservation.pool.lease(reservation)
+    assert cache.in_use == {first}
+    reservation.pool.hold_for_backward()
+    assert cache.in_use == {first, second} and not reservation.is_evicted
+    del lease
+    assert cache.in_use == set()
+    captured(cache, LARGE)  # which empties the cache
+    assert second in cache.sizes
+
+
+def test_blocks_that_were_lost_before_a_backward_are_held_from_forward_on(cache):
+    reservation, (first, _) = captured(cache, LARGE, for_backward=[LARGE])
+    lease = reservation.pool.lease(reservation)
+    cache.empty()
+    reservation.pool.hold_for_backward()
+    assert reservation.is_evicted and cache.in_use == {first}
+    del reservation, lease
+    reservation, addresses = captured(cache, LARGE, for_backward=[LARGE])
+    assert (lease := reservation.pool.lease(reservation)) and cache.in_use == set(addresses)
 
 
 def test_other_free_blocks_are_passed_over(cache):

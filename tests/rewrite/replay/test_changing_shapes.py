@@ -39,26 +39,49 @@ def test_six_shapes_in_turn_share_their_memory(device, launches):
 
 
 def test_a_larger_shape_takes_new_memory_and_the_others_follow_it(device, launches, monkeypatch):
-    def sized_call(function, inputs, *rest):
-        results, sample = real(function, inputs, *rest)
-        return results, sample._replace(saved_large_bytes=len(results[0]))
-
     def step(net, index):
         loss_of(net(batch(net, 2 + index % 6))).backward()
         grads = gradients(net)
         descend(net)
         return grads
 
-    real, before = replayer.sampled_call, reservations()
-    monkeypatch.setattr(replayer, "sampled_call", sized_call)
-    monkeypatch.setattr(replayer, "MIN_FIRST_BLOCK_BYTES", 0)
-    captures, capture = [], replayer.GraphInstance
-    monkeypatch.setattr(replayer, "GraphInstance", lambda *x: captures.append(1) or capture(*x))
+    monkeypatch.setattr(replayer, "MAX_ROOM_TO_GROW", 1)
+    captures, before = sized_by_their_batch(monkeypatch), reservations()
     counts = compare_loop(net := network(device), step, launches, 8 * 6)
     assert counts[-18:] == [2] * 18
     assert len(captures) > 6
     assert reservations() == before + 1
     del net
+
+
+def sized_by_their_batch(monkeypatch):
+    """Returns a list that gets an entry for each capture."""
+
+    def sized_call(function, inputs, *rest):
+        results, sample = real(function, inputs, *rest)
+        return results, sample._replace(saved_large_bytes=len(results[0]))
+
+    real, captures, capture = replayer.sampled_call, [], replayer.GraphInstance
+    monkeypatch.setattr(replayer, "sampled_call", sized_call)
+    monkeypatch.setattr(replayer, "MIN_FIRST_BLOCK_BYTES", 0)
+    monkeypatch.setattr(replayer, "GraphInstance", lambda *x: captures.append(1) or capture(*x))
+    return captures
+
+
+def test_the_memory_is_sized_for_the_largest_shape_so_far(device, launches, monkeypatch):
+    def step(net, index):
+        loss_of(net(batch(net, 4 + index % 4 if index else 3))).backward()
+
+    captures = sized_by_their_batch(monkeypatch)
+    assert compare_loop(network(device), step, launches, 6 * 4)[-4:] == [2] * 4
+    assert len(captures) == 4
+
+
+def test_once_several_shapes_recur_a_new_one_is_captured_sooner(device, launches):
+    def step(net, index):
+        loss_of(net(batch(net, 2 if index >= 26 else 3 + index % 5))).backward()
+
+    assert compare_loop(network(device), step, launches, 29)[-4:] == [2, 0, 0, 2]
 
 
 @pytest.mark.parametrize("order", [1, -1])
