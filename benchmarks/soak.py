@@ -188,6 +188,8 @@ class Training:
                 trainer.step()
         _, plans, outputs = trainer.first_step()
         yardstick.check(yardstick.errors(yardstick.values(trainer, outputs)), False)
+        # Gradients land in whichever cached segment is free, and each would keep its whole segment.
+        trainer.optimizer.zero_grad()
         return plans
 
 

@@ -92,6 +92,7 @@ class Pool:
         self._wanted: dict[int, Block] = {}  # the large blocks of all reservations, by address
         self._for_backward: set[int] = set()  # those of them that no forward points into
         self._defers_blocks = True  # False once such a block has been lost in the middle of a step
+        self._is_in_backward = False  # from a backward's start until the last lease has ended
         self._held: set[int] = set()
         self._holders = self._small_bytes = self._steps = self._early_evictions = 0
         self._holds_between_steps = False
@@ -115,25 +116,39 @@ class Pool:
             if holds_blocks and self._wanted and not self._held:
                 self._reacquire()
             if reservation is None or self._holds_between_steps:
-                self.hold_for_backward()
+                self._hold_deferred()
             return None if reservation and reservation.is_evicted else lease
 
     def hold_for_backward(self) -> None:
         """Under a lease. If the blocks are gone, the reservations that had them are evicted."""
         with self.lock:
-            missing = self._for_backward - self._held if self._holders else set()
-            if not missing or self._allocate(map(self._wanted.__getitem__, missing)):
-                return
-            lost, self._defers_blocks = missing - self._held, False
-            for reservation in list(self._reservations):
-                if gone := [block for block in reservation.large if block.address in lost]:
-                    reservation.is_evicted = True
-                    reservation.large[:] = set(reservation.large).difference(gone)
-                    self.forget(gone, [])
+            if self._holders:
+                self._is_in_backward = True
+                self._hold_deferred()
+
+    def _hold_deferred(self) -> None:
+        missing = self._for_backward - self._held if self._holders else set()
+        if not missing or self._allocate(map(self._wanted.__getitem__, missing)):
+            return
+        lost, self._defers_blocks = missing - self._held, False
+        for reservation in list(self._reservations):
+            if gone := [block for block in reservation.large if block.address in lost]:
+                reservation.is_evicted = True
+                reservation.large[:] = set(reservation.large).difference(gone)
+                self.forget(gone, [])
+
+    def _free_deferred(self) -> None:
+        """After a capture, while an earlier segment of the step holds the other blocks."""
+        with self.lock:
+            if not (self._is_in_backward or self._holds_between_steps):
+                for address in self._for_backward & self._held:
+                    self._held.remove(address)
+                    free_bytes(address)
 
     def end_lease(self, holds_blocks: bool) -> None:
         with self.lock:
             self._holders -= holds_blocks
+            self._is_in_backward &= self._holders > 0
             if not (self._holders or self._holds_between_steps):
                 self._free_held()
 
@@ -245,6 +260,7 @@ class Pool:
             yield is_alone
         finally:
             self._capturing_thread = None
+            self._free_deferred()
 
     def reserve_free_blocks(
         self, reservation: Reservation, of_forward: Sequence[Block] | None = None

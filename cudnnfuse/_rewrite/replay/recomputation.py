@@ -16,7 +16,8 @@ from .. import dynamo
 from ..ir import effects, nodes, ops
 
 MIN_BYTES = 8 << 20  # of a tensor; a smaller one costs mostly the launch
-POOL_GAPS = 0.025  # of the saved bytes: gaps between blocks, and the side stream's
+RESULT_COPIES = 3  # the caller's, their gradient, and what a loss keeps until backward begins
+POOL_GAPS = 0.035  # of the saved bytes: gaps between blocks, and the side stream's
 WORKSPACE_BYTES = 68 << 20  # cuBLAS's, for the streams of the graphs
 
 
@@ -25,7 +26,8 @@ class Budget:
         inputs = graph.find_nodes(op="placeholder")
         results, copied_in = graph.output_node().all_input_nodes, (inputs[at] for at in arguments)
         with_gradients = filter(nodes.needs_gradient, inputs)
-        self._overhead = _traced_bytes((*copied_in, *results, *with_gradients)) + WORKSPACE_BYTES
+        self._overhead = _traced_bytes((*copied_in, *with_gradients)) + WORKSPACE_BYTES
+        self._overhead += RESULT_COPIES * _traced_bytes(results)
         self._overhead -= sum(map(_unstored_bytes, graph.nodes))
         # Changing sizes share one pool, and they fit badly into a pool that has been cut down.
         tensors = nodes.tensors_in(list(map(dynamo.example, inputs)))

@@ -20,6 +20,7 @@ from .capture_memory import MIN_FIRST_BLOCK_BYTES, Fragmented, TransientCaptureE
 from .instance import GraphInstance, Sizes
 from .pool import STEPS_TO_PAY_OFF, Lease, Pool, Reservation
 from .recomputation import Budget
+from .requests import ObservedBackward
 from .sampling import Sample, sampled_call
 from .shapes import MAX_PATIENCE, MAX_STEADY_KEYS, WINDOW, Call, Entry, Shape
 from .signature import Key, Signature, device_of, is_short, may_replay_now
@@ -35,6 +36,7 @@ POOL_OVER_SAVED = 1.4  # a pool also holds temporaries, and the gradients
 MAX_POOL_OVER_STEP = 1.1  # A pool that exceeds a whole eager step by more is fragmented.
 # Once so many shapes have graphs, sizes evidently recur, and each further one waits half as long.
 RECURRING_SHAPES = 4
+MAX_GROWTH_IN_PLACE = 1.1  # A shape that needs more than so many times the memory gets new memory.
 MAX_ROOM_TO_GROW = 3  # times a shape's own memory, for the largest shape that has been seen
 
 _log = logging.getLogger("cudnnfuse")
@@ -251,13 +253,15 @@ class Replayer:
             shape.paused_until = self._now + PAUSE
             return None
         to_drop = self._budget.bytes_to_drop(sample.saved_bytes)
-        expected_bytes = max(sample.saved_large_bytes - to_drop, 0)
-        if expected_bytes > reservation.expected_bytes:
+        copied_bytes = sum(inputs[at].nbytes for at in self._signature.arguments)
+        expected_bytes = max(sample.saved_large_bytes - to_drop, 0) + copied_bytes
+        if expected_bytes > MAX_GROWTH_IN_PLACE * reservation.expected_bytes:
             expected_bytes = self._with_room_to_grow(expected_bytes, shape)
-        memory = self._owner.large_enough(reservation, expected_bytes)
+            reservation = self._owner.large_enough(reservation, expected_bytes)
+        sizes, step_bytes = Sizes(expected_bytes, to_drop), sample.step_bytes + copied_bytes
 
         def capture() -> None:
-            instance = self._captured(inputs, memory, Sizes(expected_bytes, to_drop), sample)
+            instance = self._captured(inputs, reservation, sizes, step_bytes, sample.backward)
             shape.entries.append(Entry(key, instance, self._watches(inputs), kind, sample))
 
         self._attempt(capture)
@@ -270,16 +274,21 @@ class Replayer:
         return grown if pool.has_memory_for(self.device, int(POOL_OVER_SAVED * grown)) else nbytes
 
     def _captured(
-        self, inputs: Sequence[Any], memory: Reservation, sizes: Sizes, sample: Sample
+        self,
+        inputs: Sequence[Any],
+        memory: Reservation,
+        sizes: Sizes,
+        step_bytes: int,
+        observed: ObservedBackward,
     ) -> GraphInstance:
         """Large temporaries each get a block of their own, unless the first block has room."""
         capture = partial(GraphInstance, self._function, inputs, self._signature.arguments, memory)
-        step_bytes = max(sample.step_bytes, sizes.expected)
+        step_bytes = max(step_bytes, sizes.expected)
         most = MAX_POOL_OVER_STEP * step_bytes + 2 * MIN_FIRST_BLOCK_BYTES
         with suppress(Fragmented):
             is_new = not (memory.large or memory.small)
-            return capture(sizes._replace(most=most if is_new else math.inf), sample.backward)
-        return capture(sizes._replace(expected=step_bytes), sample.backward)
+            return capture(sizes._replace(most=most if is_new else math.inf), observed)
+        return capture(sizes._replace(expected=step_bytes), observed)
 
     def _make_room(self, shape: Shape) -> bool:
         """Drops the instances that are of no more use. False if there are still too many."""

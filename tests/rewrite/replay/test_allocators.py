@@ -146,6 +146,14 @@ def test_backward_s_own_blocks_are_held_only_from_its_start(cache):
     assert second in cache.sizes
 
 
+def test_a_later_segment_s_capture_leaves_them_free(cache):
+    reservation, (first, _) = captured(cache, LARGE, for_backward=[LARGE])
+    lease = reservation.pool.lease(reservation)
+    with reservation.pool.claimed_for_capture():
+        pool.lease_all()
+    assert lease and cache.in_use == {first}
+
+
 def test_blocks_that_were_lost_before_a_backward_are_held_from_forward_on(cache):
     reservation, (first, _) = captured(cache, LARGE, for_backward=[LARGE])
     lease = reservation.pool.lease(reservation)
@@ -154,7 +162,8 @@ def test_blocks_that_were_lost_before_a_backward_are_held_from_forward_on(cache)
     assert reservation.is_evicted and cache.in_use == {first}
     del reservation, lease
     reservation, addresses = captured(cache, LARGE, for_backward=[LARGE])
-    assert (lease := reservation.pool.lease(reservation)) and cache.in_use == set(addresses)
+    lease = reservation.pool.lease(reservation)
+    assert lease and cache.in_use == set(addresses)
 
 
 def test_other_free_blocks_are_passed_over(cache):
