@@ -215,6 +215,9 @@ SIZE_JOBS = {
 UNTUNED_JOBS = {  # no kernel or rule was chosen by their times
     "regnet_y_800mf": Job(models.regnet_y_800mf, 128, (224,), peak_gb=4),
     "mobilenet_v3_large": Job(models.mobilenet_v3_large, 128, (224,), peak_gb=3),
+    "mnasnet1_0": Job(models.mnasnet1_0, 128, (224,), peak_gb=3),
+    "shufflenet_v2_x1_0": Job(models.shufflenet_v2_x1_0, 128, (224,), peak_gb=2),
+    "resnext50_32x4d": Job(models.resnext50_32x4d, 64, (224,), peak_gb=4),
     "cspdarknet53-256": Job(cspdarknet53, 64, (256,), peak_gb=5),
     "repvgg_a2": Job(partial(from_timm, "repvgg_a2"), 128, (224,), peak_gb=3),
     "resnetv2_50": Job(
@@ -239,6 +242,7 @@ GROUPS = {
     "as-written": AS_WRITTEN_JOBS,
     "group-norm": GROUP_NORM_JOBS,
     "sizes": SIZE_JOBS,
+    "untuned": UNTUNED_JOBS,
 }
 
 

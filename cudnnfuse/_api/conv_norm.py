@@ -281,14 +281,14 @@ def convolve_as_consumer(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    may_multiply: bool = False,
+    may_use_matmul: bool = False,
 ) -> Tensor:
     """A 1x1 consumer convolution, which leaves its input's gradient to the op before it."""
     window = POINTWISE._replace(filters=len(weight) if proxy is None else proxy.shape[1])
-    multiplies = may_multiply and rules.matmul_pays(input)
-    if proxy is None and not multiplies:
+    uses_matmul = may_use_matmul and rules.matmul_pays(input)
+    if proxy is None and not uses_matmul:
         return convolve_if_planned(input, weight, bias, window)
-    return _convolve(input, weight, bias, window, proxy=proxy, multiplies=multiplies)
+    return _convolve(input, weight, bias, window, proxy=proxy, uses_matmul=uses_matmul)
 
 
 def convolve(
@@ -298,17 +298,17 @@ def convolve(
     window: Window,
     plans_bias: bool,
     source: Source,
-    may_multiply: bool = False,
+    may_use_matmul: bool = False,
 ) -> Tensor:
     """`torch.conv2d`. See `ConvolutionOp`, which costs the host more than torch's own node.
 
-    With `may_multiply`, it is a 1x1 convolution that `MatmulOp` may run.
+    With `may_use_matmul`, it is a 1x1 convolution that `MatmulOp` may run.
     """
     is_cached = input.requires_grad and input.is_leaf  # autocast shares its cast among readers
-    multiplies = may_multiply and rules.matmul_pays(input)
-    is_ours = multiplies or plans_bias or source.tensor is not None
+    uses_matmul = may_use_matmul and rules.matmul_pays(input)
+    is_ours = uses_matmul or plans_bias or source.tensor is not None
     if is_ours or (SideStream.of(input) and not is_cached):
-        return _convolve(input, weight, bias, window, plans_bias, source, multiplies=multiplies)
+        return _convolve(input, weight, bias, window, plans_bias, source, uses_matmul=uses_matmul)
     return convolve_if_planned(input, weight, bias, window)
 
 
@@ -361,7 +361,7 @@ def _convolve(
     plans_bias: bool = False,
     source: Source = NO_SOURCE,
     proxy: Tensor | None = None,
-    multiplies: bool = False,
+    uses_matmul: bool = False,
 ) -> Tensor:
     if routing.route(input, weight, bias, source.tensor) == "plans":
         input, weight, bias = as_autocast(input, weight, bias)
@@ -370,7 +370,7 @@ def _convolve(
             if whole is not None and whole.dtype == input.dtype:
                 kept = whole.narrow(1, first, input.shape[1])
             operands, settings = (input, weight, bias, proxy, kept), current_settings()
-            is_served = multiplies and matmul.serves(input, window, settings)
+            is_served = uses_matmul and matmul.serves(input, window, settings)
             kind = matmul.MatmulOp if is_served else ConvolutionOp
             return run(kind(window, operands, plans_bias, settings), operands)[0]
     return window.convolve(input, weight, bias)

@@ -21,34 +21,20 @@ from .._kernels.gemm.matrices import (
     rounded_images,
 )
 from .._planning import Settings, prepare
-from .._planning.encoding import Fields
-from .._planning.problem import Choice
 from .._runtime import Plan
 from .common import formulas
 from .common.op import Tensors
 from .conv.passes import ConvolutionOp
-from .conv.problem import KernelOnlyProblem
+from .conv.problem import PointwiseProblem
 from .conv_norm.problem import POINTWISE
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ConvStatsForward(KernelOnlyProblem[Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]]):
+class ConvStatsForward(PointwiseProblem[Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]]):
     """From the input and the weight, the output and its moments as `Norm` takes them."""
 
     op, pattern = "conv_stats", "conv+stats"
     cudnn_refusal = "its fused sums would lose the variance of offset data"
-
-    filters: int
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        return self.shape[0], self.filters, *self.shape[2:]
-
-    def rule(self) -> Choice:
-        return Choice("cuda", "only the kernels fuse this pattern")
-
-    def own_fields(self) -> Fields:
-        return {"filters": self.filters}
 
     def cuda_plan(self, kernels: Kernels) -> Plan[Any]:
         epilogue = GemmEpilogue({Operand("output", self.dtype): ACCUMULATOR}, takes_moments=True)

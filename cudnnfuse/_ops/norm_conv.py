@@ -31,7 +31,7 @@ from .._kernels.layout import MAX_REMEMBERED, check_operand
 from .._kernels.stream import image
 from .._planning import Settings, prepare
 from .._planning.encoding import Fields
-from .._planning.problem import VECTOR_BYTES, Choice
+from .._planning.problem import VECTOR_BYTES
 from .._runtime import Plan
 from .._runtime.plan import Run
 from .common import formulas, running
@@ -40,7 +40,7 @@ from .common.epilogue import Epilogue
 from .common.op import Op, Tensors, proxy_of
 from .common.operands import Norm
 from .conv.passes import ConvGradients
-from .conv.problem import KernelOnlyProblem
+from .conv.problem import PointwiseProblem
 from .conv_norm.problem import POINTWISE
 from .depthwise import SumsOnlyNormOp
 from .finalize import FinalizeForward
@@ -52,11 +52,10 @@ _finalize_problem = lru_cache(MAX_REMEMBERED)(FinalizeForward)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class NormConvProblem(KernelOnlyProblem[Run]):
+class NormConvProblem(PointwiseProblem[Run]):
     op = "norm_conv"
     cudnn_refusal = "its graphs with a norm in the load are slower than the two steps apart"
 
-    filters: int
     activation: Activation = IDENTITY
     excitation: bool = False  # the activation is multiplied by a scale for each feature map
     takes_moments: bool = False  # of the output, for the norm after it
@@ -67,15 +66,8 @@ class NormConvProblem(KernelOnlyProblem[Run]):
         before = ["bn", *activation, *["gate"] * self.excitation]
         return "+".join([*before, "conv", *["stats"] * self.takes_moments])
 
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        return self.shape[0], self.filters, *self.shape[2:]
-
-    def rule(self) -> Choice:
-        return Choice("cuda", "only the kernels fuse this pattern")
-
     def own_fields(self) -> Fields:
-        fields = {"filters": self.filters} | Epilogue(activation=self.activation).fields()
+        fields = super().own_fields() | Epilogue(activation=self.activation).fields()
         flags = {"excitation": self.excitation, "output_statistics": self.takes_moments}
         return fields | {key: True for key, is_set in flags.items() if is_set}
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -85,11 +86,31 @@ class PaddedNorm(PaddableProblem):
         return [*passes, Pass(outputs, self.shape, last_use=[_INPUT, _GRAD])]
 
 
-class PaddedNormOp(Op):
+class PaddableOp(Op):
     """Operands: the input, the weight and the bias."""
 
-    def __init__(self, problem: PaddedNorm, settings: Settings, norm: Norm) -> None:
+    backward_names: ClassVar[tuple[str, ...]]  # of the saved tensors, and then of the gradients
+
+    def __init__(self, problem: Any, settings: Settings, norm: Norm) -> None:
         self.problem, self.settings, self.norm = problem, settings, norm
+
+    def _arguments(self, grads: Sequence[Tensor], saved: Tensors) -> Arguments:
+        return dict(zip(self.backward_names, (*saved, *grads), strict=False))
+
+    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        found = self.problem.backward.run(self.settings, self._arguments(grads, saved))
+        return found["input_grad"], *parameter_gradients(self.norm, found)
+
+    def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
+        problem: Any = self.problem.backward
+        arguments = self._arguments(grads, saved)
+        found: Tensors = problem.reference_gradients(problem.norm_gradient, arguments, self.norm)
+        return found
+
+
+class PaddedNormOp(PaddableOp):
+    problem: PaddedNorm
+    backward_names = "input", "table", "grad"
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
         found = self.problem.run_on(operands[0], self.norm, self.settings)
@@ -100,14 +121,3 @@ class PaddedNormOp(Op):
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         return operands[0], results[1]
-
-    def _arguments(self, grads: Sequence[Tensor], saved: Tensors) -> Arguments:
-        return dict(zip(("input", "table"), saved, strict=True), grad=grads[0])
-
-    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        found = self.problem.backward.run(self.settings, self._arguments(grads, saved))
-        return found["input_grad"], *parameter_gradients(self.norm, found)
-
-    def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        problem, arguments = self.problem.backward, self._arguments(grads, saved)
-        return problem.reference_gradients(problem.norm_gradient, arguments, self.norm)

@@ -41,7 +41,7 @@ from .common.affine import (
 from .common.epilogue import Epilogue
 from .common.op import Op, Tensors, proxy_of
 from .common.operands import Norm
-from .padded_norm import PaddableProblem
+from .padded_norm import PaddableOp, PaddableProblem
 
 _INPUT, _RESIDUAL, _INPUT_GRAD = image("input"), image("residual"), image("input_grad")
 _PRODUCT_GRAD = image("product_grad", is_optional=True)
@@ -91,17 +91,16 @@ class Squeeze(PaddableProblem):
         ]
 
 
-class SqueezeOp(Op):
+class SqueezeOp(PaddableOp):
     """Operands: the input, the weight and the bias. Outputs: the means, two proxies and the table.
 
     The proxies are for one excitation alone. Its backward returns the product's gradient as the
     first one's and its sums as the second one's, so that one pass here makes the input's gradient.
     """
 
+    problem: Squeeze
     takes_absent_gradients = True
-
-    def __init__(self, problem: Squeeze, settings: Settings, norm: Norm) -> None:
-        self.problem, self.settings, self.norm = problem, settings, norm
+    backward_names = "input", "averages", "table", "means_grad", "product_grad", "excite_sums"
 
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
         found = self.problem.run_on(operands[0], self.norm, self.settings)
@@ -112,18 +111,6 @@ class SqueezeOp(Op):
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         _, _, averages, table = results
         return operands[0], averages, table
-
-    def _arguments(self, grads: Sequence[Tensor], saved: Tensors) -> Arguments:
-        names = "input", "averages", "table", "means_grad", "product_grad", "excite_sums"
-        return dict(zip(names, (*saved, *grads), strict=False))
-
-    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        found = self.problem.backward.run(self.settings, self._arguments(grads, saved))
-        return found["input_grad"], *parameter_gradients(self.norm, found)
-
-    def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        problem, arguments = self.problem.backward, self._arguments(grads, saved)
-        return problem.reference_gradients(problem.norm_gradient, arguments, self.norm)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

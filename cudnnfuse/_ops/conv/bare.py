@@ -22,6 +22,7 @@ from ..._runtime import BuildOptions, Knobs, Plan
 from ..._runtime.cudnn import engines
 from ..._runtime.cudnn.builder import Builder
 from ..._runtime.cudnn.engines import Engine, Graph
+from .. import convert
 from .problem import WindowProblem
 
 Name = Literal["input", "weight", "output"]
@@ -59,11 +60,8 @@ class Layout(NamedTuple):
 
 def layout_of(shape: tuple[int, ...], channels_last: bool, gap: int = 0) -> Layout:
     """With the strides that torch gives a new tensor, or a slice that leaves out `gap` channels."""
-    sides = range(len(shape) - 1, 1, -1)
-    strides, step = [0] * len(shape), 1
-    for axis in (1, *sides, 0) if channels_last else (*sides, 1, 0):
-        strides[axis], step = step, step * (shape[axis] + gap * (axis == 1))
-    return Layout(shape, tuple(strides))
+    order = convert.channels_last(len(shape)) if channels_last else tuple(range(len(shape)))
+    return Layout(shape, convert.strides_in(order, (shape[0], shape[1] + gap, *shape[2:])))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -66,6 +66,23 @@ class KernelOnlyProblem(GemmProblem[Run]):
         return SimpleNamespace(forward=build, backward=build)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PointwiseProblem(KernelOnlyProblem[Run]):
+    """A 1x1 convolution with something fused into it."""
+
+    filters: int
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.shape[0], self.filters, *self.shape[2:]
+
+    def rule(self) -> Choice:
+        return Choice("cuda", "only the kernels fuse this pattern")
+
+    def own_fields(self) -> Fields:
+        return {"filters": self.filters}
+
+
 class ConvForward(WindowProblem[Callable[[Tensor, Tensor, Tensor | None], Tensor]]):
     """The convolution of `resnet_unit`, which `record`, `plan_for` and manifests show.
 

@@ -153,18 +153,9 @@ class NormOp(Op):
         return saved
 
     def recomputation(self, saved: Callable[[], Tensors]) -> Recomputation | None:
-        problem, epilogue = self.problem, self.problem.epilogue
-        if (
-            epilogue.residual == "plain"  # Backward does not save it.
-            or set(problem.sources) != {"batch"}  # Running statistics may have moved by then.
-            or epilogue.pool
-            or problem.takes_extra_operands
-            or problem.pitched
-            or problem.stage != "whole"
-            or not self.is_plain
-        ):
+        if not (self.problem.is_recomputable and self.is_plain):
             return None
-        plan, own, norms = prepare(problem, self.settings), Saved(*saved()), self.norms
+        plan, own, norms = prepare(self.problem, self.settings), Saved(*saved()), self.norms
 
         def compute(input: Tensor, residual: Any, reserve: Tensor, *vectors: Any) -> Tensor:
             rest = iter(vectors)

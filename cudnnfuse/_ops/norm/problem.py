@@ -302,6 +302,16 @@ class NormForward(NormProblem[Normalize]):
         is_batch_norm = is_image and not self.num_groups
         return is_batch_norm and fits_both_formats(self.shape) and self.epilogue in steps
 
+    @property
+    def is_recomputable(self) -> bool:
+        """True if what backward saves is enough to compute the output again."""
+        return (
+            self.epilogue.residual != "plain"  # Backward does not save it.
+            and set(self.sources) == {"batch"}  # Running statistics may have moved by then.
+            and self.stage == "whole"
+            and not (self.epilogue.pool or self.takes_extra_operands or self.pitched)
+        )
+
     def backward(self, two_gradients: bool = False) -> "NormBackward":
         values = self.replace(stage="whole").values()
         del values["concat"]

@@ -64,10 +64,12 @@ def _candidates(graph: Graph) -> list[Node]:
         if op := nodes.match(node, ops.FusedNorm):
             # Lowering has erased the convolutions that a `ConvNorm` runs itself.
             kept |= effects.storages(filter(nodes.is_live, [node, *op.normalised]))
-        if isinstance(op, ops.Normalize):
-            has_plain_residual = op.residual and len(op.norms) == 1  # Backward does not save it.
-            if not any((has_plain_residual, op.post_add, op.addend, op.outputs, op.pool)):
-                found.append(node)
+        if (
+            isinstance(op, ops.Normalize)
+            and not (op.addend or op.outputs)
+            and op.problem().is_recomputable
+        ):
+            found.append(node)
     return found
 
 

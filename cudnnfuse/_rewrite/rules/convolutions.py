@@ -253,12 +253,12 @@ def replace_lone(node: Node, op: ops.Convolution) -> None:
         return
     operands = op.input, op.weight, op.bias
     plans_bias, source = _plans_bias(node, op), _saved_slice(node, op)
-    may_multiply = may_run_as_matmul(node, op)
+    may_use_matmul = may_run_as_matmul(node, op)
     if op.proxy:
-        own = op.proxy, *operands, may_multiply
+        own = op.proxy, *operands, may_use_matmul
         nodes.rewrite(node, ops.Call(conv_norm.convolve_as_consumer, own))
-    elif plans_bias or source.tensor or may_multiply or grouped_cast(op.weight):
-        args = *operands, op.window, plans_bias, source, may_multiply
+    elif plans_bias or source.tensor or may_use_matmul or grouped_cast(op.weight):
+        args = *operands, op.window, plans_bias, source, may_use_matmul
         nodes.rewrite(node, ops.Call(conv_norm.convolve, args))
 
 

@@ -45,7 +45,7 @@ def check_sole_reader(op: ops.Unary) -> None:
 def load_norm(node: Node, op: ops.Convolution) -> None:
     earlier = nodes.match(op.input, ops.Normalize)
     is_plain = earlier is not None and earlier.is_batch_norm_and_activation
-    if earlier and is_plain and earlier.norms[0].source == "batch" and _is_narrowing(node, op):
+    if earlier and is_plain and earlier.norms[0].source == "batch" and _load_pays(node, op):
         take_norm(node, ops.NormConv(op.input, (), weight=op.weight))
 
 
@@ -53,7 +53,7 @@ def load_excitation(node: Node, op: ops.Convolution) -> None:
     earlier = nodes.match(op.input, ops.Excite)
     if not earlier or earlier != ops.Excite(earlier.squeezed, earlier.scale, earlier.site):
         return
-    if _is_narrowing(node, op) and not squeeze_of(earlier).padded_input:
+    if _load_pays(node, op) and not squeeze_of(earlier).padded_input:
         check_sole_reader(op)
         is_updated = effects.updates(squeeze_of(earlier), [op.weight])
         require(not is_updated, "the norm updates the convolution's weight")
@@ -61,7 +61,7 @@ def load_excitation(node: Node, op: ops.Convolution) -> None:
         nodes.rewrite(node, replace(earlier, weight=op.weight), [op.input])
 
 
-def _is_narrowing(node: Node, op: ops.Convolution) -> bool:
+def _load_pays(node: Node, op: ops.Convolution) -> bool:
     """True for a 1x1 convolution in training that our GEMM serves better than torch and a norm."""
     input, filters = example(op.input), op.window.filters if op.window else 0
     return (
