@@ -15,6 +15,7 @@ from .._runtime import store
 from .._runtime.cuda import driver
 from .._runtime.cudnn import engines
 from .._runtime.plan import BuildOptions, Plan, Refusal, Run
+from .._runtime.recording import building_a_plan
 from .encoding import key_of
 from .problem import Problem
 
@@ -38,7 +39,10 @@ def build(problem: Problem[Run], backend: str, options: BuildOptions) -> Plan[Ru
     if backend == "cudnn" and (reason := store.load(_VERDICT, *_label(problem, options))):
         raise Refusal(reason.decode(errors="replace"))
     try:
-        plan: Plan[Run] = getattr(backend_of(problem, backend), problem.direction)(problem, options)
+        with building_a_plan():
+            plan: Plan[Run] = getattr(backend_of(problem, backend), problem.direction)(
+                problem, options
+            )
     except Refusal as refusal:
         remember(refusal, problem, backend, options)
         raise

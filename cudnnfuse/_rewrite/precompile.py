@@ -87,7 +87,7 @@ def _dry_run(function: Callable[..., Any], inputs: Sequence[Any]) -> None:
 class _DryRun(dynamo.DispatchMode, Observer):
     """Views are made as usual. Any other operator only allocates the results that it would have."""
 
-    is_dry = True
+    is_dry, paused = True, staticmethod(dynamo.without_dispatch_modes)
 
     def __init__(self) -> None:
         super().__init__()

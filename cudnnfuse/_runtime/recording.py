@@ -1,7 +1,9 @@
 """Tells a launch list's recorder, or a dry run, of the work that bypasses torch's dispatcher."""
 
+import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from struct import Struct
 from typing import Any, Protocol
 
@@ -27,6 +29,9 @@ class Recorder(Protocol):
 
     is_dry: bool
 
+    def paused(self) -> AbstractContextManager[object]:
+        """In the block, operators run as if there were no recorder."""
+
     def note_allocation(self, tensor: Tensor) -> None: ...
 
     def note_launch(self, launcher: Any, operands: Sequence[Any]) -> None: ...
@@ -36,6 +41,31 @@ class Recorder(Protocol):
 
 
 current_recorder: Callable[[], Recorder | None] = current_observer
+
+
+class _Building(threading.local):
+    is_for_dry_run = False
+
+
+_building = _Building()
+
+
+@contextmanager
+def building_a_plan() -> Iterator[None]:
+    """A plan outlives the call that builds it, so its constants must be computed for real."""
+    if (recorder := current_recorder()) is None:
+        yield
+        return
+    _building.is_for_dry_run = recorder.is_dry
+    try:
+        with recorder.paused():
+            yield
+    finally:
+        _building.is_for_dry_run = False
+
+
+def may_compile_in_background() -> bool:
+    return _building.is_for_dry_run or is_dry_run()
 
 
 def is_dry_run() -> bool:

@@ -12,9 +12,10 @@ from torch import nn
 
 import cudnnfuse
 from cudnnfuse._ops.conv import rules
+from cudnnfuse._ops.norm import cuda as norm_cuda
 from cudnnfuse._rewrite import precompile
 from cudnnfuse._runtime.cuda import compiler, driver
-from cudnnfuse._runtime.recording import is_dry_run
+from cudnnfuse._runtime.recording import may_compile_in_background
 from tests.support.emulator import EmulatedGpu
 
 from .conv_norm.mixed import randomised, stage, step
@@ -32,7 +33,7 @@ def requests(kernels, monkeypatch):
     kind, seen = type(driver.gpu(torch.device(kernels.device))), {}
 
     def kernel(self, variant, purpose, real=kind.kernel):
-        seen.setdefault(variant, is_dry_run())
+        seen.setdefault(variant, may_compile_in_background())
         return real(self, variant, purpose)
 
     monkeypatch.setattr(kind, "kernel", kernel)
@@ -53,8 +54,8 @@ def test_it_finds_the_kernels_and_changes_nothing(kernels, requests, is_cold, mo
     monkeypatch.setattr(compiler, "pending_compilations", lambda: 0)
     stock, x = network().to(kernels.device), sample((2, CHANNELS, 6, 6), kernels.device)
     results = []
-    for least in (0, 1000):
-        monkeypatch.setattr(precompile, "MIN_OPERATIONS", least)
+    for min_operations in (0, 1000):
+        monkeypatch.setattr(precompile, "MIN_OPERATIONS", min_operations)
         net = cudnnfuse.fuse(copy.deepcopy(stock))
         with cudnnfuse.record() as plans:
             found = step(net, x)
@@ -64,6 +65,17 @@ def test_it_finds_the_kernels_and_changes_nothing(kernels, requests, is_cold, mo
     assert results[0][3] == results[1][3]
     assert {plan.backend for plan in plans} == {"cuda"}
     assert set(requests.values()) == ({True} if is_cold else {True, False})
+
+
+def test_a_plan_s_constants_are_computed(kernels, requests, monkeypatch):
+    def forward(problem, options, real=norm_cuda.forward):
+        constants.append((may_compile_in_background(), torch.full((64,), 0.25).sum().item()))
+        return real(problem, options)
+
+    constants, x = [], sample(device=kernels.device)
+    monkeypatch.setattr(norm_cuda, "forward", forward)
+    cudnnfuse.fuse(nn.Sequential(nn.BatchNorm2d(CHANNELS), nn.ReLU()).to(x.device))(x)
+    assert constants == [(True, 16)]
 
 
 def test_a_region_with_hidden_effects_gets_none(kernels, requests):

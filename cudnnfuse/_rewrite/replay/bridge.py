@@ -83,18 +83,18 @@ def connected(
     inputs: Sequence[Any],
     results: list[Any],
     forward: SavedForward | None,
-    apart: bool = False,
+    node_per_output: bool = False,
 ) -> list[Any]:
     """The results, with their history. `forward` is None if none of them needs a gradient.
 
-    With `apart`, each result has a node of its own even if the instance's usually do not.
+    With `node_per_output`, each result has a node of its own even if the instance's usually do not.
     """
     for at, source in instance.handed_back.items():
         results[at] = inputs[source]
     if forward:
         sources = [inputs[at] for at in instance.sources]
         call = ReplayedCall(forward, sources)
-        if apart or instance.has_node_per_output:
+        if node_per_output or instance.has_node_per_output:
             outputs = [
                 _apply(OneOutput(call, instance, n), [results[at]], *(sources[i] for i in related))[
                     0
@@ -129,14 +129,15 @@ class ReplayedCall:
         forward, sources = self._held
         instance, found = forward.instance, None
         # With `inputs=`, stock keeps the saved tensors of the nodes that it skips.
-        frees = may_free and not (unrequested or keeps_graph())
+        is_freeing = may_free and not keeps_graph()
+        frees = is_freeing and not unrequested
         if torch.is_grad_enabled():
             self._has_derivative = True
             found = Derivative(instance.outputs, instance.leaves, sources, forward).of(
                 grads, unrequested
             )
         elif _is_ordinary(grads):
-            is_last = frees and not self._has_derivative
+            is_last = (is_freeing if forward.frees_in_parts else frees) and not self._has_derivative
             found = forward.replay_backward(Request.of(grads, unrequested, is_last), grads)
         if found is None:
             found, _ = forward.differentiate(instance.outputs, instance.leaves, grads, unrequested)

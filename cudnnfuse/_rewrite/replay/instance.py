@@ -36,7 +36,7 @@ class Sizes(NamedTuple):
 
     expected: int  # of the large tensors that forward keeps
     to_drop: int  # of those that backward computes again
-    most: float = math.inf  # A capture whose blocks exceed this raises `Fragmented`.
+    limit: float = math.inf  # A capture whose blocks exceed this raises `Fragmented`.
 
 
 class GraphInstance(RecordedCall):
@@ -52,7 +52,7 @@ class GraphInstance(RecordedCall):
         self.pool, self.reservation, self.replays = reservation.pool, reservation, 0
         self._backwards: dict[Request, Backward] = {}
         self._asked: set[Request] = set()
-        with reserving(reservation, sizes.expected, True, sizes.most) as allocations:
+        with reserving(reservation, sizes.expected, True, sizes.limit) as allocations:
             super().__init__(inputs, arguments, observed, sizes.to_drop)
             self._note_results(results := self._capture_forward(function))
             self._prepare_copies()

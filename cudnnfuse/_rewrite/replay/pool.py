@@ -6,7 +6,7 @@ while that memory is free. A pool therefore allocates its blocks before a forwar
 after the backward. In between steps they are ordinary cached memory, which the allocator returns to
 the driver when it runs out or when the user calls `empty_cache`. A graph is launched only while the
 pool holds every address that the graph was captured with. Blocks that only a backward uses are
-allocated as that begins, so the loss may have their memory if it needs it.
+*deferred*: they are allocated as that begins, so the loss may have their memory if it needs it.
 """
 
 import threading
@@ -90,7 +90,7 @@ class Pool:
         self._reservations: weakref.WeakSet[Reservation] = weakref.WeakSet()
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._wanted: dict[int, Block] = {}  # the large blocks of all reservations, by address
-        self._for_backward: set[int] = set()  # those of them that no forward points into
+        self._deferred: set[int] = set()  # those of them that no forward points into
         self._defers_blocks = True  # False once such a block has been lost in the middle of a step
         self._is_in_backward = False  # from a backward's start until the last lease has ended
         self._held: set[int] = set()
@@ -120,14 +120,17 @@ class Pool:
             return None if reservation and reservation.is_evicted else lease
 
     def hold_for_backward(self) -> None:
-        """Under a lease. If the blocks are gone, the reservations that had them are evicted."""
+        """Hold the deferred blocks too. The caller must hold a lease.
+
+        If some are gone, the reservations that had them are evicted.
+        """
         with self.lock:
             if self._holders:
                 self._is_in_backward = True
                 self._hold_deferred()
 
     def _hold_deferred(self) -> None:
-        missing = self._for_backward - self._held if self._holders else set()
+        missing = self._deferred - self._held if self._holders else set()
         if not missing or self._allocate(map(self._wanted.__getitem__, missing)):
             return
         lost, self._defers_blocks = missing - self._held, False
@@ -141,7 +144,7 @@ class Pool:
         """After a capture, while an earlier segment of the step holds the other blocks."""
         with self.lock:
             if not (self._is_in_backward or self._holds_between_steps):
-                for address in self._for_backward & self._held:
+                for address in self._deferred & self._held:
                     self._held.remove(address)
                     free_bytes(address)
 
@@ -181,7 +184,7 @@ class Pool:
         self._counters = now
         has_grown = now.device_allocations != before.device_allocations
         may_keep = not has_grown or memory.may_keep(self.device, now.allocated - before.allocated)
-        blocks = [block for at, block in self._wanted.items() if at not in self._for_backward]
+        blocks = [block for at, block in self._wanted.items() if at not in self._deferred]
         try:
             if may_keep and self._allocate(blocks, now.device_allocations):
                 self._steps += 1
@@ -195,7 +198,7 @@ class Pool:
         self._steps = 0
         self._free_held()
         self._wanted.clear()
-        self._for_backward.clear()
+        self._deferred.clear()
         for reservation in list(self._reservations):
             reservation.is_evicted |= bool(reservation.large)
             reservation.large.clear()
@@ -220,7 +223,7 @@ class Pool:
                     others.append(address)
                     if len(others) > MAX_OTHER_BLOCKS:
                         return False
-                    if address not in self._for_backward:
+                    if address not in self._deferred:
                         count = allocator.counters(self.device).device_allocations
                         if device_allocations not in (None, count):
                             return False
@@ -236,7 +239,7 @@ class Pool:
         with self.lock:
             for block in large:
                 del self._wanted[block.address]
-                self._for_backward.discard(block.address)
+                self._deferred.discard(block.address)
                 if block.address in self._held:
                     self._held.remove(block.address)
                     free_bytes(block.address)
@@ -284,7 +287,7 @@ class Pool:
             self._held.difference_update(block.address for block in small)
             self._wanted.update((block.address, block) for block in large)
             if of_forward is not None and self._defers_blocks:
-                self._for_backward.update(_new_segments(large, of_forward))
+                self._deferred.update(_new_segments(large, of_forward))
             self._small_bytes += sum(block.size for block in small)
             reservation.large += large
             reservation.small += small

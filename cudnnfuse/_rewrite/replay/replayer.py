@@ -37,7 +37,7 @@ MAX_POOL_OVER_STEP = 1.1  # A pool that exceeds a whole eager step by more is fr
 # Once so many shapes have graphs, sizes evidently recur, and each further one waits half as long.
 RECURRING_SHAPES = 4
 MAX_GROWTH_IN_PLACE = 1.1  # A shape that needs more than so many times the memory gets new memory.
-MAX_ROOM_TO_GROW = 3  # times a shape's own memory, for the largest shape that has been seen
+MAX_HEADROOM = 3  # times a shape's own memory, for the largest shape that has been seen
 
 _log = logging.getLogger("cudnnfuse")
 
@@ -256,7 +256,7 @@ class Replayer:
         copied_bytes = sum(inputs[at].nbytes for at in self._signature.arguments)
         expected_bytes = max(sample.saved_large_bytes - to_drop, 0) + copied_bytes
         if expected_bytes > MAX_GROWTH_IN_PLACE * reservation.expected_bytes:
-            expected_bytes = self._with_room_to_grow(expected_bytes, shape)
+            expected_bytes = self._with_headroom(expected_bytes, shape)
             reservation = self._owner.large_enough(reservation, expected_bytes)
         sizes, step_bytes = Sizes(expected_bytes, to_drop), sample.step_bytes + copied_bytes
 
@@ -268,9 +268,12 @@ class Replayer:
         shape.forgive(kind)
         return self._claim(shape, key)
 
-    def _with_room_to_grow(self, nbytes: int, shape: Shape) -> int:
-        """Each shape that outgrows the memory has all the others captured again."""
-        grown = int(nbytes * min(self._most_elements / max(shape.elements, 1), MAX_ROOM_TO_GROW))
+    def _with_headroom(self, nbytes: int, shape: Shape) -> int:
+        """The bytes that the largest shape so far would need, if there is memory for those.
+
+        A shape that outgrows the memory has all the others captured again.
+        """
+        grown = int(nbytes * min(self._most_elements / max(shape.elements, 1), MAX_HEADROOM))
         return grown if pool.has_memory_for(self.device, int(POOL_OVER_SAVED * grown)) else nbytes
 
     def _captured(
@@ -281,13 +284,16 @@ class Replayer:
         step_bytes: int,
         observed: ObservedBackward,
     ) -> GraphInstance:
-        """Large temporaries each get a block of their own, unless the first block has room."""
+        """Captures once more, with a larger first block, if the first capture is fragmented.
+
+        That happens where large temporaries do not fit in that block, and each gets its own.
+        """
         capture = partial(GraphInstance, self._function, inputs, self._signature.arguments, memory)
         step_bytes = max(step_bytes, sizes.expected)
-        most = MAX_POOL_OVER_STEP * step_bytes + 2 * MIN_FIRST_BLOCK_BYTES
+        limit = MAX_POOL_OVER_STEP * step_bytes + 2 * MIN_FIRST_BLOCK_BYTES
         with suppress(Fragmented):
             is_new = not (memory.large or memory.small)
-            return capture(sizes._replace(most=most if is_new else math.inf), observed)
+            return capture(sizes._replace(limit=limit if is_new else math.inf), observed)
         return capture(sizes._replace(expected=step_bytes), observed)
 
     def _make_room(self, shape: Shape) -> bool:

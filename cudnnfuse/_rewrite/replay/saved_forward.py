@@ -23,6 +23,8 @@ FREED = (
 class SavedForward(ABC):
     """Holds the model's parameters and buffers for backward. A subclass holds all else."""
 
+    frees_in_parts = False  # True if a backward for chosen inputs can free just what it has read.
+
     def __init__(self, instance: RecordedCall, inputs: Sequence[Any]) -> None:
         self.instance, self._state = instance, list(inputs)
         for at in instance.arguments:

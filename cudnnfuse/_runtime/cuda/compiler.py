@@ -64,16 +64,20 @@ def architecture_for(capability: tuple[int, int]) -> str:
 
 def cubin_for(variant: Variant, architecture: str, purpose: str) -> Cubin:
     """The stored cubin, or a fresh one. `purpose` names the problem to the user."""
-    label, started = _label(variant, architecture), _pending.get((variant, architecture))
-    if not started:
-        if stored := store.load(*label):
+    if not (started := _pending.get((variant, architecture))):
+        if stored := store.load(*_label(variant, architecture)):
             symbol, _, image = stored.partition(b"\n")
             return Cubin(symbol.decode(), image, from_disk=True)
         store.check_may_build(purpose)
     with waiting(f"compiling kernel {next(_compilations)}, for {purpose}"):
-        cubin = started.result() if started else compile_variant(variant, architecture)
+        cubin = started.result() if started else _compile_and_store(variant, architecture)
     _pending.pop((variant, architecture), None)
-    store.save(*label, cubin.symbol.encode() + b"\n" + cubin.image)
+    return cubin
+
+
+def _compile_and_store(variant: Variant, architecture: str) -> Cubin:
+    cubin = compile_variant(variant, architecture)
+    store.save(*_label(variant, architecture), cubin.symbol.encode() + b"\n" + cubin.image)
     return cubin
 
 
@@ -83,7 +87,7 @@ def compile_later(variant: Variant, architecture: str, purpose: str) -> bool:
         if store.load(*_label(variant, architecture)):
             return False
         store.check_may_build(purpose)
-        started = _pool.submit(compile_variant, variant, architecture)
+        started = _pool.submit(_compile_and_store, variant, architecture)
         _pending[variant, architecture] = started
     return True
 

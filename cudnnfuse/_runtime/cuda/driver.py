@@ -19,7 +19,7 @@ from ..._torch_private import (
     free_bytes,
 )
 from ..plan import Refusal, Run
-from ..recording import current_recorder, is_dry_run
+from ..recording import current_recorder, is_dry_run, may_compile_in_background
 from . import compiler, tensor_maps
 from .compiler import Variant
 from .libraries import driver
@@ -61,7 +61,9 @@ class Kernel(NamedTuple):
     function: Any
     from_disk: bool
     can_await: bool = False  # it was compiled for a GPU that has `await_earlier_kernel`
-    wait: Callable[[], "Kernel"] | None = None  # gives the real one, if it is still being compiled
+    resolve: Callable[[], "Kernel"] | None = (
+        None  # gives the real one, if it is still being compiled
+    )
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -153,9 +155,9 @@ class Gpu:
         if variant not in self._kernels:
             architecture = compiler.architecture_for(self.capability)
             # The first kernel is loaded at once, to find out whether any can run on this machine.
-            may_be_late = self._kernels and is_dry_run()
-            if may_be_late and compiler.compile_later(variant, architecture, str(purpose)):
-                return Kernel(None, False, wait=partial(self.kernel, variant, purpose))
+            is_async = self._kernels and may_compile_in_background()
+            if is_async and compiler.compile_later(variant, architecture, str(purpose)):
+                return Kernel(None, False, resolve=partial(self.kernel, variant, purpose))
             api, cubin = driver(), compiler.cubin_for(variant, architecture, str(purpose))
             asked = api.CUfunction_attribute
             max_shared = asked.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -190,9 +192,9 @@ class Gpu:
         operands: Struct,
         if_too_large: Callable[[], Launch] | None = None,
     ) -> Launch:
-        if (wait := kernel.wait) is None:
+        if (resolve := kernel.resolve) is None:
             return Launcher(self, kernel, grid, constants, operands, if_too_large).launch
-        launcher = cache(lambda: self.launcher(wait(), grid, constants, operands, if_too_large))
+        launcher = cache(lambda: self.launcher(resolve(), grid, constants, operands, if_too_large))
 
         def launch(*values: float) -> None:
             if not is_dry_run():
@@ -290,7 +292,8 @@ class Launcher:
         config, calls = self._configure(current_stream(self.gpu.index)), []
         for pointers in self._pointers_to(operands):
             call = partial(self._launch_kernel, config, self._function, _address(pointers), 0)
-            vars(call)["buffers"] = pointers, operands, self._constants  # It has their addresses.
+            # The call holds only their addresses, so it must keep the arrays alive.
+            vars(call)["arrays"] = pointers, operands, self._constants
             calls.append(call)
         return list(calls)
 

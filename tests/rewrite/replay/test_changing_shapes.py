@@ -45,7 +45,7 @@ def test_a_larger_shape_takes_new_memory_and_the_others_follow_it(device, launch
         descend(net)
         return grads
 
-    monkeypatch.setattr(replayer, "MAX_ROOM_TO_GROW", 1)
+    monkeypatch.setattr(replayer, "MAX_HEADROOM", 1)
     captures, before = sized_by_their_batch(monkeypatch), reservations()
     counts = compare_loop(net := network(device), step, launches, 8 * 6)
     assert counts[-18:] == [2] * 18

@@ -1,6 +1,7 @@
 """A segment recorded for one set of shapes and addresses: its autograd graph, and its lists."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -19,9 +20,13 @@ from ..requests import Grads, ObservedBackward, Request
 from ..saved import Saved, changed_in_place
 from ..saved_forward import FREED, SavedForward
 from ..signature import Signature
-from .kept import Holders, Kept, let_go
+from .kept import Bindings, KeptTensors, release_storage
 from .recorder import Recorder
 from .source import LaunchList
+
+# A call keeps the tensors of its unused results for as long as any of its results has a history.
+# So a loop that sums its losses without detaching them would pile those up.
+MAX_UNFINISHED_CALLS = 3
 
 
 class Backward(NamedTuple):
@@ -41,6 +46,8 @@ class ListInstance(RecordedCall):
         self.backwards: dict[Request, Backward | None] = {}
         self.lock = threading.RLock()  # Its autograd graph serves one backward at a time.
         self._forward: LaunchList | None = None
+        # The calls that have had a backward, and still hold tensors for another.
+        self.after_backward: weakref.WeakSet[SavedForward] = weakref.WeakSet()
 
     def record(self, function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
         """Run the call. It computes on copies of its arguments, so that no two share memory."""
@@ -59,34 +66,39 @@ class ListInstance(RecordedCall):
         try:
             kept = self._finish_forward(recorder)
         except Unsuitable as error:  # The autograd graph then keeps this call's memory itself.
-            self.refusal, self.holders, kept = str(error), Holders(recorder, (), ()), []
+            self.refusal, self.bindings, kept = str(error), Bindings(recorder, (), ()), []
         forward = _KeptForward(self, inputs, list(kept), {}) if self.live else None
-        # It is too late for this call to run op by op.
-        apart = bridge.would_be_noticed(self, inputs)
-        return bridge.connected(self, inputs, results, forward, apart)
+        # Only the recording shows whether one node would be noticed, and this call has run by now.
+        node_per_output = bridge.would_be_noticed(self, inputs)
+        return bridge.connected(self, inputs, results, forward, node_per_output)
 
     def _finish_forward(self, recorder: Recorder) -> list[Tensor]:
         held = [x for x in held_by_ops(history.nodes_behind(self.outputs)) if isinstance(x, Tensor)]
-        self.holders = holders = Holders(recorder, self.saved_tensors.all, held)
-        self._forward = recorder.finish(["inputs"], [self.results, list(holders.indices)])
+        self.bindings = bindings = Bindings(recorder, self.saved_tensors.all, held)
+        self._forward = recorder.finish(["inputs"], [self.results, list(bindings.indices)])
         tensors = {at: x for at, x in enumerate(self.results) if isinstance(x, Tensor)}
 
         def indices_of(named: dict[int, Tensor]) -> dict[int, int]:
             buffers = {at: recorder.buffer_of(x) for at, x in named.items()}
-            return {at: holders.indices[x] for at, x in buffers.items() if x in holders.indices}
+            return {at: bindings.indices[x] for at, x in buffers.items() if x in bindings.indices}
 
         self._kept_arguments = indices_of(self.static_inputs.buffers)
         self._kept_results, self._tensor_results = indices_of(tensors), list(tensors)
-        self._storages = [each.storage for each in recorder.buffers() if not each.is_state]
-        kept = holders.take_memory()
-        let_go([*tensors.values(), *self.static_inputs.tensors_of_arguments()])
+        self._recorded_storages = [each.storage for each in recorder.buffers() if not each.is_state]
+        kept = bindings.take_ownership()
+        release_storage([*tensors.values(), *self.static_inputs.tensors_of_arguments()])
         return kept
 
     def is_ready(self) -> bool:
-        """True once the recorded call's memory is freed, which shows that all holders are known."""
-        if self._forward and self._storages and not any(each() for each in self._storages):
-            self._storages = []
-        return self._forward is not None and not self._storages
+        """False until the recorded call's memory is freed, which shows that all of it is bound."""
+        if (
+            self._forward
+            and self._recorded_storages
+            and not any(each() for each in self._recorded_storages)
+        ):
+            self._recorded_storages = []
+        is_recorded = self._forward is not None and not self._recorded_storages
+        return is_recorded and len(self.after_backward) < MAX_UNFINISHED_CALLS
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         assert self._forward is not None
@@ -124,12 +136,13 @@ class ListInstance(RecordedCall):
 
 class _KeptForward(SavedForward):
     instance: ListInstance
+    frees_in_parts = True
 
     def __init__(
         self,
         instance: ListInstance,
         inputs: Sequence[Any],
-        kept: Kept,
+        kept: KeptTensors,
         shared: dict[int, list[Tensor]],
     ) -> None:
         """`shared` has the arguments and results on each kept storage, which a user may change."""
@@ -143,6 +156,7 @@ class _KeptForward(SavedForward):
 
     def replay_backward(self, request: Request, grads: Grads) -> Grads | None:
         instance, kind = self.instance, request._replace(is_last=False)
+        instance.after_backward.add(self)
         if instance.refusal or instance.signature.addresses(self._state) != instance.addresses:
             return None
         if kind not in instance.backwards and len(instance.backwards) < MAX_KINDS_OF_BACKWARD:
@@ -167,14 +181,14 @@ class _KeptForward(SavedForward):
             self._shared.pop(index, None)
 
     def _record_backward(self, request: Request, grads: Grads) -> Grads:
-        instance, holders = self.instance, self.instance.holders
+        instance, bindings = self.instance, self.instance.bindings
         seeds = [x if x is None else with_own_memory(x) for x in grads]
         recorder = self._recorder_for(seeds)
         with (
             self._in_eager_backward(),
             self._reading_the_model(),
             instance.saved_tensors.watched() as read,
-            holders.freeing(self._kept, read, instance.outputs)
+            bindings.freeing(self._kept, read, instance.outputs)
             if request.is_last
             else nullcontext(),
             recorder.recording(),
@@ -182,8 +196,8 @@ class _KeptForward(SavedForward):
             found = instance.gradients(seeds, request.unrequested)
         try:
             run = recorder.finish(["inputs", "kept", "seeds"], found)
-            needs = sources_of(read), frozenset(map(holders.index_of, read))
-            backward = Backward(run, *needs, holders.last_read_by(read))
+            needs = sources_of(read), frozenset(map(bindings.index_of, read))
+            backward = Backward(run, *needs, bindings.last_read_by(read))
         except Unsuitable:
             backward = None
         instance.backwards[request._replace(is_last=False)] = backward
@@ -203,16 +217,17 @@ class _KeptForward(SavedForward):
 
     @contextmanager
     def _in_eager_backward(self) -> Iterator[None]:
-        with self.instance.lock, self.instance.holders.bound_to(self._kept):
+        self.instance.after_backward.add(self)
+        with self.instance.lock, self.instance.bindings.bound_to(self._kept):
             yield
 
     def _read_own(self, saved: Saved) -> Tensor:
-        if (index := self.instance.holders.index_of(saved)) is None:
+        if (index := self.instance.bindings.index_of(saved)) is None:
             return saved.tensor
         if self._kept[index] is None:
             raise RuntimeError(FREED)
         # An op can tell for itself whether it needs its input, but not that its output has changed.
-        is_excused = history.ignores_versions.get() and self.instance.is_of_argument(index)
-        if (changed := self._changed(index)) and not is_excused:
+        is_ignored = history.ignores_versions.get() and self.instance.is_of_argument(index)
+        if (changed := self._changed(index)) and not is_ignored:
             raise changed_in_place(*changed)
         return saved.tensor

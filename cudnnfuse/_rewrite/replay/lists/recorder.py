@@ -48,13 +48,13 @@ class Buffer(NamedTuple):
     nbytes: int
     is_state: bool  # The model's tensors have the same addresses in every call.
 
-    def is_intact(self) -> bool:
+    def is_alive_in_place(self) -> bool:
         storage = self.storage()
         return storage is not None and storage.data_ptr() == self.address
 
 
 class Recorder(dynamo.DispatchMode, Observer):
-    is_dry = False
+    is_dry, paused = False, staticmethod(dynamo.without_dispatch_modes)
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -67,6 +67,7 @@ class Recorder(dynamo.DispatchMode, Observer):
         self._named: set[str] = set()  # by the statement that is being written
         self._workspace_bytes, self._checked = 0, self._source.constant(checked)
         self._gpu: Any = None
+        self._returned_views: dict[object, str] | None = None  # while the result is being written
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -93,7 +94,7 @@ class Recorder(dynamo.DispatchMode, Observer):
         if not is_plain_tensor(tensor) or tensor.is_conj() or tensor.is_neg():
             raise Unsuitable("it holds a tensor whose values are not those in its storage")
         buffer = self._buffers.get(tensor.untyped_storage())
-        if buffer is None or not buffer.is_intact():
+        if buffer is None or not buffer.is_alive_in_place():
             raise Unsuitable("it uses memory that it has neither been given nor allocated")
         return buffer
 
@@ -161,6 +162,7 @@ class Recorder(dynamo.DispatchMode, Observer):
             allocate = partial(self._gpu.empty, (self._workspace_bytes,), (1,), torch.uint8)
             text = f"scratch = {source.constant(allocate)}()\nworkspace = scratch.data_ptr()"
             source.statements.insert(0, Statement(text, frozenset()))
+        self._returned_views = {}
         returned = Statement(self._expression(result), frozenset(self._named))
         return LaunchList(
             source.compiled(parameters, returned), self._device, self._gpu, self._plans
@@ -177,7 +179,7 @@ class Recorder(dynamo.DispatchMode, Observer):
             if geometry == buffer.geometry:
                 return buffer.name
             view_of = geometry.relative_to(buffer.geometry).view_of
-            return f"{self._source.constant(view_of)}({buffer.name})"
+            return self._once(f"{self._source.constant(view_of)}({buffer.name})", buffer, geometry)
         if isinstance(value, dict):
             items = (f"{self._expression(k)}: {self._expression(v)}" for k, v in value.items())
             return f"{{{', '.join(items)}}}"
@@ -186,6 +188,15 @@ class Recorder(dynamo.DispatchMode, Observer):
         return (
             repr(value) if type(value) in (int, bool, type(None)) else self._source.constant(value)
         )
+
+    def _once(self, view: str, buffer: Buffer, geometry: Geometry) -> str:
+        """Autograd copies a gradient that two parameters get, but only if it is one object."""
+        if (views := self._returned_views) is None:
+            return view
+        if (key := (buffer.name, geometry)) in views:
+            return views[key]
+        views[key] = next(self._names)
+        return f"({views[key]} := {view})"
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -234,10 +245,12 @@ class Recorder(dynamo.DispatchMode, Observer):
         return buffer
 
     def _place(self, buffer: Buffer) -> None:
-        """It replaces the freed buffers that began within it."""
+        """Index the buffer by address, in place of any freed buffers that began within it."""
         start, end = (bisect_left(self._starts, buffer.address + n) for n in (0, buffer.nbytes))
         others = filter(None, (self._buffer_at(buffer.address), *self._by_address[start:end]))
-        if any(each.is_intact() and not (each.is_state and buffer.is_state) for each in others):
+        if any(
+            each.is_alive_in_place() and not (each.is_state and buffer.is_state) for each in others
+        ):
             raise Unsuitable("two of its inputs share memory, and may not in another call")
         self._starts[start:end], self._by_address[start:end] = [buffer.address], [buffer]
 
@@ -245,7 +258,11 @@ class Recorder(dynamo.DispatchMode, Observer):
         if not (at := bisect_right(self._starts, address)):
             return None
         buffer = self._by_address[at - 1]
-        return buffer if address < buffer.address + buffer.nbytes and buffer.is_intact() else None
+        return (
+            buffer
+            if address < buffer.address + buffer.nbytes and buffer.is_alive_in_place()
+            else None
+        )
 
     def _address(self, address: int) -> str:
         """An expression for the address in a later call. It is empty if that is the same."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph
 
@@ -46,7 +47,7 @@ class ListRunners:
 
 
 @dataclass
-class _Kind:
+class _Entry:
     """The calls with one key and one set of shapes."""
 
     calls: int = 0
@@ -57,39 +58,44 @@ class _Kind:
 class ListRunner:
     def __init__(self, function: Callable[..., Any], signature: Signature) -> None:
         self._function, self._signature = function, signature
-        self._kinds: dict[Hashable, _Kind] = {}  # least recently used first
+        self._entries: dict[Hashable, _Entry] = {}  # least recently used first
         self._patience, self._is_refused = PATIENCE, False
         self._lock = threading.Lock()
 
     def release(self) -> None:
-        self._kinds = {}
+        self._entries = {}
 
     def __call__(self, *inputs: Any) -> Any:
         signature = self._signature
-        if self._is_refused or not (may_replay_now() and signature.is_plain(inputs, True)):
+        # In inference mode the recorder would get composite operators whole, and without autocast.
+        is_ruled_out = self._is_refused or torch.is_inference_mode_enabled()
+        if is_ruled_out or not (may_replay_now() and signature.is_plain(inputs, True)):
             return self._function(*inputs)
         with self._lock:
-            kind = self._kind_of(inputs)
-            observed, kind.observed = kind.observed, None
-        if instance := kind.instance:
+            entry = self._entry_for(inputs)
+            observed, entry.observed = entry.observed, None
+        if instance := entry.instance:
             if instance.is_ready() and not bridge.would_be_noticed(instance, inputs):
                 return instance.run(inputs)
         elif observed:
-            return self._record(kind, observed, inputs)
-        elif kind.calls >= self._patience:
-            return self._run_and_check(kind, inputs)
+            return self._record(entry, observed, inputs)
+        elif entry.calls >= self._patience:
+            return self._run_and_check(entry, inputs)
         return self._function(*inputs)
 
-    def _kind_of(self, inputs: Sequence[Any]) -> _Kind:
+    def _entry_for(self, inputs: Sequence[Any]) -> _Entry:
         key = self._signature.key(inputs), self._signature.shapes(inputs)
-        self._kinds[key] = kind = self._kinds.pop(key, None) or _Kind()
-        kind.calls += 1
-        if len(self._kinds) > WINDOW:
-            del self._kinds[next(iter(self._kinds))]
-        return kind
+        self._entries[key] = entry = self._entries.pop(key, None) or _Entry()
+        entry.calls += 1
+        if len(self._entries) > WINDOW:
+            del self._entries[next(iter(self._entries))]
+        return entry
 
-    def _run_and_check(self, kind: _Kind, inputs: Sequence[Any]) -> Any:
-        """A recording runs for real, on copies. So it must be known beforehand that those do."""
+    def _run_and_check(self, entry: _Entry, inputs: Sequence[Any]) -> Any:
+        """Checks that copies can stand in for the arguments and the results.
+
+        The recording call runs on such copies, and cannot be undone if they turn out not to.
+        """
         arguments = [inputs[at] for at in self._signature.arguments]
         versioned = [each for each in arguments if not each.is_inference()]
         before = modes.Modes.now(), list(map(version_of, versioned))
@@ -103,33 +109,40 @@ class ListRunner:
         except Unsuitable as error:
             self._refuse(str(error))
         else:
-            kind.observed = ObservedBackward(results, inputs)
+            entry.observed = ObservedBackward(results, inputs)
         return results
 
-    def _record(self, kind: _Kind, observed: ObservedBackward, inputs: Sequence[Any]) -> Any:
-        signature, kind.calls = self._signature, 0
+    def _record(self, entry: _Entry, observed: ObservedBackward, inputs: Sequence[Any]) -> Any:
+        signature, entry.calls = self._signature, 0
+        if observed.skips_results:  # A node for each result could free nothing during backward.
+            self._refuse("a backward for chosen inputs skips some of its results")
+            return self._function(*inputs)
         memory.counters(signature.device)
         if shares_memory_with_state(inputs, signature.arguments, signature.state) or not (
             memory.has_memory_for(signature.device, 0)  # The copies must fit.
         ):
             return self._function(*inputs)
-        self._make_room()
-        instance = ListInstance(inputs, signature, observed)
+        self._evict()
+        try:
+            instance = ListInstance(inputs, signature, observed)
+        except Unsuitable as error:
+            self._refuse(str(error))
+            return self._function(*inputs)
         results = instance.record(self._function, inputs)
         if instance.refusal:
             self._refuse(instance.refusal)
         else:
-            kind.instance = instance
+            entry.instance = instance
         return results
 
-    def _make_room(self) -> None:
+    def _evict(self) -> None:
         """If the instance that has to go has not paid off, the next recording waits longer."""
         with self._lock:
-            recorded = [kind for kind in self._kinds.values() if kind.instance]
-        for kind in recorded[: 1 - MAX_INSTANCES]:
-            if kind.instance and kind.instance.runs < 2 * PATIENCE:
+            recorded = [entry for entry in self._entries.values() if entry.instance]
+        for entry in recorded[: 1 - MAX_INSTANCES]:
+            if entry.instance and entry.instance.runs < 2 * PATIENCE:
                 self._patience = min(2 * self._patience, MAX_PATIENCE)
-            kind.instance, kind.calls = None, 0
+            entry.instance, entry.calls = None, 0
 
     def _refuse(self, reason: str) -> None:
         _log.info("a region runs op by op: %s", reason)

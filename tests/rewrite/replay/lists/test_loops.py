@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import cudnnfuse
 from cudnnfuse._rewrite.replay import memory
-from cudnnfuse._rewrite.replay.lists import runner
+from cudnnfuse._rewrite.replay.lists import instance, runner
 
 from ...twins import CHANNELS, assert_close
 from .. import test_loops as loops
@@ -46,8 +46,13 @@ def warm(net, runs, step=plain_step):
 
 @pytest.mark.parametrize("step", loops.LOOPS)
 def test_a_loop(device, step, runs):
+    expected = 0 if step is loops.inferring else loops.LOOPS[step]
     steps = 8 if step in (loops.penalised, loops.other_checkpoint) else STEPS
-    assert last_runs(network(device), step, runs, steps) == loops.LOOPS[step]
+    assert last_runs(network(device), step, runs, steps) == expected
+
+
+def asking_for_one_result(net, index):
+    return torch.autograd.grad(sum(net(batch(net), batch(net))), net.b.weight)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +61,7 @@ def test_a_loop(device, step, runs):
         (several.apart, several.with_own_graphs_behind, 0),
         (several.apart, several.stepping_between, 3),
         (several.apart, several.asking_for_one_weight_first, 4),
+        (several.apart, asking_for_one_result, 0),
         (several.sharing_weights, several.in_turn, 3),
     ],
 )
@@ -108,6 +114,59 @@ def test_inputs_may_share_memory_in_some_calls_only(device, runs):
         return gradients(net)
 
     assert last_runs(network(device, body), step, runs) == 2
+
+
+def test_two_parameters_with_one_gradient_get_a_storage_each(device, runs):
+    def body(n, x):
+        return smooth(n, x * (n.c.weight + n.c.bias).view(1, -1, 1, 1))
+
+    def step(net, index):
+        net.zero_grad()
+        for _ in range(2):
+            loss_of(net(batch(net))).backward()
+        return gradients(net)
+
+    assert last_runs(network(device, body), step, runs) == 4
+
+
+def test_a_conjugate_argument(device, runs):
+    def step(net, index):
+        loss_of(net(torch.complex(batch(net), batch(net)).conj())).backward()
+        return gradients(net)
+
+    assert last_runs(network(device, lambda n, z: smooth(n, (z * z).imag / 8)), step, runs) == 0
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_autocast_holds_inside_a_composite_operator(device, mode, runs):
+    def body(n, x):
+        y = n.a(n.conv(x))
+        return torch.einsum("nchw,kc->nkhw", y, n.head.weight), F.pad(y, (1, 1, 1, 1), "reflect")
+
+    net = without_replay(network(device, body).eval())
+    x = batch(net)
+    with mode(), torch.autocast(device, torch.bfloat16):
+        results = [net(x) for _ in range(STEPS)]
+    torch.testing.assert_close(results, results[:1] * STEPS, rtol=0, atol=0)
+    assert bool(runs) == (mode is torch.no_grad)
+
+
+@pytest.mark.parametrize("has_unused_result", [False, True])
+def test_losses_that_are_summed_do_not_keep_the_activations(device, has_unused_result, runs):
+    def body(n, x):
+        return smooth(n, x), *[(x * n.c.weight[0]).sum()] * has_unused_result
+
+    net, losses, storages = without_replay(network(device, body)), [], []
+    for _ in range(3 * STEPS):
+        losses.append(loss_of(net(x := batch(net))[0]))
+        losses[-1].backward(inputs=None if has_unused_result else list(net.parameters()))
+        storages.append(weakref.ref(x.untyped_storage()))
+        if len(losses) <= STEPS:
+            losses[-1] = None
+    del x
+    assert len(runs) >= 2 * (STEPS if has_unused_result else 2 * STEPS)
+    alive = sum(each() is not None for each in storages)
+    assert alive == has_unused_result * instance.MAX_UNFINISHED_CALLS
 
 
 def test_misaligned_tensors(device, runs):
