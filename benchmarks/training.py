@@ -1,5 +1,6 @@
 """A training step as users write it, and its figures."""
 
+import copy
 import math
 import re
 import time
@@ -104,7 +105,7 @@ class Trainer:
             ranks = {parameter.dim() for parameter in self.model.parameters()}
             for rank in ranks & CHANNELS_LAST_OF_RANK.keys():
                 self.model.to(memory_format=CHANNELS_LAST_OF_RANK[rank])
-        self.initial_state = {k: v.clone() for k, v in self.model.state_dict().items()}
+        self.initial_state = copy.deepcopy(self.model.state_dict())
         trained = [p for p in self.model.parameters() if p.requires_grad]
         self.optimizer = torch.optim.SGD(trained, job.learning_rate, momentum=0.9, fused=True)
         self.scaler = torch.amp.GradScaler(

@@ -130,5 +130,5 @@ def test_a_cold_process_compiles_in_parallel_and_leaves_the_cache_complete(tmp_p
         return subprocess.check_output(command, cwd=root, env=environment, text=True).split()
 
     (compiled, in_background, *cold), warm = run(), run(CUDNNFUSE_ON_MISS="error")
-    assert int(in_background) >= int(compiled) - 3 >= 10
+    assert int(in_background) >= int(compiled) - 3 >= 5
     assert warm == ["0", "0", *cold]

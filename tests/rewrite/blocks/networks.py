@@ -1,10 +1,12 @@
 """Small networks with dense blocks, gates and pools, wired by `body(net, x)`."""
 
+import os
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-import cudnnfuse
 from tests.support.oracle import random_norm
 
 from ..twins import CHANNELS, Net, Twins, assert_ran_on, patterns, sample
@@ -61,10 +63,11 @@ def fused_patterns(plans, direction="forward"):
 def check(body, device, expected, prepare=lambda net: net, **data):
     """Compare a step with stock's, and what was fused with `expected`. Returns the plans.
 
-    Replay would cut the graph at each returned value, and only on a GPU.
+    CUDA graphs and launch lists would cut the graph at each returned value, and only on a GPU.
     """
     net = prepare(network(body)).to(device, memory_format=torch.channels_last)
-    twins = Twins(net, lambda net: cudnnfuse.fuse(net, replay=False))
+    with mock.patch.dict(os.environ, CUDNNFUSE_REPLAY="0"):
+        twins = Twins(net)
     plans = twins.check(sample(device=device, **data))
     assert_ran_on(device, plans)
     assert fused_patterns(plans) == expected

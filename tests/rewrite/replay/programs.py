@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import cudnnfuse
+from cudnnfuse._rewrite.replay.pool import lease_all
 
 from .loops import STEPS, always
 from .test_deciding import images, wide
@@ -109,11 +110,11 @@ def cublas_workspaces_are_cleared():
     for _ in range(2):  # the first model is dropped
         pair = Pair(classifier())
         assert [pair.step(x) for _ in range(STEPS)][-1]
-    awaits_backward = pair.net(x)  # so that the graphs survive `empty_cache`
+    leases = lease_all()  # so that the graphs survive `empty_cache`
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     zeros = [torch.zeros(32 * MB, dtype=torch.uint8, device="cuda") for _ in range(16)]
-    del awaits_backward
+    del leases
     assert all(pair.step(x) for _ in range(STEPS))
     assert not any(each.any() for each in zeros)
 

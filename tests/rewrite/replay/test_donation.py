@@ -100,9 +100,9 @@ def test_gradients_that_outlive_their_backward_spoil_no_capture(launches, monkey
 
 @pytest.mark.gpu
 def test_replay_adds_little_to_the_peak(launches, monkeypatch):
-    def noting_the_peak(self, reservation):
+    def noting_the_peak(self, *arguments):
         in_capture.append(torch.cuda.max_memory_allocated() - baselines[-1])
-        move_to_pool(self, reservation)
+        move_to_pool(self, *arguments)
 
     x, baselines, in_capture, move_to_pool = (
         images(64, CHANNELS, 128),
