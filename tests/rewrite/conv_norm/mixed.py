@@ -97,5 +97,23 @@ def check(model, input, call=lambda model: model, steps=1, dtype=torch.bfloat16,
     return plans
 
 
+def check_second_derivative(model, input, wanted, compares=lambda name: True):
+    """Penalises the gradient of `wanted(model, input)`, and returns the plans that ran."""
+
+    def penalty(model, input):
+        with torch.autocast(input.device.type, torch.bfloat16, input.dtype != torch.float64):
+            loss = model(input).sin().sum()
+        (grad,) = torch.autograd.grad(loss, wanted(model, input), create_graph=True)
+        grad.square().sum().backward()
+        return {f"{name}.grad": x.grad for name, x in model.named_parameters() if compares(name)}
+
+    model = model.to(input.device, memory_format=torch.channels_last)
+    stock, exact = copy.deepcopy(model), copy.deepcopy(model).double()
+    with cudnnfuse.record() as plans:
+        actual = penalty(cudnnfuse.fuse(model), input)
+    assert_as_exact(actual, penalty(stock, input), penalty(exact, input.double()))
+    return plans
+
+
 def units(plans, direction="forward"):
     return patterns([plan for plan in plans if plan.op == "conv_norm_act"], direction)

@@ -1,7 +1,5 @@
 """A narrowing 1x1 convolution applies the norm or the excitation before it as it loads."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,7 +15,7 @@ from cudnnfuse._planning import current_settings, prepare
 from tests.support.emulator import EmulatedGpu
 from tests.support.oracle import laid_out
 
-from .mixed import assert_as_exact, check, images, patterns, randomised
+from .mixed import check, check_second_derivative, images, patterns, randomised
 
 
 @pytest.fixture(autouse=True)
@@ -121,25 +119,14 @@ def test_an_activation_with_another_reader_is_stored(device):
 
 @pytest.mark.parametrize("excites", [False, True])
 def test_a_second_derivative(device, excites):
-    def penalty(model, input):
-        with torch.autocast(device, torch.bfloat16, enabled=input.dtype != torch.float64):
-            loss = model(input).sin().sum()
-        (grad,) = torch.autograd.grad(loss, list(model.parameters())[-1], create_graph=True)
-        grad.square().sum().backward()
-        return {
-            f"{name}.grad": x.grad
-            for name, x in model.named_parameters()
-            if "conv.bias" not in name
-        }
-
     def excited(n, y):
         y = F.silu(n.bn(y))
         return n.narrow_conv(y * y.mean((2, 3), keepdim=True).sigmoid())
 
-    model = randomised(Narrowing(excited if excites else None))
-    model, input = model.to(device, memory_format=torch.channels_last), images(device)
-    stock, exact = copy.deepcopy(model), copy.deepcopy(model).double()
-    with cudnnfuse.record() as plans:
-        actual = penalty(cudnnfuse.fuse(model), input)
+    plans = check_second_derivative(
+        randomised(Narrowing(excited if excites else None)),
+        images(device),
+        wanted=lambda model, input: list(model.parameters())[-1],
+        compares=lambda name: "conv.bias" not in name,
+    )
     assert any(plan.op == "norm_conv" for plan in plans)
-    assert_as_exact(actual, penalty(stock, input), penalty(exact, input.double()))

@@ -1,7 +1,5 @@
 """A narrowing 1x1 convolution takes the moments of its output, for the batch norm after it."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,7 +18,7 @@ from tests.ops.norm.test_kernels import guards  # noqa: F401
 from tests.support.emulator import EmulatedGpu
 from tests.support.oracle import laid_out
 
-from .mixed import assert_as_exact, check, images, patterns, randomised, stage
+from .mixed import check, check_second_derivative, images, patterns, randomised, stage
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -245,19 +243,9 @@ def test_under_a_checkpoint(device):
 
 
 def test_a_second_derivative(device):
-    def penalty(model, input):
-        with torch.autocast(device, BF16, enabled=input.dtype != torch.float64):
-            loss = model(input).sin().sum()
-        (grad,) = torch.autograd.grad(loss, model.conv.weight, create_graph=True)
-        grad.square().sum().backward()
-        return {f"{name}.grad": x.grad for name, x in model.named_parameters()}
-
-    model = randomised(Narrowing()).to(device, memory_format=torch.channels_last)
-    stock, exact, input = copy.deepcopy(model), copy.deepcopy(model).double(), wide_images(device)
-    with cudnnfuse.record() as plans:
-        actual = penalty(cudnnfuse.fuse(model), input)
+    model, input = randomised(Narrowing()), wide_images(device)
+    plans = check_second_derivative(model, input, wanted=lambda model, input: model.conv.weight)
     assert "conv+stats" in patterns(plans)
-    assert_as_exact(actual, penalty(stock, input), penalty(exact, input.double()))
 
 
 def test_explain_names_the_norm_s_own_pattern(device):

@@ -16,7 +16,7 @@ from cudnnfuse._ops.conv import rules
 from cudnnfuse._planning import current_settings
 from tests.support.oracle import laid_out
 
-from .mixed import assert_as_exact, check, images, patterns, randomised
+from .mixed import check, check_second_derivative, images, patterns, randomised
 
 
 @pytest.mark.parametrize(("old", "new"), [(24, 32), (32, 24), (6, 8), (8, 6)])
@@ -90,18 +90,9 @@ def test_hooks_beside_a_grouped_convolution_see_no_padding(device):
 
 @pytest.mark.parametrize("se_ratio", [0.25, None])
 def test_a_second_derivative_through_padded_groups(device, se_ratio):
-    def penalty(model, input):
-        with torch.autocast(device, torch.bfloat16, enabled=input.dtype != torch.float64):
-            loss = model(input).sin().sum()
-        torch.autograd.grad(loss, input, create_graph=True)[0].square().sum().backward()
-        return {f"{name}.grad": x.grad for name, x in model.named_parameters()}
-
-    model = regnet_block(se_ratio).to(device, memory_format=torch.channels_last)
-    stock, exact, input = copy.deepcopy(model), copy.deepcopy(model).double(), images(device, WIDE)
-    with cudnnfuse.record() as plans:
-        actual = penalty(cudnnfuse.fuse(model), input)
+    model, input = regnet_block(se_ratio), images(device, WIDE)
+    plans = check_second_derivative(model, input, wanted=lambda model, input: input)
     assert "bn+silu+pad_groups" in padding_patterns(plans)
-    assert_as_exact(actual, penalty(stock, input), penalty(exact, input.double()))
 
 
 @pytest.mark.parametrize("sides", [((24, 32), (48, 64)), ((6, 8), (12, 16))], ids=str)

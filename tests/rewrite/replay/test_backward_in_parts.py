@@ -29,14 +29,15 @@ def in_two_parts(output, first, second):
     output.float().cos().sum().backward(inputs=second)
 
 
-def test_the_trunk_steps_before_the_head_s_backward(device, launches):
-    def step(net, index):
-        net.zero_grad()
-        trunk = [*net.a.parameters(), *net.conv.parameters()]
-        in_two_parts(net(batch(net)), trunk, [*net.b.parameters(), *net.head.parameters()])
-        return gradients(net)
+def trunk_then_head(net, index):
+    net.zero_grad()
+    trunk = [*net.a.parameters(), *net.conv.parameters()]
+    in_two_parts(net(batch(net)), trunk, [*net.b.parameters(), *net.head.parameters()])
+    return gradients(net)
 
-    assert compare_loop(network(device), step, launches)[-1] == 3
+
+def test_the_trunk_steps_before_the_head_s_backward(device, launches):
+    assert compare_loop(network(device), trunk_then_head, launches)[-1] == 3
 
 
 def test_a_norm_steps_before_its_residual_branch_s_backward(device, launches):

@@ -18,7 +18,7 @@ from ...twins import CHANNELS, assert_close
 from .. import test_loops as loops
 from .. import test_several_results as several
 from ..loops import batch, compare_loop, descend, gradients, loss_of, network, plain_step, smooth
-from ..test_backward_in_parts import in_two_parts
+from ..test_backward_in_parts import trunk_then_head
 
 STEPS = 6
 without_replay = partial(cudnnfuse.fuse, replay=False)
@@ -76,13 +76,7 @@ def test_a_result_that_stock_cannot_differentiate(device, runs):
 
 
 def test_the_trunk_steps_before_the_head_s_backward(device, runs):
-    def step(net, index):
-        net.zero_grad()
-        trunk = [*net.a.parameters(), *net.conv.parameters()]
-        in_two_parts(net(batch(net)), trunk, [*net.b.parameters(), *net.head.parameters()])
-        return gradients(net)
-
-    assert last_runs(network(device), step, runs) == 3
+    assert last_runs(network(device), trunk_then_head, runs) == 3
 
 
 def test_a_late_gradient_penalty_reads_its_own_forward(device, runs):
