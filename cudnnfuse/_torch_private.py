@@ -338,7 +338,7 @@ def is_exporting() -> bool:
 
 
 class Observer:
-    """Marks a dispatch mode of ours under which every call must run as it would with no mode."""
+    """The base of our own dispatch modes, which unlike other modes must not turn fusion off."""
 
 
 def current_observer() -> Any:

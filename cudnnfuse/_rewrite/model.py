@@ -42,8 +42,8 @@ def fuse(
     Args:
         inductor: have Inductor compile the operations that cudnnfuse does not fuse.
         group_casts: cast several convolutions' weights, and convert their layout, in one launch.
-        replay: run steady calls as CUDA graphs. None does where the host is the limit, True does
-            wherever it is safe, and False launches their kernels one by one from a recorded list.
+        replay: run steady calls as CUDA graphs. None does so where the host is the limit, and True
+            wherever it is safe. False uses no CUDA graph, and launches from a recorded list.
     """
     options = Options(inductor, group_casts, replay)
     for name, value in options._asdict().items():

@@ -25,7 +25,7 @@ class Launcher(Protocol):
 
 
 class Recorder(Protocol):
-    """Each method is called after the work has been done, or in a dry run in its place."""
+    """Is told of each allocation and launch afterwards. If `is_dry`, the launch was skipped."""
 
     is_dry: bool
 

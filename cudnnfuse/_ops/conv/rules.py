@@ -26,7 +26,7 @@ MAX_SHORTCUT_K = 1024  # the same for two GEMMs in one accumulator, which save a
 MIN_K_WITHOUT_WGMMA = 64
 MIN_EXPANSION = 2  # the ratio of filters to input channels
 MAX_LOAD_FILTERS = 128  # With more, several blocks would apply the same norm as they load.
-MAX_LOAD_EXPANSION = 2
+MAX_LOAD_EXPANSION = 2  # Up to this widening, the fusion saves memory and costs no time.
 MIN_LOAD_BYTES = 32 << 20  # of input. On less, cuBLAS and a norm that stays in L2 are faster.
 MIN_LATER_NORM_BYTES = 64 << 20  # of a depthwise convolution's output
 # For taking the next norm's moments in our GEMM. With fewer filters most of a tile's threads would

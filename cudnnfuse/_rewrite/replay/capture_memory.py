@@ -29,7 +29,7 @@ class Unsuitable(Exception):
 
 
 class Fragmented(Exception):
-    """The capture's tensors fit badly into its blocks. With a larger first block they may not."""
+    """The capture's pool is fragmented. Capturing again with a larger first block may help."""
 
 
 class CaptureAllocations:

@@ -66,7 +66,7 @@ class StaticInputs:
         return any(address_of(inputs[at]) in self._state_storages for at in self.buffers)
 
     def tensors_of_arguments(self) -> list[Tensor]:
-        """All that own the buffers' memory."""
+        """Every tensor here that shares a storage with an argument's buffer."""
         tensors = self.buffers, self.leaves, self.values
         own = [each[at] for each in tensors for at in self.buffers]
         return own + [buffer for _, buffer, _ in self._copies]

@@ -141,7 +141,7 @@ class Pool:
                 self.forget(gone, [])
 
     def _free_deferred(self) -> None:
-        """After a capture, while an earlier segment of the step holds the other blocks."""
+        """Frees the blocks that only backward uses, which a capture during forward has held."""
         with self.lock:
             if not (self._is_in_backward or self._holds_between_steps):
                 for address in self._deferred & self._held:
@@ -305,7 +305,10 @@ class Pool:
 
 
 def _new_segments(blocks: Iterable[Block], earlier: Sequence[Block]) -> Iterator[int]:
-    """The addresses of the blocks that the allocator could return to the driver by themselves."""
+    """The addresses of the `blocks` that lie in none of the `earlier` ones.
+
+    Blocks of an expandable segment are left out, as the allocator cannot release them separately.
+    """
     for block in blocks:
         is_old = any(0 <= block.address - each.address < each.size for each in earlier)
         if not (is_old or block.is_expandable):

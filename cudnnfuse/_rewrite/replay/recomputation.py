@@ -1,9 +1,9 @@
 """Works out how much a captured backward should recompute, to make up for replay's own memory.
 
-An eager step reuses the memory of saved tensors for the gradients. A replayed step
-cannot, since its pool has fixed addresses, and it also holds copies of its arguments and results.
-So its forward drops that many bytes of the earliest norms' outputs. Backward reaches those layers
-last, when the pool is nearly empty, and applies the norms again.
+An eager step reuses the memory of saved tensors for the gradients. A replayed step cannot, since
+its pool has fixed addresses, and it also holds copies of its arguments and results. So its forward
+drops that many bytes of the earliest norms' outputs. Backward reaches those layers last, when the
+pool is nearly empty, and applies the norms again.
 """
 
 import math
@@ -76,7 +76,8 @@ def _candidates(graph: Graph) -> list[Node]:
 def _unstored_bytes(node: Node) -> int:
     """The bytes that stock saves and this fusion does not. They offset replay's own memory.
 
-    A norm in a 1x1 convolution's load is left out, as it replaces a norm that could be dropped.
+    A norm that a 1x1 convolution applies as it loads does not count. Unfused, that norm's output
+    could have been dropped and recomputed, which saves the same bytes.
     """
     op = nodes.match(node, ops.Op)
     if isinstance(op, ops.ConvNorm) and op.norms[0].source == "batch":

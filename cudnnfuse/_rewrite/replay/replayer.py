@@ -34,10 +34,11 @@ PAUSE = 500  # calls until a capture that was refused for time or memory is cons
 MIN_HOST_SHARE = 0.3
 POOL_OVER_SAVED = 1.4  # a pool also holds temporaries, and the gradients
 MAX_POOL_OVER_STEP = 1.1  # A pool that exceeds a whole eager step by more is fragmented.
-# Once so many shapes have graphs, sizes evidently recur, and each further one waits half as long.
+# With this many shapes captured, sizes evidently recur, so a new shape is captured twice as soon.
 RECURRING_SHAPES = 4
-MAX_GROWTH_IN_PLACE = 1.1  # A shape that needs more than so many times the memory gets new memory.
-MAX_HEADROOM = 3  # times a shape's own memory, for the largest shape that has been seen
+MAX_GROWTH_IN_PLACE = 1.1  # A shape that outgrows the shared memory by more gets new memory.
+# New memory is sized for the largest shape seen so far, up to this multiple of the current shape.
+MAX_HEADROOM = 3
 
 _log = logging.getLogger("cudnnfuse")
 

@@ -25,7 +25,7 @@ class Sample(NamedTuple):
     timing: Timing | None
     saved_bytes: int
     saved_large_bytes: int  # the part that is in large blocks
-    step_bytes: int  # A whole eager step needs no more than this, beside what outlasts it.
+    step_bytes: int  # the job's peak memory, less what was allocated before this call
     backward: ObservedBackward
 
 

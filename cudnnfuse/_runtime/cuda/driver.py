@@ -61,9 +61,8 @@ class Kernel(NamedTuple):
     function: Any
     from_disk: bool
     can_await: bool = False  # it was compiled for a GPU that has `await_earlier_kernel`
-    resolve: Callable[[], "Kernel"] | None = (
-        None  # gives the real one, if it is still being compiled
-    )
+    # This is set while the kernel is still being compiled. It waits, and returns the loaded kernel.
+    resolve: Callable[[], "Kernel"] | None = None
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -132,7 +131,7 @@ class Gpu:
 
     @staticmethod
     def empty(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Use it inside `selected`."""
+        """Allocates on the current device, so call it from a function that `selected` wraps."""
         tensor = empty_on_gpu(sizes, strides, dtype)
         if recorder := current_recorder():
             recorder.note_allocation(tensor)
@@ -273,7 +272,10 @@ class Launcher:
             recorder.note_launch(self, operands)
 
     def _launch_again(self, status: Any, parameters: int) -> bool:
-        """False if the grid is too large, and has a stand-in."""
+        """Retries a launch that failed for lack of a context, and raises any other error.
+
+        Returns False instead if a cooperative grid is too large and a fallback can run.
+        """
         if status.name in ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE"):
             with self.gpu.current():  # a new thread has none until torch makes a CUDA call on it
                 (status,) = self._launch_kernel(self._config, self._function, parameters, 0)

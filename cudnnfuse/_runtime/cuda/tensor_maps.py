@@ -13,7 +13,7 @@ _BYTES, _PANEL_SIDE = calcsize(TENSOR_MAP), 64
 
 
 class TensorMap(bytes):
-    """An encoded map. `encode` gives that of the same matrix at any address."""
+    """An encoded `CUtensorMap`. `encode` builds one with the same layout for another address."""
 
     address: int
     encode: Callable[[int], bytes]

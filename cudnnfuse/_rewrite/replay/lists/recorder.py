@@ -190,7 +190,10 @@ class Recorder(dynamo.DispatchMode, Observer):
         )
 
     def _once(self, view: str, buffer: Buffer, geometry: Geometry) -> str:
-        """Autograd copies a gradient that two parameters get, but only if it is one object."""
+        """Gives a view that is returned twice one name, so that both results are one object.
+
+        Autograd copies a gradient that two parameters share only if it sees the same object twice.
+        """
         if (views := self._returned_views) is None:
             return view
         if (key := (buffer.name, geometry)) in views:
@@ -200,7 +203,7 @@ class Recorder(dynamo.DispatchMode, Observer):
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """The pass itself must go on, whatever goes wrong here."""
+        """Notes why a statement cannot be recorded, and lets the real pass go on."""
         try:
             yield
         except Unsuitable as error:
