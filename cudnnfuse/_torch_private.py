@@ -27,7 +27,7 @@ __all__ = [
     "NEEDS",
     "BatchNorm",
     "InstanceNorm",
-    "Observer",
+    "OwnMode",
     "add_to_each",
     "allocate_bytes",
     "allocating_from",
@@ -36,7 +36,7 @@ __all__ = [
     "copy_each",
     "current_backward",
     "current_device",
-    "current_observer",
+    "current_own_mode",
     "current_stream",
     "direct_apply",
     "disown",
@@ -337,21 +337,21 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-class Observer:
+class OwnMode:
     """The base of our own dispatch modes, which unlike other modes must not turn fusion off."""
 
 
-def current_observer() -> Any:
-    """The observer, if it is this thread's only dispatch mode. Backward inherits the modes."""
+def current_own_mode() -> Any:
+    """Our own dispatch mode, if it is this thread's only one. Backward inherits the modes."""
     if torch._C._len_torch_dispatch_stack() != 1:
         return None
     mode = torch._C._get_dispatch_stack_at(0)
-    return mode if isinstance(mode, Observer) else None
+    return mode if isinstance(mode, OwnMode) else None
 
 
 def has_dispatch_mode() -> bool:
     """True under fake tensors, selective checkpointing and any other `TorchDispatchMode`."""
-    return torch._C._len_torch_dispatch_stack() > 0 and current_observer() is None
+    return torch._C._len_torch_dispatch_stack() > 0 and current_own_mode() is None
 
 
 @contextmanager
@@ -365,7 +365,7 @@ def is_ordinary_call() -> bool:
     """True outside recomputation, dispatch modes and transforms: three of the above in one call."""
     return not (
         torch._C._current_graph_task_id() != -1
-        or (torch._C._len_torch_dispatch_stack() and current_observer() is None)
+        or (torch._C._len_torch_dispatch_stack() and current_own_mode() is None)
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
@@ -450,7 +450,7 @@ if LACKS["plans"]:
     # Every call is then taken for one under a transform, which needs no private name.
     is_transforming = has_global_hooks = _always(True)
     is_ordinary_call = is_plain_tensor = is_jit_tracing = has_dispatch_mode = _always(False)
-    guard_for, current_observer = _always(_always(False)), _always(None)
+    guard_for, current_own_mode = _always(_always(False)), _always(None)
     if missing(["_C._current_graph_task_id"]):
         is_inside_backward = _always(False)
     if missing(["nn.BatchNorm2d._check_input_dim"]):

@@ -149,7 +149,7 @@ class Transposer:
 @cache
 def transposer(device: torch.device) -> Transposer | None:
     """None where the kernel cannot run, or may not be built. Torch's copies give the same bits."""
-    if device.type != "cuda" or torch.version.hip:
+    if not driver.is_nvidia(device):
         return None
     try:
         return Transposer(driver.gpu(device))

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple
 import torch
 from typing_extensions import Self
 
+from .._runtime.cuda.driver import is_nvidia
 from .._runtime.plan import Knobs, Plan, Run
 from .encoding import Fields
 
@@ -91,7 +92,7 @@ class Problem(ABC, Generic[Run]):
 
     def torch_only(self) -> Choice | None:
         """The choice if no GPU backend serves the problem, whatever was asked for."""
-        if self.device.type != "cuda" or torch.version.hip:
+        if not is_nvidia(self.device):
             return Choice("torch", f"the tensors are on {self.device.type}, not an NVIDIA GPU")
         if self.dtype == torch.float64:
             return Choice("torch", "fp64 runs on torch")

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Graph, GraphModule
 
 from .._ops.conv.rules import capability
+from .._runtime.cuda.driver import is_nvidia
 from .._torch_private import (
     LACKS,
     BatchNorm,
@@ -155,7 +155,7 @@ def finish(
         every_node = [node for each in modules for node in each.graph.nodes]
         has_fused_norm = any(nodes.match(node, ops.FusedNorm) for node in every_node)
         switches_modes = any(map(dynamo.switches_mode, every_node))
-        wants_dry_run = not compiler and precompile.is_worth_a_dry_run(module.graph)
+        compiles_ahead = not compiler and precompile.is_worthwhile(module.graph)
         usage = usage_of(module)
         obstacle = replay.obstacle(module.graph) if replayers else tally.TURNED_OFF
         usage.obstacle = obstacle if isinstance(replayers, Replayers) else tally.TURNED_OFF
@@ -175,7 +175,7 @@ def finish(
         else:
             outer = compiled(module)
         function = _forward(outer)
-        function = precompile.with_dry_run(function) if wants_dry_run else function
+        function = precompile.before_first_call(function) if compiles_ahead else function
         fallback.drop_copies(module)
         function = modes.restoring_on_error(function) if switches_modes else function
         return _counted(function, has_fused_norm, usage)
@@ -185,7 +185,7 @@ def finish(
 def _available_in(module: GraphModule) -> Needs:
     inputs = list(map(dynamo.example, module.graph.find_nodes(op="placeholder")))
     # On any other device than an NVIDIA GPU, the torch backend serves every pattern.
-    gpus = {x.device for x in nodes.tensors_in(inputs) if x.is_cuda and not torch.version.hip}
+    gpus = {x.device for x in nodes.tensors_in(inputs) if is_nvidia(x.device)}
     has_kernels = all(any(capability(device)) for device in gpus)
     available = Needs.KERNELS if has_kernels else Needs.NOTHING
     return available if dynamo.checkpoint_context_fn(module) else available | Needs.NO_POLICY

@@ -1,7 +1,7 @@
 """Compiles a new region's kernels in parallel, which its first call would compile one by one.
 
-Only running the region tells which kernels it needs. So it first makes a *dry run*, forward and
-backward, in which tensors are allocated and nothing is computed. Each kernel that is not in the
+Only running the region tells which kernels it needs. So it first runs forward and backward with
+every launch skipped: tensors are allocated and nothing is computed. Each kernel that is not in the
 cache starts to compile in the background. A wrong guess costs a compilation and changes no result.
 """
 
@@ -16,7 +16,8 @@ from torch.fx import Graph
 
 from .._planning import current_settings, report
 from .._runtime.cuda import compiler
-from .._torch_private import Observer, current_observer, tree_map_only
+from .._runtime.cuda.driver import is_nvidia
+from .._torch_private import OwnMode, current_own_mode, tree_map_only
 from . import dynamo
 from .ir import effects, nodes
 from .modes import Modes
@@ -29,18 +30,14 @@ MAX_LAUNCHES_IF_WARM = 24  # If so many need no compilation, the cache is taken 
 _log = logging.getLogger("cudnnfuse")
 
 
-def has_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip
-
-
-def is_worth_a_dry_run(graph: Graph) -> bool:
+def is_worthwhile(graph: Graph) -> bool:
     """For a graph that has not been lowered. It must do nothing but compute on tensors."""
     calls = [node for node in graph.nodes if node.op.startswith("call_")]
     tensors = nodes.tensors_in([dynamo.example(x) for x in graph.find_nodes(op="placeholder")])
     others = (x for x in calls if not (dynamo.switches_mode(x) or dynamo.is_usage_log(x)))
     return (
         len(calls) >= MIN_OPERATIONS
-        and any(has_kernels(tensor.device) for tensor in tensors)
+        and any(is_nvidia(tensor.device) for tensor in tensors)
         and all(map(dynamo.stands_for_plain_tensor, tensors))
         and not any(
             effects.has_hidden_effects(x) or effects.of(x).is_collective or dynamo.is_checkpoint(x)
@@ -49,27 +46,27 @@ def is_worth_a_dry_run(graph: Graph) -> bool:
     )
 
 
-def with_dry_run(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, whose first call makes a dry run before the real one."""
+def before_first_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, whose first call starts to compile its kernels before it runs."""
     is_first = threading.Lock()
 
     def run(*inputs: Any) -> Any:
         if is_first.acquire(blocking=False):
-            _dry_run(function, inputs)
+            _start_compilations(function, inputs)
         return function(*inputs)
 
     return run
 
 
-def _dry_run(function: Callable[..., Any], inputs: Sequence[Any]) -> None:
+def _start_compilations(function: Callable[..., Any], inputs: Sequence[Any]) -> None:
     if current_settings().backend not in ("auto", "cuda") or not may_replay_now():
         return
-    mode, before = _DryRun(), Modes.now()
+    mode, before = _SkipLaunches(), Modes.now()
     try:
         torch.set_autocast_cache_enabled(False)  # It would keep casts that have no values.
         own = StaticInputs(inputs, arguments=())
         with (
-            report.diverted(lambda: current_observer() is mode),
+            report.diverted(lambda: current_own_mode() is mode),
             dynamo.under_dispatch_modes([mode]),
         ):
             outputs = [x for x in function(*own.values) if getattr(x, "grad_fn", None) is not None]
@@ -79,15 +76,15 @@ def _dry_run(function: Callable[..., Any], inputs: Sequence[Any]) -> None:
                 with torch.autocast(outputs[0].device.type, enabled=False):
                     torch.autograd.grad(outputs, leaves, grads, allow_unused=True)
     except Exception as error:  # If the error is the model's own, the real call raises it.
-        _log.debug("a dry run has ended early: %s", error)
+        _log.debug("the search for kernels to compile has ended early: %s", error)
     finally:
         before.restore()
 
 
-class _DryRun(dynamo.DispatchMode, Observer):
+class _SkipLaunches(dynamo.DispatchMode, OwnMode):
     """Views are made as usual. Any other operator only allocates the results that it would have."""
 
-    is_dry, paused = True, staticmethod(dynamo.without_dispatch_modes)
+    skips_launches, paused = True, staticmethod(dynamo.without_dispatch_modes)
 
     def __init__(self) -> None:
         super().__init__()
@@ -95,9 +92,6 @@ class _DryRun(dynamo.DispatchMode, Observer):
         self._compilations = compiler.pending_compilations()
 
     def note_allocation(self, tensor: Tensor) -> None:
-        pass
-
-    def note_call(self, function: Callable[..., None], *args: Any) -> None:
         pass
 
     def note_launch(self, launcher: object, operands: Sequence[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Tells a launch list's recorder, or a dry run, of the work that bypasses torch's dispatcher."""
+"""Tells a launch list's recorder, or precompilation, of the work that bypasses the dispatcher."""
 
 import threading
 from array import array
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from .._torch_private import current_observer
+from .._torch_private import current_own_mode
 
 
 class Launcher(Protocol):
@@ -25,9 +25,9 @@ class Launcher(Protocol):
 
 
 class Recorder(Protocol):
-    """Is told of each allocation and launch afterwards. If `is_dry`, the launch was skipped."""
+    """Is told of each allocation and launch afterwards, also if the launch was skipped."""
 
-    is_dry: bool
+    skips_launches: bool
 
     def paused(self) -> AbstractContextManager[object]:
         """In the block, operators run as if there were no recorder."""
@@ -37,14 +37,17 @@ class Recorder(Protocol):
     def note_launch(self, launcher: Any, operands: Sequence[Any]) -> None: ...
 
     def note_call(self, function: Callable[..., None], *args: Any) -> None:
-        """For a library's function that writes its results to some of its arguments."""
+        """For a library's function that writes its results to some of its arguments.
+
+        A recorder that skips launches is not told of these.
+        """
 
 
-current_recorder: Callable[[], Recorder | None] = current_observer
+current_recorder: Callable[[], Recorder | None] = current_own_mode
 
 
 class _Building(threading.local):
-    is_for_dry_run = False
+    skips_launches = False
 
 
 _building = _Building()
@@ -56,17 +59,17 @@ def building_a_plan() -> Iterator[None]:
     if (recorder := current_recorder()) is None:
         yield
         return
-    _building.is_for_dry_run = recorder.is_dry
+    _building.skips_launches = recorder.skips_launches
     try:
         with recorder.paused():
             yield
     finally:
-        _building.is_for_dry_run = False
+        _building.skips_launches = False
 
 
 def may_compile_in_background() -> bool:
-    return _building.is_for_dry_run or is_dry_run()
+    return _building.skips_launches or are_launches_skipped()
 
 
-def is_dry_run() -> bool:
-    return (recorder := current_recorder()) is not None and recorder.is_dry
+def are_launches_skipped() -> bool:
+    return (recorder := current_recorder()) is not None and recorder.skips_launches

@@ -1,4 +1,4 @@
-"""A region's first call finds its kernels in a dry run, which changes nothing."""
+"""A region's first call finds its kernels by skipping its launches, which changes nothing."""
 
 import copy
 import os
@@ -29,7 +29,7 @@ def network():
 
 @pytest.fixture
 def requests(kernels, monkeypatch):
-    """Each kernel that a plan asks for, and whether a dry run was the first to ask."""
+    """Each kernel that a plan asks for, and whether precompilation was the first to ask."""
     kind, seen = type(driver.gpu(torch.device(kernels.device))), {}
 
     def kernel(self, variant, purpose, real=kind.kernel):
@@ -38,7 +38,7 @@ def requests(kernels, monkeypatch):
 
     monkeypatch.setattr(kind, "kernel", kernel)
     monkeypatch.setattr(EmulatedGpu, "limits", EmulatedGpu.limits._replace(shared_bytes=160 << 10))
-    monkeypatch.setattr(precompile, "has_kernels", lambda device: True)
+    monkeypatch.setattr(precompile, "is_nvidia", lambda device: True)
     monkeypatch.setattr(precompile, "MIN_OPERATIONS", 0)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)

@@ -156,19 +156,19 @@ def test_the_bare_cuda_functions_match_the_public_ones():
         assert torch.cuda.memory_allocated() <= before
 
 
-def test_an_observer_is_no_dispatch_mode_to_the_ops():
-    class Watches(dynamo.DispatchMode, private.Observer):
+def test_our_own_mode_is_no_dispatch_mode_to_the_ops():
+    class Watches(dynamo.DispatchMode, private.OwnMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             return op(*args, **kwargs or {})
 
     x, seen = torch.ones(2, requires_grad=True), []
-    x.register_hook(lambda grad: seen.append(private.current_observer()))
-    with dynamo.under_dispatch_modes([observer := Watches()]):
+    x.register_hook(lambda grad: seen.append(private.current_own_mode()))
+    with dynamo.under_dispatch_modes([own := Watches()]):
         assert private.is_ordinary_call() and not private.has_dispatch_mode()
         x.sum().backward()
         with FlopCounterMode(display=False):
-            assert private.has_dispatch_mode() and private.current_observer() is None
-    assert seen == [observer]
+            assert private.has_dispatch_mode() and private.current_own_mode() is None
+    assert seen == [own]
 
 
 def test_below_autograd_nothing_is_cast_tracked_or_counted():

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..._kernels.layout import MAX_REMEMBERED, fits_both_formats, gap_of
 from ..._planning import Settings, prepare, tuned
 from ..._planning.scopes import Scopes
+from ..._runtime.cuda.driver import is_nvidia
 from ..common.epilogue import Window
 from .bare import BareConvolution, Flags, Fprop, Run, layout_of
 
@@ -24,10 +25,6 @@ listings: Scopes[list[BareConvolution]] = Scopes()
 """Each open list collects every pass that could be tuned."""
 
 _fields = lru_cache(MAX_REMEMBERED)(Window.fields)
-
-
-def has_cudnn(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip
 
 
 def may_plan(
@@ -59,7 +56,7 @@ def plan_for(
     """The function that runs this pass as a plan, or None if torch's call should run it."""
     if not may_plan(input.shape, device := input.device, window, settings):
         return None
-    if not (torch.backends.cudnn.enabled and has_cudnn(device)):
+    if not (torch.backends.cudnn.enabled and is_nvidia(device)):
         return None
     tensors = (input, weight) if grad is None else (input, weight, grad)
     problem = _problem(kind, window, Flags.now(input.dtype), *map(_Kind.of, tensors))

@@ -53,7 +53,7 @@ AMPERE, HOPPER = (8, 0), (9, 0)
 
 def capability(device: torch.device) -> tuple[int, int]:
     """The compute capability, or (0, 0) if our kernels cannot run on the device."""
-    if device.type != "cuda" or torch.version.hip:
+    if not driver.is_nvidia(device):
         return 0, 0
     try:
         found = driver.gpu(device).capability

@@ -6,16 +6,13 @@ from collections.abc import Callable, Collection, Iterator
 import torch
 from torch.fx import Graph, Node
 
+from ..._runtime.cuda.driver import is_nvidia
 from .. import dynamo
 from ..dynamo import example, usual
 from ..ir import effects, nodes, ops
 from ..ir.nodes import SHARED, Memory, needs_gradient
 from ..lift.mutation import may_return_operand
 from . import operators
-
-
-def has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip
 
 
 def host_numbers(graph: Graph) -> set[Node]:
@@ -53,7 +50,7 @@ def _uncapturable(graph: Graph, among: Callable[[Node], bool] = bool) -> Iterato
     for node in graph.nodes:
         if node.op.startswith("call_") and node not in on_host and among(node):
             tensors = nodes.tensors_in((*map(example, node.all_input_nodes), example(node)))
-            is_dense = all(has_graphs(x.device) and x.layout == torch.strided for x in tensors)
+            is_dense = all(is_nvidia(x.device) and x.layout == torch.strided for x in tensors)
             if not (is_dense and operators.is_capturable(node)):
                 yield node
 

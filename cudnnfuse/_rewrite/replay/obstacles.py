@@ -3,6 +3,7 @@
 from torch.fx import Graph, Node
 
 from ..._autograd import has_other_ranks
+from ..._runtime.cuda.driver import is_nvidia
 from .. import dynamo
 from ..ir import effects, nodes, ops
 from . import allocator, cuts, operators, segments, tally
@@ -19,7 +20,7 @@ def obstacle(graph: Graph) -> str:
     devices = {
         tensor.device for node in on_device for tensor in nodes.tensors_in(dynamo.example(node))
     }
-    if sum(map(cuts.has_graphs, devices)) != 1:
+    if sum(map(is_nvidia, devices)) != 1:
         return f"its tensors are on {' and '.join(sorted(map(str, devices)))}, not one NVIDIA GPU"
     if any(nodes.match(node, ops.FusedNorm) for node in cuts.eager_nodes(graph)):
         return "a norm updates statistics that a CUDA graph would get a copy of"

@@ -262,7 +262,7 @@ class Replayer:
         sizes, step_bytes = Sizes(expected_bytes, to_drop), sample.step_bytes + copied_bytes
 
         def capture() -> None:
-            instance = self._captured(inputs, reservation, sizes, step_bytes, sample.backward)
+            instance = self._new_instance(inputs, reservation, sizes, step_bytes, sample.backward)
             shape.entries.append(Entry(key, instance, self._watches(inputs), kind, sample))
 
         self._attempt(capture)
@@ -277,7 +277,7 @@ class Replayer:
         grown = int(nbytes * min(self._most_elements / max(shape.elements, 1), MAX_HEADROOM))
         return grown if pool.has_memory_for(self.device, int(POOL_OVER_SAVED * grown)) else nbytes
 
-    def _captured(
+    def _new_instance(
         self,
         inputs: Sequence[Any],
         memory: Reservation,

@@ -9,7 +9,7 @@ from torch.fx import Graph
 
 from ..._planning import current_settings
 from ..._torch_private import (
-    current_observer,
+    current_own_mode,
     current_stream,
     has_saved_tensor_hooks,
     is_ordinary_call,
@@ -79,7 +79,7 @@ def may_replay_now() -> bool:
     """Hooks on saved tensors belong to a checkpoint or to offloading, which save memory."""
     return is_ordinary_call() and not (
         has_saved_tensor_hooks()
-        or current_observer()
+        or current_own_mode()
         or torch.is_anomaly_enabled()
         or torch.cuda.is_current_stream_capturing()
     )

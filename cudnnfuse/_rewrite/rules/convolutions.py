@@ -10,11 +10,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..._api import conv_norm, convert
 from ..._kernels.gemm.matrices import CHUNK, ELEMENTS
 from ..._ops import IDENTITY, Activation, Window, is_channels_last
-from ..._ops.conv import choice
 from ..._ops.conv import rules as limits
 from ..._ops.conv_norm import is_pointwise
 from ..._ops.lateral import FACTOR
 from ..._ops.stem import is_stem
+from ..._runtime.cuda.driver import is_nvidia
 from ..dynamo import decisive_sizes, example, stands_for_plain_tensor, usual
 from ..ir import effects, nodes, ops
 from ..ir.nodes import needs_gradient
@@ -281,7 +281,7 @@ def offer_plans(node: Node, op: ops.Convolution) -> None:
     """Whether a pass has a plan is known only at run time, since a job may tune after tracing."""
     output, operands = example(node), (op.input, op.weight, op.bias)
     is_batched = output.dim() == example(op.weight).dim()
-    if op.is_inlined or not (is_batched and choice.has_cudnn(output.device)):
+    if op.is_inlined or not (is_batched and is_nvidia(output.device)):
         return
     if op.function in (torch.conv1d, convert.conv1d):
         if window := window_of_sequences(op):

@@ -19,7 +19,7 @@ from ..._torch_private import (
     free_bytes,
 )
 from ..plan import Refusal, Run
-from ..recording import current_recorder, is_dry_run, may_compile_in_background
+from ..recording import are_launches_skipped, current_recorder, may_compile_in_background
 from . import compiler, tensor_maps
 from .compiler import Variant
 from .libraries import driver
@@ -196,10 +196,15 @@ class Gpu:
         launcher = cache(lambda: self.launcher(resolve(), grid, constants, operands, if_too_large))
 
         def launch(*values: float) -> None:
-            if not is_dry_run():
+            if not are_launches_skipped():
                 launcher()(*values)
 
         return launch
+
+
+def is_nvidia(device: torch.device) -> bool:
+    """A ROCm build of torch also calls its devices "cuda"."""
+    return device.type == "cuda" and not torch.version.hip
 
 
 @cache
@@ -252,7 +257,7 @@ class Launcher:
         return [array("Q", (_address(each), _address(operands))) for each in self._constants]
 
     def launch(self, *operands: float) -> None:
-        if (recorder := current_recorder()) and recorder.is_dry:
+        if (recorder := current_recorder()) and recorder.skips_launches:
             return recorder.note_launch(self, operands)
         stream = current_stream(self.gpu.index)
         workspace = self.workspace_bytes and allocate_bytes(self.workspace_bytes, stream)
@@ -291,13 +296,14 @@ class Launcher:
 
     def bound_to(self, operands: "array[int]") -> list[Callable[[], tuple[Any]]]:
         """See `recording.Launcher`."""
-        config, calls = self._configure(current_stream(self.gpu.index)), []
+        config = self._configure(current_stream(self.gpu.index))
+        calls: list[Callable[[], tuple[Any]]] = []
         for pointers in self._pointers_to(operands):
             call = partial(self._launch_kernel, config, self._function, _address(pointers), 0)
             # The call holds only their addresses, so it must keep the arrays alive.
             vars(call)["arrays"] = pointers, operands, self._constants
             calls.append(call)
-        return list(calls)
+        return calls
 
 
 def _address(buffer: "array[int]") -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import source, store
 from ..plan import BuildOptions, Knobs, Refusal
 from ..progress import waiting
-from ..recording import current_recorder, is_dry_run
+from ..recording import are_launches_skipped, current_recorder
 from .builder import Builder, Problem, uid_of
 from .frontend import frontend, handle_for
 
@@ -172,7 +172,7 @@ class Engine:
 
     def __call__(self, operands: Operands) -> None:
         """Names that the graph does not use are ignored."""
-        if is_dry_run():
+        if are_launches_skipped():
             return
         bound = self._constants.copy()
         for name, operand in operands.items():

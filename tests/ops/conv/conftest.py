@@ -2,6 +2,7 @@ import pytest
 
 from cudnnfuse._ops.conv import bare, choice
 from cudnnfuse._planning import backends
+from cudnnfuse._rewrite.rules import convolutions
 from tests.support.fixtures import cache  # noqa: F401
 
 
@@ -28,7 +29,8 @@ def engines(monkeypatch):
 
     built = []
     monkeypatch.setattr(bare, "Engine", Engine)
-    monkeypatch.setattr(choice, "has_cudnn", lambda device: True)
+    for module in (choice, convolutions):
+        monkeypatch.setattr(module, "is_nvidia", lambda device: True)
     monkeypatch.setattr(bare.BareConvolution, "torch_only", lambda problem: None)
     monkeypatch.setattr(backends, "fingerprint", lambda name, device: {})
     return built

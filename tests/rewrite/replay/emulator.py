@@ -19,6 +19,7 @@ from cudnnfuse._rewrite.replay import (
     cuts,
     graphs,
     memory,
+    obstacles,
     pool,
     saved,
     signature,
@@ -199,7 +200,8 @@ def install(monkeypatch):
         saved.SavedTensors: {"donated": spoiling(saved.SavedTensors.donated, driver)},
         copies: {"empty_on_gpu": empty},
         signature: {"current_stream": lambda index: 0},
-        cuts: {"has_graphs": lambda device: True},
+        cuts: {"is_nvidia": lambda device: True},
+        obstacles: {"is_nvidia": lambda device: True},
         memory: {"capacity": lambda device: CAPACITY},
     }
     for owner, values in replacements.items():

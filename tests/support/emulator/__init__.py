@@ -98,7 +98,7 @@ class EmulatedLauncher:
         self._library, self._grid, self._constants = library, grid, constants
 
     def launch(self, *values):
-        if (recorder := current_recorder()) and recorder.is_dry:
+        if (recorder := current_recorder()) and recorder.skips_launches:
             return recorder.note_launch(self, values)
         workspace = self.gpu.empty((self.workspace_bytes,), (1,), torch.uint8)
         for call in self.bound_to(self.packer.pack(workspace.data_ptr(), *values)):

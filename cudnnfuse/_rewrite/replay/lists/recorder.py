@@ -23,8 +23,8 @@ from ...._runtime.cuda.structs import DisplacedAddress, fields_of
 from ...._runtime.cuda.tensor_maps import TensorMap
 from ...._runtime.recording import Launcher
 from ...._torch_private import (
-    Observer,
-    current_observer,
+    OwnMode,
+    current_own_mode,
     empty_on_gpu,
     is_plain_tensor,
     tree_leaves,
@@ -53,8 +53,8 @@ class Buffer(NamedTuple):
         return storage is not None and storage.data_ptr() == self.address
 
 
-class Recorder(dynamo.DispatchMode, Observer):
-    is_dry, paused = False, staticmethod(dynamo.without_dispatch_modes)
+class Recorder(dynamo.DispatchMode, OwnMode):
+    skips_launches, paused = False, staticmethod(dynamo.without_dispatch_modes)
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class Recorder(dynamo.DispatchMode, Observer):
     @contextmanager
     def recording(self) -> Iterator[None]:
         with (
-            report.diverted(lambda: current_observer() is self) as self._plans,
+            report.diverted(lambda: current_own_mode() is self) as self._plans,
             dynamo.under_dispatch_modes([self]),
         ):
             yield
