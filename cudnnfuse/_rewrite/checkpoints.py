@@ -7,12 +7,13 @@ operand, so a counter that the block increments trips autograd's version check.
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from .dynamo import checkpoint_body, checkpoint_context_fn, example, is_checkpoint
 from .ir import effects
+from .replay import operators
 
 
 def with_bodies(module: GraphModule) -> list[GraphModule]:
@@ -24,9 +25,25 @@ def with_bodies(module: GraphModule) -> list[GraphModule]:
 def make_real(graph: Graph) -> None:
     """The effects in the checkpointed blocks must have been declared."""
     for node in filter(is_checkpoint, graph.nodes):
-        operands = checkpoint_body(node).graph.find_nodes(op="placeholder")
-        saved = tuple(index for index, operand in enumerate(operands) if _is_safe_to_save(operand))
+        body = checkpoint_body(node).graph
+        saved = _saved_operands(body.find_nodes(op="placeholder"))
         node.target, node.args = run_checkpointed, (node.args[0], saved, node.args[1:])
+        if not any(map(_may_draw, body.nodes)):  # Saving the generators' states is slow.
+            node.update_kwarg("preserve_rng_state", False)
+
+
+def _may_draw(node: Node) -> bool:
+    is_call = node.op.startswith("call_")
+    return is_call and (operators.draws(node) or not operators.is_capturable(node))
+
+
+def _saved_operands(operands: Sequence[Node]) -> tuple[int, ...]:
+    """As in stock, the block reads its parameters from the model, and the checkpoint saves none.
+
+    Torch tells the block's device by what it saves, so they are saved if there is nothing else.
+    """
+    safe = [at for at, operand in enumerate(operands) if _is_safe_to_save(operand)]
+    return tuple([at for at in safe if not isinstance(example(operands[at]), nn.Parameter)] or safe)
 
 
 def _is_safe_to_save(operand: Node) -> bool:

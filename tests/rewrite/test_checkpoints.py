@@ -68,6 +68,32 @@ def test_recomputation_draws_the_same_random_numbers():
     assert patterns(twins.check(sample(dtype=torch.float64))) == RECOMPUTED
 
 
+@pytest.mark.parametrize(
+    ("first", "may_draw"), [(torch.sin, False), (F.dropout, True), (F.gumbel_softmax, True)]
+)
+def test_the_random_state_is_saved_only_for_a_block_that_may_draw(first, may_draw, monkeypatch):
+    body = checkpointed(lambda n, x: block(n, first(x)), use_reentrant=False)
+    model, x = cudnnfuse.fuse(Net(body)), sample()
+    model(x)  # Dynamo reads the state as it traces.
+    reads, get_rng_state = [], torch.get_rng_state
+    monkeypatch.setattr(torch, "get_rng_state", lambda: reads.append(1) or get_rng_state())
+    with cudnnfuse.record() as plans:
+        model(x)
+    assert patterns(plans) == BLOCK
+    assert bool(reads) == may_draw
+
+
+def test_recomputation_reads_a_parameter_that_has_changed_as_stock_s_does():
+    net = Net(checkpointed(block, use_reentrant=False)).double()
+    x, grads = sample(dtype=torch.float64), []
+    for model in (copy.deepcopy(net), cudnnfuse.fuse(net)):
+        output = model(x)
+        with torch.no_grad():
+            model.conv.weight.add_(0.1)
+        grads.append(torch.autograd.grad(output.sin().sum(), model.conv.weight))
+    torch.testing.assert_close(*grads)
+
+
 @pytest.mark.parametrize("use_reentrant", [True, False])
 def test_a_checkpoint_around_the_fused_model(use_reentrant):
     def wrap(net):
