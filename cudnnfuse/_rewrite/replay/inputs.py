@@ -3,7 +3,10 @@
 Leaves of our own keep the capture away from the user's hooks and version counters.
 """
 
-from collections.abc import Sequence
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,12 +27,17 @@ def is_aligned(tensor: Tensor) -> bool:
     return tensor.data_ptr() % VECTOR_BYTES == 0
 
 
-def shares_memory_with_state(
-    inputs: Sequence[Any], arguments: Sequence[int], state: Sequence[int]
-) -> bool:
-    """The model's tensors may change during the call, and a copy of the argument would not."""
-    storages = {address_of(inputs[at]) for at in state}
-    return any(address_of(inputs[at]) in storages for at in arguments)
+class _Donations(threading.local):
+    owners: dict[int, Tensor] | None = None  # by the `id` of the argument that each stands for
+
+
+_donations = _Donations()
+
+
+def take_ownership(argument: Tensor) -> Tensor:
+    """A segment starts with this call. See `StaticInputs.donated`."""
+    owners = _donations.owners
+    return owners.pop(id(argument), argument) if owners else argument
 
 
 class StaticInputs:
@@ -44,9 +52,10 @@ class StaticInputs:
                 if isinstance(tensor, Tensor):
                     self._add(at, tensor, at in arguments)
         self.state = {at: leaf for at, leaf in self.leaves.items() if at not in self.buffers}
+        self._freed: set[int] = set()  # the arguments whose buffers the captured call has reused
         self._state_storages = set(map(address_of, self.state.values()))
         self._copies = [
-            (at, _without_repeats(buffer), 0 in buffer.stride())
+            (at, _without_repeats(non_owning(buffer)), 0 in buffer.stride())
             for at, buffer in self.buffers.items()
         ]
 
@@ -66,10 +75,40 @@ class StaticInputs:
         return any(address_of(inputs[at]) in self._state_storages for at in self.buffers)
 
     def tensors_of_arguments(self) -> list[Tensor]:
-        """Every tensor here that shares a storage with an argument's buffer."""
+        """Every tensor here that may own an argument's buffer."""
         tensors = self.buffers, self.leaves, self.values
-        own = [each[at] for each in tensors for at in self.buffers]
-        return own + [buffer for _, buffer, _ in self._copies]
+        return [each[at] for each in tensors for at in self.buffers]
+
+    def live_leaves(self) -> list[Tensor]:
+        """Those whose memory the call has not reused."""
+        return [leaf for at, leaf in self.leaves.items() if at not in self._freed]
+
+    @contextmanager
+    def donated(self) -> Iterator[None]:
+        """Lets a captured call reuse the buffer of each argument that needs no gradient.
+
+        A caller holds its arguments until the call returns. So those get no hold on their memory,
+        and the segment takes aliases that have. It frees each after the last read, unless it has
+        saved it for backward.
+        """
+        donors = [at for at in self.buffers if not self.leaves[at].requires_grad]
+        with torch.inference_mode(False):
+            owners = {id(self.leaves[at]): self.leaves[at].detach() for at in donors}
+            references = [
+                (weakref.ref(each), weakref.ref(each.untyped_storage())) for each in owners.values()
+            ]
+            for at in donors:
+                self.leaves[at].data = self.buffers[at].data = non_owning(self.buffers[at])
+        _donations.owners = owners
+        try:
+            yield
+        finally:
+            _donations.owners = None
+        for at, (owner, storage) in zip(donors, references, strict=True):
+            if (alias := owner()) is not None:  # It may be among the results.
+                self.values[at] = alias
+            elif storage() is None:
+                self._freed.add(at)
 
     def copy_in(self, inputs: Sequence[Any]) -> None:
         for at, buffer, has_repeats in self._copies:

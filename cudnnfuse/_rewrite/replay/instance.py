@@ -57,7 +57,7 @@ class GraphInstance(RecordedCall):
             self._note_results(results := self._capture_forward(function))
             self._prepare_copies()
             self.addresses = [inputs[at].data_ptr() for at in self.saved]
-            allocations.track((*self.static_inputs.buffers.values(), *results))
+            allocations.track((*self.static_inputs.tensors_of_arguments(), *results))
             allocations.track(saved.tensor for saved in self.saved_tensors.all)
             allocations.track(held_by_ops(history.nodes_behind(self.outputs)))
             allocations.track(
@@ -70,7 +70,11 @@ class GraphInstance(RecordedCall):
     def _capture_forward(self, function: Callable[..., Any]) -> tuple[Any, ...]:
         before = modes.Modes.now()
         try:
-            with self.saved_tensors.noting(), graphs.capturing(self.pool) as self._forward:
+            with (
+                self.static_inputs.donated(),
+                self.saved_tensors.noting(),
+                graphs.capturing(self.pool) as self._forward,
+            ):
                 results = tuple(function(*self.static_inputs.values))
             if modes.Modes.now() != before:
                 raise Unsuitable("it ends in another grad mode or autocast than it began in")

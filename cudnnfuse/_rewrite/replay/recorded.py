@@ -52,7 +52,7 @@ class RecordedCall:
             None if at in self.handed_back or at in self.repeats else x
             for at, x in enumerate(results)
         )
-        check_results(self.results, leaves.values())
+        check_results(self.results, self.static_inputs.live_leaves())
         self.written = [at for at, leaf in leaves.items() if version_of(leaf)]
         if not set(self.written).isdisjoint(self.arguments):
             raise Unsuitable("it writes to an argument")

@@ -254,8 +254,11 @@ class Replayer:
             shape.paused_until = self._now + PAUSE
             return None
         to_drop = self._budget.bytes_to_drop(sample.saved_bytes)
-        copied_bytes = sum(inputs[at].nbytes for at in self._signature.arguments)
-        expected_bytes = max(sample.saved_large_bytes - to_drop, 0) + copied_bytes
+        arguments = [inputs[at] for at in self._signature.arguments]
+        copied_bytes = sum(each.nbytes for each in arguments)
+        kept_bytes = max(sample.saved_large_bytes - to_drop - self._budget.cast_bytes, 0)
+        kept_bytes += sum(each.nbytes for each in arguments if each.requires_grad)
+        expected_bytes = max(kept_bytes, copied_bytes)
         if expected_bytes > MAX_GROWTH_IN_PLACE * reservation.expected_bytes:
             expected_bytes = self._with_headroom(expected_bytes, shape)
             reservation = self._owner.large_enough(reservation, expected_bytes)

@@ -14,9 +14,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..._autograd import has_other_ranks
 from .. import subgraphs
-from ..dynamo import example
+from ..dynamo import example, is_call_input
 from ..ir import effects, nodes, ops
 from . import cuts, operators, rng
+from .inputs import take_ownership
 
 MAX_SEGMENTS = 8
 SEGMENTS_ACROSS_RANKS = 4
@@ -96,7 +97,9 @@ def in_segments(module: GraphModule, wrap: Callable[[GraphModule], Any]) -> Grap
             values[run[0]] = outer.node_copy(run[0], values.__getitem__)
         else:
             segment = subgraphs.extract(module, run)
-            _defer_draws(segment.module)
+            _defer_draws(segment.module.graph)
+            _take_arguments(segment.module.graph)
+            segment.module.recompile()
             subgraphs.add_call(outer, wrap(segment.module), segment, values)
     outer.node_copy(module.graph.output_node(), values.__getitem__)
     return GraphModule(module, outer)
@@ -135,10 +138,18 @@ def _runs(body: list[Node], eager: set[Node], ends: set[Node]) -> Iterator[list[
         yield run
 
 
-def _defer_draws(segment: GraphModule) -> None:
-    if draws := list(filter(operators.draws, segment.graph.nodes)):
-        for node in draws:
-            is_method = node.op == "call_method"
-            function: Any = getattr(Tensor, str(node.target)) if is_method else node.target
-            node.op, node.target = "call_function", rng.outside_graphs(function)
-        segment.recompile()
+def _defer_draws(segment: Graph) -> None:
+    for node in list(filter(operators.draws, segment.nodes)):
+        is_method = node.op == "call_method"
+        function: Any = getattr(Tensor, str(node.target)) if is_method else node.target
+        node.op, node.target = "call_function", rng.outside_graphs(function)
+
+
+def _take_arguments(segment: Graph) -> None:
+    """The generated code drops each value after its last use, which can then free an argument."""
+    inputs = segment.find_nodes(op="placeholder")
+    for argument in filter(is_call_input, inputs):
+        with segment.inserting_after(inputs[-1]):
+            owner = segment.call_function(take_ownership, (argument,))
+        owner.meta = dict(argument.meta)
+        argument.replace_all_uses_with(owner, lambda user: user.target is not take_ownership)

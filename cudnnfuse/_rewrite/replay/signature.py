@@ -17,7 +17,7 @@ from ..._torch_private import (
 )
 from .. import dynamo
 from ..ir.nodes import tensors_in
-from .inputs import has_cached_cast, is_aligned
+from .inputs import has_cached_cast, is_aligned, take_ownership
 
 MIN_OPERATIONS = 8  # fewer launches cost less than the work around a replay
 
@@ -72,7 +72,8 @@ def device_of(graph: Graph) -> torch.device | None:
 
 
 def is_short(graph: Graph) -> bool:
-    return sum(node.op.startswith("call_") for node in graph.nodes) < MIN_OPERATIONS
+    calls = (node for node in graph.nodes if node.op.startswith("call_"))
+    return sum(node.target is not take_ownership for node in calls) < MIN_OPERATIONS
 
 
 def may_replay_now() -> bool:

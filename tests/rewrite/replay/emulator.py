@@ -25,6 +25,7 @@ from cudnnfuse._rewrite.replay import (
     signature,
 )
 from cudnnfuse._rewrite.replay.allocator import address_of, non_owning
+from cudnnfuse._rewrite.replay.inputs import StaticInputs
 
 CAPACITY = 1 << 40
 
@@ -143,6 +144,25 @@ def spoiling(donated, driver):
     return wrapper
 
 
+def spoiling_arguments(donated, driver):
+    """A forward graph overwrites the copy of each argument that it has freed."""
+
+    @contextlib.contextmanager
+    def wrapper(self):
+        donors = [at for at in self.buffers if not self.leaves[at].requires_grad]
+        with torch.inference_mode(False):
+            for at in donors:
+                self.leaves[at].data = self.buffers[at].data = driver.memory.allocate(
+                    self.buffers[at], ()
+                )
+        with donated(self):
+            yield
+        freed = {address_of(self.buffers[at]) for at in donors} - {0, *driver.memory.owners}
+        driver.latest().reused = [driver.memory.backing[address] for address in freed]
+
+    return wrapper
+
+
 def install(monkeypatch):
     def nothing(*args, **kwargs):
         return contextlib.nullcontext()
@@ -198,6 +218,7 @@ def install(monkeypatch):
             "reserve_free_blocks": lambda self, reservation, _: captured.adopt(reservation)
         },
         saved.SavedTensors: {"donated": spoiling(saved.SavedTensors.donated, driver)},
+        StaticInputs: {"donated": spoiling_arguments(StaticInputs.donated, driver)},
         copies: {"empty_on_gpu": empty},
         signature: {"current_stream": lambda index: 0},
         cuts: {"is_nvidia": lambda device: True},

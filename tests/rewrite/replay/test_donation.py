@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import cudnnfuse
-from cudnnfuse._rewrite.replay import instance, replayer
+from cudnnfuse._rewrite.replay import instance, recorded, replayer
 from cudnnfuse._rewrite.replay.capture_memory import CaptureAllocations
 
 from ..twins import CHANNELS
@@ -74,6 +74,27 @@ def test_a_result_that_waits_for_its_backward_keeps_what_it_saved(device, launch
         return gradients(net)
 
     assert compare_loop(network(device, apart), step, launches)[4:] == [2, 2, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("first", "is_freed"),
+    [(lambda n, x: n.conv(x.sin()), True), (lambda n, x: n.conv(x[:, :, 1:]), False)],
+    ids=["only read", "saved through a view"],
+)
+def test_forward_reuses_an_argument_s_copy_unless_it_saves_it(
+    device, first, is_freed, launches, monkeypatch
+):
+    def noting(results, inputs):
+        alive.append(any(tensor.shape == (4, CHANNELS, 6, 5) for tensor in inputs))
+        check_results(results, inputs)
+
+    def body(n, x):
+        return n.head(F.silu(n.b(F.silu(n.a(first(n, x))).cos())).mean((2, 3)))
+
+    alive, check_results = [], recorded.check_results
+    monkeypatch.setattr(recorded, "check_results", noting)
+    assert compare_loop(network(device, body), plain_step, launches)[-1] == 2
+    assert alive == [not is_freed]
 
 
 def test_seeds_are_not_filled_under_deterministic_algorithms(device, launches, monkeypatch):

@@ -15,7 +15,6 @@ from ...._torch_private import version_of
 from ... import modes
 from .. import bridge, memory
 from ..capture_memory import Unsuitable
-from ..inputs import shares_memory_with_state
 from ..recorded import check_results
 from ..requests import ObservedBackward
 from ..shapes import MAX_PATIENCE, WINDOW
@@ -118,16 +117,16 @@ class ListRunner:
             self._refuse("a backward for chosen inputs skips some of its results")
             return self._function(*inputs)
         memory.counters(signature.device)
-        if shares_memory_with_state(inputs, signature.arguments, signature.state) or not (
-            memory.has_memory_for(signature.device, 0)  # The copies must fit.
-        ):
+        if not memory.has_memory_for(signature.device, 0):  # The copies must fit.
             return self._function(*inputs)
-        self._evict()
         try:
             instance = ListInstance(inputs, signature, observed)
         except Unsuitable as error:
             self._refuse(str(error))
             return self._function(*inputs)
+        if instance.static_inputs.would_go_stale(inputs):
+            return self._function(*inputs)
+        self._evict()
         results = instance.record(self._function, inputs)
         if instance.refusal:
             self._refuse(instance.refusal)
