@@ -75,14 +75,9 @@ def plan_for(
     return prepare(problem, settings).run if is_ours else None
 
 
-def convolve(
-    window: Window, settings: Settings, input: Tensor, weight: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    """Not differentiable. Like torch, it adds the bias to the rounded result."""
-    if (run := plan_for(Fprop, window, settings, input, weight)) is None:
-        return window.convolve(input, weight, bias)
-    output = run(input, weight)
-    return output if bias is None else output.add_(bias.view(-1, *[1] * len(window.size)))
+def convolve(window: Window, settings: Settings, input: Tensor, weight: Tensor) -> Tensor:
+    """Not differentiable."""
+    return (plan_for(Fprop, window, settings, input, weight) or window.convolve)(input, weight)
 
 
 class _Kind(NamedTuple):

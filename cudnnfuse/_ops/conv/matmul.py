@@ -3,19 +3,17 @@
 cuDNN takes a millisecond or two to plan each pass for a new size, and cuBLAS takes microseconds.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from ..._kernels.gemm.matrices import ELEMENTS
 from ..._kernels.layout import empty_channels_last, fits_both_formats, is_channels_last
 from ..._planning import Settings
-from .. import bias as biases
 from ..common.epilogue import Window
 from ..common.op import Tensors
 from . import choice
-from .passes import ConvolutionOp
+from .bare import Run
+from .passes import Backward, ConvolutionOp
 
 
 def serves(input: Tensor, window: Window, settings: Settings) -> bool:
@@ -26,65 +24,68 @@ def serves(input: Tensor, window: Window, settings: Settings) -> bool:
         and is_channels_last(input)
         and not fits_both_formats(input.shape)
         and torch.backends.cudnn.enabled
-        and _settings_allow_cublas(input.dtype)
+        and settings_allow_cublas(input.dtype)
         and not choice.may_plan(input.shape, input.device, window, settings)
     )
 
 
-def _settings_allow_cublas(dtype: torch.dtype) -> bool:
+def settings_allow_cublas(dtype: torch.dtype) -> bool:
     # A convolution sums in fp32 under this flag too. cuBLAS would not, and refuses an fp32 result.
     sums_in_fp16 = dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
     # In deterministic mode some versions of torch refuse cuBLAS without an environment variable.
     return not (sums_in_fp16 or torch.are_deterministic_algorithms_enabled())
 
 
-def _rows(images: Tensor) -> Tensor:
+def rows(images: Tensor) -> Tensor:
     """A row for each pixel. It is a view of channels-last images, or of a slice of those."""
     return images.permute(0, 2, 3, 1).flatten(0, 2)
 
 
-def _product(images: Tensor, matrix: Tensor) -> Tensor:
+def multiply(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    """`out` has the operands' dtype, or is fp32. Autocast leaves a call with `out` alone."""
+    if not out.is_cuda:  # A CPU has no fp32 result for 16-bit operands, and is slow on them.
+        total = torch.empty_like(out, dtype=torch.float32)
+        return out.copy_(torch.mm(a.float(), b.float(), out=total))
+    if out.dtype == a.dtype:
+        return torch.mm(a, b, out=out)
+    return torch.mm(a, b, out_dtype=torch.float32, out=out)
+
+
+def product(images: Tensor, matrix: Tensor) -> Tensor:
     batch, _, height, width = images.shape
     shape = batch, matrix.shape[1], height, width
     result = empty_channels_last(shape, images.dtype, images.device)
-    torch.mm(_rows(images), matrix, out=_rows(result))  # Autocast leaves a call with `out` alone.
+    multiply(rows(images), matrix, rows(result))
     return result
 
 
+def sum_over_pixels(grad: Tensor, input: Tensor) -> Tensor:
+    """A weight's gradient, as a matrix in fp32.
+
+    cuBLAS splits this long sum among blocks, and may round the parts to the result's dtype.
+    """
+    total = torch.empty((grad.shape[1], input.shape[1]), dtype=torch.float32, device=grad.device)
+    return multiply(rows(grad).t(), rows(input), total)
+
+
 def _weight_gradient(grad: Tensor, input: Tensor, weight: Tensor) -> Tensor:
-    """cuBLAS splits this long sum among blocks, and may round the parts to the result's dtype."""
-    a, b = _rows(grad).t(), _rows(input)
-    total = torch.empty(weight.shape[:2], dtype=torch.float32, device=weight.device)
-    if total.is_cuda:
-        torch.mm(a, b, out_dtype=torch.float32, out=total)
-    else:
-        torch.mm(a.float(), b.float(), out=total)
-    return torch.empty_like(weight).copy_(total.view(weight.shape))
+    return torch.empty_like(weight).copy_(sum_over_pixels(grad, input).view(weight.shape))
 
 
 class MatmulOp(ConvolutionOp):
     """All products run on the main stream, because the side stream has no cuBLAS workspace."""
 
-    def forward(self, operands: Tensors) -> Sequence[Tensor]:
-        (input, weight, bias, *_), own = operands, self.conv_gradients
-        output = _product(input, weight.flatten(1).t())
-        if own.plans_bias:
-            return [biases.add(output, bias, own.settings, out=output)]
-        return [output if bias is None else output.add_(bias.view(-1, 1, 1))]
+    def forward_for(self, input: Tensor, weight: Tensor) -> Run | None:
+        return lambda input, weight: product(input, weight.flatten(1).t())
 
-    def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        (grad,), (input, weight), own = grads, saved, self.conv_gradients
+    def backward_for(self, grad: Tensor, input: Tensor, weight: Tensor) -> Backward | None:
         # Hooks, and assigning to `.data`, may have changed the saved tensors.
         fits = weight.shape == (grad.shape[1], input.shape[1], 1, 1) and input.dim() == 4
-        if not (fits and _settings_allow_cublas(grad.dtype)):
-            return super().backward(grads, saved)
-        (for_input, for_weight, for_bias), bias_grad = own.needs, None
-        if for_bias and own.plans_bias:
-            grad, bias_grad = biases.gradient(grad, own.settings)
-        if for_bias and bias_grad is None:
-            bias_grad = grad.sum((0, 2, 3))
+        return self._products if fits and settings_allow_cublas(grad.dtype) else None
+
+    def _products(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
+        for_input, for_weight, _ = self.conv_gradients.needs
         return (
-            _product(grad, weight.flatten(1)) if for_input else None,
+            product(grad, weight.flatten(1)) if for_input else None,
             _weight_gradient(grad, input, weight) if for_weight else None,
-            bias_grad,
         )

@@ -1,7 +1,7 @@
 """A bare convolution with a backward of our own, which `conv_norm` shares."""
 
 import copy
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +12,19 @@ from ..._planning import Settings
 from ..._runtime.side_stream import SideStream, may_be_late
 from .. import bias as biases
 from ..common.epilogue import Window
+from ..common.formulas import per_channel
 from ..common.op import Op, Tensors
 from ..concat import dense_copy
 from . import choice
-from .bare import Dgrad, Wgrad
+from .bare import Dgrad, Fprop, Run, Wgrad
 
 # A weight gradient runs on the side stream only if its input and gradient are at most this large.
 # Beside larger work, the blocks of a norm in training wait longer at their barrier than the overlap
 # saves. A frozen norm has no barrier.
 MAX_LATE_BYTES, MAX_LATE_BYTES_IF_FROZEN = 48 << 20, 256 << 20
+
+Backward = Callable[[Tensor, Tensor, Tensor], Tensors]
+"""From the output's gradient, the input and the weight, to the gradients of those two."""
 
 
 def late_bytes(window: Window, weight: Tensor, bias: Tensor | None, is_frozen: bool = False) -> int:
@@ -60,12 +64,17 @@ class ConvGradients(NamedTuple):
         found = self.window.gradients(grad, input, weight, needs)
         return [each if is_needed else None for each, is_needed in zip(found, needs, strict=True)]
 
-    def planned(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
+    def planned(
+        self, grad: Tensor, input: Tensor, weight: Tensor, own: Backward | None = None
+    ) -> Tensors:
+        """`own` takes the place of cuDNN, and runs on this stream."""
         if self.plans_bias and self.needs[2]:
             grad, bias_grad = biases.gradient(grad, self.settings)
             if bias_grad is not None:
                 rest = self._replace(needs=(*self.needs[:2], False))
-                return *rest.planned(grad, input, weight)[:2], bias_grad
+                return *rest.planned(grad, input, weight, own)[:2], bias_grad
+        if own and any(self.needs[:2]):
+            return *own(grad, input, weight), _bias_gradient(grad) if self.needs[2] else None
         is_late = any(self.needs[1:]) and grad.nbytes + input.nbytes <= self.late_bytes
         if is_late and (side := SideStream.of(grad)):
             return self._side_by_side(side, grad, input, weight)
@@ -137,12 +146,25 @@ class ConvolutionOp(Op):
             window, needs, settings, plans_bias, most, saved_slice is not None
         )
 
+    def forward_for(self, input: Tensor, weight: Tensor) -> Run | None:
+        """What convolves these without the bias, or None if torch's call should."""
+        own = self.conv_gradients
+        return choice.plan_for(Fprop, own.window, own.settings, input, weight)
+
+    def backward_for(self, grad: Tensor, input: Tensor, weight: Tensor) -> Backward | None:
+        """What computes the gradients of the input and the weight, or None if cuDNN should."""
+        return None
+
     def forward(self, operands: Tensors) -> Sequence[Tensor]:
+        """Like torch, it adds the bias to the rounded result."""
         (input, weight, bias, *_), own = operands, self.conv_gradients
-        if not own.plans_bias:
-            return [choice.convolve(own.window, own.settings, input, weight, bias)]
-        output = choice.convolve(own.window, own.settings, input, weight)
-        return [biases.add(output, bias, own.settings, out=output)]
+        run = self.forward_for(input, weight)
+        if not (run or own.plans_bias):
+            return [own.window.convolve(input, weight, bias)]
+        output = (run or own.window.convolve)(input, weight)
+        if own.plans_bias:
+            return [biases.add(output, bias, own.settings, out=output)]
+        return [output if bias is None else output.add_(per_channel(bias, output))]
 
     def saved(self, operands: Tensors, results: Sequence[Tensor]) -> Tensors:
         return operands[4 if self.conv_gradients.has_gaps else 0], operands[1]
@@ -154,7 +176,9 @@ class ConvolutionOp(Op):
         return op
 
     def backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
-        return self.conv_gradients.planned(grads[0], *saved)
+        grad, (input, weight) = grads[0], saved
+        own = self.backward_for(grad, input, weight)
+        return self.conv_gradients.planned(grad, input, weight, own)
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         return self.conv_gradients.in_torch(grads[0], *saved)
