@@ -19,6 +19,7 @@ from .._ops.common import running
 from .._ops.common.memo import Memo
 from .._ops.common.op import Tensors
 from .._ops.conv import choice, matmul, rules
+from .._ops.conv.dilated import DilatedOp
 from .._ops.conv.passes import ConvolutionOp, needs_gradient
 from .._ops.conv.subsampling import SubsamplingOp
 from .._ops.conv_norm.passes import ConvNormConfig, ConvNormOp, Operands
@@ -306,7 +307,8 @@ def convolve(
     """
     is_cached = input.requires_grad and input.is_leaf  # autocast shares its cast among readers
     uses_matmul = may_use_matmul and rules.matmul_pays(input)
-    is_ours = uses_matmul or plans_bias or source.tensor is not None
+    uses_cublas = uses_matmul or rules.dilated_pays(input, window)
+    is_ours = uses_cublas or plans_bias or source.tensor is not None
     if is_ours or (SideStream.of(input) and not is_cached):
         return _convolve(input, weight, bias, window, plans_bias, source, uses_matmul=uses_matmul)
     return convolve_if_planned(input, weight, bias, window)
@@ -370,8 +372,10 @@ def _convolve(
             if whole is not None and whole.dtype == input.dtype:
                 kept = whole.narrow(1, first, input.shape[1])
             operands, settings = (input, weight, bias, proxy, kept), current_settings()
-            is_served = uses_matmul and matmul.serves(input, window, settings)
-            kind = matmul.MatmulOp if is_served else ConvolutionOp
+            kind: type[ConvolutionOp] = ConvolutionOp
+            uses_cublas = uses_matmul or rules.dilated_pays(input, window)
+            if uses_cublas and matmul.serves(input, window, settings):
+                kind = matmul.MatmulOp if uses_matmul else DilatedOp
             return run(kind(window, operands, plans_bias, settings), operands)[0]
     return window.convolve(input, weight, bias)
 

@@ -30,6 +30,7 @@ from .._ops import IDENTITY, Activation, pointwise, pool
 from .._ops.bias import Bias
 from .._ops.common.epilogue import MAX_WINDOW_PIXELS
 from .._ops.concat_slice import MAX_GRADIENTS, ConcatSlice
+from .._ops.conv.dilated import TAPS, DilatedConv
 from .._ops.dense_layer import DenseLayer
 from .._ops.global_max import MAX_MAP_PIXELS, GlobalMax, NormMax
 from .._ops.lateral import Lateral
@@ -44,7 +45,7 @@ from .table import STATISTICS, Data, take_activation
 KEYS = (
     *("computes", "operands", "result", "incoming_gradients", "constants", "dense_copy"),
     *("added", "prepends", "after_gate", "window", "ceil_mode", "ties", "group_width"),
-    *("padded_input", "padded_output"),
+    *("padded_input", "padded_output", "dilation"),
 )
 
 _RESIDUALS = words("residual", "none", "plain")
@@ -128,6 +129,14 @@ def _take_pad_groups(table: Table, op: str, data: Data) -> StreamProblem:
     width = table.take("group_width", parse_integer)
     require(width < data.shape[1], f"group_width is {width}, and {data.shape[1]} with its padding")
     return PadGroups(*data, width=width)
+
+
+def _take_dilated_conv(table: Table, op: str, data: Data) -> StreamProblem:
+    sizes, (batch, _, *sides) = table.take("dilation", parse_sizes), data.shape
+    require(len(sides) == 2, f"{op} needs a shape of rank 4")
+    require(len(sizes) in (1, 2), "dilation needs a size, or a height and a width")
+    require(TAPS * batch * math.prod(sides) <= MAX_PIXELS, f"{op} takes fewer than 2**31 taps")
+    return DilatedConv(*data, dilation=sizes * (2 // len(sizes)))
 
 
 def _take_groups(table: Table, data: Data, *keys: str) -> dict[str, Any]:
@@ -241,6 +250,7 @@ _TAKE = {
     "max_pool": _take_pool,
     "dense_layer": _take_dense_layer,
     "pad_groups": _take_pad_groups,
+    "dilated_conv": _take_dilated_conv,
     "padded_norm": _take_padded_norm,
     "squeeze": _take_squeeze,
     "excite": _take_excite,

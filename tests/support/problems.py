@@ -109,6 +109,7 @@ STREAMING = [
         result=FLOAT32,
     ),
     *streaming("dense_layer", added=8),
+    *streaming("dilated_conv", dilation=[12, 24]),
     *streaming("pad_groups", group_width=12),
     *streaming("padded_norm", padded_output={"width": 8, "padded_width": 16}),
     *streaming("squeeze", activation="silu"),

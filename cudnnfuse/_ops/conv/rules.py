@@ -45,6 +45,15 @@ MIN_LAYOUT_BYTES = 4 << 20  # of feature maps that cuDNN would transpose, in a s
 # Smaller feature maps come in few sizes, whose cuDNN plans torch soon has. And with fewer tiles
 # than multiprocessors, cuBLAS may split the sum over the channels and round its parts to 16 bits.
 MIN_MATMUL_PIXELS = 1 << 14  # in a batch
+# For a dilated 3x3 convolution as GEMMs. On an H200, 8 x 2048 x 60 x 60 with 256 filters took
+# cuDNN 1.13 ms in its three passes up to a dilation of 8, 1.52 ms at 9, and 2.02 ms from 12 on.
+# The GEMMs took 1.05 ms, to which col2im and im2col add.
+MIN_DILATION = 12
+MIN_DILATED_PIXELS = 1 << 13  # in a batch. The smallest that was measured has 8 x 33 x 33.
+# With 256 filters, backward's GEMMs took half of cuDNN's time on 512 channels, but forward's took
+# as long as cuDNN. On 960 channels it took 0.125 ms, and cuDNN 0.28 ms.
+MIN_IM2COL_CHANNELS, MIN_COL2IM_CHANNELS = 512, 960
+MAX_CHUNK_BYTES, MAX_SAMPLE_BYTES = 64 << 20, 128 << 20  # of forward's partial sums
 MAX_GROUPED_WINDOW = 7 * 7
 MAX_GROUP_WIDTH, MAX_GROUP_GROWTH = 128, 1.6  # for padding the groups of a convolution
 
@@ -93,6 +102,40 @@ def launch_pays(like: Tensor, shape: Sequence[int]) -> bool:
 def matmul_pays(images: Tensor) -> bool:
     """True if a 1x1 convolution of these images, whose size changes, should run on cuBLAS."""
     return images.numel() >= MIN_MATMUL_PIXELS * images.shape[1]
+
+
+def may_run_dilated(device: torch.device, window: Window, channels: int) -> bool:
+    """True for a dilated 3x3 convolution that should run on cuBLAS if its images' size suits."""
+    return (
+        min(window.dilation) >= MIN_DILATION
+        and window == Window((3, 3), (1, 1), window.dilation, window.dilation, window.filters)
+        and channels % CHUNK == window.filters % CHUNK == 0
+        and channels >= max(MIN_IM2COL_CHANNELS, 2 * window.filters)
+        and capability(device) == HOPPER
+    )
+
+
+def dilated_pays(images: Tensor, window: Window) -> bool:
+    return (
+        images.dim() == 4
+        and may_run_dilated(images.device, window, images.shape[1])
+        and images.numel() >= MIN_DILATED_PIXELS * images.shape[1]
+        and _partial_sum_bytes(window.output_shape(images.shape)) <= MAX_SAMPLE_BYTES
+    )
+
+
+def col2im_pays(images: Tensor) -> bool:
+    """True if such a convolution's forward should run on cuBLAS, and not only its backward."""
+    return images.shape[1] >= MIN_COL2IM_CHANNELS
+
+
+def samples_in_chunk(output_shape: Sequence[int]) -> int:
+    return max(MAX_CHUNK_BYTES // _partial_sum_bytes(output_shape), 1)
+
+
+def _partial_sum_bytes(output_shape: Sequence[int]) -> int:
+    """Of one sample, which has nine fp32 values for each element of the output."""
+    return 9 * 4 * math.prod(output_shape[1:])
 
 
 def load_pays(like: Tensor, shape: Sequence[int], filters: int) -> bool:

@@ -254,10 +254,11 @@ def replace_lone(node: Node, op: ops.Convolution) -> None:
     operands = op.input, op.weight, op.bias
     plans_bias, source = _plans_bias(node, op), _saved_slice(node, op)
     may_use_matmul = may_run_as_matmul(node, op)
+    may_use_cublas = may_use_matmul or _may_run_dilated(node, op)
     if op.proxy:
         own = op.proxy, *operands, may_use_matmul
         nodes.rewrite(node, ops.Call(conv_norm.convolve_as_consumer, own))
-    elif plans_bias or source.tensor or may_use_matmul or grouped_cast(op.weight):
+    elif plans_bias or source.tensor or may_use_cublas or grouped_cast(op.weight):
         args = *operands, op.window, plans_bias, source, may_use_matmul
         nodes.rewrite(node, ops.Call(conv_norm.convolve, args))
 
@@ -275,6 +276,13 @@ def may_run_as_matmul(node: Node, op: ops.Convolution) -> bool:
         and nodes.is_image(op.input)
         and limits.has_gemm_kernels(output.device)
     )
+
+
+def _may_run_dilated(node: Node, op: ops.Convolution) -> bool:
+    """Whether it does depends on the images' size, and is decided at run time."""
+    output, channels = example(node), usual(example(op.weight).shape[1])
+    is_served = output.dtype in ELEMENTS and nodes.is_image(op.input)
+    return is_served and limits.may_run_dilated(output.device, window_of(node), channels)
 
 
 def offer_plans(node: Node, op: ops.Convolution) -> None:

@@ -103,7 +103,7 @@ def variants_of(problem, monkeypatch):
     gpu = Listener()
     monkeypatch.setattr(driver, "gpu", lambda device: gpu)
     backends.build(problem, "cuda", BuildOptions())
-    return gpu.variants
+    return list(dict.fromkeys(gpu.variants))
 
 
 @pytest.mark.parametrize(
@@ -178,6 +178,10 @@ def test_a_problem_is_a_row_of_a_manifest(problem):
     [
         ({"op": "dense_layer"}, "added is missing"),
         ({"op": "dense_layer", "added": 65}, "of only 64 channels"),
+        ({"op": "dilated_conv"}, "dilation is missing"),
+        ({"op": "dilated_conv", "dilation": [2, 2, 2]}, "a height and a width"),
+        ({"op": "dilated_conv", "dilation": 2, "shape": [4, 64, 6]}, "rank 4"),
+        ({"op": "dilated_conv", "dilation": 2, "shape": [2**24, 8, 6, 6]}, "taps"),
         ({"op": "squeeze", "memory_format": "nchw"}, "needs channels_last"),
         ({"op": "squeeze", "shape": [4, 64]}, "needs channels_last images"),
         ({"op": "squeeze", "pitched": True}, "pitched does not apply"),
