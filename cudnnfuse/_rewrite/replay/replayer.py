@@ -34,8 +34,7 @@ PAUSE = 500  # calls until a capture that was refused for time or memory is cons
 MIN_HOST_SHARE = 0.3
 POOL_OVER_SAVED = 1.4  # a pool also holds temporaries, and the gradients
 MAX_POOL_OVER_STEP = 1.1  # A pool that exceeds a whole eager step by more is fragmented.
-# With this many shapes captured, sizes evidently recur, so a new shape is captured twice as soon.
-RECURRING_SHAPES = 4
+RECURRING_SHAPES = 4  # With this many captured, sizes evidently recur.
 MAX_GROWTH_IN_PLACE = 1.1  # A shape that outgrows the shared memory by more gets new memory.
 # New memory is sized for the largest shape seen so far, up to this multiple of the current shape.
 MAX_HEADROOM = 3
@@ -200,13 +199,22 @@ class Replayer:
 
     def _is_due(self, shape: Shape, key: Key, kind: int) -> bool:
         """True once the call has missed often enough. A capture costs about as much as that."""
-        captured = sum(bool(each.entries) for each in self._shapes.values())
-        patience = self._patience // (2 if captured >= RECURRING_SHAPES else 1)
         return (
             self._now >= self._paused_until
             and sum(entry.key == key for entry in shape.entries) < MAX_INSTANCES_OF_A_SHAPE
-            and shape.has_missed_enough(kind, patience, self._now)
+            and shape.has_missed_enough(kind, self._patience_for(shape), self._now)
         )
+
+    def _patience_for(self, shape: Shape) -> int:
+        """Where sizes recur, a new shape is captured sooner.
+
+        A shape's first call makes plans, so its time does not show whether replay pays. That call
+        is enough only if replay pays for a larger shape, because it then does for this one too.
+        """
+        captured = [each.elements for each in self._shapes.values() if each.entries]
+        if len(captured) < RECURRING_SHAPES:
+            return self._patience
+        return self._patience // (PATIENCE if shape.elements < max(captured) else 2)
 
     def _run_and_sample(self, shape: Shape, kind: int, inputs: Sequence[Any]) -> Any:
         if not allocator.is_native():  # a pluggable one may have been installed after the trace

@@ -77,11 +77,12 @@ def test_the_memory_is_sized_for_the_largest_shape_so_far(device, launches, monk
     assert len(captures) == 4
 
 
-def test_once_several_shapes_recur_a_new_one_is_captured_sooner(device, launches):
+@pytest.mark.parametrize(("size", "counts"), [(2, [2, 0, 2, 2]), (8, [2, 0, 0, 2])])
+def test_once_several_shapes_recur_a_new_one_is_captured_sooner(device, launches, size, counts):
     def step(net, index):
-        loss_of(net(batch(net, 2 if index >= 26 else 3 + index % 5))).backward()
+        loss_of(net(batch(net, size if index >= 26 else 3 + index % 5))).backward()
 
-    assert compare_loop(network(device), step, launches, 29)[-4:] == [2, 0, 0, 2]
+    assert compare_loop(network(device), step, launches, 29)[-4:] == counts
 
 
 @pytest.mark.parametrize("order", [1, -1])
