@@ -31,6 +31,7 @@ from .. import dynamo
 from ..ir import nodes
 from ..lift import spellings, upcasts
 from . import frames, guards, metadata, norms, reach
+from .call_stack import with_large_chunk
 
 lock = convert_frame.compile_lock
 
@@ -154,7 +155,7 @@ class Trace:
         names, verdict = set(frame.f_globals), None
         try:
             with self._patched(history):
-                verdict = convert(frame, cache[0], Hooks(), cache[1])
+                verdict = with_large_chunk(lambda: convert(frame, cache[0], Hooks(), cache[1]))
         except exc.BackendCompilerFailed as error:
             # The private names of Inductor and of Dynamo's objects cannot be checked at import.
             if not _is_a_lost_name(error.inner_exception):
