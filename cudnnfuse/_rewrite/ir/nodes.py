@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._api.streaming import is_channels_last_image
 from ..dynamo import example, fake_mode_of, set_example, stands_for_plain_tensor
@@ -18,6 +19,9 @@ from . import ops
 OpType = TypeVar("OpType", bound=ops.Op)
 
 _FACTS = "cudnnfuse"
+
+# Many rules ask about the same example, and symbolic sizes make each answer slow to find.
+_is_image = WeakIdKeyDictionary()
 
 
 class Shared(enum.Enum):
@@ -111,7 +115,12 @@ def needs_gradient(node: Node | None) -> bool:
 
 def is_image(node: Node) -> bool:
     """True for a batch of floating-point images that are channels-last and not also contiguous."""
-    return stands_for_plain_tensor(example(node)) and is_channels_last_image(example(node))
+    value = example(node)
+    if not stands_for_plain_tensor(value):
+        return False
+    if value not in _is_image:
+        _is_image[value] = is_channels_last_image(value)
+    return bool(_is_image[value])
 
 
 def has_fixed_channels(node: Node) -> bool:

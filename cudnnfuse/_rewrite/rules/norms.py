@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..._api.functional import check_call
-from ..._kernels.layout import fits_both_formats, is_sliced
+from ..._kernels.layout import fits_both_formats, is_dense_channels_last, is_sliced
 from ..._ops import Norm, is_channels_last
 from ..._ops.convert import channels_last, strides_in
 from ..dynamo import example, stands_for_plain_tensor, usual
@@ -88,6 +88,8 @@ def reason_to_leave(input: Tensor, norm: Norm, has_free_strides: bool = False) -
 
 def _may_change_strides(input: Tensor) -> bool:
     """Torch's output is channels-last only for images whose strides fall in exactly that order."""
+    if input.dim() >= 4 and is_dense_channels_last(input):
+        return False  # With symbolic sizes, this is far quicker to find than what follows.
     if input.is_contiguous() or input.dim() < 4:
         return not input.is_contiguous()
     axes = 0, *range(2, input.dim()), 1  # A view of symbolic sizes would take milliseconds.
