@@ -12,7 +12,7 @@ __all__ = ["compile_graph", "explain", "fuse", "fused_for_now", "status", "unfus
 try:
     from . import dynamo
     from .backend import backend as compile_graph
-    from .capture import frames, guards, metadata, tracer
+    from .capture import frames, guards, metadata, shape_propagation, tracer
     from .inspection import status
     from .model import fuse, fused_for_now, unfuse
     from .trial import explain
@@ -21,7 +21,7 @@ except (ImportError, AttributeError) as error:
         raise  # another package is missing, which is no fault of this torch
     _lack = str(error)
 else:
-    _parts = dynamo, frames, guards, metadata, tracer
+    _parts = dynamo, frames, guards, metadata, shape_propagation, tracer
     _lack = ", ".join(missing(path for part in _parts for path in part.NEEDS))
 
 if not TYPE_CHECKING and (_lack := LACKS["plans"] or LACKS["fuse"] or _lack):

@@ -19,6 +19,7 @@ from .._runtime.cuda import compiler
 from .._runtime.cuda.driver import is_nvidia
 from .._torch_private import OwnMode, current_own_mode, tree_map_only
 from . import dynamo
+from .call_stack import with_large_chunk
 from .ir import effects, nodes
 from .modes import Modes
 from .replay.inputs import StaticInputs
@@ -52,7 +53,7 @@ def before_first_call(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(*inputs: Any) -> Any:
         if is_first.acquire(blocking=False):
-            _start_compilations(function, inputs)
+            with_large_chunk(lambda: _start_compilations(function, inputs))
         return function(*inputs)
 
     return run

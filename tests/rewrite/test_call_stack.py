@@ -2,7 +2,7 @@
 
 import pytest
 
-from cudnnfuse._rewrite.capture.call_stack import with_large_chunk
+from cudnnfuse._rewrite.call_stack import with_large_chunk
 
 resource = pytest.importorskip("resource")
 

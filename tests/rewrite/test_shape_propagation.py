@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 
 import cudnnfuse
 from cudnnfuse._rewrite import dynamo
-from cudnnfuse._rewrite.capture import tracer
+from cudnnfuse._rewrite.capture import shape_propagation, tracer
 
 CHANNELS = 6
 
@@ -67,13 +67,13 @@ def batch_norm(x, training=True, has_statistics=True, channels=CHANNELS, device=
 @pytest.fixture
 def shortcuts(monkeypatch):
     """The input of each batch norm that was not decomposed for its own sizes."""
-    found, results = [], tracer._batch_norm_results
+    found, results = [], shape_propagation._batch_norm_results
 
     def noting(mode, norm, input, *args):
         found.append(input)
         return results(mode, norm, input, *args)
 
-    monkeypatch.setattr(tracer, "_batch_norm_results", noting)
+    monkeypatch.setattr(shape_propagation, "_batch_norm_results", noting)
     return found
 
 

@@ -16,25 +16,24 @@ from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
 import torch
-from torch import Tensor, _meta_registrations, nn
+from torch import _meta_registrations, nn
 from torch._dynamo import convert_frame, exc, pgo, utils, variables
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import GraphCompileReason, OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.tensor import SymNodeVariable
-from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from ..._kernels.layout import is_dense_channels_last
 from ..._torch_private import step_aside
 from .. import dynamo
+from ..call_stack import with_large_chunk
 from ..ir import nodes
 from ..lift import spellings, upcasts
 from . import frames, guards, metadata, norms, reach
-from .call_stack import with_large_chunk
+from .shape_propagation import propagate_shapes
 
 lock = convert_frame.compile_lock
 
@@ -84,14 +83,6 @@ NEEDS = (  # see `dynamo.NEEDS`
     "_dynamo.variables.TensorVariable",
     "_dynamo.variables.UserFunctionVariable",
     "_dynamo.variables.WithExitFunctionVariable",
-    "_subclasses.fake_tensor.FakeTensorMode._cached_dispatch_impl",
-    "_subclasses.fake_tensor.FakeTensorMode._dispatch_impl",
-    "Tensor._has_symbolic_sizes_strides",
-)
-_BATCH_NORM_OPERATORS = (
-    "aten::_native_batch_norm_legit",
-    "aten::_native_batch_norm_legit.no_stats",
-    "aten::_native_batch_norm_legit_no_training",
 )
 _UNWOUND_CONTEXTS = ("GradModeVariable", "AutocastModeVariable", "NullContextVariable")
 _TRACING_QUERIES = ("is_compiling", "is_dynamo_compiling", "is_exporting")
@@ -205,7 +196,7 @@ class Trace:
                 (builder, "record_automatic_dynamic", _with_all_sides_changing),
                 (utils, "run_node", self._run_node),
                 (variables.BuiltinVariable, "_call_min_max_binary", _min_or_max),
-                (FakeTensorMode, "_cached_dispatch_impl", _propagate_shapes),
+                (FakeTensorMode, "_cached_dispatch_impl", propagate_shapes),
             ):
                 stack.enter_context(patch.object(owner, name, _around(getattr(owner, name), ours)))
             yield
@@ -359,47 +350,6 @@ def _min_or_max(call: Any, builtin: Any, tx: Any, first: Any, second: Any) -> An
     wins: Any = compare.call_function(tx, [second, first], {})
     is_second = wins.as_python_constant() if wins.is_python_constant() else wins.evaluate_expr()
     return second if is_second else first
-
-
-def _propagate_shapes(cached: Any, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """Finds the fake results that torch would, with less arithmetic on symbolic sizes.
-
-    To cache a result, torch builds it a second time. With symbolic sizes that costs more than a
-    view does, and does not pay for the inner steps of a decomposition, which seldom recur.
-    """
-    tensors = nodes.tensors_in(args)
-    if not (isinstance(op, OpOverload) and any(x._has_symbolic_sizes_strides for x in tensors)):
-        return cached(mode, op, types, args, kwargs)
-    if op.name() in _BATCH_NORM_OPERATORS and _has_unambiguous_strides(args[0]):
-        return _batch_norm_results(
-            mode, lambda *small: cached(mode, op, types, small, kwargs), *args
-        )
-    with patch.object(mode, "cache_enabled", False):
-        if op.is_view:
-            return mode._dispatch_impl(op, types, args, kwargs)
-        return cached(mode, op, types, args, kwargs)
-
-
-def _has_unambiguous_strides(tensor: Tensor) -> bool:
-    """True if it is dense and no axis has size 1, so that an elementwise result has its strides."""
-    if not dynamo.stands_for_plain_tensor(tensor) or not all(size > 1 for size in tensor.shape):
-        return False
-    return is_dense_channels_last(tensor) or tensor.is_contiguous()
-
-
-def _batch_norm_results(mode: Any, norm: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    """Torch would decompose it into twenty operators, each of which reasons about the sizes.
-
-    Only the number of channels bears on its errors, its dtypes and its statistics. So torch finds
-    those for a small batch of fixed size, which its cache serves for all layers of that width.
-    """
-    with mode:
-        shape = 2, input.shape[1], *[2] * (input.dim() - 2)
-        small = torch.empty(shape, dtype=input.dtype, device=input.device)
-    result, *statistics = norm(small, *args)
-    with mode, patch.object(mode, "cache_enabled", False):
-        output = result.new_empty_strided(input.shape, input.stride())
-    return output, *statistics
 
 
 def _remove_leftovers(scope: dict[str, Any], new_names: set[str]) -> None:
