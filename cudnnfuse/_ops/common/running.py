@@ -36,7 +36,12 @@ def without_buffers(norm: Norm) -> Norm:
 def counted_once(norm: Norm) -> Norm:
     """The norm, without its buffers if a checkpoint is recomputing the call."""
     is_repeat = not torch.compiler.is_compiling() and is_recomputing()
-    return without_buffers(norm) if is_repeat and norm.source == "batch" else norm
+    return in_recomputation(norm) if is_repeat else norm
+
+
+def in_recomputation(norm: Norm) -> Norm:
+    """The first forward has already moved the running statistics."""
+    return without_buffers(norm) if norm.source == "batch" else norm
 
 
 def share_memory(norms: tuple[Norm, ...]) -> bool:

@@ -20,7 +20,7 @@ from ..._kernels.layout import (
 )
 from ..._planning import Settings, prepare
 from ..._planning.problem import VECTOR_BYTES
-from ..._torch_private import is_plain_tensor, version_of
+from ..._torch_private import is_plain_tensor, is_recomputing, version_of
 from ..common import running
 from ..common.formulas import pixel_sum, widened
 from ..common.memo import Memo
@@ -73,6 +73,8 @@ class NormOp(Op):
         problem, norms, input, residual = self.problem, self.norms, operands[0], operands[1]
         run = prepare(problem, self.settings).run
         is_ready = self.is_plain and running.can_move_in_a_plan(norms)
+        if self.is_plain and not (is_ready or problem.num_groups) and is_recomputing():
+            norms, is_ready = tuple(map(running.in_recomputation, norms)), True
         if is_ready and problem.stage == "whole" and not problem.takes_extra_operands:
             return run(input, residual, norms)
         out, extras = None, NO_EXTRAS

@@ -12,10 +12,8 @@ from itertools import islice
 
 from torch.fx import Graph, Node
 
-from ..._autograd import cast_together
 from .. import dynamo
 from ..ir import effects, nodes, ops
-from .allocator import MAX_SMALL_BYTES
 
 MIN_BYTES = 8 << 20  # of a tensor; a smaller one costs mostly the launch
 RESULT_COPIES = 3  # the caller's, their gradient, and what a loss keeps until backward begins
@@ -36,10 +34,6 @@ class Budget:
         has_one_size = all(type(size) is int for each in tensors for size in each.shape)
         sizes = [_traced_bytes([node]) for node in _candidates(graph)] if has_one_size else []
         self._most = sum(size for size in sizes if size >= MIN_BYTES)
-        # The side stream makes these casts, in blocks of its own. They take at least 16 bits.
-        groups = [node.args[0] for node in graph.nodes if node.target is cast_together]
-        casts = [2 * dynamo.example(weight).numel() for group in groups for weight in group]
-        self.cast_bytes: int = sum(size for size in casts if size > MAX_SMALL_BYTES)
 
     def bytes_to_drop(self, saved_bytes: int) -> int:
         """`saved_bytes` is what an eager call has saved."""

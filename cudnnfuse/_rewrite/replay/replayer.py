@@ -264,7 +264,8 @@ class Replayer:
         to_drop = self._budget.bytes_to_drop(sample.saved_bytes)
         arguments = [inputs[at] for at in self._signature.arguments]
         copied_bytes = sum(each.nbytes for each in arguments)
-        kept_bytes = max(sample.saved_large_bytes - to_drop - self._budget.cast_bytes, 0)
+        # Forward reuses the copies of the arguments that need no gradient.
+        kept_bytes = max(sample.saved_large_bytes - to_drop, 0)
         kept_bytes += sum(each.nbytes for each in arguments if each.requires_grad)
         expected_bytes = max(kept_bytes, copied_bytes)
         if expected_bytes > MAX_GROWTH_IN_PLACE * reservation.expected_bytes:
