@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from ..._api import routing
 from ..._api.functional import check_call
 from ..._api.modules import PREFIXES, process_group, read_norm
-from ..._kernels.layout import is_sliced
+from ..._kernels.layout import is_dense_channels_last, is_sliced
 from ..._ops import IDENTITY, Norm
 from ..._torch_private import BatchNorm, check_input_rank
-from ..rules.norms import NOT_PLAIN, reason_to_leave
+from ..rules.norms import NOT_PLAIN, may_change_strides, reason_to_leave
 from . import metadata
 
 STOCK_CODE = (BatchNorm.forward.__code__, nn.SyncBatchNorm.forward.__code__)
@@ -27,15 +27,52 @@ Watcher = Callable[[Norm, object, str | None], None]
 
 def breaks_the_graph(bn: BatchNorm) -> bool:
     """Torch's forward reads the counter on the host for `momentum=None`, and syncs in Python."""
-    is_shared = isinstance(bn, nn.SyncBatchNorm) and process_group(bn) is not None
-    return bn.training and (bn.momentum is None or is_shared)
+    return bn.training and (bn.momentum is None or _is_shared(bn))
 
 
-def traceable_forward(self: BatchNorm, input: Tensor) -> Any:
+def _is_shared(bn: BatchNorm) -> bool:
+    return isinstance(bn, nn.SyncBatchNorm) and process_group(bn) is not None
+
+
+def traceable_forward(bn: BatchNorm, input: object) -> Callable[..., Any] | None:
+    """What stands for the module's forward on an input like this example.
+
+    None if only torch's own kernel can tell the result's strides.
+    """
+    if not isinstance(input, Tensor) or input.dim() < 2:
+        return _forward  # It raises the module's error.
+    if not _is_shared(bn) and may_change_strides(input):
+        return None
+    if (copy := _copy_before(input, _is_shared(bn))) is None:
+        return _forward
+    return _on_clone if copy is Tensor.clone else _on_contiguous
+
+
+def _copy_before(input: Tensor, is_shared: bool) -> Callable[[Tensor], Tensor] | None:
+    """How stock copies an input that our plans could read in place.
+
+    It saves the copy, so the program may go on to change the input. A synchronised norm's result
+    also has the copy's strides.
+    """
+    if is_shared:
+        is_dense = input.is_contiguous() or (input.dim() > 3 and is_dense_channels_last(input))
+        return None if is_dense else Tensor.contiguous
+    return Tensor.clone if torch.is_grad_enabled() and is_sliced(input) else None
+
+
+def _forward(self: BatchNorm, input: Tensor) -> Any:
     norms = (read_norm(self),)
     check_input_rank(self, input)
     check_call(input, None, norms, PREFIXES)
     return routing.normalize(input, None, norms, IDENTITY)
+
+
+def _on_contiguous(self: BatchNorm, input: Tensor) -> Any:
+    return _forward(self, input.contiguous())
+
+
+def _on_clone(self: BatchNorm, input: Tensor) -> Any:
+    return _forward(self, input.clone())
 
 
 def run_alone(
@@ -58,8 +95,9 @@ def run_alone(
     reason = _reason_to_leave(input, norm)
     if reason:
         output = function(*args, **kwargs)
-    else:  # cuDNN's norm saves a copy of a slice, so the caller may go on to change the slice.
-        input = input.clone() if is_sliced(input) and torch.is_grad_enabled() else input
+    else:
+        if copy := _copy_before(input, is_shared=norm.group is not None):
+            input = copy(input)
         output = routing.normalize(input, None, (norm,), IDENTITY)
         output = output if origin is None else metadata.labelled(output, origin)
     watcher(norm, args[0], reason)

@@ -271,7 +271,7 @@ class Trace:
         if function.get_code() in norms.STOCK_CODE:
             self._count_call(args[0].value)
             if norms.breaks_the_graph(args[0].value):
-                function = variables.UserFunctionVariable(norms.traceable_forward)  # type: ignore[arg-type]
+                function = _traceable_forward(args[0].value, [*args[1:], *rest[0].values()])
         elif args and _is_forward_of_sample_norm(function.get_code(), args[0]):
             self._count_call(args[0].value)
         return inline(tx, function, args, *rest, **more)
@@ -313,6 +313,14 @@ class Trace:
     def _note(self, error: BaseException | None) -> None:
         if isinstance(error, Exception) and not isinstance(error, exc.RestartAnalysis):
             self.obstacle = _described(str(error), getattr(error, "real_stack", None))
+
+
+def _traceable_forward(norm: Any, arguments: list[Any]) -> Any:
+    tensors = [x for x in arguments if isinstance(x, variables.TensorVariable)]
+    input = dynamo.example(tensors[0].as_proxy().node) if tensors else None
+    if (forward := norms.traceable_forward(norm, input)) is None:
+        raise exc.Unsupported("a norm with momentum=None, whose input is transposed")
+    return variables.UserFunctionVariable(forward)  # type: ignore[arg-type]
 
 
 def _is_a_lost_name(error: BaseException) -> bool:

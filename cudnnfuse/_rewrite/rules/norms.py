@@ -40,11 +40,17 @@ def fuse_batch_norm(node: Node, op: ops.TorchNorm) -> None:
     if increment is not None:
         norm = norm._replace(counter=effects.overwritten(increment))
         nodes.erase([increment])
-    # cuDNN's norm saves a copy of a slice, so a program may go on to change the slice itself.
-    saves_slice = nodes.needs_gradient(node) and is_sliced(example(input))
-    if saves_slice and effects.may_change_after(node, input):
+    # Where cuDNN's norm saves a copy of its input, a program may go on to change the input itself.
+    needs_copy = nodes.needs_gradient(node) and _is_copied_by_cudnn_alone(example(input))
+    if needs_copy and effects.may_change_after(node, input):
         input = nodes.compute(node, torch.clone, input)
     nodes.rewrite(node, ops.Normalize(input, (norm,)))
+
+
+def _is_copied_by_cudnn_alone(input: Tensor) -> bool:
+    """Plans read channels-last slices and sequences in place. Torch has no format for either."""
+    is_transposed = input.dim() == 3 and is_channels_last(input) and not input.is_contiguous()
+    return is_transposed or is_sliced(input)
 
 
 def fuse_sample_norm(node: Node, op: ops.TorchNorm) -> Node | None:
@@ -81,12 +87,12 @@ def reason_to_leave(input: Tensor, norm: Norm, has_free_strides: bool = False) -
         check_call(input, None, (norm,))
     except (TypeError, ValueError) as error:
         return str(error)
-    if not has_free_strides and _may_change_strides(input):
+    if not has_free_strides and may_change_strides(input):
         return "its input is transposed, or a sliced sequence, and fusing could change the strides"
     return None
 
 
-def _may_change_strides(input: Tensor) -> bool:
+def may_change_strides(input: Tensor) -> bool:
     """Torch's output is channels-last only for images whose strides fall in exactly that order."""
     if input.dim() >= 4 and is_dense_channels_last(input):
         return False  # With symbolic sizes, this is far quicker to find than what follows.
