@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._autograd import run
 from .._kernels.copies import strides_of_clone
-from .._ops.convert import ConvertCopyEpilogue, ConvertOp, Order, converted_in_torch, known_strides
-from .._runtime.copy_epilogues import set_copy_epilogue
+from .._ops.convert import ConvertOp, Order, converted_in_torch, known_strides
+from .._runtime.copy_epilogues import set_strides_of_copy
 from .._runtime.side_stream import SideStream
 from .._torch_private import is_plain_tensor
 
@@ -28,9 +28,9 @@ def convert_result(tensor: Tensor, order: Order) -> Tensor:
     """`convert`, for a result of the region that nothing in it reads."""
     if not SideStream.of(tensor) or tensor.stride() != strides_of_clone(tensor):
         return convert(tensor, order, None, copy=True)
-    epilogue = ConvertCopyEpilogue(tensor, known_strides(order, tensor.shape))
-    (result,) = run(epilogue, (tensor,))
-    set_copy_epilogue(epilogue, result)
+    # The graph keeps its own layout. The op converts the gradient of a backward that runs eagerly.
+    (result,) = run(ConvertOp(tensor, tensor.stride(), tensor.dtype, copy=False), (tensor,))
+    set_strides_of_copy(known_strides(order, tensor.shape), result)
     return result
 
 

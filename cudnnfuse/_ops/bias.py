@@ -81,8 +81,6 @@ class BiasCopyEpilogue(Op):
     Its operands are the images and the bias. Its output lacks the bias until `copy_out`.
     """
 
-    strides: tuple[int, ...] | None = None
-
     def __init__(self, bias: Tensor, settings: Settings) -> None:
         self._settings = settings
         self._bias = bias.detach().clone()  # the graph may go on to change it

@@ -63,21 +63,3 @@ class ConvertOp(Op):
 
     def reference_backward(self, grads: Sequence[Tensor], saved: Tensors) -> Tensors:
         return [converted_in_torch(grads[0], *self._backward)]
-
-
-class ConvertCopyEpilogue(ConvertOp):
-    """The conversion of a CUDA graph's result, in the copies that replay makes anyway.
-
-    Its output keeps the input's layout until `copy_out`.
-    """
-
-    tensors: tuple[Tensor, ...] = ()
-
-    def __init__(self, input: Tensor, strides: tuple[int, ...]) -> None:
-        super().__init__(input, input.stride(), input.dtype, copy=False)
-        self.strides: tuple[int, ...] | None = strides
-
-    def copy_out(self, target: Tensor, result: Tensor) -> None:
-        copy_one(target, result)
-
-    copy_in = copy_out

@@ -1,4 +1,4 @@
-"""An op that is fused into the copies of a CUDA graph's result (out) and of its gradient (in)."""
+"""Work that is fused into the copies of a CUDA graph's result (out) and of its gradient (in)."""
 
 from typing import Any, Protocol
 
@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 _epilogues: Any = WeakIdKeyDictionary()
+_strides: Any = WeakIdKeyDictionary()
 
 
 class CopyEpilogue(Protocol):
     tensors: tuple[Tensor, ...]  # those that the epilogue keeps
-    strides: tuple[int, ...] | None  # of the result's copy, if not the result's own
 
     def copy_out(self, target: Tensor, result: Tensor, /) -> None: ...
 
@@ -26,3 +26,13 @@ def set_copy_epilogue(epilogue: CopyEpilogue, result: Tensor) -> None:
 def copy_epilogue_of(value: object) -> CopyEpilogue | None:
     epilogue: CopyEpilogue | None = _epilogues.get(value) if isinstance(value, Tensor) else None
     return epilogue
+
+
+def set_strides_of_copy(strides: tuple[int, ...], result: Tensor) -> None:
+    """The copies convert the result to these strides, and its gradient back to the result's."""
+    _strides[result] = strides
+
+
+def strides_of_copy(value: object) -> tuple[int, ...] | None:
+    strides: tuple[int, ...] | None = _strides.get(value) if isinstance(value, Tensor) else None
+    return strides

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._autograd import held_by_ops, history
 from ..._kernels.copies import Copier, copy_all, strides_of_clone
-from ..._runtime.copy_epilogues import CopyEpilogue, copy_epilogue_of
+from ..._runtime.copy_epilogues import copy_epilogue_of, strides_of_copy
 from ..._torch_private import kernel_settings
 from .. import modes
 from . import bridge, graphs
@@ -88,8 +88,11 @@ class GraphInstance(RecordedCall):
         self._epilogues = {
             at: epilogue for at, x in enumerate(self.results) if (epilogue := copy_epilogue_of(x))
         }
+        strides = list(map(strides_of_copy, self.results))
+        # The gradients of these results are copied in with the results' own layout.
+        self._converted = self._epilogues.keys() | {at for at, each in enumerate(strides) if each}
         layouts = {
-            at: layout_of_copy(value, value, self._epilogues.get(at))
+            at: layout_of_copy(value, value.dtype, strides[at])
             for at, value in enumerate(self.values)
             if isinstance(value, Tensor)
         }
@@ -157,8 +160,8 @@ class GraphInstance(RecordedCall):
         if request.settings != kernel_settings():
             return
         autocast = torch.autocast("cuda", request.autocast, request.autocast is not None)
-        epilogues = map(self._epilogues.get, self.live)
-        layouts = list(map(_strides_of_seed, self.outputs, request.strides, epilogues))
+        are_converted = (at in self._converted for at in self.live)
+        layouts = list(map(_strides_of_seed, self.outputs, request.strides, are_converted))
         with autocast, self.saved_tensors.watched() as read, graphs.capturing(self.pool) as graph:
             seeds = [
                 None if strides is None else uninitialised(output, strides)
@@ -213,13 +216,11 @@ class _ForwardInPool(SavedForward):
         self.instance.pool.fence()
 
 
-def _strides_of_seed(
-    output: Tensor, strides: Strides | None, epilogue: CopyEpilogue | None
-) -> Strides | None:
-    """The strides of the gradient's clone, or the output's if an epilogue copies it in."""
+def _strides_of_seed(output: Tensor, strides: Strides | None, is_converted: bool) -> Strides | None:
+    """The strides of the gradient's clone, or the output's if the copy converts it."""
     if strides is None:
         return None
-    if epilogue:
+    if is_converted:
         return output.stride()
     untouched = torch.empty_strided(output.shape, strides, dtype=torch.uint8, device="cpu")
     return strides_of_clone(untouched)

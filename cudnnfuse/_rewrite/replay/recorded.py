@@ -15,7 +15,7 @@ from ..._torch_private import version_of
 from .allocator import address_of
 from .capture_memory import Unsuitable
 from .inputs import StaticInputs
-from .requests import Grads, ObservedBackward
+from .requests import Grads, ObservedBackward, Strides
 from .saved import Saved, SavedTensors
 
 MAX_KINDS_OF_BACKWARD = 4  # that get a CUDA graph or a launch list
@@ -92,7 +92,8 @@ class RecordedCall:
 
     def _layout_of_gradient(self, at: int, grad: Tensor) -> Layout:
         """What the user gets of a gradient at one of `_ends`, which may be that of a cast."""
-        return layout_of_copy(grad, self.leaves[at], getattr(self._ends[at], "node", None))
+        cast = getattr(self._ends[at], "node", None)
+        return layout_of_copy(grad, self.leaves[at].dtype, getattr(cast, "strides", None))
 
 
 def differentiate(
@@ -118,10 +119,9 @@ def sources_of(saved: Iterable[Saved]) -> frozenset[int]:
     return frozenset(each.source for each in saved if each.source is not None)
 
 
-def layout_of_copy(value: Tensor, like: Tensor, converter: object) -> Layout:
-    """`converter` is a copy epilogue or a grouped cast's node, which may ask for other strides."""
-    strides = getattr(converter, "strides", None) or strides_of_clone(value)
-    return Layout(tuple(value.shape), strides, like.dtype)
+def layout_of_copy(value: Tensor, dtype: torch.dtype, strides: Strides | None) -> Layout:
+    """Without `strides`, the copy has those of a clone."""
+    return Layout(tuple(value.shape), strides or strides_of_clone(value), dtype)
 
 
 def check_results(results: Iterable[Any], inputs: Iterable[Tensor]) -> None:

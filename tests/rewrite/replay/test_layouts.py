@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
+from cudnnfuse._api import convert
 from cudnnfuse._ops.conv import rules
-from cudnnfuse._ops.convert import ConvertCopyEpilogue
 
 from ..layout.channels_first import SHAPES, net_of
 from ..twins import sample
@@ -51,8 +51,8 @@ def test_values_and_strides_are_stock_s(device, launches, groups, rank, body, mo
         descend(net)
         return [each.detach() for each in tree_leaves(outputs)], grads
 
-    copies, real = [], ConvertCopyEpilogue.copy_out
-    monkeypatch.setattr(ConvertCopyEpilogue, "copy_out", lambda *x: copies.append(real(*x)))
+    copies, real = [], convert.set_strides_of_copy
+    monkeypatch.setattr(convert, "set_strides_of_copy", lambda *x: copies.append(real(*x)))
     counts = compare_loop(net_of(body, rank).to(device), step, launches, steps=WARM + 5)
     assert counts[-1] == (2 if body is block else 4)
     assert copies and groups
