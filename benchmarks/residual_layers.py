@@ -69,7 +69,7 @@ def collectives_left_out():
     group = object()
     with (
         mock.patch("cudnnfuse._api.modules.process_group", lambda bn: group),
-        mock.patch("cudnnfuse._ops.norm.collectives._all_gather", lambda sent, group: sent[None]),
+        mock.patch("cudnnfuse._ops.norm.collectives._all_gather", lambda sent, group: sent),
         mock.patch("torch.distributed.all_reduce", lambda tensor, group: None),
     ):
         yield

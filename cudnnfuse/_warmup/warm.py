@@ -9,6 +9,8 @@ from torch import nn
 
 from .._api.scratch import scratch_random_state
 from .._kernels.transpose import transposer
+from .._ops.norm.collectives import codec_for
+from .._ops.norm.problem import NormBackward
 from .._planning import PlanInfo, Problem, current_settings, prepare, tuning
 from .._planning.backends import sample_operands
 from .._runtime.progress import waiting
@@ -29,6 +31,8 @@ def warm(problem: Problem[Any], *, tune: bool = False) -> Warmed:
     plan = prepare(problem, settings)
     if settings.backend != "torch":
         transposer(problem.device)  # No manifest lists this kernel, since it serves every shape.
+    if isinstance(problem, NormBackward) and problem.stage == "apply":
+        codec_for(problem, settings)  # Only a synchronised norm has this stage.
     if plan.info.backend == "cudnn":
         # cuDNN may still refuse at execution. The job would then need the kernel, so run it once.
         with suppress(torch.OutOfMemoryError), torch.no_grad():

@@ -93,12 +93,10 @@ class NormOp(Op):
         prepared = per_sample.prepared if problem.num_groups else running.prepared
         ready = nullcontext(norms) if is_ready else prepared(norms, problem, may_be_empty)
         with ready as norms:
-            if problem.stage == "apply":
-                norms = tuple(map(self._with_moments, norms, operands))
             if self.is_synchronised:
-                assert not problem.has_extras, "backward in stages takes no extra operands"
-                self.needs_gradient = [tensor.requires_grad for tensor in operands[: len(norms)]]
-                norms, more = collectives.gather_moments(norms)
+                norms, more = self._with_joint_moments(norms, operands)
+            elif problem.stage == "apply":
+                norms = tuple(map(self._with_moments, norms, operands))
             return *run(input, residual, norms, extras, out=out), *more
 
     def _with_moments(self, norm: Norm, tensor: Tensor) -> Norm:
@@ -106,6 +104,24 @@ class NormOp(Op):
             return norm
         moments = run_moments(tensor, self.problem.channels_last, self.settings)
         return norm._replace(moments=moments[None])
+
+    def _with_joint_moments(
+        self, norms: tuple[Norm, ...], operands: Tensors
+    ) -> tuple[tuple[Norm, ...], list[Tensor]]:
+        """The norms with every rank's moments, and each synchronised one's count over all ranks."""
+        problem, settings = self.problem, self.settings
+        assert not problem.has_extras, "backward in stages takes no extra operands"
+        self.needs_gradient = [tensor.requires_grad for tensor in operands[: len(norms)]]
+        codec, ready, counts = collectives.codec_for(problem, settings), [], []
+        for norm, tensor in zip(norms, operands, strict=False):
+            if norm.group is None:
+                ready.append(self._with_moments(norm, tensor))
+                continue
+            own = run_moments(tensor, problem.channels_last, settings)
+            moments, count = collectives.gather_moments(codec, norm, own)
+            ready.append(norm._replace(moments=moments))
+            counts.append(count)
+        return tuple(ready), counts
 
     def outputs(self, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
         output, wanted = results[0], self.norm_outputs
@@ -145,13 +161,10 @@ class NormOp(Op):
         if problem.takes_extra_operands:
             return *saved, operands[-3], snapshot(operands[-2])
         if self.is_synchronised:
-            counts = iter(results[-sum(norm.group is not None for norm in self.norms) :])
-            return (
-                *saved,
-                None,
-                None,
-                *(None if n.group is None else next(counts) for n in self.norms),
-            )
+            first, last = self.norms[0], self.norms[-1]
+            has_second = len(self.norms) == 2 and last.group is not None
+            count = None if first.group is None else results[-1 - has_second]
+            return *saved, None, None, count, results[-1] if has_second else None
         return saved
 
     def recomputation(self, saved: Callable[[], Tensors]) -> Recomputation | None:
@@ -239,7 +252,8 @@ class NormOp(Op):
             return list(grads)
         own, key = Saved(*saved), (self.problem.key, self.norm_outputs, len(grads))
         data = *grads, own.input, own.residual, own.output
-        others = own.reserve, own.weight, own.residual_weight, own.sample_scale, own.slopes
+        vectors = own.weight, own.residual_weight, own.sample_scale, own.slopes
+        others = own.reserve, *vectors, own.joint_count, own.residual_joint_count
         problem = _backward_problems.get(key, data, others)
         if problem is None or own.reserve.data_ptr() % VECTOR_BYTES:
             new_grads, new_saved = self._fitted_grads(grads), self._fitted_saved(own)
@@ -264,16 +278,17 @@ class NormOp(Op):
         """
         summing, applying = problem.stages
         sums = prepare(summing, self.settings).run(grads, saved)
-        statistics, means = problem.reserve.statistics(saved.reserve), []
+        codec, means = collectives.codec_for(problem, self.settings), []
         for at in reversed(range(len(self.norms))):
-            pair: Sequence[Tensor] = sums[2 * at : 2 * at + 2]
-            group = self.norms[at].group
+            pair, group = sums[2 * at : 2 * at + 2], self.norms[at].group
             count = saved.residual_joint_count if at else saved.joint_count
-            if group is not None and self.needs_gradient[at]:
-                pair = collectives.reduce_sums(pair, statistics[at][1], group)
-            means.append(
-                torch.stack(tuple(pair)).div_(problem.per_channel if count is None else count)
-            )
+            if count is None:  # The norm is this rank's own.
+                means.append(torch.stack(pair).div_(problem.per_channel))
+            elif self.needs_gradient[at]:
+                invstd = saved.reserve, problem.reserve.invstd_offset(at)
+                means.append(collectives.reduce_sums(codec, group, pair, *invstd, count))
+            else:
+                means.append(torch.stack(pair).div_(count))
         all_means = means[0] if len(means) == 1 else torch.cat(means[::-1])
         return prepare(applying, self.settings).run(grads, saved, all_means) + sums
 
@@ -309,7 +324,15 @@ class NormOp(Op):
             residual_weight=self._fitted_weight(saved.residual_weight),
             sample_scale=scale,
             slopes=fitted_vector("slopes", saved.slopes, problem),
+            joint_count=self._fitted_count(saved.joint_count),
+            residual_joint_count=self._fitted_count(saved.residual_joint_count),
         )
+
+    def _fitted_count(self, count: Tensor | None) -> Tensor | None:
+        if count is None:
+            return None
+        check_operand("the count over all ranks", count, (), self.problem.device)
+        return count.to(self.problem.compute_dtype)
 
     def _fitted_weight(self, weight: Tensor | None) -> Any:
         return per_sample.fitted("weight", weight, self.problem, self.problem.affine_kind)

@@ -43,6 +43,7 @@ class ReserveLayout:
         self._problem, self._norms, self._has_biases = problem, norms, gradient_from == "input"
         self._shape = problem.shape[:2] if per_sample else problem.shape[1:2]
         vector_bytes = _aligned(math.prod(self._shape) * problem.compute_dtype.itemsize)
+        self._vector_bytes = vector_bytes
         self.statistics_bytes = 2 * norms * vector_bytes
         self._biases_end = (2 + self._has_biases) * norms * vector_bytes
         self.vectors_bytes = self._biases_end + (vector_bytes if per_sample else 0)
@@ -63,6 +64,10 @@ class ReserveLayout:
     def statistics(self, reserve: Tensor) -> Tensor:
         """(norms, 2, C): the means and inverse standard deviations."""
         return self._vectors(reserve[: self.statistics_bytes], self._norms, 2)
+
+    def invstd_offset(self, norm: int) -> int:
+        """In bytes. A kernel takes that, which spares the host the views of `statistics`."""
+        return (2 * norm + 1) * self._vector_bytes
 
     def biases(self, reserve: Tensor) -> Tensor:
         """(norms, C), if backward recomputes the preactivation."""
