@@ -14,7 +14,7 @@ from ..._api.modules import PREFIXES, process_group, read_norm
 from ..._kernels.layout import is_dense_channels_last, is_sliced
 from ..._ops import IDENTITY, Norm
 from ..._torch_private import BatchNorm, check_input_rank
-from ..rules.norms import NOT_PLAIN, may_change_strides, reason_to_leave
+from ..rules.norms import NOT_PLAIN, may_change_batch_norm_strides, reason_to_leave
 from . import metadata
 
 STOCK_CODE = (BatchNorm.forward.__code__, nn.SyncBatchNorm.forward.__code__)
@@ -41,7 +41,7 @@ def traceable_forward(bn: BatchNorm, input: object) -> Callable[..., Any] | None
     """
     if not isinstance(input, Tensor) or input.dim() < 2:
         return _forward  # It raises the module's error.
-    if not _is_shared(bn) and may_change_strides(input):
+    if not _is_shared(bn) and may_change_batch_norm_strides(input):
         return None
     if (copy := _copy_before(input, _is_shared(bn))) is None:
         return _forward

@@ -1,6 +1,7 @@
 """Replaces torch's norms by fused ones, and drops the no-ops that would end a pattern."""
 
 import operator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -87,7 +88,8 @@ def reason_to_leave(input: Tensor, norm: Norm, has_free_strides: bool = False) -
         check_call(input, None, (norm,))
     except (TypeError, ValueError) as error:
         return str(error)
-    if not has_free_strides and may_change_strides(input):
+    is_in_doubt = may_change_strides if norm.num_groups else may_change_batch_norm_strides
+    if not has_free_strides and is_in_doubt(input):
         return "its input is transposed, or a sliced sequence, and fusing could change the strides"
     return None
 
@@ -101,6 +103,23 @@ def may_change_strides(input: Tensor) -> bool:
     axes = 0, *range(2, input.dim()), 1  # A view of symbolic sizes would take milliseconds.
     strides = [input.stride(axis) for axis in axes if input.shape[axis] > 1]
     return is_channels_last(input) and not all(map(operator.ge, strides, strides[1:]))
+
+
+def may_change_batch_norm_strides(input: Tensor) -> bool:
+    """On a GPU, torch's own kernel keeps any order of the axes. cuDNN's runs on a contiguous copy
+    unless all strides are in channels-last order, even those of the axes of size 1.
+    """
+    if input.is_contiguous():
+        return False
+    if may_change_strides(input):
+        return True
+    if not is_channels_last(input):
+        steps = [step for size, step in zip(input.shape, input.stride(), strict=True) if size > 1]
+        return not all(map(operator.ge, steps, [*steps[1:], 1]))
+    if all(size != 1 for size in input.shape):
+        return False
+    axes = 0, *range(2, input.dim()), 1
+    return any(input.stride(a) < input.stride(b) * input.shape[b] for a, b in pairwise(axes))
 
 
 def _increment_before(norm: Node) -> Node | None:

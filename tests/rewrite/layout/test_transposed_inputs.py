@@ -106,3 +106,26 @@ def test_a_synchronised_norm_makes_them_contiguous(device, one_shared_rank, view
     torch.testing.assert_close(output, exact.float())
     grads = (torch.autograd.grad(y, x, seed.to(y)) for y in (output, exact))
     torch.testing.assert_close(*grads)
+
+
+ODD_IMAGES = {
+    "swapped sides": lambda x: x.contiguous().transpose(2, 3),
+    "expanded": lambda x: x[:1].expand_as(x),
+    "spectrogram": lambda x: x[..., 0].transpose(1, 2).contiguous()[:, None].transpose(1, 3),
+    "one image": lambda x: x[0].unsqueeze(0),
+}
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("view", ODD_IMAGES)
+def test_images_whose_result_s_strides_depend_on_the_kernel_are_left_to_torch(
+    device, view, momentum
+):
+    """On a GPU torch's own kernel allocates a tensor like the input, and cuDNN's another."""
+
+    def body(n, x):
+        return n.b(x).relu(), n.a(ODD_IMAGES[view](x))
+
+    twins, x = Twins(Net(body, settings={"momentum": momentum}).to(device)), sample(device=device)
+    assert patterns(twins.check(x)) == {"bn+relu": 1}
+    assert twins.model(x)[1].stride() == twins.stock(x.double())[1].stride()
