@@ -123,6 +123,17 @@ def test_an_empty_batch():
     assert_same_state(*twins)
 
 
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
+def test_a_batch_norm_of_another_dtype_raises_as_in_stock(dtypes, momentum):
+    net = Net(lambda n, x: n.a(x).relu(), settings={"momentum": momentum}).to(dtypes[0])
+    stock = copy.deepcopy(net)
+    for model in (stock, cudnnfuse.fuse(net)):
+        with pytest.raises(RuntimeError, match="mixed dtype"), cudnnfuse.record():
+            model(sample(dtype=dtypes[1]))
+    assert_same_state(net, stock)
+
+
 @pytest.mark.parametrize(
     ("shape", "error", "message"),
     [

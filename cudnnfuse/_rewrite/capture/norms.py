@@ -14,7 +14,13 @@ from ..._api.modules import PREFIXES, process_group, read_norm
 from ..._kernels.layout import is_dense_channels_last, is_sliced
 from ..._ops import IDENTITY, Norm
 from ..._torch_private import BatchNorm, check_input_rank
-from ..rules.norms import NOT_PLAIN, may_change_batch_norm_strides, reason_to_leave
+from ..rules.norms import (
+    MIXED_DTYPES,
+    NOT_PLAIN,
+    may_change_batch_norm_strides,
+    mixes_dtypes,
+    reason_to_leave,
+)
 from . import metadata
 
 STOCK_CODE = (BatchNorm.forward.__code__, nn.SyncBatchNorm.forward.__code__)
@@ -37,10 +43,12 @@ def _is_shared(bn: BatchNorm) -> bool:
 def traceable_forward(bn: BatchNorm, input: object) -> Callable[..., Any] | None:
     """What stands for the module's forward on an input like this example.
 
-    None if only torch's own kernel can tell the result's strides.
+    None if only torch's own kernel can tell the result's strides, or whether the dtypes fit.
     """
     if not isinstance(input, Tensor) or input.dim() < 2:
         return _forward  # It raises the module's error.
+    if mixes_dtypes(input, read_norm(bn)):
+        return None
     if not _is_shared(bn) and may_change_batch_norm_strides(input):
         return None
     if (copy := _copy_before(input, _is_shared(bn))) is None:
@@ -108,8 +116,4 @@ def _reason_to_leave(input: Tensor, norm: Norm) -> str | None:
     operands = [each for each in (input, *norm[1:5]) if each is not None]
     if not all(type(each) in (Tensor, nn.Parameter) for each in operands):
         return NOT_PLAIN
-    if any(each.dtype not in (input.dtype, torch.float32) for each in operands) or (
-        input.dtype == torch.float64 and any(each.dtype != input.dtype for each in operands)
-    ):
-        return "its operands' dtypes do not go together"
-    return reason_to_leave(input, norm)
+    return MIXED_DTYPES if mixes_dtypes(input, norm) else reason_to_leave(input, norm)

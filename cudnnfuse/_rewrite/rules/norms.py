@@ -17,6 +17,7 @@ from ..lift import spellings
 from .driver import refuse_for, require
 
 NOT_PLAIN = "an operand is a tensor subclass, is being transformed, or has a data-dependent size"
+MIXED_DTYPES = "its operands' dtypes do not go together"
 
 
 def _check_operands(node: Node, op: ops.TorchNorm) -> None:
@@ -37,6 +38,7 @@ def fuse_batch_norm(node: Node, op: ops.TorchNorm) -> None:
         return
     _check_operands(node, op)
     input, (norm,) = op.input, op.norms
+    require(not mixes_dtypes(example(input), norm.as_norm(example)), MIXED_DTYPES)
     increment = _increment_before(node) if norm.source == "batch" else None
     if increment is not None:
         norm = norm._replace(counter=effects.overwritten(increment))
@@ -92,6 +94,12 @@ def reason_to_leave(input: Tensor, norm: Norm, has_free_strides: bool = False) -
     if not has_free_strides and is_in_doubt(input):
         return "its input is transposed, or a sliced sequence, and fusing could change the strides"
     return None
+
+
+def mixes_dtypes(input: Tensor, norm: Norm) -> bool:
+    """True where torch's batch norm may raise. Our plans would take any mix."""
+    allowed = (input.dtype,) if input.dtype == torch.float64 else (input.dtype, torch.float32)
+    return any(each is not None and each.dtype not in allowed for each in norm[1:5])
 
 
 def may_change_strides(input: Tensor) -> bool:
