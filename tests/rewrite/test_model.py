@@ -458,3 +458,18 @@ def test_a_dispatch_mode_sees_the_stock_model():
     with WatchesOps(), pytest.warns(UserWarning, match="TorchDispatchMode"):
         assert patterns_of(twins.model, x) == {}
     assert patterns(twins.check(x)) == BLOCK
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_norm_whose_weight_is_its_running_variance_is_left_to_torch(momentum):
+    def tied():
+        torch.manual_seed(0)
+        net = Net(lambda n, x: n.b(n.a(x).relu()).relu(), settings={"momentum": momentum}).double()
+        net.b.running_var = net.b.weight.data
+        return net
+
+    x, stock, model = sample(dtype=torch.float64), tied(), cudnnfuse.fuse(tied())
+    for _ in range(2):
+        with cudnnfuse.record() as plans:
+            torch.testing.assert_close(model(x), stock(x))
+        assert patterns(plans) == {"bn+relu": 1}

@@ -13,10 +13,11 @@ from ..._api.functional import check_call
 from ..._api.modules import PREFIXES, process_group, read_norm
 from ..._kernels.layout import is_dense_channels_last, is_sliced
 from ..._ops import IDENTITY, Norm
-from ..._torch_private import BatchNorm, check_input_rank
+from ..._torch_private import BatchNorm, check_input_rank, is_plain_tensor
 from ..rules.norms import (
     MIXED_DTYPES,
     NOT_PLAIN,
+    UPDATES_AN_OPERAND,
     may_change_batch_norm_strides,
     mixes_dtypes,
     reason_to_leave,
@@ -43,17 +44,26 @@ def _is_shared(bn: BatchNorm) -> bool:
 def traceable_forward(bn: BatchNorm, input: object) -> Callable[..., Any] | None:
     """What stands for the module's forward on an input like this example.
 
-    None if only torch's own kernel can tell the result's strides, or whether the dtypes fit.
+    None if only torch's own kernel can tell the result, its strides, or whether the dtypes fit.
     """
     if not isinstance(input, Tensor) or input.dim() < 2:
         return _forward  # It raises the module's error.
-    if mixes_dtypes(input, read_norm(bn)):
+    if mixes_dtypes(input, norm := read_norm(bn)) or _updates_a_parameter(norm):
         return None
     if not _is_shared(bn) and may_change_batch_norm_strides(input):
         return None
     if (copy := _copy_before(input, _is_shared(bn))) is None:
         return _forward
     return _on_clone if copy is Tensor.clone else _on_contiguous
+
+
+def _updates_a_parameter(norm: Norm) -> bool:
+    """True if the weight or the bias lies where the running statistics do."""
+    learned, updated = (
+        {x.data_ptr() for x in pair if x is not None and is_plain_tensor(x)}
+        for pair in ((norm.weight, norm.bias), (norm.mean, norm.var))
+    )
+    return norm.source == "batch" and not learned.isdisjoint(updated - {0})
 
 
 def _copy_before(input: Tensor, is_shared: bool) -> Callable[[Tensor], Tensor] | None:
@@ -116,4 +126,6 @@ def _reason_to_leave(input: Tensor, norm: Norm) -> str | None:
     operands = [each for each in (input, *norm[1:5]) if each is not None]
     if not all(type(each) in (Tensor, nn.Parameter) for each in operands):
         return NOT_PLAIN
+    if _updates_a_parameter(norm):
+        return UPDATES_AN_OPERAND
     return MIXED_DTYPES if mixes_dtypes(input, norm) else reason_to_leave(input, norm)

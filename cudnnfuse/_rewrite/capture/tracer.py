@@ -319,7 +319,7 @@ def _traceable_forward(norm: Any, arguments: list[Any]) -> Any:
     tensors = [x for x in arguments if isinstance(x, variables.TensorVariable)]
     input = dynamo.example(tensors[0].as_proxy().node) if tensors else None
     if (forward := norms.traceable_forward(norm, input)) is None:
-        raise exc.Unsupported("a norm whose input is transposed, or has an unsuitable dtype")
+        raise exc.Unsupported("a norm with a transposed input, mixed dtypes or tied statistics")
     return variables.UserFunctionVariable(forward)  # type: ignore[arg-type]
 
 

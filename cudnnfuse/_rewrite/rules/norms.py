@@ -17,6 +17,7 @@ from ..lift import spellings
 from .driver import refuse_for, require
 
 NOT_PLAIN = "an operand is a tensor subclass, is being transformed, or has a data-dependent size"
+UPDATES_AN_OPERAND = "its input, weight or bias shares memory with the statistics that it updates"
 MIXED_DTYPES = "its operands' dtypes do not go together"
 
 
@@ -24,10 +25,7 @@ def _check_operands(node: Node, op: ops.TorchNorm) -> None:
     input, (norm,) = op.input, op.norms
     learned = [each for each in (input, norm.weight, norm.bias) if each is not None]
     require(all(stands_for_plain_tensor(example(x)) for x in learned + norm.statistics), NOT_PLAIN)
-    require(
-        not effects.updates(op, learned),
-        "its input, weight or bias shares memory with the statistics that it updates",
-    )
+    require(not effects.updates(op, learned), UPDATES_AN_OPERAND)
     is_laid_out = nodes.facts(node).is_laid_out
     refuse_for(reason_to_leave(example(input), norm.as_norm(example), is_laid_out))
 
