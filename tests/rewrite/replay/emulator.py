@@ -58,6 +58,12 @@ class Memory:
         return True
 
 
+def written_by(op, args, kwargs):
+    if op is torch.ops.aten.native_batch_norm.default:  # Its schema hides that it moves statistics.
+        return args[3:5]
+    return tree_leaves((kwargs or {}).get("out", args[0])) if op._schema.is_mutable else ()
+
+
 class EmulatedGraph(TorchDispatchMode):
     def __init__(self, memory):
         super().__init__()
@@ -74,10 +80,8 @@ class EmulatedGraph(TorchDispatchMode):
             return op(*args, **kwargs or {})
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in str(op):
             raise RuntimeError("the generator is not in capture mode")
-        if op._schema.is_mutable:
-            written = tree_leaves((kwargs or {}).get("out", args[0]))
-            targets = [each for each in written if isinstance(each, torch.Tensor)]
-            self.overwritten += [(non_owning(target), target.clone()) for target in targets]
+        targets = [each for each in written_by(op, args, kwargs) if isinstance(each, torch.Tensor)]
+        self.overwritten += [(non_owning(target), target.clone()) for target in targets]
         result = op(*args, **kwargs or {})
         is_cast = op.overloadpacket is torch.ops.aten.to and result is not args[0]
         if is_cast or not op.is_view:  # in inference mode `to` comes whole, as if it were a view
