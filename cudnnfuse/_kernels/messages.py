@@ -7,11 +7,9 @@ from struct import pack
 import torch
 from torch import Tensor, float32
 
-from .._runtime import Refusal
 from .._runtime.cuda import driver
 from .._runtime.cuda.compiler import Variant
 from .._runtime.cuda.structs import CStruct
-from .._runtime.store import CacheMiss
 
 _THREADS = 256
 _ROUND_TRIP_ULPS = 4  # lost from var + eps on the way to invstd and back
@@ -86,9 +84,4 @@ class KernelCodec:
 @cache
 def kernel_codec(device: torch.device) -> KernelCodec | None:
     """None where the kernel cannot run, or may not be built."""
-    if not driver.is_nvidia(device):
-        return None
-    try:
-        return KernelCodec(driver.gpu(device))
-    except (Refusal, CacheMiss):
-        return None
+    return driver.build_if_possible(KernelCodec, device)

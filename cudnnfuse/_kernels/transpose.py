@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime import Refusal
 from .._runtime.cuda import driver
 from .._runtime.cuda.compiler import Variant
 from .._runtime.cuda.structs import CStruct
-from .._runtime.store import CacheMiss
 from .._torch_private import is_plain_tensor
 from .layout import MAX_REMEMBERED, fits_both_formats, gap_of
 from .structs import ELEMENTS, divider
@@ -149,9 +147,4 @@ class Transposer:
 @cache
 def transposer(device: torch.device) -> Transposer | None:
     """None where the kernel cannot run, or may not be built. Torch's copies give the same bits."""
-    if not driver.is_nvidia(device):
-        return None
-    try:
-        return Transposer(driver.gpu(device))
-    except (Refusal, CacheMiss):
-        return None
+    return driver.build_if_possible(Transposer, device)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from struct import Struct
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -20,10 +20,13 @@ from ..._torch_private import (
 )
 from ..plan import Refusal, Run
 from ..recording import are_launches_skipped, current_recorder, may_compile_in_background
+from ..store import CacheMiss
 from . import compiler, tensor_maps
 from .compiler import Variant
 from .libraries import driver
 from .tensor_maps import TensorMap
+
+Built = TypeVar("Built")
 
 OLDEST_CAPABILITY = (7, 5)
 
@@ -210,6 +213,16 @@ def is_nvidia(device: torch.device) -> bool:
 @cache
 def gpu(device: torch.device) -> Gpu:
     return Gpu(device.index or 0)
+
+
+def build_if_possible(build: Callable[[Gpu], Built], device: torch.device) -> Built | None:
+    """For a kernel that torch operations can replace. None if it cannot run or may not be built."""
+    if not is_nvidia(device):
+        return None
+    try:
+        return build(gpu(device))
+    except (Refusal, CacheMiss):
+        return None
 
 
 def new_stream(device: torch.device) -> int:
