@@ -1,4 +1,4 @@
-"""Spares a deep recursion the system calls with which CPython grows and shrinks its stack.
+"""Avoids the system calls that CPython makes to grow and shrink its stack in a deep recursion.
 
 From 3.11 on, CPython keeps frames in chunks of 16 KB. It maps a new chunk when a call does not fit
 in the present one, and unmaps it when that call returns. Dynamo's recursion crosses such a boundary

@@ -40,7 +40,7 @@ def _may_draw(node: Node) -> bool:
 def _saved_operands(operands: Sequence[Node]) -> tuple[int, ...]:
     """As in stock, the block reads its parameters from the model, and the checkpoint saves none.
 
-    Torch tells the block's device by what it saves, so they are saved if there is nothing else.
+    Torch infers the device from the saved tensors, so a block with no other input does save them.
     """
     safe = [at for at, operand in enumerate(operands) if _is_safe_to_save(operand)]
     return tuple([at for at in safe if not isinstance(example(operands[at]), nn.Parameter)] or safe)

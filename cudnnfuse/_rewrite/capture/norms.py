@@ -34,31 +34,28 @@ Watcher = Callable[[Norm, object, str | None], None]
 
 def breaks_the_graph(bn: BatchNorm) -> bool:
     """Torch's forward reads the counter on the host for `momentum=None`, and syncs in Python."""
-    return bn.training and (bn.momentum is None or _is_shared(bn))
-
-
-def _is_shared(bn: BatchNorm) -> bool:
-    return isinstance(bn, nn.SyncBatchNorm) and process_group(bn) is not None
+    is_synchronised = isinstance(bn, nn.SyncBatchNorm) and process_group(bn) is not None
+    return bn.training and (bn.momentum is None or is_synchronised)
 
 
 def traceable_forward(bn: BatchNorm, input: object) -> Callable[..., Any] | None:
-    """What stands for the module's forward on an input like this example.
+    """The function that Dynamo traces in place of the module's forward, for this example input.
 
-    None if only torch's own kernel can tell the result, its strides, or whether the dtypes fit.
+    None if the norm must be left to torch, because fusing could change its result or its errors.
     """
     if not isinstance(input, Tensor) or input.dim() < 2:
         return _forward  # It raises the module's error.
     if mixes_dtypes(input, norm := read_norm(bn)) or _updates_a_parameter(norm):
         return None
-    if not _is_shared(bn) and may_change_batch_norm_strides(input):
+    if norm.group is None and may_change_batch_norm_strides(input):
         return None
-    if (copy := _copy_before(input, _is_shared(bn))) is None:
+    if (copy := _copy_before(input, norm)) is None:
         return _forward
     return _on_clone if copy is Tensor.clone else _on_contiguous
 
 
 def _updates_a_parameter(norm: Norm) -> bool:
-    """True if the weight or the bias lies where the running statistics do."""
+    """True if the weight or bias has the address of a running statistic that the norm updates."""
     learned, updated = (
         {x.data_ptr() for x in pair if x is not None and is_plain_tensor(x)}
         for pair in ((norm.weight, norm.bias), (norm.mean, norm.var))
@@ -66,13 +63,13 @@ def _updates_a_parameter(norm: Norm) -> bool:
     return norm.source == "batch" and not learned.isdisjoint(updated - {0})
 
 
-def _copy_before(input: Tensor, is_shared: bool) -> Callable[[Tensor], Tensor] | None:
+def _copy_before(input: Tensor, norm: Norm) -> Callable[[Tensor], Tensor] | None:
     """How stock copies an input that our plans could read in place.
 
     It saves the copy, so the program may go on to change the input. A synchronised norm's result
     also has the copy's strides.
     """
-    if is_shared:
+    if norm.group is not None:
         is_dense = input.is_contiguous() or (input.dim() > 3 and is_dense_channels_last(input))
         return None if is_dense else Tensor.contiguous
     return Tensor.clone if torch.is_grad_enabled() and is_sliced(input) else None
@@ -114,7 +111,7 @@ def run_alone(
     if reason:
         output = function(*args, **kwargs)
     else:
-        if copy := _copy_before(input, is_shared=norm.group is not None):
+        if copy := _copy_before(input, norm):
             input = copy(input)
         output = routing.normalize(input, None, (norm,), IDENTITY)
         output = output if origin is None else metadata.labelled(output, origin)

@@ -1,4 +1,4 @@
-"""A quicker way to the fake tensors of a trace with symbolic sizes. Names here are private."""
+"""Speeds up fake-tensor propagation for symbolic sizes. The torch names here are private."""
 
 from typing import Any
 from unittest.mock import patch

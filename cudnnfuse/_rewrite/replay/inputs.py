@@ -80,16 +80,16 @@ class StaticInputs:
         return [each[at] for each in tensors for at in self.buffers]
 
     def live_leaves(self) -> list[Tensor]:
-        """Those whose memory the call has not reused."""
+        """The leaves whose memory the captured call has not reused."""
         return [leaf for at, leaf in self.leaves.items() if at not in self._freed]
 
     @contextmanager
     def donated(self) -> Iterator[None]:
         """Lets a captured call reuse the buffer of each argument that needs no gradient.
 
-        A caller holds its arguments until the call returns. So those get no hold on their memory,
-        and the segment takes aliases that have. It frees each after the last read, unless it has
-        saved it for backward.
+        Python keeps a call's arguments alive until it returns. So the tensors that we pass do not
+        own their memory, and `take_ownership` gives the segment an alias that does. The memory is
+        freed after that alias's last use, unless the segment has saved it for backward.
         """
         donors = [at for at in self.buffers if not self.leaves[at].requires_grad]
         with torch.inference_mode(False):

@@ -208,8 +208,8 @@ class Replayer:
     def _patience_for(self, shape: Shape) -> int:
         """Where sizes recur, a new shape is captured sooner.
 
-        A shape's first call makes plans, so its time does not show whether replay pays. That call
-        is enough only if replay pays for a larger shape, because it then does for this one too.
+        A shape's first call makes plans, so only its second shows whether replay pays. If a larger
+        shape is already replayed, replay pays for this one too, and one eager call is enough.
         """
         captured = [each.elements for each in self._shapes.values() if each.entries]
         if len(captured) < RECURRING_SHAPES:
@@ -264,8 +264,8 @@ class Replayer:
         to_drop = self._budget.bytes_to_drop(sample.saved_bytes)
         arguments = [inputs[at] for at in self._signature.arguments]
         copied_bytes = sum(each.nbytes for each in arguments)
-        # Forward reuses the copies of the arguments that need no gradient.
         kept_bytes = max(sample.saved_large_bytes - to_drop, 0)
+        # Forward reuses the memory of the other arguments' copies.
         kept_bytes += sum(each.nbytes for each in arguments if each.requires_grad)
         expected_bytes = max(kept_bytes, copied_bytes)
         if expected_bytes > MAX_GROWTH_IN_PLACE * reservation.expected_bytes:

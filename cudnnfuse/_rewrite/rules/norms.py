@@ -42,14 +42,14 @@ def fuse_batch_norm(node: Node, op: ops.TorchNorm) -> None:
         norm = norm._replace(counter=effects.overwritten(increment))
         nodes.erase([increment])
     # Where cuDNN's norm saves a copy of its input, a program may go on to change the input itself.
-    needs_copy = nodes.needs_gradient(node) and _is_copied_by_cudnn_alone(example(input))
+    needs_copy = nodes.needs_gradient(node) and _is_slice_or_transposed_sequence(example(input))
     if needs_copy and effects.may_change_after(node, input):
         input = nodes.compute(node, torch.clone, input)
     nodes.rewrite(node, ops.Normalize(input, (norm,)))
 
 
-def _is_copied_by_cudnn_alone(input: Tensor) -> bool:
-    """Plans read channels-last slices and sequences in place. Torch has no format for either."""
+def _is_slice_or_transposed_sequence(input: Tensor) -> bool:
+    """Our plans read these channels-last tensors in place, where torch copies them for cuDNN."""
     is_transposed = input.dim() == 3 and is_channels_last(input) and not input.is_contiguous()
     return is_transposed or is_sliced(input)
 
@@ -88,7 +88,7 @@ def reason_to_leave(input: Tensor, norm: Norm, has_free_strides: bool = False) -
         check_call(input, None, (norm,))
     except (TypeError, ValueError) as error:
         return str(error)
-    is_in_doubt = may_change_strides if norm.num_groups else may_change_batch_norm_strides
+    is_in_doubt = _may_change_strides if norm.num_groups else may_change_batch_norm_strides
     if not has_free_strides and is_in_doubt(input):
         return "its input is transposed, or a sliced sequence, and fusing could change the strides"
     return None
@@ -100,7 +100,7 @@ def mixes_dtypes(input: Tensor, norm: Norm) -> bool:
     return any(each is not None and each.dtype not in allowed for each in norm[1:5])
 
 
-def may_change_strides(input: Tensor) -> bool:
+def _may_change_strides(input: Tensor) -> bool:
     """Torch's output is channels-last only for images whose strides fall in exactly that order."""
     if input.dim() >= 4 and is_dense_channels_last(input):
         return False  # With symbolic sizes, this is far quicker to find than what follows.
@@ -112,12 +112,14 @@ def may_change_strides(input: Tensor) -> bool:
 
 
 def may_change_batch_norm_strides(input: Tensor) -> bool:
-    """On a GPU, torch's own kernel keeps any order of the axes. cuDNN's runs on a contiguous copy
+    """True if stock's result on a GPU may have other strides than ours.
+
+    Torch's own kernel keeps the input's order of axes. For cuDNN, torch makes a contiguous copy
     unless all strides are in channels-last order, even those of the axes of size 1.
     """
     if input.is_contiguous():
         return False
-    if may_change_strides(input):
+    if _may_change_strides(input):
         return True
     if not is_channels_last(input):
         steps = [step for size, step in zip(input.shape, input.stride(), strict=True) if size > 1]
