@@ -127,6 +127,59 @@ def test_a_bad_batch_norm_still_raises(options):
             propagate(partial(batch_norm, **options), DENSE["channels-last"], context)
 
 
+def on_a_gpu(x):
+    """A fake tensor needs no real GPU."""
+    return torch.empty_strided(x.shape, x.stride(), dtype=torch.float16, device="cuda")
+
+
+def convolution(x, window=3, filters=12, groups=1, is_last=False, channels=CHANNELS, **settings):
+    shape = filters, channels // groups, *[window] * (x.dim() - 2)
+    weight = on_a_gpu(channels_last(*shape) if is_last else torch.empty(shape))
+    return getattr(F, f"conv{x.dim() - 2}d")(on_a_gpu(x), weight, groups=groups, **settings)
+
+
+CONVOLUTIONS = [
+    {"padding": 1},
+    {"stride": 2, "padding": 2, "is_last": True},
+    {"window": 2, "dilation": 2},
+    {"window": 1, "filters": 1},
+    {"window": 4, "stride": 2, "padding": 0},
+    {"groups": CHANNELS, "filters": CHANNELS, "padding": 1},
+]
+needs_cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="torch was built without CUDA")
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("name", [name for name in INPUTS if name not in ("vectors", "one row")])
+@pytest.mark.parametrize("settings", CONVOLUTIONS, ids=str)
+def test_a_convolution_has_the_example_that_torch_finds(name, settings):
+    def as_traced(tensor):
+        return list(map(dynamo.usual, tensor.stride())), facts(tensor)[0], *facts(tensor)[2:]
+
+    real, convolve = INPUTS[name], partial(convolution, **settings)
+    (ours, _), (stock, _) = propagate(convolve, real, while_tracing), propagate(convolve, real)
+    assert as_traced(ours) == as_traced(stock)
+
+
+@needs_cuda_build
+def test_torch_s_choice_of_a_depthwise_kernel_adds_no_guard():
+    def fits(context):
+        convolve = partial(convolution, **CONVOLUTIONS[-1])
+        _, mode = propagate(convolve, DENSE["channels-first"], context)
+        guards = [each.expr for each in mode.shape_env.guards]
+        return all(x.subs(dict.fromkeys(x.free_symbols, 4000)) for x in guards)
+
+    assert fits(while_tracing)
+    assert not fits(nullcontext)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("settings", [{"channels": CHANNELS + 1}, {"window": 6}], ids=str)
+def test_a_bad_convolution_still_raises(settings):
+    with pytest.raises(RuntimeError):
+        propagate(partial(convolution, **settings), DENSE["channels-last"], while_tracing)
+
+
 def test_views_and_decompositions_have_the_examples_that_torch_finds():
     def block(x):
         first, second = x.chunk(2, 1)

@@ -94,7 +94,12 @@ def reserving(
         # Select the GPU first. Otherwise leaving `torch.cuda.stream` opens a context on GPU 0.
         stack.enter_context(torch.cuda.device(device))
         stack.callback(lease_all().clear)
-        torch.cuda.empty_cache()  # the pool's streams cannot use what the warm-up left cached
+        # The pool's streams cannot use what the warm-up left cached. But freeing that waits for
+        # the GPU, so where there is room, the capture first runs beside the steps still queued.
+        if reuses_blocks and _has_room(reservation, expected_bytes):
+            stack.callback(torch.cuda.empty_cache)
+        else:
+            torch.cuda.empty_cache()
         pool.stream.wait_stream(pool.users_stream)
         stack.callback(pool.users_stream.wait_stream, pool.stream)
         stack.enter_context(torch.cuda.stream(pool.stream))
@@ -114,6 +119,17 @@ def reserving(
         is_freed = allocator.counters(device).device_frees != before.device_frees
         if is_freed or not has_memory_for(device, 0):
             raise torch.OutOfMemoryError("its graphs would leave too little memory")
+
+
+def _has_room(reservation: Reservation, expected_bytes: int) -> bool:
+    """True if the capture should fit in the reservation, and could still grow by as much again.
+
+    Any free block on the pool's streams would end up in the reservation, so there must be none.
+    """
+    pool, nbytes = reservation.pool, reservation.large_bytes
+    return expected_bytes < nbytes < torch.cuda.mem_get_info(pool.device)[0] and not any(
+        block.is_free for block in pool.blocks()
+    )
 
 
 @contextmanager

@@ -76,13 +76,15 @@ class RecordedCall:
         self.uneven = sorted(set().union(*(set(self.sources) - each for each in reached)))
         self.shared_sources = sorted(set(self.sources).difference(self.uneven))
         # By output: the outputs that its backward leaves without what they saved.
-        savers = [set(filter(history.saves_tensors, nodes)) for nodes in behind]
+        all_nodes = set().union(*behind)
+        all_savers = set(filter(history.saves_tensors, all_nodes))
+        savers = [nodes & all_savers for nodes in behind]
         self.freed_with = [
             {at for at, other in enumerate(savers) if other is each or not each.isdisjoint(other)}
             for each in savers
         ]
         self.leaves = [leaves[at] for at in self.sources]
-        edges = narrow_edges(set().union(*behind))
+        edges = narrow_edges(all_nodes)
         self._ends = [edges.get(id(leaf), leaf) for leaf in self.leaves]
 
     def note_writes(self, inputs: Sequence[Any]) -> None:

@@ -221,7 +221,9 @@ class Replayer:
             self._refusal = tally.OTHER_ALLOCATOR
             return self._run_eagerly(inputs, self._refusal)
         capture_lock.install()
-        # Timing needs an idle GPU. Only the first timing of a shape waits for one.
+        if shape.host_share is None:
+            shape.host_share = self._host_share_of_larger(shape)
+        # Timing needs an idle GPU. Only a shape with no figure yet waits for one.
         is_timed = not self._owner.always and (
             shape.host_share is None or torch.cuda.current_stream(self.device).query()
         )
@@ -231,6 +233,12 @@ class Replayer:
                 shape.samples.clear()
             shape.samples[kind] = sample
         return results
+
+    def _host_share_of_larger(self, shape: Shape) -> float | None:
+        """A smaller shape has as many launches and less work, so its own share is no lower."""
+        with self._lock:
+            larger = (x for x in self._shapes.values() if x.entries and x.elements > shape.elements)
+            return max((each.host_share for each in larger if each.host_share), default=None)
 
     def _is_worth_it(self, shape: Shape, sample: Sample) -> bool:
         timing = sample.timing
@@ -275,7 +283,7 @@ class Replayer:
 
         def capture() -> None:
             instance = self._new_instance(inputs, reservation, sizes, step_bytes, sample.backward)
-            shape.entries.append(Entry(key, instance, self._watches(inputs), kind, sample))
+            shape.entries.append(Entry(key, instance, self._watches(key, inputs), kind, sample))
 
         self._attempt(capture)
         shape.forgive(kind)
@@ -322,8 +330,11 @@ class Replayer:
         self._drop(lambda owner, _: owner is not shape and not owner.is_in_use(self._now))
         return sum(len(each.entries) for each in self._shapes.values()) < MAX_INSTANCES
 
-    def _watches(self, inputs: Sequence[Any]) -> object:
+    def _watches(self, key: Key, inputs: Sequence[Any]) -> object:
         """However a model leaves the GPU, the storages of its weights die."""
+        for entry in (entry for shape in self._shapes.values() for entry in shape.entries):
+            if entry.key.addresses == key.addresses:
+                return entry.watches
         state = [inputs[at] for at in self._signature.state]
         weights = [x for x in state if isinstance(x, nn.Parameter)] or state
         return [watch(weight.untyped_storage(), self.release) for weight in weights]

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cudnnfuse._rewrite.replay import pool, recomputation, replayer
+import cudnnfuse
+from cudnnfuse._rewrite.replay import graphs, pool, recomputation, replayer, sampling
 
 from .loops import always, batch, compare_loop, descend, gradients, loss_of, network, smooth
 from .test_deciding import images, wide
@@ -83,6 +84,47 @@ def test_once_several_shapes_recur_a_new_one_is_captured_sooner(device, launches
         loss_of(net(batch(net, size if index >= 26 else 3 + index % 5))).backward()
 
     assert compare_loop(network(device), step, launches, 29)[-4:] == counts
+
+
+@pytest.mark.parametrize(("size", "is_replayed"), [(4, True), (8, False)])
+def test_replay_pays_for_a_shape_if_it_does_for_a_larger_one(
+    device, launches, size, is_replayed, monkeypatch
+):
+    def replays(size):
+        for _ in range(ROUNDS):
+            launches.clear()
+            loss_of(net(batch(net, size))).backward()
+        return bool(launches)
+
+    net = cudnnfuse.fuse(network(device, lambda n, x: smooth(n, x).sin().cos()))
+    net(batch(net, 9))  # The first size has a trace of its own.
+    monkeypatch.setattr(sampling.Timing, "host_share", lambda timing: 1.0)
+    assert replays(6)
+    # On a GPU that is never idle, a timing would have to wait. This one would also refuse.
+    monkeypatch.setattr(torch.cuda.Stream, "query", lambda stream: False)
+    monkeypatch.setattr(sampling.Timing, "host_share", lambda timing: 0.1)
+    assert replays(size) == is_replayed
+
+
+@pytest.mark.gpu
+def test_a_capture_that_fits_the_pool_frees_the_cache_last(launches, monkeypatch):
+    def steps(side):
+        order.clear()
+        for _ in range(ROUNDS):
+            launches.clear()
+            net(images(16, 64, side)).mean().backward()
+        assert len(launches) == 2
+        return order
+
+    def noting(name, function):
+        return lambda *args: order.append(name) or function(*args)
+
+    net, order = always(wide(64, 6)), []
+    net(images(16, 64, 32))
+    monkeypatch.setattr(torch.cuda, "empty_cache", noting("free", torch.cuda.empty_cache))
+    monkeypatch.setattr(graphs, "begin_capture", noting("capture", graphs.begin_capture))
+    assert steps(128)[0] == "free"
+    assert steps(96) == ["capture", "capture", "free"]
 
 
 @pytest.mark.parametrize("order", [1, -1])
