@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -48,6 +49,14 @@ def is_channels_last(tensor: Tensor) -> bool:
 def is_sliced(tensor: Tensor) -> bool:
     """Channels-last but not dense, so a plan may read it in place where torch would copy it."""
     return not is_dense_channels_last(tensor) and is_channels_last(tensor)
+
+
+def has_odd_unit_stride(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """True if the stride of a size-1 axis keeps torch from seeing channels-last data as such."""
+    if all(size != 1 for size in shape):
+        return False
+    axes = _fastest_first(len(shape), channels_last=True)
+    return any(strides[outer] < strides[inner] * shape[inner] for inner, outer in pairwise(axes))
 
 
 def as_dense(tensor: Tensor, channels_last: bool) -> Tensor:

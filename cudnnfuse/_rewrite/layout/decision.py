@@ -22,7 +22,7 @@ from ..ir import effects, nodes, ops
 from ..lift import spellings
 from ..replay.operators import name_of
 from .operators import SOFTMAXES, Kind, kind_of
-from .strides import is_first, is_last, laid_out, order_of
+from .strides import is_first, is_last, is_last_for_torch, laid_out, order_of
 
 # A view needs strides that allow it. A reshape gives the same values from any.
 RESHAPES: dict[Any, Any] = {"view": "reshape", "view_as": "reshape_as"}
@@ -221,8 +221,10 @@ def _with_uncertain_strides(graph: Graph) -> set[Node]:
         name = name_of(node) if node.op.startswith("call_") else ""
         if not operands or name in ("linear", "contiguous", "conv1d"):
             continue
+        # Each batch norm kernel has its own test for channels-last. Other operators share one.
+        fits = is_last_for_torch if name == "batch_norm" else is_last
         is_odd = isinstance(value := example(operands[0]), Tensor) and not (
-            is_first(value) or (value.dim() > 3 and is_last(value))
+            is_first(value) or (value.dim() > 3 and fits(value))
         )
         is_fragile = spellings.is_norm(node) or name in ("pad", "interpolate") or "pool" in name
         if (is_odd and is_fragile and name != "group_norm") or not found.isdisjoint(operands):

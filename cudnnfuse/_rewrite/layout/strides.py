@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._kernels.layout import gap_of
+from ..._kernels.layout import gap_of, has_odd_unit_stride
 from ..._ops.convert import Order, channels_last, strides_in
 from ..dynamo import usual
 
@@ -27,6 +27,11 @@ def order_of(tensor: Tensor) -> Order | None:
 def is_last(value: Any) -> bool:
     """True for feature maps whose channels vary fastest, which may be a slice of wider ones."""
     return isinstance(value, Tensor) and value.dim() > 2 and gap_of(*_as_traced(value)) is not None
+
+
+def is_last_for_torch(tensor: Tensor) -> bool:
+    """Torch also looks at the strides of size-1 axes."""
+    return is_last(tensor) and not has_odd_unit_stride(*_as_traced(tensor))
 
 
 def is_first(tensor: Tensor) -> bool:

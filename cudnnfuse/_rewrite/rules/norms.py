@@ -1,14 +1,18 @@
 """Replaces torch's norms by fused ones, and drops the no-ops that would end a pattern."""
 
 import operator
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from ..._api.functional import check_call
-from ..._kernels.layout import fits_both_formats, is_dense_channels_last, is_sliced
+from ..._kernels.layout import (
+    fits_both_formats,
+    has_odd_unit_stride,
+    is_dense_channels_last,
+    is_sliced,
+)
 from ..._ops import Norm, is_channels_last
 from ..._ops.convert import channels_last, strides_in
 from ..dynamo import example, stands_for_plain_tensor, usual
@@ -124,10 +128,7 @@ def may_change_batch_norm_strides(input: Tensor) -> bool:
     if not is_channels_last(input):
         steps = [step for size, step in zip(input.shape, input.stride(), strict=True) if size > 1]
         return not all(map(operator.ge, steps, [*steps[1:], 1]))
-    if all(size != 1 for size in input.shape):
-        return False
-    axes = 0, *range(2, input.dim()), 1
-    return any(input.stride(a) < input.stride(b) * input.shape[b] for a, b in pairwise(axes))
+    return has_odd_unit_stride(input.shape, input.stride())
 
 
 def _increment_before(norm: Node) -> Node | None:
