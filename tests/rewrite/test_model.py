@@ -135,6 +135,17 @@ def test_a_batch_norm_of_another_dtype_raises_as_in_stock(dtypes, momentum):
 
 
 @pytest.mark.parametrize(
+    "norm", [lambda: nn.GroupNorm(2, CHANNELS), lambda: nn.InstanceNorm2d(CHANNELS, affine=True)]
+)
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
+def test_a_group_or_instance_norm_of_another_dtype_raises_as_in_stock(dtypes, norm):
+    net = nn.Sequential(norm(), nn.ReLU()).to(dtypes[0])
+    for model in (copy.deepcopy(net), cudnnfuse.fuse(net)):
+        with pytest.raises(RuntimeError, match="mixed dtype"):
+            model(sample(dtype=dtypes[1]))
+
+
+@pytest.mark.parametrize(
     ("shape", "error", "message"),
     [
         ((1, CHANNELS, 1, 1), ValueError, "more than 1 value per channel"),

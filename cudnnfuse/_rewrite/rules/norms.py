@@ -64,6 +64,10 @@ def fuse_sample_norm(node: Node, op: ops.TorchNorm) -> Node | None:
         return None
     _check_operands(node, op)
     input, value, result = op.input, example(op.input), example(node)
+    (norm,) = op.norms
+    # Autocast widens 16-bit operands for these norms, but nothing makes fp64 go with another dtype.
+    operands = filter(None, (input, norm.weight, norm.bias))
+    require(len({example(x).dtype == torch.float64 for x in operands}) == 1, MIXED_DTYPES)
     is_last = is_channels_last(value) and not fits_both_formats(value.shape)
     own = strides_in(channels_last(value.dim()) if is_last else (*range(value.dim()),), value.shape)
     require(
@@ -80,7 +84,6 @@ def fuse_sample_norm(node: Node, op: ops.TorchNorm) -> Node | None:
         and effects.may_change_after(node, input)
     ):
         input = nodes.compute(node, torch.clone, input)  # Torch saves a contiguous copy.
-    (norm,) = op.norms
     if norm.weight and nodes.needs_gradient(node) and "instance" in nodes.name(node):
         # Torch saves a copy of this weight, so an optimiser may step it before backward.
         norm = norm._replace(weight=nodes.compute(node, torch.clone, norm.weight))
