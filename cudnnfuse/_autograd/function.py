@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._ops.common.op import Op, Tensors
-from .._torch_private import direct_apply, is_plain_tensor, materialised, tree_leaves
+from .._torch_private import direct_apply, is_plain_tensor, materialised
 from . import history
 
 
@@ -25,10 +25,19 @@ def run(op: Op, operands: Tensors, passes: Passes | None = None) -> tuple[Tensor
     return outputs
 
 
-def held_by_ops(nodes: Iterable[Any]) -> list[Any]:
-    """What the fused ops among these nodes keep besides their saved tensors, such as a norm."""
-    ops = [node.call[0] for node in nodes if node.name() == "FusedOpBackward"]
-    return tree_leaves([vars(op) for op in ops])
+def held_by_ops(nodes: Iterable[Any]) -> list[Tensor]:
+    """What the fused ops among these nodes keep besides their saved tensors, such as a norm's."""
+    found = []
+    pending: list[Any] = [vars(op) for op in map(op_of, nodes) if op is not None]
+    while pending:  # Torch's pytree walk would take a tenth of a capture's time.
+        value = pending.pop()
+        if isinstance(value, (tuple, list)):
+            pending += value
+        elif isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, Tensor):
+            found.append(value)
+    return found
 
 
 def op_of(node: Any) -> Op | None:

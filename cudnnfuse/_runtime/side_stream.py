@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from .._torch_private import current_stream
+
 T = TypeVar("T")
 
 MAX_PENDING = 4
@@ -36,7 +38,7 @@ class SideStream:
         """The side stream of the capture that this thread's work on the tensor is part of."""
         for each in _open:
             is_near = tensor.device == each._device
-            if is_near and torch.cuda.current_stream(each._device) == each._main:
+            if is_near and current_stream(each._device.index) == each._main.cuda_stream:
                 return each
         return None
 

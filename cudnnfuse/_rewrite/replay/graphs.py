@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-import torch
-
 from ..._planning import PlanInfo, report
 from ..._runtime import side_stream
 from ..._runtime.cuda.graphs import abandon_capture, begin_capture, end_capture
+from ..._torch_private import current_stream
 from .pool import Pool
 
 
@@ -65,7 +64,7 @@ def capturing(pool: Pool) -> Iterator[Graph]:
     """
 
     def is_captured() -> bool:
-        return torch.cuda.current_stream(pool.device) in (pool.stream, pool.side)
+        return current_stream(pool.device.index) in (pool.stream.cuda_stream, pool.side.cuda_stream)
 
     graph = Graph()
     with report.diverted(is_captured) as plans, side_stream.opened(pool.device, pool.side) as side:

@@ -34,10 +34,12 @@ PAUSE = 500  # calls until a capture that was refused for time or memory is cons
 MIN_HOST_SHARE = 0.3
 POOL_OVER_SAVED = 1.4  # a pool also holds temporaries, and the gradients
 MAX_POOL_OVER_STEP = 1.1  # A pool that exceeds a whole eager step by more is fragmented.
-RECURRING_SHAPES = 4  # With this many captured, sizes evidently recur.
+MANY_SHAPES = 4  # It takes so many to show that sizes recur, or that new ones keep coming.
+RECURRING_CALLS = 3  # Among thousands of sizes, many would come twice by chance.
 MAX_GROWTH_IN_PLACE = 1.1  # A shape that outgrows the shared memory by more gets new memory.
 # New memory is sized for the largest shape seen so far, up to this multiple of the current shape.
 MAX_HEADROOM = 3
+UNSEEN_HEADROOM = 1.25  # While new shapes keep coming, the largest has probably not come yet.
 
 _log = logging.getLogger("cudnnfuse")
 
@@ -211,10 +213,11 @@ class Replayer:
         A shape's first call makes plans, so only its second shows whether replay pays. If a larger
         shape is already replayed, replay pays for this one too, and one eager call is enough.
         """
-        captured = [each.elements for each in self._shapes.values() if each.entries]
-        if len(captured) < RECURRING_SHAPES:
+        shapes = self._shapes.values()
+        if sum(len(each.calls) >= RECURRING_CALLS for each in shapes) < MANY_SHAPES:
             return self._patience
-        return self._patience // (PATIENCE if shape.elements < max(captured) else 2)
+        has_larger = any(each.entries and each.elements > shape.elements for each in shapes)
+        return self._patience // (PATIENCE if has_larger else 2)
 
     def _run_and_sample(self, shape: Shape, kind: int, inputs: Sequence[Any]) -> Any:
         if not allocator.is_native():  # a pluggable one may have been installed after the trace
@@ -294,7 +297,9 @@ class Replayer:
 
         A shape that outgrows the memory has all the others captured again.
         """
-        grown = int(nbytes * min(self._most_elements / max(shape.elements, 1), MAX_HEADROOM))
+        seen_once = sum(len(each.calls) == 1 for each in self._shapes.values() if each is not shape)
+        most = self._most_elements * (UNSEEN_HEADROOM if seen_once >= MANY_SHAPES else 1)
+        grown = int(nbytes * min(most / max(shape.elements, 1), MAX_HEADROOM))
         return grown if pool.has_memory_for(self.device, int(POOL_OVER_SAVED * grown)) else nbytes
 
     def _new_instance(

@@ -26,6 +26,7 @@ from cudnnfuse._rewrite.replay import (
 )
 from cudnnfuse._rewrite.replay.allocator import address_of, non_owning
 from cudnnfuse._rewrite.replay.inputs import StaticInputs
+from cudnnfuse._runtime import side_stream
 
 CAPACITY = 1 << 40
 
@@ -211,6 +212,7 @@ def install(monkeypatch):
             "begin_capture": driver.begin,
             "end_capture": driver.end,
             "abandon_capture": driver.end,
+            "current_stream": lambda index: 0,
         },
         capture_memory: {
             "disown": captured.disown,
@@ -224,6 +226,7 @@ def install(monkeypatch):
         saved.SavedTensors: {"donated": spoiling(saved.SavedTensors.donated, driver)},
         StaticInputs: {"donated": spoiling_arguments(StaticInputs.donated, driver)},
         copies: {"empty_on_gpu": empty},
+        side_stream: {"current_stream": lambda index: 0},
         signature: {"current_stream": lambda index: 0},
         cuts: {"is_nvidia": lambda device: True},
         obstacles: {"is_nvidia": lambda device: True},

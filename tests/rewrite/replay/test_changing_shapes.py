@@ -78,6 +78,18 @@ def test_the_memory_is_sized_for_the_largest_shape_so_far(device, launches, monk
     assert len(captures) == 4
 
 
+@pytest.mark.parametrize(("rare", "captures_in_all"), [((2,), 3), ((2, 3, 4, 5), 2)])
+def test_while_new_shapes_keep_coming_the_memory_has_room_for_a_larger_one(
+    device, launches, rare, captures_in_all, monkeypatch
+):
+    def step(net, index):
+        loss_of(net(batch(net, sizes[index]))).backward()
+
+    sizes, captures = (9, *rare, *[10] * 6, *[13] * 6, 10, 13), sized_by_their_batch(monkeypatch)
+    assert compare_loop(network(device), step, launches, len(sizes))[-2:] == [2, 2]
+    assert len(captures) == captures_in_all
+
+
 @pytest.mark.parametrize(("size", "counts"), [(2, [2, 0, 2, 2]), (8, [2, 0, 0, 2])])
 def test_once_several_shapes_recur_a_new_one_is_captured_sooner(device, launches, size, counts):
     def step(net, index):

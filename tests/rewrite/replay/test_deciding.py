@@ -82,6 +82,7 @@ def live_graphs():
 def test_the_number_of_graphs_is_bounded(device, launches, monkeypatch):
     """Shapes that are no longer seen make room. Those in use are not pushed out."""
     monkeypatch.setattr(replayer, "MAX_INSTANCES", 3)
+    monkeypatch.setattr(replayer, "PAUSE", 8)
     monkeypatch.setattr(shapes, "WINDOW", 40)
     before, net = live_graphs(), always(network(device))
     net(batch(net, 9))  # The first size has a trace of its own, and each trace has its own bound.
@@ -96,7 +97,6 @@ def test_the_number_of_graphs_is_bounded(device, launches, monkeypatch):
 
     assert replayed(range(2, 7), 12) == 3
     assert replayed([7], 4) == 0
-    monkeypatch.setattr(replayer, "PAUSE", 8)
     assert replayed([7, 8], 32) == 2
 
 

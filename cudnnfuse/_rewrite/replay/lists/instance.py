@@ -73,7 +73,7 @@ class ListInstance(RecordedCall):
         return bridge.connected(self, inputs, results, forward, node_per_output)
 
     def _finish_forward(self, recorder: Recorder) -> list[Tensor]:
-        held = [x for x in held_by_ops(history.nodes_behind(self.outputs)) if isinstance(x, Tensor)]
+        held = held_by_ops(history.nodes_behind(self.outputs))
         self.bindings = bindings = Bindings(recorder, self.saved_tensors.all, held)
         self._forward = recorder.finish(["inputs"], [self.results, list(bindings.indices)])
         tensors = {at: x for at, x in enumerate(self.results) if isinstance(x, Tensor)}
