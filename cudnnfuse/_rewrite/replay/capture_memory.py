@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._runtime.cuda.graphs import without_garbage_collection
 from ..._torch_private import allocate_bytes, allocating_from, disown, free_bytes, is_plain_tensor
-from . import allocator, capture_lock
+from . import allocator, capture_lock, memory
 from .pool import Pool, Reservation, has_memory_for, lease_all
 
 MIN_FIRST_BLOCK_BYTES = 32 << 20  # below this, the allocator's own segments are few enough
@@ -127,9 +127,9 @@ def _has_room(reservation: Reservation, expected_bytes: int) -> bool:
     Any free block on the pool's streams would end up in the reservation, so there must be none.
     """
     pool, nbytes = reservation.pool, reservation.large_bytes
-    return expected_bytes < nbytes < torch.cuda.mem_get_info(pool.device)[0] and not any(
-        block.is_free for block in pool.blocks()
-    )
+    if nbytes <= expected_bytes or any(block.is_free for block in pool.blocks()):
+        return False
+    return torch.cuda.memory_reserved(pool.device) + nbytes < memory.capacity(pool.device)
 
 
 @contextmanager
