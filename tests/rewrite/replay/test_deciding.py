@@ -23,7 +23,9 @@ from .loops import STEPS, always, batch, compare_loop, loss_of, network, plain_s
         (partial(always, group_casts=False), 2),
     ],
 )
-def test_the_switch(device, wrap, graphs, launches):
+def test_the_switch(device, wrap, graphs, launches, monkeypatch):
+    # A real timing would depend on what else runs on the GPU.
+    monkeypatch.setattr(sampling.Timing, "host_share", lambda sample: 1.0)
     net = network(device, lambda n, x: smooth(n, x).sin().cos())
     assert compare_loop(net, plain_step, launches, wrap=wrap)[-1] == graphs
 
