@@ -26,7 +26,7 @@ def run(op: Op, operands: Tensors, passes: Passes | None = None) -> tuple[Tensor
 
 
 def held_by_ops(nodes: Iterable[Any]) -> list[Tensor]:
-    """What the fused ops among these nodes keep besides their saved tensors, such as a norm's."""
+    """The tensors that the fused ops among these nodes hold as attributes, such as weights."""
     found = []
     pending: list[Any] = [vars(op) for op in map(op_of, nodes) if op is not None]
     while pending:  # Torch's pytree walk would take a tenth of a capture's time.

@@ -86,11 +86,11 @@ def _is_plain_convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *r
 
 
 def _convolution_result(mode: Any, convolve: Any, input: Tensor, *args: Any) -> Tensor | None:
-    """Torch would choose a kernel for the symbolic sizes, and guard on each test that it makes.
+    """The fake result. None if it has an axis of size 1, whose stride is ambiguous.
 
-    Some of those guards cost a new trace when the sizes change. But on a GPU the result's format
-    is the same for all sizes, so torch finds it, and any error, for the sizes of the traced call.
-    None if the result has an axis of size 1, which hides its format.
+    To choose a kernel, torch compares the symbolic sizes with thresholds. Each comparison adds a
+    guard, which may later force a new trace. On a GPU the result's memory format does not depend
+    on the sizes. So we ask torch only about the traced call's sizes, which also raises its errors.
     """
     weight, _, strides, paddings, dilations, *_ = args
     with mode:

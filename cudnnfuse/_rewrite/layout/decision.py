@@ -221,7 +221,7 @@ def _with_uncertain_strides(graph: Graph) -> set[Node]:
         name = name_of(node) if node.op.startswith("call_") else ""
         if not operands or name in ("linear", "contiguous", "conv1d"):
             continue
-        # Each batch norm kernel has its own test for channels-last. Other operators share one.
+        # Torch's batch norm kernels disagree on whether the strides of size-1 axes matter.
         fits = is_last_for_torch if name == "batch_norm" else is_last
         is_odd = isinstance(value := example(operands[0]), Tensor) and not (
             is_first(value) or (value.dim() > 3 and fits(value))

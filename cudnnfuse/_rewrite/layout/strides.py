@@ -30,7 +30,7 @@ def is_last(value: Any) -> bool:
 
 
 def is_last_for_torch(tensor: Tensor) -> bool:
-    """Torch also looks at the strides of size-1 axes."""
+    """True if it is channels-last even in the strides of its size-1 axes, as torch demands."""
     return is_last(tensor) and not has_odd_unit_stride(*_as_traced(tensor))
 
 

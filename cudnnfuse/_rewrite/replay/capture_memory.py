@@ -94,8 +94,8 @@ def reserving(
         # Select the GPU first. Otherwise leaving `torch.cuda.stream` opens a context on GPU 0.
         stack.enter_context(torch.cuda.device(device))
         stack.callback(lease_all().clear)
-        # The pool's streams cannot use what the warm-up left cached. But freeing that waits for
-        # the GPU, so where there is room, the capture first runs beside the steps still queued.
+        # The pool's streams cannot use what the warm-up left cached, so that is freed. `cudaFree`
+        # waits for the GPU. If memory allows, we capture first, while the GPU runs queued steps.
         if reuses_blocks and _has_room(reservation, expected_bytes):
             stack.callback(torch.cuda.empty_cache)
         else:
@@ -122,7 +122,7 @@ def reserving(
 
 
 def _has_room(reservation: Reservation, expected_bytes: int) -> bool:
-    """True if the capture should fit in the reservation, and could still grow by as much again.
+    """True if the capture should fit in the reservation, and the GPU has as much again free.
 
     Any free block on the pool's streams would end up in the reservation, so there must be none.
     """

@@ -34,8 +34,11 @@ PAUSE = 500  # calls until a capture that was refused for time or memory is cons
 MIN_HOST_SHARE = 0.3
 POOL_OVER_SAVED = 1.4  # a pool also holds temporaries, and the gradients
 MAX_POOL_OVER_STEP = 1.1  # A pool that exceeds a whole eager step by more is fragmented.
-MANY_SHAPES = 4  # It takes so many to show that sizes recur, or that new ones keep coming.
-RECURRING_CALLS = 3  # Among thousands of sizes, many would come twice by chance.
+# If this many shapes have recurred, new ones are captured sooner. If this many have come only once,
+# more new shapes are expected.
+MANY_SHAPES = 4
+# A shape has recurred after this many calls. Among thousands of sizes, many come twice by chance.
+RECURRING_CALLS = 3
 MAX_GROWTH_IN_PLACE = 1.1  # A shape that outgrows the shared memory by more gets new memory.
 # New memory is sized for the largest shape seen so far, up to this multiple of the current shape.
 MAX_HEADROOM = 3
@@ -226,7 +229,7 @@ class Replayer:
         capture_lock.install()
         if shape.host_share is None:
             shape.host_share = self._host_share_of_larger(shape)
-        # Timing needs an idle GPU. Only a shape with no figure yet waits for one.
+        # Timing needs an idle GPU. We wait for that only while the host's share is unknown.
         is_timed = not self._owner.always and (
             shape.host_share is None or torch.cuda.current_stream(self.device).query()
         )
@@ -238,7 +241,7 @@ class Replayer:
         return results
 
     def _host_share_of_larger(self, shape: Shape) -> float | None:
-        """A smaller shape has as many launches and less work, so its own share is no lower."""
+        """A lower bound for this shape, which has as many launches and less work on the GPU."""
         with self._lock:
             larger = (x for x in self._shapes.values() if x.entries and x.elements > shape.elements)
             return max((each.host_share for each in larger if each.host_share), default=None)
@@ -276,7 +279,7 @@ class Replayer:
         arguments = [inputs[at] for at in self._signature.arguments]
         copied_bytes = sum(each.nbytes for each in arguments)
         kept_bytes = max(sample.saved_large_bytes - to_drop, 0)
-        # Forward reuses the memory of the other arguments' copies.
+        # Forward may free an argument's copy, unless that argument needs a gradient.
         kept_bytes += sum(each.nbytes for each in arguments if each.requires_grad)
         expected_bytes = max(kept_bytes, copied_bytes)
         if expected_bytes > MAX_GROWTH_IN_PLACE * reservation.expected_bytes:

@@ -112,7 +112,7 @@ def test_replay_pays_for_a_shape_if_it_does_for_a_larger_one(
     net(batch(net, 9))  # The first size has a trace of its own.
     monkeypatch.setattr(sampling.Timing, "host_share", lambda timing: 1.0)
     assert replays(6)
-    # On a GPU that is never idle, a timing would have to wait. This one would also refuse.
+    # From here on the GPU looks busy, and any shape that is timed looks too GPU-bound to replay.
     monkeypatch.setattr(torch.cuda.Stream, "query", lambda stream: False)
     monkeypatch.setattr(sampling.Timing, "host_share", lambda timing: 0.1)
     assert replays(size) == is_replayed
