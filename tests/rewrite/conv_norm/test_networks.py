@@ -35,7 +35,8 @@ def test_pretrained_resnet50(device, batch):
     model = timm.create_model("resnet50.a1_in1k", pretrained=True).train()
     images = BATCHES[batch](photographs(*((16, 224) if device == "cuda" else (4, 64))))
     plans = check(model, images.to(device).contiguous(memory_format=torch.channels_last))
-    assert units(plans) == {"conv+bn+conv+bn+add+relu": 4, "conv+bn+add+relu": 12}
+    # The Gram route takes up to 256 input channels. Stage 3's projection and stage 4 have more.
+    assert units(plans) == {"conv+bn+conv+bn+add+relu": 2, "conv+bn+add+relu": 10}
 
 
 @pytest.mark.parametrize(
