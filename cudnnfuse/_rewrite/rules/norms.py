@@ -70,10 +70,16 @@ def fuse_sample_norm(node: Node, op: ops.TorchNorm) -> Node | None:
     require(len({example(x).dtype == torch.float64 for x in operands}) == 1, MIXED_DTYPES)
     is_last = is_channels_last(value) and not fits_both_formats(value.shape)
     own = strides_in(channels_last(value.dim()) if is_last else (*range(value.dim()),), value.shape)
-    require(
-        nodes.facts(node).is_laid_out or list(map(usual, own)) == list(map(usual, result.stride())),
-        "torch's result has another memory format than its input",
-    )
+    if not nodes.facts(node).is_laid_out:
+        require(
+            list(map(usual, own)) == list(map(usual, result.stride())),
+            "torch's result has another memory format than its input",
+        )
+        # The fused norm would keep its input's format, whichever that turns out to be.
+        require(
+            not nodes.facts(input).has_uncertain_strides,
+            "the trace cannot tell its input's memory format",
+        )
     if result.dtype != value.dtype:
         input = nodes.insert(
             node, ops.Upcast(input, result.dtype), nodes.as_dtype(input, result.dtype)
