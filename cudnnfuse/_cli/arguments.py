@@ -14,7 +14,7 @@ T = TypeVar("T")
 _EXIT_CODES = (
     "exit codes: 0 success; 1 a plan failed, a result is wrong, or the cache is damaged or cannot "
     "be written; "
-    "2 bad input; 3 no GPU"
+    "2 bad input; 3 warmup found no GPU"
 )
 
 

@@ -19,7 +19,7 @@ from .._runtime.progress import waiting
 from .._warmup.models import summary
 from .._warmup.recording import tensors_in
 from .draws import RecordedDraws
-from .errors import errors_of
+from .errors import Error, allowing_for_flips, errors_of, has_only_wrong_gradients
 from .report import Comparison, Timing
 from .steps import Job, Stepper, Values, without_tf32
 
@@ -80,14 +80,37 @@ def run_comparison(
         }
         del steppers, stock, fused
         announce("reference")
-        dtype, draws.is_recording = _wider_dtype(job), False
+        dtype = _wider_dtype(job)
         precision = f"fp{8 * dtype.itemsize}"
         try:
-            with without_tf32(), draws:
-                reference = Stepper(job, dtype).values(_seed)
+            errors = _errors(stock_values, fused_values, Stepper(job, dtype), draws, dtype)
         except RuntimeError as error:
             return Comparison(timings, notes=(*notes, _without_reference(precision, error)))
-    return Comparison(timings, errors_of(stock_values, fused_values, reference), precision, notes)
+    return Comparison(timings, errors, precision, notes)
+
+
+def _errors(
+    stock: Values, fused: Values, precise: Stepper, draws: RecordedDraws, dtype: torch.dtype
+) -> dict[str, list[Error]]:
+    """If a ReLU's input is all but zero, rounding decides its sign, and some gradients jump.
+
+    In fp32 that is so rare that stock's errors need not show it. So before a gradient is called
+    wrong, the reference shows how far it moves with weights that differ by as little as rounding.
+    """
+
+    def run(sign: int) -> Values:
+        if sign:
+            precise.nudge(sign)
+        draws.rewind()
+        with without_tf32(), draws:
+            return precise.values(_seed)
+
+    reference = run(0)
+    errors = errors_of(stock, fused, reference)
+    if dtype == torch.float64 and has_only_wrong_gradients(errors):
+        moved = errors_of(run(1), run(-1), reference)
+        errors["gradients"] = allowing_for_flips(errors["gradients"], moved["gradients"])
+    return errors
 
 
 def _job(model: nn.Module, args: Any, kwargs: Any, loss: Callable[[Any], Tensor] | None) -> Job:

@@ -3,7 +3,6 @@
 The same seed is not enough, because torch's kernels use the generator differently for each dtype.
 """
 
-from collections import deque
 from typing import Any
 
 import torch
@@ -14,12 +13,15 @@ from .._rewrite.replay.operators import DRAWS, base_name
 
 
 class RecordedDraws(DispatchMode):
-    """The first block that it surrounds is recorded, and the second gets the same numbers."""
+    """The first block that it surrounds is recorded. After `rewind`, one gets the same numbers."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._draws: deque[Tensor] = deque()
-        self.is_recording = True
+        self._draws: list[Tensor] = []
+        self._pending: list[Tensor] | None = None  # the next one last; None while it records
+
+    def rewind(self) -> None:
+        self._pending = self._draws[::-1]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), base_name(func.__name__)
@@ -27,10 +29,10 @@ class RecordedDraws(DispatchMode):
             return result
         is_dropout = name == "native_dropout"
         drawn: Tensor = result[1] if is_dropout else result
-        if self.is_recording:
+        if self._pending is None:
             self._draws.append(drawn.to("cpu", copy=True))
-        elif self._draws and self._draws[0].shape == drawn.shape:
-            drawn.copy_(self._draws.popleft())
+        elif self._pending and self._pending[-1].shape == drawn.shape:
+            drawn.copy_(self._pending.pop())
             if is_dropout and args[2] is not False:
                 result[0].copy_(args[0] * drawn / ((1 - args[1]) or 1))
         return result

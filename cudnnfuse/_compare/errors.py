@@ -37,6 +37,8 @@ class Error(NamedTuple):
 def errors_of(stock: Values, fused: Values, reference: Values) -> dict[str, list[Error]]:
     found: dict[str, list[Error]] = {}
     for kind, exact in reference.items():
+        if all(x is None for run in (stock, fused, reference) for x in run[kind].values()):
+            continue  # Inference has no gradients, and errors of zero would suggest a check.
         floats = {
             name: x
             for name, x in exact.items()
@@ -57,7 +59,19 @@ def errors_of(stock: Values, fused: Values, reference: Values) -> dict[str, list
             is_tiny = sizes.get(name) and floats[name].numel() < _MIN_TELLING_ELEMENTS
             rounding = max(own, usual, largest / sizes[name] if is_tiny else 0)
             found[kind].append(Error(name, own, other, ALLOWED_RATIO * rounding + MARGINS[kind]))
-    return {kind: errors for kind, errors in found.items() if errors}
+    return found
+
+
+def has_only_wrong_gradients(errors: dict[str, list[Error]]) -> bool:
+    wrong = {kind for kind, found in errors.items() if any(each.excess > 1 for each in found)}
+    return wrong == {"gradients"}
+
+
+def allowing_for_flips(errors: list[Error], moved: list[Error]) -> list[Error]:
+    """Raises each limit by as much as either of two nudged references has moved that gradient."""
+    shifts = {each.name: max(each.stock, each.fused) for each in moved}
+    finite = {name: shift for name, shift in shifts.items() if math.isfinite(shift)}
+    return [each._replace(limit=each.limit + finite.get(each.name, 0)) for each in errors]
 
 
 def _norm(tensor: Tensor) -> float:

@@ -56,11 +56,11 @@ class Comparison:
         if (worst := self.worst) is None:
             return "The values were not checked."
         figures = (
-            f"{worst.name} is off by {worst.fused:.2g}, where stock is off by {worst.stock:.2g} "
-            f"and the limit is {worst.limit:.2g}"
+            f"{worst.name} has a relative error of {worst.fused:.2g}, where stock has "
+            f"{worst.stock:.2g} and the limit is {worst.limit:.2g}"
         )
         if self.is_right:
-            verdict = f"Right: every error is within the limit for rounding. At worst, {figures}."
+            verdict = f"Right: rounding explains every error. Nearest to its limit, {figures}."
         else:
             verdict = f"WRONG: {figures}. Please report it."
         vague = [kind for kind, pair in self._medians().items() if pair[0] > _MAX_TELLING_ERROR]

@@ -16,6 +16,7 @@ from .._warmup.recording import tensors_in
 
 WARM_UP_STEPS = 8  # A steady loop is replayed within these.
 ROUNDS, STEPS_IN_A_ROUND = 5, 4
+NUDGE = 1e-6  # of a weight. It moves a layer's result a few times as far as fp32's rounding does.
 
 Values = dict[str, dict[str, Tensor | None]]
 """What a step has computed, on the CPU: by kind, and then by name."""
@@ -46,6 +47,17 @@ class Stepper:
         self._job, self._autocast = job, None if dtype else job.autocast
         self._inputs = tree_map_only(Tensor, copied, (job.args, job.kwargs))
         self._seeds: dict[int, Tensor] = {}
+
+    @torch.no_grad()
+    def nudge(self, sign: int) -> None:
+        """Changes every weight by a tiny random share. The other sign makes the opposite change."""
+        generator = torch.Generator().manual_seed(0)
+        for own, original in zip(
+            self.model.parameters(), self._job.model.parameters(), strict=True
+        ):
+            if own.is_floating_point():
+                noise = torch.randn(own.shape, generator=generator).to(own)
+                own.copy_(original).mul_(1 + sign * NUDGE * noise)
 
     def step(self) -> list[Tensor]:
         """Forward, loss and backward. The inputs are copied, since the model may write to them."""

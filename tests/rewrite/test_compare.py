@@ -53,7 +53,7 @@ def test_a_planted_wrong_gradient_is_caught(device, monkeypatch, factor):
     net, x = Net(block).to(device), sample(device=device)
     found = cudnnfuse.compare(net, x, loss=lambda y: y.square().mean())
     assert found.is_right is False
-    assert found.verdict.startswith("WRONG: the gradient of b.weight is off by")
+    assert found.verdict.startswith("WRONG: the gradient of b.weight has a relative error")
     assert json.loads(json.dumps(found.as_data(), allow_nan=False))["is_right"] is False
 
 
@@ -73,7 +73,9 @@ def test_a_tiny_tensor_is_judged_by_stock_s_errors_in_all_of_its_kind():
     assert not judged(**others, large=off_by(1e-6, 0.02, value=0.01, size=64)).is_right
     # A gradient that should be zero has a huge relative error, which must excuse no other.
     found = judged(**others, zero=off_by(0.02, 0.02, value=0.0), wrong=off_by(0.01, 0.1))
-    assert found.verdict.startswith("WRONG: wrong is off by 0.1, where stock is off by 0.01 and")
+    assert found.verdict.startswith(
+        "WRONG: wrong has a relative error of 0.1, where stock has 0.01"
+    )
 
 
 @pytest.mark.parametrize(("fused", "start"), [(1, "Right"), (9, "WRONG")])
@@ -93,7 +95,22 @@ def test_a_planted_wrong_gradient_of_one_element_is_caught(monkeypatch, autocast
     net = Net(lambda n, x: n.act(n.b(n.conv(block(n, x)))), act=nn.PReLU())
     with torch.autocast("cpu", enabled=autocast):
         found = cudnnfuse.compare(net, sample(), loss=lambda y: y.square().mean())
-    assert found.verdict.startswith("WRONG: the gradient of act.weight is off by")
+    assert found.verdict.startswith("WRONG: the gradient of act.weight has a relative error")
+
+
+@pytest.mark.parametrize(("input", "is_right"), [(1 + 2**-23, True), (1.0001, False)])
+def test_a_relu_may_flip_only_where_rounding_decides_its_sign(monkeypatch, input, is_right):
+    def flipping(model):
+        model[0].register_forward_hook(lambda _, args, y: torch.where(y < 1e-3, -y, y))
+        return model
+
+    monkeypatch.setattr("cudnnfuse._compare.comparing.fuse", flipping)
+    net = nn.Sequential(nn.Linear(1, 1), nn.ReLU(), nn.Dropout(0.1))
+    nn.init.ones_(net[0].weight), nn.init.constant_(net[0].bias, -1)
+    x = torch.tensor([input, 2, 3] * 4)[:, None]
+    found = cudnnfuse.compare(net, x, loss=torch.sum)
+    assert all(each.fused > 0.05 and each.stock < 1e-6 for each in found.errors["gradients"])
+    assert found.is_right is is_right
 
 
 def test_the_model_s_own_to_is_not_called():
@@ -115,7 +132,7 @@ def test_inference_with_keywords_on_a_fused_model(device):
     with torch.no_grad():
         found = cudnnfuse.compare(net, x, scale=2.0)
     assert found.is_right and torch.equal(x, kept)
-    assert all(each.fused == 0 for each in found.errors["gradients"])
+    assert list(found.errors) == ["outputs", "buffers"]
 
 
 def test_a_reference_that_does_not_fit_gives_no_verdict(monkeypatch):
