@@ -24,9 +24,12 @@ class Network(NamedTuple):
     listed: str
     side: int = 64
     in_fp64: tuple = ()  # the counts that differ, since more parts end on a vector's boundary
+    if_channels_first: tuple = ()  # and those that differ because `fuse` chooses every layout
 
-    def calls(self, dtype=torch.float32):
+    def calls(self, dtype=torch.float32, channels_last=True):
         entries = self.listed.split(",")
+        if not channels_last:
+            entries += self.if_channels_first
         if dtype == torch.float64:
             entries += self.in_fp64
         return {name: int(count) for count, name in map(str.split, entries)}
@@ -74,6 +77,7 @@ SLOW = [
     Network(
         "torchvision/shufflenet_v2_x1_0",
         "1 bn+relu+maxpool, 19 bn, 6 bn+relu+cat, 29 bn+relu, 1 bn+relu+mean",
+        if_channels_first=("19 bn+relu+cat", "16 bn+relu"),
     ),
     Network(
         "timm/cs3darknet_focus_s",

@@ -22,14 +22,14 @@ from .strides import is_first, is_last, is_last_for_torch
 # The layout pass's own operators are checked too, and so are pointwise ones and views.
 CHECKED = (
     *("conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
-    *("matmul", "bmm", "baddbmm", "einsum", "scaled_dot_product_attention"),
+    *("baddbmm", "einsum", "scaled_dot_product_attention"),
     *("elu", "glu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "prelu", "relu6"),
     *("softplus", "dropout", "normalize", "rms_norm", "norm", "amin", "min", "cumsum"),
     *("flip", "stack", "repeat", "pixel_shuffle", "pixel_unshuffle", "grid_sample", "unfold"),
     *("empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones"),
 )
 _PREDICTED = {*CHECKED, *spellings.CASTS, *(name for names in NAMES.values() for name in names)}
-_ALWAYS_CONTIGUOUS = ("linear", "contiguous", "conv1d")
+ALWAYS_CONTIGUOUS = ("linear", "matmul", "bmm", "contiguous", "conv1d")
 
 
 def with_uncertain_strides(graph: Graph, inputs: Iterable[Node] = ()) -> set[Node]:
@@ -63,7 +63,7 @@ def _sets_the_layout(node: Node, operands: list[Node]) -> bool:
     if name == "conv2d" and operands[1:] and operands[1].op == "placeholder":
         weight = example(operands[1])
         return is_last(weight) and not is_first(weight)
-    return name in _ALWAYS_CONTIGUOUS
+    return name in ALWAYS_CONTIGUOUS
 
 
 def _is_predicted(node: Node, operands: list[Node]) -> bool:

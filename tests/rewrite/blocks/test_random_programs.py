@@ -12,6 +12,7 @@ import cudnnfuse
 from ..twins import CHANNELS, assert_close, assert_same_state, sample
 from .networks import network
 
+SEEDS = 300
 ACTIVATIONS = ["{0}", "F.silu({0})", "F.silu({0}, True)", "F.gelu({0})", "F.mish({0})"]
 KINKED = ["{0}.relu()", "{0}.relu_()", "F.leaky_relu({0}, 0.2)", "F.hardswish({0})"]
 MEANS = [
@@ -190,16 +191,19 @@ def compare_program(seed, device, is_unusual):
 
 @pytest.mark.filterwarnings("ignore:.*runs unfused")
 @pytest.mark.parametrize(
-    "first", [0, *(pytest.param(at, marks=pytest.mark.slow) for at in range(10, 300, 10))]
+    "first", [0, *(pytest.param(at, marks=pytest.mark.slow) for at in range(10, SEEDS, 10))]
 )
 @pytest.mark.parametrize("is_unusual", [False, True], ids=["usual", "unusual"])
 def test_fused_equals_stock(device, first, is_unusual):
+    def compared(seed):
+        try:
+            return compare_program(seed, device, is_unusual)
+        except Exception as error:
+            program = program_for(seed, device, is_unusual)
+            raise AssertionError(f"seed {seed}:\n{program}") from error
+
     found = set()
     for seed in range(first, first + 10):
-        try:
-            found |= compare_program(seed, device, is_unusual)
-        except Exception as error:
-            raise AssertionError(
-                f"seed {seed}:\n{program_for(seed, device, is_unusual)}"
-            ) from error
+        # Stock refuses about two programs in five, and another takes the place of each.
+        found |= next(filter(None, map(compared, range(seed, 20 * SEEDS, SEEDS))))
     assert found & {"dense_layer", "excite"}

@@ -29,7 +29,8 @@ def test_the_zoo_in_fp64(network, monkeypatch):
     with cudnnfuse.record() as plans:
         results = train_step(*fused, images)
     assert all(plan._problem.channels_last for plan in plans)
-    assert patterns(plan for plan in plans if "bn" in plan.pattern) == network.calls(torch.float64)
+    expected_calls = network.calls(torch.float64, channels_last=False)
+    assert patterns(plan for plan in plans if "bn" in plan.pattern) == expected_calls
     for actual, expected in zip(results, train_step(*reference, images), strict=True):
         assert (actual - expected).abs().max() <= 1e-6 * expected.abs().max()
     for own, other in zip(fused[0].parameters(), stock.parameters(), strict=True):

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import cudnnfuse
-from cudnnfuse._rewrite.layout.predictions import CHECKED
+from cudnnfuse._rewrite.layout.predictions import ALWAYS_CONTIGUOUS, CHECKED
 
 from ..twins import CHANNELS, Twins, assert_close, assert_ran_on, patterns, sample
 from .channels_first import check, net_of, ran_channels_last
@@ -106,8 +106,9 @@ def test_a_channels_last_weight_makes_the_strides_sure_again(device):
 
 
 def test_a_group_norm_fuses_on_channels_last_data_on_the_cpu():
-    net, x = nn.Sequential(nn.GroupNorm(2, CHANNELS), nn.SiLU()), sample()
-    assert patterns(check(net, "cpu", x)) == {"gn+silu": 1}
+    # Without the convolution, torch 2.11's own backward crashes, as it needs no input gradient.
+    net = nn.Sequential(nn.Conv2d(CHANNELS, CHANNELS, 3), nn.GroupNorm(2, CHANNELS), nn.SiLU())
+    assert patterns(check(net, "cpu", sample())) == {"gn+silu": 1}
 
 
 # `y` has the shape (2, 8, 4, 4). An operator that is not here is called with `y` alone.
@@ -117,6 +118,9 @@ CALLS = {
     "conv_transpose1d": "F.conv_transpose1d(y[:, :, 0], y.new_ones(8, 8, 3))",
     "conv_transpose2d": "F.conv_transpose2d(y, y.new_ones(8, 8, 3, 3))",
     "conv_transpose3d": "F.conv_transpose3d(y.view(2, 8, 2, 2, 4), y.new_ones(8, 8, 1, 3, 3))",
+    "conv1d": "F.conv1d(y[:, :, 0], y.new_ones(8, 8, 3))",
+    "contiguous": "y.contiguous()",
+    "linear": "F.linear(y, y.new_ones(4, 4))",
     "matmul": "torch.matmul(y, y)",
     "bmm": "torch.bmm(y[0], y[1])",
     "baddbmm": "torch.baddbmm(y[0], y[0], y[1])",
@@ -143,10 +147,14 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_checked_operators_are_predicted_rightly(device, layout):
-    def strides(name):
+    def result(name):
         y = LAYOUTS[layout](torch.ones(2, 4, 4, 8, device=device))
-        return eval(CALLS.get(name, f"F.{name}(y)"), {"torch": torch, "F": F, "y": y}).stride()
+        return eval(CALLS.get(name, f"F.{name}(y)"), {"torch": torch, "F": F, "y": y})
 
-    real = {name: strides(name) for name in CHECKED}
+    def strides():
+        return {name: result(name).stride() for name in (*CHECKED, *ALWAYS_CONTIGUOUS)}
+
+    real = strides()
     with FakeTensorMode(), enable_python_dispatcher():
-        assert {name: strides(name) for name in CHECKED} == real
+        assert strides() == real
+    assert [name for name in ALWAYS_CONTIGUOUS if not result(name).is_contiguous()] == []
