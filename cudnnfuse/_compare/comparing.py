@@ -19,11 +19,15 @@ from .._runtime.progress import waiting
 from .._warmup.models import summary
 from .._warmup.recording import tensors_in
 from .draws import RecordedDraws
-from .errors import Error, allowing_for_flips, errors_of, has_only_wrong_gradients
+from .errors import allowing_for_flips, errors_of, has_only_wrong_gradients
 from .report import Comparison, Timing
 from .steps import Job, Stepper, Values, without_tf32
 
 _FIRST_LOSS_SCALE = 2.0**16  # as in a GradScaler
+_FLIPPED = (
+    "The limits were raised, because the reference's own gradients move as far when its weights "
+    "change by a millionth. A larger batch makes that rarer."
+)
 
 
 def compare(
@@ -83,34 +87,27 @@ def run_comparison(
         dtype = _wider_dtype(job)
         precision = f"fp{8 * dtype.itemsize}"
         try:
-            errors = _errors(stock_values, fused_values, Stepper(job, dtype), draws, dtype)
+            reference = _reference(job, dtype, draws)
+            errors = errors_of(stock_values, fused_values, reference)
+            # If a ReLU's input is all but zero, rounding decides its sign, and gradients jump. In
+            # fp32 that is so rare that stock's errors need not show it, so it is measured.
+            if dtype == torch.float64 and has_only_wrong_gradients(errors):
+                perturbed = _reference(job, dtype, draws, 1), _reference(job, dtype, draws, -1)
+                errors["gradients"] = allowing_for_flips(errors["gradients"], reference, perturbed)
+                notes += () if has_only_wrong_gradients(errors) else (_FLIPPED,)
         except RuntimeError as error:
             return Comparison(timings, notes=(*notes, _without_reference(precision, error)))
     return Comparison(timings, errors, precision, notes)
 
 
-def _errors(
-    stock: Values, fused: Values, precise: Stepper, draws: RecordedDraws, dtype: torch.dtype
-) -> dict[str, list[Error]]:
-    """If a ReLU's input is all but zero, rounding decides its sign, and some gradients jump.
-
-    In fp32 that is so rare that stock's errors need not show it. So before a gradient is called
-    wrong, the reference shows how far it moves with weights that differ by as little as rounding.
-    """
-
-    def run(sign: int) -> Values:
-        if sign:
-            precise.nudge(sign)
-        draws.rewind()
-        with without_tf32(), draws:
-            return precise.values(_seed)
-
-    reference = run(0)
-    errors = errors_of(stock, fused, reference)
-    if dtype == torch.float64 and has_only_wrong_gradients(errors):
-        moved = errors_of(run(1), run(-1), reference)
-        errors["gradients"] = allowing_for_flips(errors["gradients"], moved["gradients"])
-    return errors
+def _reference(job: Job, dtype: torch.dtype, draws: RecordedDraws, perturbation: int = 0) -> Values:
+    """The first step of a new copy, whose weights are perturbed if a sign is given."""
+    stepper = Stepper(job, dtype)
+    if perturbation:
+        stepper.perturb(perturbation)
+    draws.rewind()
+    with without_tf32(), draws:
+        return stepper.values(_seed)
 
 
 def _job(model: nn.Module, args: Any, kwargs: Any, loss: Callable[[Any], Tensor] | None) -> Job:

@@ -13,12 +13,12 @@ from .._rewrite.replay.operators import DRAWS, base_name
 
 
 class RecordedDraws(DispatchMode):
-    """The first block that it surrounds is recorded. After `rewind`, one gets the same numbers."""
+    """It records the first block that it surrounds. After `rewind`, a block gets those numbers."""
 
     def __init__(self) -> None:
         super().__init__()
         self._draws: list[Tensor] = []
-        self._pending: list[Tensor] | None = None  # the next one last; None while it records
+        self._pending: list[Tensor] | None = None  # in reverse order, and None while it records
 
     def rewind(self) -> None:
         self._pending = self._draws[::-1]

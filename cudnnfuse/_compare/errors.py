@@ -67,11 +67,15 @@ def has_only_wrong_gradients(errors: dict[str, list[Error]]) -> bool:
     return wrong == {"gradients"}
 
 
-def allowing_for_flips(errors: list[Error], moved: list[Error]) -> list[Error]:
-    """Raises each limit by as much as either of two nudged references has moved that gradient."""
-    shifts = {each.name: max(each.stock, each.fused) for each in moved}
-    finite = {name: shift for name, shift in shifts.items() if math.isfinite(shift)}
-    return [each._replace(limit=each.limit + finite.get(each.name, 0)) for each in errors]
+def allowing_for_flips(
+    errors: list[Error], reference: Values, perturbed: tuple[Values, Values]
+) -> list[Error]:
+    """Raises each gradient's limit by the most that it differs in either perturbed run."""
+    shifts = {
+        name: max(filter(math.isfinite, (first, second)), default=0)
+        for name, first, second, _ in errors_of(*perturbed, reference)["gradients"]
+    }
+    return [each._replace(limit=each.limit + shifts[each.name]) for each in errors]
 
 
 def _norm(tensor: Tensor) -> float:

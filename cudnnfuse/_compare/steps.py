@@ -16,7 +16,8 @@ from .._warmup.recording import tensors_in
 
 WARM_UP_STEPS = 8  # A steady loop is replayed within these.
 ROUNDS, STEPS_IN_A_ROUND = 5, 4
-NUDGE = 1e-6  # of a weight. It moves a layer's result a few times as far as fp32's rounding does.
+# This relative change of the weights moves a result a few times as far as fp32's rounding does.
+PERTURBATION = 1e-6
 
 Values = dict[str, dict[str, Tensor | None]]
 """What a step has computed, on the CPU: by kind, and then by name."""
@@ -49,15 +50,12 @@ class Stepper:
         self._seeds: dict[int, Tensor] = {}
 
     @torch.no_grad()
-    def nudge(self, sign: int) -> None:
-        """Changes every weight by a tiny random share. The other sign makes the opposite change."""
-        generator = torch.Generator().manual_seed(0)
-        for own, original in zip(
-            self.model.parameters(), self._job.model.parameters(), strict=True
-        ):
-            if own.is_floating_point():
-                noise = torch.randn(own.shape, generator=generator).to(own)
-                own.copy_(original).mul_(1 + sign * NUDGE * noise)
+    def perturb(self, sign: int) -> None:
+        """Changes every weight very slightly. The other sign makes the opposite change."""
+        for weight in self.model.parameters():
+            if weight.is_floating_point():
+                # The noise is a function of the value, so that ties survive, as they do rounding.
+                weight.data = weight * (1 + sign * PERTURBATION * torch.sin(1e9 * weight))
 
     def step(self) -> list[Tensor]:
         """Forward, loss and backward. The inputs are copied, since the model may write to them."""

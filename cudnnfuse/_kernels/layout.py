@@ -51,7 +51,7 @@ def is_sliced(tensor: Tensor) -> bool:
     return not is_dense_channels_last(tensor) and is_channels_last(tensor)
 
 
-def has_odd_unit_stride(shape: Sequence[int], strides: Sequence[int]) -> bool:
+def has_odd_size_1_stride(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """True if the stride of a size-1 axis keeps torch from seeing channels-last data as such."""
     if all(size != 1 for size in shape):
         return False

@@ -24,7 +24,6 @@ from .._torch_private import (
 from . import checkpoints, dynamo, fallback, inductor, modes, precompile, replay
 from .ir import nodes, ops
 from .layout import choose_layouts
-from .layout.predictions import with_uncertain_strides
 from .lift import lift, spellings, upcasts
 from .lift.mutation import declare_effects
 from .lower import lower
@@ -128,11 +127,8 @@ def match(module: GraphModule) -> bool:
     fallback.keep_copies(modules)
     with fallback.on_error(module):
         upcasts.correct_examples(module.graph, set())
-        uncertain = with_uncertain_strides(module.graph)
         for each in modules:
             lift(each.graph)
-            for node in uncertain.intersection(each.graph.nodes):
-                nodes.facts(node).has_uncertain_strides = True
             log_graph(each.graph, "lift")
             available = _available_in(each)
             if Needs.KERNELS | Needs.NO_POLICY in available:

@@ -111,6 +111,34 @@ def test_a_relu_may_flip_only_where_rounding_decides_its_sign(monkeypatch, input
     found = cudnnfuse.compare(net, x, loss=torch.sum)
     assert all(each.fused > 0.05 and each.stock < 1e-6 for each in found.errors["gradients"])
     assert found.is_right is is_right
+    assert ("The limits were raised" in str(found)) is is_right
+
+
+def warms_up(n, x):
+    n.calls = getattr(n, "calls", 0) + 1
+    return block(n, x) * n.calls
+
+
+def adds_a_parameter(n, x):
+    if not hasattr(n, "gain"):
+        n.gain = nn.Parameter(x.new_ones(()))
+    return block(n, x) * n.gain
+
+
+@pytest.mark.parametrize(
+    "body", [warms_up, adds_a_parameter, lambda n, x: n.conv(n.a(x)).max(1)[0]]
+)
+def test_neither_python_state_nor_a_tie_excuses_a_wrong_gradient(monkeypatch, body):
+    def doubling(model):
+        model.conv.weight.register_hook(lambda grad: grad * 2)
+        return model
+
+    monkeypatch.setattr("cudnnfuse._compare.comparing.fuse", doubling)
+    net = Net(body)
+    nn.init.constant_(net.conv.weight, 0.1), nn.init.zeros_(net.conv.bias)
+    found = cudnnfuse.compare(net, sample())
+    assert found.verdict.startswith("WRONG: the gradient of conv.weight")
+    assert found.worst.limit < 0.011
 
 
 def test_the_model_s_own_to_is_not_called():

@@ -19,7 +19,7 @@ from . import frames
 
 _TORCH = str(Path(torch.__file__).parent)
 _TORCH_LAYERS = str(Path(inspect.getfile(nn.Module)).parent)
-OURS = str(Path(__file__).parents[2])
+_OURS = str(Path(__file__).parents[2])
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _NORM_FUNCTIONS = frozenset(("batch_norm", "group_norm", "instance_norm"))
 _ANY_CHILD = _NORM_FUNCTIONS | {"getattr", "children", "named_children", "_modules"}
@@ -92,7 +92,7 @@ def is_model_code(code: CodeType) -> bool:
 
 def is_library_code(code: CodeType) -> bool:
     """True for torch's machinery and for cudnnfuse."""
-    return not is_model_code(code) or Path(code.co_filename).is_relative_to(OURS)
+    return not is_model_code(code) or Path(code.co_filename).is_relative_to(_OURS)
 
 
 def _can_be_a_region(code: CodeType) -> bool:
@@ -105,7 +105,7 @@ def may_run_a_norm(code: CodeType, module: nn.Module) -> bool:
         return False
     if code.co_name == "forward":
         return True
-    if Path(code.co_filename).is_relative_to(OURS):
+    if Path(code.co_filename).is_relative_to(_OURS):
         return False
     is_method = code.co_varnames[:1] == ("self",)
     return (

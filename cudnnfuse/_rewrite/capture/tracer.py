@@ -31,9 +31,9 @@ from ..._torch_private import step_aside
 from .. import dynamo
 from ..call_stack import with_large_chunk
 from ..ir import nodes
-from ..layout.predictions import with_uncertain_strides
 from ..lift import spellings, upcasts
 from . import frames, guards, metadata, norms, reach
+from .probing import with_real_strides
 from .shape_propagation import propagate_shapes
 
 lock = convert_frame.compile_lock
@@ -87,7 +87,6 @@ NEEDS = (  # see `dynamo.NEEDS`
 )
 _UNWOUND_CONTEXTS = ("GradModeVariable", "AutocastModeVariable", "NullContextVariable")
 _TRACING_QUERIES = ("is_compiling", "is_dynamo_compiling", "is_exporting")
-_STRIDE_QUERIES = ("stride", "is_contiguous", "storage_offset", "dim_order")
 _POSITION = "cudnnfuse_position"
 
 
@@ -252,7 +251,6 @@ class Trace:
     def _call(self, call: Any, tx: Any, function: Any, args: Any, *rest: Any) -> Any:
         try:
             what = _loses_its_meaning(function.realize())
-            what = what or _guesses_at_strides(tx, function.realize(), args)
             if what := what or self.stand_ins.objection_to_call(function.realize(), args):
                 raise exc.Unsupported(what)
             if _asks_if_traced(function.realize()) and not reach.is_library_code(tx.f_code):
@@ -304,7 +302,10 @@ class Trace:
         result = run(output, node, args, kwargs, module)
         if what := self.stand_ins.objection_to_node(node, result):
             raise exc.Unsupported(what)
-        return upcasts.corrected_in_trace(node, result)
+        result = upcasts.with_true_dtype(node, result)
+        return with_real_strides(
+            node, lambda *real: run(output, node, *real, module), (args, kwargs), result
+        )
 
     def _end_graph(self, compile_subgraph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
         guards.hide_unread_values(output.root_tx)
@@ -428,21 +429,6 @@ def _loses_its_meaning(function: Any) -> str | None:
     cached = _field(function, "wrapper_obj")
     if hasattr(cached, "cache_info") and not cached.__module__.startswith("torch."):
         return "a cached function"
-    return None
-
-
-def _guesses_at_strides(tx: Any, function: Any, args: Any) -> str | None:
-    """Dynamo answers a question about strides from the fake tensor, and never checks it."""
-    name = _field(function, "name") or getattr(_field(function, "value"), "__name__", None)
-    if name not in _STRIDE_QUERIES or Path(tx.f_code.co_filename).is_relative_to(reach.OURS):
-        return None
-    tensor = _field(function, "obj") or next(iter(args), None)
-    if tensor is None or not isinstance(tensor.realize(), variables.TensorVariable):
-        return None
-    # A checkpointed block is a graph of its own, whose inputs are not yet tied to their sources.
-    *outer, inner = (with_uncertain_strides(each.graph) for each in tx.output.tracers)
-    if any(outer) or tensor.as_proxy().node in inner:
-        return f"`{name}` of a tensor whose strides the trace cannot predict"
     return None
 
 

@@ -54,7 +54,6 @@ class Facts:
     effects: Effects
     aliases: Memory
     is_laid_out: bool = False  # the layout pass hides its strides from the program
-    has_uncertain_strides: bool = False  # stock's may not be those of its example
     refusals: dict[str, str] = field(default_factory=dict)  # the reason, by the rule's name
 
 

@@ -1,8 +1,7 @@
 """Runs a region's feature maps channels-last, and hides that from the program.
 
-operators.py lists what may get another layout than stock's, and predictions.py tells where stock's
-is not known. decision.py chooses the nodes that change, and rewriting.py puts a conversion wherever
-such a node meets the rest of the program.
+operators.py lists what may get another layout than stock's. decision.py chooses the nodes that
+do, and rewriting.py puts a conversion wherever such a node meets the rest of the program.
 """
 
 from torch.fx import Graph

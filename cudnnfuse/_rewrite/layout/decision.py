@@ -22,10 +22,11 @@ from ..ir import effects, nodes, ops
 from ..lift import spellings
 from ..replay.operators import name_of
 from .operators import SOFTMAXES, Kind, kind_of
-from .strides import is_first, is_last, laid_out, order_of
+from .strides import is_first, is_last, is_last_for_torch, laid_out, order_of
 
 # A view needs strides that allow it. A reshape gives the same values from any.
 RESHAPES: dict[Any, Any] = {"view": "reshape", "view_as": "reshape_as"}
+_ALWAYS_CONTIGUOUS = ("linear", "matmul", "bmm", "contiguous", "conv1d")
 
 
 class Change(NamedTuple):
@@ -61,6 +62,7 @@ class Decision:
 
 def decide(graph: Graph) -> Decision:
     decision = Decision({node: kind_of(node) for node in graph.nodes})
+    uncertain = _with_uncertain_strides(graph)
     while True:
         decision.changes = {}
         for node, kind in decision.kinds.items():
@@ -68,7 +70,7 @@ def decide(graph: Graph) -> Decision:
                 decision.changes[node] = found
             else:
                 decision.escapes.discard(node)
-        if not (_take_back_visible(decision) or _take_back_unprofitable(decision)):
+        if not (_take_back_visible(decision, uncertain) or _take_back_unprofitable(decision)):
             return decision
 
 
@@ -209,7 +211,29 @@ def _is_private(node: Node) -> bool:
     return False
 
 
-def _take_back_visible(decision: Decision) -> bool:
+def _with_uncertain_strides(graph: Graph) -> set[Node]:
+    """The nodes whose strides in stock may not be those of their examples.
+
+    Torch's kernels differ in what they give for an input that is in neither memory format.
+    """
+    found: set[Node] = set()
+    for node in graph.nodes:
+        operands = [each for each in node.all_input_nodes if nodes.yields_tensors(each)]
+        name = name_of(node) if node.op.startswith("call_") else ""
+        if not operands or name in _ALWAYS_CONTIGUOUS:
+            continue
+        # Torch's batch norm kernels disagree on whether the strides of size-1 axes matter.
+        fits = is_last_for_torch if name == "batch_norm" else is_last
+        is_odd = isinstance(value := example(operands[0]), Tensor) and not (
+            is_first(value) or (value.dim() > 3 and fits(value))
+        )
+        is_fragile = spellings.is_norm(node) or name in ("pad", "interpolate") or "pool" in name
+        if (is_odd and is_fragile and name != "group_norm") or not found.isdisjoint(operands):
+            found.add(node)
+    return found
+
+
+def _take_back_visible(decision: Decision, uncertain: set[Node]) -> bool:
     """Pins each node that no copy could stand in for. True if anything has changed."""
     before = len(decision.pinned), len(decision.escapes)
     for node in reversed(list(decision.changes)):
@@ -219,12 +243,11 @@ def _take_back_visible(decision: Decision) -> bool:
         stock = example(node)
         escapes = node in decision.escapes or not all(effects.only_reads(x, node) for x in readers)
         can_copy = isinstance(stock, Tensor) and order_of(stock) is not None and _is_dense(node)
-        can_copy = can_copy and not nodes.facts(node).has_uncertain_strides
         # Torch's softmax copies its input to stock's layout itself. And an interpolation is as fast
         # in either layout, so its small input is converted instead of its large result.
         is_enlarged = bool(nodes.match(node, ops.Interpolate)) and len(readers) == len(node.users)
         is_wasteful = name_of(node) in SOFTMAXES or is_enlarged
-        if not can_copy or is_wasteful or (escapes and not _is_private(node)):
+        if not can_copy or node in uncertain or is_wasteful or (escapes and not _is_private(node)):
             decision.pinned.add(node)
             decision.escapes.discard(node)
             del decision.changes[node]

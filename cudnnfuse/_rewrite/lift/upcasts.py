@@ -3,7 +3,6 @@
 On a GPU, autocast upsamples in fp32. A trace misses that, as it takes the operator apart before
 autocast sees it. The graph runs the operator itself, so its values are wider than its examples.
 For the same reason, a trace may show a channels-first result where the operator's is channels-last.
-A group norm on the CPU has that fault too.
 """
 
 from contextlib import ExitStack
@@ -20,20 +19,18 @@ from ..dynamo import example, set_example
 from ..ir.nodes import tensors_in
 from .spellings import arguments
 
-_CORRECTED = (F.interpolate, F.group_norm, torch.group_norm)
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def corrected_in_trace(node: Node, value: Any) -> Any:
+def with_true_dtype(node: Node, value: Any) -> Any:
     """Corrects an example during the trace, so that the program reads stock's dtype and strides."""
-    if node.target not in _CORRECTED or not dynamo.stands_for_plain_tensor(value):
+    if node.target is not F.interpolate or not dynamo.stands_for_plain_tensor(value):
         return value
     given = arguments(node, "input", "size", "scale_factor", "mode")
-    is_upsampling = node.target is F.interpolate
-    keeps_format = given.get("mode") != "area" if is_upsampling else value.is_cpu
-    if keeps_format and value.dim() in _FORMATS and _is_only_channels_last(example(given["input"])):
+    is_pool = given.get("mode") == "area"
+    if value.dim() > 3 and not is_pool and _is_only_channels_last(example(given["input"])):
         value = value.contiguous(memory_format=_FORMATS[value.dim()])
-    return value.float() if is_upsampling and _is_upcast(node, value) else value
+    return value.float() if _is_upcast(node, value) else value
 
 
 def _is_only_channels_last(images: Tensor) -> bool:

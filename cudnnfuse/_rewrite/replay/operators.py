@@ -110,14 +110,9 @@ def is_capturable(node: Node) -> bool:
 def is_ordinary(node: Node) -> bool:
     """True for one of the operators of this file, whatever its arguments."""
     name = name_of(node)
-    is_listed = name in _LISTED or name in DRAWS or name in _ATTENTION_DROPOUT
-    return is_listed or is_pointwise_or_view(node)
-
-
-def is_pointwise_or_view(node: Node) -> bool:
-    """True for Python's operators, and for those that ATen marks as such."""
     is_arithmetic = node.target is getattr(operator, nodes.name(node), None)
-    return is_arithmetic or _is_marked_pointwise_or_view(name_of(node))
+    is_listed = name in _LISTED or name in DRAWS or name in _ATTENTION_DROPOUT
+    return is_arithmetic or is_listed or _is_pointwise_or_view(name)
 
 
 def draws(node: Node) -> bool:
@@ -128,7 +123,7 @@ def draws(node: Node) -> bool:
 
 
 @cache
-def _is_marked_pointwise_or_view(name: str) -> bool:
+def _is_pointwise_or_view(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name != "pin_memory" else None
     overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
     tags = {tag for each in overloads for tag in each.tags}

@@ -9,7 +9,7 @@ from torch.fx import Node
 from ..._api.functional import check_call
 from ..._kernels.layout import (
     fits_both_formats,
-    has_odd_unit_stride,
+    has_odd_size_1_stride,
     is_dense_channels_last,
     is_sliced,
 )
@@ -70,16 +70,10 @@ def fuse_sample_norm(node: Node, op: ops.TorchNorm) -> Node | None:
     require(len({example(x).dtype == torch.float64 for x in operands}) == 1, MIXED_DTYPES)
     is_last = is_channels_last(value) and not fits_both_formats(value.shape)
     own = strides_in(channels_last(value.dim()) if is_last else (*range(value.dim()),), value.shape)
-    if not nodes.facts(node).is_laid_out:
-        require(
-            list(map(usual, own)) == list(map(usual, result.stride())),
-            "torch's result has another memory format than its input",
-        )
-        # The fused norm would keep its input's format, whichever that turns out to be.
-        require(
-            not nodes.facts(input).has_uncertain_strides,
-            "the trace cannot tell its input's memory format",
-        )
+    require(
+        nodes.facts(node).is_laid_out or list(map(usual, own)) == list(map(usual, result.stride())),
+        "torch's result has another memory format than its input",
+    )
     if result.dtype != value.dtype:
         input = nodes.insert(
             node, ops.Upcast(input, result.dtype), nodes.as_dtype(input, result.dtype)
@@ -137,7 +131,7 @@ def may_change_batch_norm_strides(input: Tensor) -> bool:
     if not is_channels_last(input):
         steps = [step for size, step in zip(input.shape, input.stride(), strict=True) if size > 1]
         return not all(map(operator.ge, steps, [*steps[1:], 1]))
-    return has_odd_unit_stride(input.shape, input.stride())
+    return has_odd_size_1_stride(input.shape, input.stride())
 
 
 def _increment_before(norm: Node) -> Node | None:

@@ -6,12 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import cudnnfuse
-from cudnnfuse._rewrite.layout.predictions import ALWAYS_CONTIGUOUS, CHECKED
 
 from ..twins import CHANNELS, Twins, assert_close, assert_ran_on, patterns, sample
 from .channels_first import check, net_of, ran_channels_last
@@ -25,6 +22,7 @@ MISPREDICTED = {
     "batch_norm, transposed": lambda y: (
         F.batch_norm(y.contiguous().mT, None, None, training=True).mT
     ),
+    "power": lambda y: 2**y,
     "roll, in a checkpoint": lambda y: checkpoint(torch.roll, y, 1, 2, use_reentrant=False),
 }
 QUESTIONS = {
@@ -32,6 +30,7 @@ QUESTIONS = {
     "is_contiguous": lambda y: y.is_contiguous(),
     "with a format": lambda y: y.is_contiguous(memory_format=torch.channels_last),
     "unbound": lambda y: torch.Tensor.stride(y)[1],
+    "identity": lambda y: y.contiguous() is y,
     "dim_order": lambda y: y.dim_order()[1],
     "storage_offset": lambda y: y[:, 1].storage_offset(),
     "of a later result": lambda y: y.tanh().stride(1),
@@ -61,6 +60,7 @@ ENDINGS = {
     "convolution": lambda n, y: n.b(n.conv(y)).relu(),
     "contiguous": lambda n, y: n.b(y.contiguous()).relu(),
     "group_norm": lambda n, y: F.group_norm(y, 2, n.b.weight).relu(),
+    "residual": lambda n, y: (y + n.b(y.contiguous(memory_format=torch.channels_last))).relu(),
     "interpolate": lambda n, y: F.interpolate(n.b(y), scale_factor=2.0),
 }
 
@@ -83,7 +83,7 @@ def test_a_later_dropout_drops_the_same_elements(device, operator):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_a_question_about_sure_strides_loses_no_fusion(device, channels_last):
+def test_a_question_about_strides_loses_no_fusion(device, channels_last):
     def body(n, x):
         y = n.a(n.first(x))
         return F.relu(y if y.is_contiguous() or y.stride(1) == 1 else -y)
@@ -92,17 +92,35 @@ def test_a_question_about_sure_strides_loses_no_fusion(device, channels_last):
     assert patterns(plans) == {"bn+relu": 1}
 
 
-def test_any_operator_on_contiguous_data_leaves_the_layout_free(device):
-    assert ran_channels_last(check(net_of(lambda n, x: n.a(n.conv(x.roll(1, 2)))), device))
+def test_tokens_of_one_sample_become_an_image_with_stock_s_strides(device):
+    """The stride of the batch axis, though it has size 1, chooses the convolution's layout."""
 
-
-def test_a_channels_last_weight_makes_the_strides_sure_again(device):
     def body(n, x):
-        y = n.a(n.conv(x.roll(1, 2)))
-        return F.relu(y if y.stride(1) == 1 else -y)
+        tokens = F.layer_norm(x.flatten(2).mT, (CHANNELS,))
+        y = n.first(tokens.mT.reshape(x.shape))
+        return n.a(n.conv(y + n.conv(x))), y * (1 + y.is_contiguous())
 
-    net = net_of(body).to(memory_format=torch.channels_last)
-    assert patterns(check(net, device, sample(device=device))) == {"bn+relu": 1}
+    x = sample((1, CHANNELS, 4, 6), device, channels_last=False)
+    assert_ran_on(device, check(net_of(body), device, x))
+
+
+def test_the_strides_stay_true_as_sizes_change(device):
+    def body(n, x):
+        y = F.channel_shuffle(n.a(x).tanh(), 2)
+        return n.b(n.conv(y)) * (1 + (2**y).is_contiguous() + 2 * y.is_contiguous())
+
+    twins = Twins(net_of(body).to(device))
+    for shape in (4, CHANNELS, 6, 5), (4, CHANNELS, 7, 3), (3, CHANNELS, 2, 9):
+        assert_ran_on(device, twins.check(sample(shape, device)))
+    assert [region.traces for region in cudnnfuse.status(twins.model).regions] == [2]
+
+
+def test_the_layout_is_still_chosen_after_a_product_of_transposed_operands(device):
+    def body(n, x):
+        y = F.pad(n.first(x).transpose(1, 2), (0, 0, 0, 0))
+        return n.a(n.conv(x + (y @ y.mT @ y).transpose(1, 2) / 100))
+
+    assert ran_channels_last(check(net_of(body), device))
 
 
 def test_a_group_norm_fuses_on_channels_last_data_on_the_cpu():
@@ -111,50 +129,34 @@ def test_a_group_norm_fuses_on_channels_last_data_on_the_cpu():
     assert patterns(check(net, "cpu", sample())) == {"gn+silu": 1}
 
 
-# `y` has the shape (2, 8, 4, 4). An operator that is not here is called with `y` alone.
-CALLS = {
-    "conv2d": "F.conv2d(y, y.new_ones(8, 8, 3, 3))",
-    "conv3d": "F.conv3d(y.unsqueeze(2).repeat(1, 1, 2, 1, 1), y.new_ones(8, 8, 1, 3, 3))",
-    "conv_transpose1d": "F.conv_transpose1d(y[:, :, 0], y.new_ones(8, 8, 3))",
-    "conv_transpose2d": "F.conv_transpose2d(y, y.new_ones(8, 8, 3, 3))",
-    "conv_transpose3d": "F.conv_transpose3d(y.view(2, 8, 2, 2, 4), y.new_ones(8, 8, 1, 3, 3))",
-    "conv1d": "F.conv1d(y[:, :, 0], y.new_ones(8, 8, 3))",
-    "contiguous": "y.contiguous()",
-    "linear": "F.linear(y, y.new_ones(4, 4))",
-    "matmul": "torch.matmul(y, y)",
-    "bmm": "torch.bmm(y[0], y[1])",
-    "baddbmm": "torch.baddbmm(y[0], y[0], y[1])",
-    "einsum": "torch.einsum('ncij,ndij->ndc', y, y)",
-    "scaled_dot_product_attention": "F.scaled_dot_product_attention(y, y, y)",
-    "prelu": "F.prelu(y, y.new_ones(8))",
-    "rms_norm": "F.rms_norm(y, (4,))",
-    **{name: f"y.{name}(dim=2, keepdim=True)" for name in ("norm", "amin")},
-    "min": "y.min(2, keepdim=True)[0]",
-    **{name: f"y.{name}(2)" for name in ("cumsum", "flip")},
-    "stack": "torch.stack([y, y], 1)",
-    "repeat": "y.repeat(1, 2, 1, 1)",
-    **{name: f"F.{name}(y, 2)" for name in ("pixel_shuffle", "pixel_unshuffle", "unfold")},
-    "grid_sample": "F.grid_sample(y, y.new_ones(2, 3, 3, 2), align_corners=True)",
-    **{name: f"torch.{name}(y)" for name in ("empty_like", "zeros_like", "ones_like")},
-    **{name: f"y.{name}(y.shape)" for name in ("new_empty", "new_zeros", "new_ones")},
-}
+CALLS = [
+    *("2**y", "y.copysign(y.contiguous())", "F.logsigmoid(y)", "F.rrelu(y)", "y.roll(1, 2)"),
+    *("F.dropout(y)", "F.dropout(y, 0.5, False)", "F.channel_shuffle(y, 2)", "y.flip(3)"),
+    *("F.pad(y, (1, 1, 1, 1), 'reflect')", "F.interpolate(y, 3, mode='bicubic')", "y.cumsum(1)"),
+    *("F.max_unpool2d(*F.max_pool2d(y, 2, return_indices=True), 2)", "y.sort(1)[1]"),
+    *("F.group_norm(y, 2)", "F.instance_norm(y)", "F.batch_norm(y, None, None, training=True)"),
+    *("F.conv2d(y, y.new_ones(4, 8, 3, 3))", "F.conv2d(y[..., :1, :1], y.new_ones(4, 8, 1, 1))"),
+    *("torch.fft.fftshift(y)", "torch.fft.rfft2(y)", "y.long() // y.long().clamp(min=1)"),
+    *("F.scaled_dot_product_attention(y, y, y)", "y.flatten(2).reshape(y.shape)", "y.chunk(2)[0]"),
+]
 LAYOUTS = {
     "channels-last": lambda x: x.movedim(-1, 1),
-    "a slice": lambda x: x.repeat(1, 1, 1, 2).movedim(-1, 1)[:, :8],
-    "transposed": lambda x: x.view(2, 4, 8, 4).transpose(1, 2),
+    "one sample": lambda x: x[:1].flatten(1, 2).mT.reshape(1, CHANNELS, 4, 4),
+    "a slice": lambda x: x.repeat(1, 1, 1, 2).movedim(-1, 1)[:, :CHANNELS],
+    "transposed": lambda x: x.view(2, 4, CHANNELS, 4).transpose(1, 2),
 }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_checked_operators_are_predicted_rightly(device, layout):
-    def result(name):
-        y = LAYOUTS[layout](torch.ones(2, 4, 4, 8, device=device))
-        return eval(CALLS.get(name, f"F.{name}(y)"), {"torch": torch, "F": F, "y": y})
-
-    def strides():
-        return {name: result(name).stride() for name in (*CHECKED, *ALWAYS_CONTIGUOUS)}
-
-    real = strides()
-    with FakeTensorMode(), enable_python_dispatcher():
-        assert strides() == real
-    assert [name for name in ALWAYS_CONTIGUOUS if not result(name).is_contiguous()] == []
+def test_operators_have_stock_s_strides_and_the_trace_draws_no_numbers(device, layout):
+    strides = ", ".join(f"({call}).stride()" for call in CALLS)
+    body = eval(f"lambda n, x, y: (n.a(x), [{strides}], x.clone().uniform_())", globals())
+    net, x = net_of(body).to(device), sample(device=device)
+    y, found = LAYOUTS[layout](torch.randn(2, 4, 4, CHANNELS, device=device)), []
+    for model in (net, cudnnfuse.fuse(copy.deepcopy(net))):
+        torch.manual_seed(0)
+        with cudnnfuse.record() as plans:
+            _, strides, draw = model(x, y)
+        found.append((dict(zip(CALLS, strides, strict=True)), draw.tolist()))
+    assert_ran_on(device, plans)
+    assert found[0] == found[1]
