@@ -55,8 +55,10 @@ QUICK = [
 SLOW = [
     Network(
         "torchvision/deeplabv3_resnet50",
-        "1 bn+relu+maxpool, 35 bn+relu, 4 bn+bn+add+relu, 12 bn+add+relu, 4 bn+relu+cat",
+        # Stock's pooled branch is channels-first, so only the layout pass can fuse that `cat`.
+        "1 bn+relu+maxpool, 39 bn+relu, 4 bn+bn+add+relu, 12 bn+add+relu",
         40,
+        if_channels_first=("35 bn+relu", "4 bn+relu+cat"),
     ),
     Network("torchvision/densenet121", "1 bn+relu+maxpool, 62 cat+bn+relu, 58 bn+relu"),
     Network(

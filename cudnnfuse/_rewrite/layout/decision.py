@@ -80,6 +80,8 @@ def _change(node: Node, kind: Kind, decision: Decision) -> Change | None:
         return None
     if kind is Kind.CONVOLUTION:
         return _convolution(node, decision)
+    if _broadcasts_one_pixel(node, operands[0]) and not decision.differs(operands[0]):
+        return Change(laid_out(example(node), channels_last(example(node).dim())), (operands[0],))
     if not (any(map(decision.differs, operands)) or _leaves_channels_last(node, kind)):
         return None
     if kind is Kind.VIEW:
@@ -87,6 +89,13 @@ def _change(node: Node, kind: Kind, decision: Decision) -> Change | None:
     if kind is Kind.POINTWISE:
         return _pointwise(node, operands, decision)
     return _feature_map(node, operands, decision)
+
+
+def _broadcasts_one_pixel(node: Node, input: Node) -> bool:
+    """True if stock upsamples a pooled feature map, which fits both formats, to channels-first."""
+    if name_of(node) != "interpolate" or is_last(example(node)):
+        return False
+    return all(dynamo.usual(side) == 1 for side in example(input).shape[2:])
 
 
 def _leaves_channels_last(node: Node, kind: Kind | None) -> bool:

@@ -123,6 +123,22 @@ def test_the_layout_is_still_chosen_after_a_product_of_transposed_operands(devic
     assert ran_channels_last(check(net_of(body), device))
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize("is_convolved", [True, False])
+def test_a_pooled_branch_is_concatenated_in_channels_last(device, is_convolved, mode):
+    """As in DeepLabV3. Stock's result is channels-first, so a returned one is left to torch."""
+
+    def body(n, x):
+        pooled = n.a(F.adaptive_avg_pool2d(x, 1)).relu()
+        pooled = F.interpolate(pooled, x.shape[2:], mode=mode)
+        joined = torch.cat([n.b(n.conv(x)).relu(), pooled], 1)
+        return n.merge(joined) if is_convolved else joined
+
+    net = net_of(body, merge=nn.Conv2d(2 * CHANNELS, CHANNELS, 1))
+    plans = check(net.to(memory_format=torch.channels_last), device, sample(device=device))
+    assert ("bn+relu+cat" in patterns(plans)) == is_convolved
+
+
 def test_a_group_norm_fuses_on_channels_last_data_on_the_cpu():
     # Without the convolution, torch 2.11's own backward crashes, as it needs no input gradient.
     net = nn.Sequential(nn.Conv2d(CHANNELS, CHANNELS, 3), nn.GroupNorm(2, CHANNELS), nn.SiLU())
