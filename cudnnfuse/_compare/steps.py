@@ -54,7 +54,7 @@ class Stepper:
         """Changes every weight very slightly. The other sign makes the opposite change."""
         for weight in self.model.parameters():
             if weight.is_floating_point():
-                # The noise is a function of the value, so that ties survive, as they do rounding.
+                # Equal weights get equal noise, because rounding breaks no tie between them.
                 weight.data = weight * (1 + sign * PERTURBATION * torch.sin(1e9 * weight))
 
     def step(self) -> list[Tensor]:

@@ -26,7 +26,8 @@ from .strides import is_first, is_last, is_last_for_torch, laid_out, order_of
 
 # A view needs strides that allow it. A reshape gives the same values from any.
 RESHAPES: dict[Any, Any] = {"view": "reshape", "view_as": "reshape_as"}
-_ALWAYS_CONTIGUOUS = ("linear", "matmul", "bmm", "contiguous", "conv1d")
+# The strides of these operators' results do not depend on those of their operands.
+_FIXED_STRIDES = ("linear", "matmul", "bmm", "contiguous", "conv1d")
 
 
 class Change(NamedTuple):
@@ -229,7 +230,7 @@ def _with_uncertain_strides(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         operands = [each for each in node.all_input_nodes if nodes.yields_tensors(each)]
         name = name_of(node) if node.op.startswith("call_") else ""
-        if not operands or name in _ALWAYS_CONTIGUOUS:
+        if not operands or name in _FIXED_STRIDES:
             continue
         # Torch's batch norm kernels disagree on whether the strides of size-1 axes matter.
         fits = is_last_for_torch if name == "batch_norm" else is_last
