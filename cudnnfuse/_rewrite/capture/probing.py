@@ -1,7 +1,7 @@
 """Gives a trace's examples the strides that torch's real kernels give.
 
 Torch often finds a fake result by decomposing the operator, and the parts need not choose the
-layout that the kernel does. On channels-last data that is so for `roll` and `2 ** x`, among others.
+layout that the kernel does. On channels-last data, `roll` and `2 ** x` are two examples.
 Dynamo would answer `is_contiguous()` from the wrong strides, and our conversions would restore
 them. So unless all its tensors are contiguous, an operator is run once on real tensors of zeros.
 """
@@ -55,8 +55,8 @@ def _needs_probe(node: Node, inputs: list[Tensor], results: list[Tensor]) -> boo
         return False
     if all(order_of(each) == tuple(range(each.dim())) for each in tensors):
         return False
-    # These would have cuDNN make a plan that is never used. They are predicted rightly wherever
-    # the input is clearly in one memory format.
+    # Running a convolution or a norm makes cuDNN build a plan that may never be used. So they are
+    # run only if their input fits both memory formats or neither, where predictions go wrong.
     name, input = operators.name_of(node), inputs[0]
     if name.startswith("conv"):
         return is_first(input) == is_last(input)
@@ -66,7 +66,7 @@ def _needs_probe(node: Node, inputs: list[Tensor], results: list[Tensor]) -> boo
 
 
 def _is_safe_to_run(node: Node) -> bool:
-    """Any other operator might have side effects, or trip an assert in its kernel on zeros."""
+    """False for an unlisted operator, which may have side effects or trip a device assert."""
     if node.op not in ("call_function", "call_method") or dynamo.is_foreign_operator(node):
         return False
     is_listed = operators.is_ordinary(node) or operators.name_of(node).startswith(_ALSO_SAFE)
@@ -79,7 +79,10 @@ def _is_strided(tensor: Tensor) -> bool:
 
 
 def _made_real(operands: Any, inputs: list[Tensor]) -> Any:
-    """A tensor that is passed twice stays one tensor, since attention looks for that."""
+    """The operands with zeros for the fake tensors, and numbers for the symbols.
+
+    A tensor that is passed twice stays one tensor, because attention tests `query is key`.
+    """
     zeros = {
         id(x): torch.empty_strided(*as_traced(x), dtype=x.dtype, device=x.device).zero_()
         for x in inputs
@@ -95,10 +98,11 @@ def _made_real(operands: Any, inputs: list[Tensor]) -> Any:
 def _restrided(fake: Any, real: Any) -> Any:
     if not isinstance(fake, Tensor) or as_traced(fake) == as_traced(real):
         return fake
-    if (order := order_of(real)) is None:  # A view with gaps keeps the strides of its base.
+    if (order := order_of(real)) is None:  # Only dense strides can be rebuilt for symbolic sizes.
         return fake
     strides, (sizes, predicted) = strides_in(order, fake.shape), as_traced(fake)
     axes = zip(sizes, predicted, real.stride(), strict=True)
     if all(size == 1 or own == true for size, own, true in axes):
-        return fake.as_strided(fake.shape, strides)  # If it was a view, it must stay one.
+        # Only size-1 axes differ. A copy would hide that the result may alias an operand.
+        return fake.as_strided(fake.shape, strides)
     return fake.new_empty_strided(fake.shape, strides).copy_(fake)

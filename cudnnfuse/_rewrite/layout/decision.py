@@ -93,7 +93,7 @@ def _change(node: Node, kind: Kind, decision: Decision) -> Change | None:
 
 
 def _broadcasts_one_pixel(node: Node, input: Node) -> bool:
-    """True if stock upsamples a pooled feature map, which fits both formats, to channels-first."""
+    """True if stock upsamples one pixel to channels-first. Channels-last would need no copy."""
     if name_of(node) != "interpolate" or is_last(example(node)):
         return False
     return all(dynamo.usual(side) == 1 for side in example(input).shape[2:])
