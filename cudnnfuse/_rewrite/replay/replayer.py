@@ -216,11 +216,12 @@ class Replayer:
         A shape's first call makes plans, so only its second shows whether replay pays. If a larger
         shape is already replayed, replay pays for this one too, and one eager call is enough.
         """
-        shapes = self._shapes.values()
-        if sum(len(each.calls) >= RECURRING_CALLS for each in shapes) < MANY_SHAPES:
+        if sum(len(each.calls) >= RECURRING_CALLS for each in self._shapes.values()) < MANY_SHAPES:
             return self._patience
-        has_larger = any(each.entries and each.elements > shape.elements for each in shapes)
-        return self._patience // (PATIENCE if has_larger else 2)
+        return self._patience // (PATIENCE if self._captured_larger(shape) else 2)
+
+    def _captured_larger(self, shape: Shape) -> list[Shape]:
+        return [x for x in self._shapes.values() if x.entries and x.elements > shape.elements]
 
     def _run_and_sample(self, shape: Shape, kind: int, inputs: Sequence[Any]) -> Any:
         if not allocator.is_native():  # a pluggable one may have been installed after the trace
@@ -243,7 +244,7 @@ class Replayer:
     def _host_share_of_larger(self, shape: Shape) -> float | None:
         """A lower bound for this shape, which has as many launches and less work on the GPU."""
         with self._lock:
-            larger = (x for x in self._shapes.values() if x.entries and x.elements > shape.elements)
+            larger = self._captured_larger(shape)
             return max((each.host_share for each in larger if each.host_share), default=None)
 
     def _is_worth_it(self, shape: Shape, sample: Sample) -> bool:
