@@ -19,12 +19,12 @@ from .._runtime.progress import waiting
 from .._warmup.models import summary
 from .._warmup.recording import tensors_in
 from .draws import RecordedDraws
-from .errors import allowing_for_flips, errors_of, has_only_wrong_gradients
+from .errors import errors_of, has_only_wrong_gradients, with_raised_limits
 from .report import Comparison, Timing
 from .steps import Job, Stepper, Values, without_tf32
 
 _FIRST_LOSS_SCALE = 2.0**16  # as in a GradScaler
-_FLIPPED = (
+_RAISED_LIMITS_NOTE = (
     "The limits were raised, because the reference's own gradients move as far when its weights "
     "change by a millionth. A larger batch makes that rarer."
 )
@@ -89,12 +89,13 @@ def run_comparison(
         try:
             reference = _reference(job, dtype, draws)
             errors = errors_of(stock_values, fused_values, reference)
-            # If a ReLU's input is all but zero, rounding decides its sign, and gradients jump. In
-            # fp32 that is so rare that stock's errors need not show it, so it is measured.
+            # If a ReLU's input is nearly zero, rounding decides its sign, and gradients jump. In
+            # fp32 that is rare, and may happen in the fused run alone. So we measure how far the
+            # reference's gradients move when its weights change by about a rounding error.
             if dtype == torch.float64 and has_only_wrong_gradients(errors):
                 perturbed = _reference(job, dtype, draws, 1), _reference(job, dtype, draws, -1)
-                errors["gradients"] = allowing_for_flips(errors["gradients"], reference, perturbed)
-                notes += () if has_only_wrong_gradients(errors) else (_FLIPPED,)
+                errors["gradients"] = with_raised_limits(errors["gradients"], reference, perturbed)
+                notes += () if has_only_wrong_gradients(errors) else (_RAISED_LIMITS_NOTE,)
         except RuntimeError as error:
             return Comparison(timings, notes=(*notes, _without_reference(precision, error)))
     return Comparison(timings, errors, precision, notes)

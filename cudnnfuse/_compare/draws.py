@@ -13,7 +13,7 @@ from .._rewrite.replay.operators import DRAWS, base_name
 
 
 class RecordedDraws(DispatchMode):
-    """It records the first block that it surrounds. After `rewind`, a block gets those numbers."""
+    """Records one run's random numbers. After each `rewind`, the next run gets the same ones."""
 
     def __init__(self) -> None:
         super().__init__()

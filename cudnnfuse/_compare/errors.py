@@ -67,10 +67,10 @@ def has_only_wrong_gradients(errors: dict[str, list[Error]]) -> bool:
     return wrong == {"gradients"}
 
 
-def allowing_for_flips(
+def with_raised_limits(
     errors: list[Error], reference: Values, perturbed: tuple[Values, Values]
 ) -> list[Error]:
-    """Raises each gradient's limit by the most that it differs in either perturbed run."""
+    """Raises each gradient's limit by the larger of its errors in the two perturbed runs."""
     shifts = {
         name: max(filter(math.isfinite, (first, second)), default=0)
         for name, first, second, _ in errors_of(*perturbed, reference)["gradients"]

@@ -54,7 +54,8 @@ class Stepper:
         """Changes every weight very slightly. The other sign makes the opposite change."""
         for weight in self.model.parameters():
             if weight.is_floating_point():
-                # Equal weights get equal noise, because rounding breaks no tie between them.
+                # The noise depends on the value, so equal weights stay equal. Otherwise it would
+                # break ties in a `max`, which rounding does not.
                 weight.data = weight * (1 + sign * PERTURBATION * torch.sin(1e9 * weight))
 
     def step(self) -> list[Tensor]:

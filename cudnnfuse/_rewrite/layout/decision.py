@@ -93,7 +93,10 @@ def _change(node: Node, kind: Kind, decision: Decision) -> Change | None:
 
 
 def _broadcasts_one_pixel(node: Node, input: Node) -> bool:
-    """True if stock upsamples one pixel to channels-first. Channels-last would need no copy."""
+    """True if stock upsamples a 1x1 feature map to a channels-first result.
+
+    Such an input fits both formats, so the result can be channels-last without a copy.
+    """
     if name_of(node) != "interpolate" or is_last(example(node)):
         return False
     return all(dynamo.usual(side) == 1 for side in example(input).shape[2:])

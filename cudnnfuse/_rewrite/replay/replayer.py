@@ -218,9 +218,9 @@ class Replayer:
         """
         if sum(len(each.calls) >= RECURRING_CALLS for each in self._shapes.values()) < MANY_SHAPES:
             return self._patience
-        return self._patience // (PATIENCE if self._captured_larger(shape) else 2)
+        return self._patience // (PATIENCE if self._larger_captured_shapes(shape) else 2)
 
-    def _captured_larger(self, shape: Shape) -> list[Shape]:
+    def _larger_captured_shapes(self, shape: Shape) -> list[Shape]:
         return [x for x in self._shapes.values() if x.entries and x.elements > shape.elements]
 
     def _run_and_sample(self, shape: Shape, kind: int, inputs: Sequence[Any]) -> Any:
@@ -244,7 +244,7 @@ class Replayer:
     def _host_share_of_larger(self, shape: Shape) -> float | None:
         """A lower bound for this shape, which has as many launches and less work on the GPU."""
         with self._lock:
-            larger = self._captured_larger(shape)
+            larger = self._larger_captured_shapes(shape)
             return max((each.host_share for each in larger if each.host_share), default=None)
 
     def _is_worth_it(self, shape: Shape, sample: Sample) -> bool:
