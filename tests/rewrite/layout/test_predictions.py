@@ -165,7 +165,10 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_operators_have_stock_s_strides_and_the_trace_draws_no_numbers(device, layout):
-    strides = ", ".join(f"({call}).stride()" for call in CALLS)
+    # On a GPU, torch's shuffle views the pixels as one axis, and so raises for a transposed input.
+    is_refused = (device, layout) == ("cuda", "transposed")
+    calls = [call for call in CALLS if not (is_refused and "channel_shuffle" in call)]
+    strides = ", ".join(f"({call}).stride()" for call in calls)
     body = eval(f"lambda n, x, y: (n.a(x), [{strides}], x.clone().uniform_())", globals())
     net, x = net_of(body).to(device), sample(device=device)
     y, found = LAYOUTS[layout](torch.randn(2, 4, 4, CHANNELS, device=device)), []
@@ -173,6 +176,6 @@ def test_operators_have_stock_s_strides_and_the_trace_draws_no_numbers(device, l
         torch.manual_seed(0)
         with cudnnfuse.record() as plans:
             _, strides, draw = model(x, y)
-        found.append((dict(zip(CALLS, strides, strict=True)), draw.tolist()))
+        found.append((dict(zip(calls, strides, strict=True)), draw.tolist()))
     assert_ran_on(device, plans)
     assert found[0] == found[1]
