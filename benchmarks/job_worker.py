@@ -128,6 +128,12 @@ def note_if_wrong(result, step, check, *arguments):
         result.wrong = result.wrong or f"{step}: {error}"
 
 
+def drop_shared_peaks(results):
+    """A replayed step also holds the pools of earlier peers, so its peak is not its own."""
+    for result in [result for result in results if result.replayed][1:]:
+        result.peak_gb = result.held_gb = math.nan
+
+
 def measure_first_step(link, task):
     """It checks that every norm ran fused, but not the values."""
 
@@ -178,6 +184,7 @@ def measure(link, task):
             run_stage("take_turn")
         run_stage("end_round")
     run_stage("check_steady_step")
+    drop_shared_peaks(result for result, _ in peers)
     run_stage("profile")  # last, because launches stay slower once the profiler has attached
     for result, _ in peers:
         result.is_finished = True

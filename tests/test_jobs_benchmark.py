@@ -18,7 +18,7 @@ from torch import nn
 import cudnnfuse
 from benchmarks import jobs, long_tail, training, workers
 from benchmarks.job_list import AS_WRITTEN_JOBS, GROUP_NORM_JOBS, JOBS, TEN_JOBS, shrunk
-from benchmarks.job_worker import Method, Result, Task, measure
+from benchmarks.job_worker import Method, Result, Task, drop_shared_peaks, measure
 from benchmarks.networks import Detector, UNet, unit
 from benchmarks.timing import default_device
 from benchmarks.workers import Request
@@ -52,6 +52,14 @@ def test_the_networks_have_the_published_sizes():
     assert [m.shape[1:] for m in maps] == [(c, s, s) for s in (80, 40, 20) for c in (64, 80)]
     assert sum(p.numel() for p in detector.parameters()) == 11_166_544
     assert sum(p.numel() for p in unet.parameters()) == 31_037_698
+
+
+def test_a_peak_that_counts_another_peer_s_pool_is_not_reported():
+    shares = {"eager": None, "fused": 0.9, "fused-channels-first": 1.0, "fused-no-replay": 0.0}
+    results = [Result("job", x, replayed=shares[x], peak_gb=2, held_gb=2) for x in shares]
+    drop_shared_peaks(results)
+    unreported = [(math.isnan(each.peak_gb), math.isnan(each.held_gb)) for each in results]
+    assert unreported == [(False, False), (False, False), (True, True), (False, False)]
 
 
 def test_changing_sizes_is_outside_the_ten():

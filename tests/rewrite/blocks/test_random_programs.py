@@ -188,7 +188,7 @@ def compare_program(seed, device, is_unusual):
         except RuntimeError:  # it overwrote what its own backward needs
             break
         step(rounded, values.cpu(), *options)
-        if is_ill_conditioned(rounded, stock):  # In fp32, one program in a hundred is.
+        if is_ill_conditioned(rounded, stock):  # This replaces about one program in a hundred.
             break
         with cudnnfuse.record() as plans:
             actual = step(model, values, *options)
