@@ -57,21 +57,22 @@ def assert_ran_on(device, plans):
     assert {plan.backend == "torch" for plan in plans} == {device == "cpu"}
 
 
-def assert_close(actual, expected, name="result", floor=1.0):
+def tolerance(actual, expected, floor):
     """`floor` stands in for the size of terms that cancel, as a bias's do before a norm."""
+    if not (actual.is_floating_point() and actual.numel()):
+        return 0.0
+    return NOISE[actual.dtype] * max(float(expected.detach().nan_to_num().abs().max()), floor)
+
+
+def assert_close(actual, expected, name="result", floor=1.0):
     assert (actual is None) == (expected is None), name
     if actual is None:
         return
-    allowed = 0.0
-    if actual.is_floating_point() and actual.numel():
-        allowed = NOISE[actual.dtype] * max(
-            float(expected.detach().nan_to_num().abs().max()), floor
-        )
     torch.testing.assert_close(
         actual.detach().double().cpu(),
         expected.detach().double().cpu(),
         rtol=0,
-        atol=allowed,
+        atol=tolerance(actual, expected, floor),
         equal_nan=True,
         msg=lambda text: f"{name}: {text}",
     )

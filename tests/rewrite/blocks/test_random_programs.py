@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import cudnnfuse
 
-from ..twins import CHANNELS, NOISE, assert_close, assert_same_state, sample
+from ..twins import CHANNELS, assert_close, assert_same_state, sample, tolerance
 from .networks import network
 
 SEEDS = 300
@@ -159,11 +159,11 @@ def program_for(seed, device, is_unusual):
     return Program(random.Random(seed), ACTIVATIONS + KINKED * (device == "cpu"), is_unusual)
 
 
-def is_ill_conditioned(rounded, exact):
-    """True if rounding alone takes stock's gradients over a quarter of the allowed error."""
-    pairs = zip(rounded.parameters(), exact.parameters(), strict=True)
+def is_ill_conditioned(unfused, exact):
+    """True if the unfused model's own gradients are off by over a quarter of the tolerance."""
+    pairs = zip(unfused.parameters(), exact.parameters(), strict=True)
     return any(
-        (own.grad - true.grad).abs().max() > NOISE[own.dtype] / 4 * max(true.grad.abs().max(), 10)
+        (own.grad - true.grad).abs().max() > tolerance(own.grad, true.grad, floor=10.0) / 4
         for own, true in pairs
         if own.grad is not None
     )
@@ -178,7 +178,7 @@ def compare_program(seed, device, is_unusual):
     model = network(scope["body"]).to(device, dtype, memory_format=torch.channels_last)
     # On a GPU, fp64 convolutions change the layout, and torch 2.11's padded pools go wrong.
     stock, found = copy.deepcopy(model).double().cpu(), set()
-    rounded = copy.deepcopy(model).cpu()
+    unfused = copy.deepcopy(model).cpu()  # It keeps the dtype, to show the error of rounding alone.
     cudnnfuse.fuse(model)
     for _ in range(2):
         values = sample((rng.choice([4, 4, 3]), CHANNELS, 4, 5), device, dtype)
@@ -187,8 +187,8 @@ def compare_program(seed, device, is_unusual):
             expected = step(stock, values.double().cpu(), *options)
         except RuntimeError:  # it overwrote what its own backward needs
             break
-        step(rounded, values.cpu(), *options)
-        if is_ill_conditioned(rounded, stock):  # This replaces about one program in a hundred.
+        step(unfused, values.cpu(), *options)
+        if is_ill_conditioned(unfused, stock):  # In fp32, about 1% of the programs stop here.
             break
         with cudnnfuse.record() as plans:
             actual = step(model, values, *options)
@@ -199,7 +199,7 @@ def compare_program(seed, device, is_unusual):
         assert all((plan.backend == "torch") == (device == "cpu") for plan in plans)
         found.update(plan.op for plan in plans)
         change = rng.choice(CHANGES)
-        change(model), change(stock), change(rounded)
+        change(model), change(stock), change(unfused)
     return found
 
 

@@ -181,7 +181,8 @@ def test_a_region_that_keeps_the_gpu_busy_is_not_replayed(launches):
 @pytest.mark.parametrize("largest", ["training", "validation"])
 def test_a_job_that_fills_the_card_runs_to_its_end(largest, launches, monkeypatch):
     """It needs the card to itself."""
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # It compares no values.
+    # TF32 makes these large convolutions faster, and this test compares no values.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     gc.collect(), torch.cuda.empty_cache(), memory._peaks.clear()
     net, card = always(wide(32, 6)), torch.cuda.mem_get_info()[1]
 
