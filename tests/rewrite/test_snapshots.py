@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torchvision.models.resnet import BasicBlock, ResNet
 
 import cudnnfuse
 from cudnnfuse._rewrite.capture import dict_versions, snapshots
@@ -118,6 +119,19 @@ def test_few_guards_are_left():
     (check,) = fusion_of(model).snapshots
     left = [each.get_source() for each in snapshots._managers(check._rest)]
     assert [source for source in left if source.startswith("L['self']")] == []
+
+
+def test_a_guard_on_the_root_s_aliases_keeps_none_on_its_children(verdicts):
+    """ResNet's `forward` calls another method, for which torch 2.14 adds such a guard."""
+    model, images = cudnnfuse.fuse(ResNet(BasicBlock, [1] * 4)), torch.randn(2, 3, 32, 32)
+    for _ in range(3):
+        model(images)
+    (check,) = fusion_of(model).snapshots
+    assert not any("'bn2'" in each.get_source() for each in snapshots._managers(check._rest))
+    model.layer2[0].bn2.eval()
+    model(images)
+    assert verdicts[0] and not verdicts[-1]
+    assert model.layer2[0].bn2.num_batches_tracked == 3
 
 
 def test_a_harmless_change_costs_no_trace_and_few_snapshots(verdicts, traces):

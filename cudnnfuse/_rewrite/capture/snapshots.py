@@ -183,7 +183,7 @@ class _Check:
 
 def _find_skipped(manager: Any, name: str, skipped: set[str]) -> bool:
     """True if a snapshot implies all the guards from here down. Adds each such source."""
-    if not (_is_compared(manager, name) and _guard_names(manager) <= _PLAIN_GUARDS):
+    if not _is_compared(manager, name):
         return False
     if isinstance(manager, guards.DictGuardManager):
         # The dict's version implies its keys, and their order.
@@ -195,9 +195,10 @@ def _find_skipped(manager: Any, name: str, skipped: set[str]) -> bool:
             for accessor, child in zip(manager.get_accessors(), _children(manager), strict=True)
             if _guard_names(child) or _children(child)  # Dynamo leaves some that check nothing.
         ]
-    if all(found):
+    # A module's own guard may have to stay, as one on its aliases does, while its children's go.
+    if is_implied := all(found) and _guard_names(manager) <= _PLAIN_GUARDS:
         skipped.add(manager.get_source())
-    return all(found)
+    return is_implied
 
 
 def _split_source(manager: Any, name: str) -> re.Match[str] | None:
