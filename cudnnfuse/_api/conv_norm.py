@@ -316,9 +316,10 @@ def convolve_if_planned(
     is_wanted = heuristic.is_wanted(settings) and is_channels_last(input)
     if not (is_wanted and heuristic.may_serve(shape, device, window)):
         return window.convolve(input, weight, bias)
-    if heuristic.is_rare(shape, window):
+    is_rare = heuristic.count_call(shape, window) < heuristic.CALLS_TO_REPAY_PLANNING
+    if is_rare or (input.is_cuda and torch.cuda.is_current_stream_capturing()):
         return _convolve(input, weight, bias, window)
-    # Autocast would share a cast among readers, whose gradients would then be summed in 16 bits.
+    # With the same casts as above, the change of node changes no bit.
     return window.convolve(*as_autocast(input, weight, bias))
 
 

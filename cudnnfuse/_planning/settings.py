@@ -27,6 +27,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+replaced = lru_cache(256)(Settings._replace)  # Every call of an op may come here.
+
 _overrides: Scopes[Settings] = Scopes()
 _groups = dist.group if dist.is_available() else None
 
@@ -37,8 +39,9 @@ def current_settings() -> Settings:
     settings = overrides[-1] if overrides else settings_from_environment()
     world = _groups and _groups.WORLD
     if world is not None and settings.cooperative is None and world.size() > 1:
-        settings = _among_ranks(settings)
-    return _for_changing_sizes(settings) if _thread.sizes_change else settings
+        # A cooperative launch can deadlock with NCCL's kernels, which wait for other ranks.
+        settings = replaced(settings, cooperative=False)
+    return replaced(settings, sizes_change=True) if _thread.sizes_change else settings
 
 
 def with_changing_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,17 +55,6 @@ def with_changing_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
             _thread.sizes_change = earlier
 
     return run
-
-
-@lru_cache(maxsize=64)
-def _for_changing_sizes(settings: Settings) -> Settings:
-    return settings._replace(sizes_change=True)
-
-
-@lru_cache(maxsize=64)
-def _among_ranks(settings: Settings) -> Settings:
-    """A cooperative launch can deadlock with NCCL's kernels, which wait for other ranks."""
-    return settings._replace(cooperative=False)
 
 
 @lru_cache(maxsize=1)

@@ -10,7 +10,12 @@ import torch
 
 from cudnnfuse._ops.conv import heuristic
 from cudnnfuse._runtime.cudnn import convolution, descriptors
-from cudnnfuse._runtime.cudnn.descriptors import ATTRIBUTES, CudnnError, Kind, Type
+from cudnnfuse._runtime.cudnn.descriptors import (
+    ATTRIBUTES,
+    AttributeType,
+    CudnnError,
+    DescriptorType,
+)
 
 pytestmark = pytest.mark.skipif(not descriptors.version(), reason="needs torch's shared cuDNN")
 
@@ -32,8 +37,8 @@ def test_the_constants_are_those_of_the_header():
         pytest.skip("cuDNN was not installed with pip")
     found = re.findall(r"\bCUDNN_(\w+)(?: +CUDNN_DEPRECATED_ENUM)? *= *(\d+)", header.read_text())
     own = {
-        **{f"BACKEND_{each.name}_DESCRIPTOR": each for each in Kind},
-        **{f"TYPE_{each.name}": each for each in Type},
+        **{f"BACKEND_{each.name}_DESCRIPTOR": each for each in DescriptorType},
+        **{f"TYPE_{each.name}": each for each in AttributeType},
         **{f"NUMERICAL_NOTE_{each.name}": each for each in convolution.NumericalNote},
         **{f"ATTR_{name}": each.number for name, each in ATTRIBUTES.items()},
         "DATA_FLOAT": convolution.DATA_TYPES[torch.float32],
@@ -70,15 +75,16 @@ def test_each_descriptor_of_a_pass_is_destroyed_once(pattern, monkeypatch):
 
 
 def test_a_status_becomes_an_error():
-    with pytest.raises(CudnnError, match="CUDNN_STATUS_BAD_PARAM") as raised:
+    with pytest.raises(CudnnError, match="CUDNN_STATUS_BAD_PARAM"):
         described(OUTPUT, WEIGHT, INPUT).operation("fprop")
-    assert not raised.value.is_refusal
 
 
-@pytest.mark.parametrize("cause", [None, "version", *heuristic._TORCH_VARIABLES])
+@pytest.mark.parametrize("cause", [None, "version", "Turing", *heuristic._TORCH_VARIABLES])
 def test_torch_chooses_where_its_choice_is_unknown(cause, monkeypatch):
     version = convolution.NEWEST_VERSION + (cause == "version")
     monkeypatch.setattr(descriptors, "version", lambda: version)
+    capability = (7, 5) if cause == "Turing" else (8, 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     if cause in heuristic._TORCH_VARIABLES:
         monkeypatch.setenv(cause, "1")
     assert heuristic._is_available.__wrapped__(torch.device("cuda", 0)) == (cause is None)

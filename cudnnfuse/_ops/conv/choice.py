@@ -85,7 +85,7 @@ def _stored_plan(
     weight: Tensor,
     grad: Tensor | None = None,
 ) -> Run | None:
-    """One of the planner's, which is tuned or was asked for."""
+    """The planner's plan for this pass, if it is tuned or the cudnn backend was asked for."""
     if not may_plan(input.shape, device := input.device, window, settings):
         return None
     if not (torch.backends.cudnn.enabled and is_nvidia(device)):
@@ -106,7 +106,7 @@ def _stored_plan(
 
 def _heuristic_passes(
     window: Window, settings: Settings, input: Tensor, weight: Tensor
-) -> heuristic.Passes | None:
+) -> heuristic.HeuristicConvolution | None:
     if not heuristic.is_wanted(settings):
         return None
     return _passes_for(  # Plain tuples are several times as quick to make as `_Kind`.
@@ -120,12 +120,12 @@ def _heuristic_passes(
 @lru_cache(MAX_REMEMBERED)
 def _passes_for(
     window: Window, flags: Flags, input: tuple[Any, ...], weight: tuple[Any, ...]
-) -> heuristic.Passes | None:
+) -> heuristic.HeuristicConvolution | None:
     problem = _problem(Fprop, window, flags, _Kind(*input), _Kind(*weight))
     if not (isinstance(problem, Fprop) and problem.channels_last):
         return None
     is_served = heuristic.may_serve(problem.shape, problem.device, window)
-    return heuristic.Passes(problem) if is_served else None
+    return heuristic.HeuristicConvolution(problem) if is_served else None
 
 
 def convolve(window: Window, settings: Settings, input: Tensor, weight: Tensor) -> Tensor:

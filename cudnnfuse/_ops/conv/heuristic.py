@@ -23,8 +23,9 @@ from ..._runtime.recording import current_recorder
 from ..._torch_private import current_device
 from ..common.epilogue import Window
 from .bare import Dgrad, Fprop, Name, Wgrad, in_torch
+from .rules import AMPERE
 
-Kind = type[Fprop | Dgrad | Wgrad]
+PassType = type[Fprop | Dgrad | Wgrad]
 
 # Torch's own autograd node saves the host about 0.1 ms a step, and takes 10 ms longer to plan.
 CALLS_TO_REPAY_PLANNING = 100
@@ -51,8 +52,9 @@ def is_wanted(settings: Settings) -> bool:
 
 
 def may_serve(shape: Sequence[int], device: torch.device, window: Window) -> bool:
-    """For channels-last data. Torch has kernels of its own for some depthwise convolutions."""
-    return len(shape) == 4 and not 1 < window.groups == shape[1] and _is_available(device)
+    """For channels-last data. A setting can make torch run a depthwise one without cuDNN."""
+    is_depthwise = window.groups > 1 and window.groups == shape[1]
+    return len(shape) == 4 and not is_depthwise and _is_available(device)
 
 
 @cache
@@ -60,12 +62,14 @@ def _is_available(device: torch.device) -> bool:
     if not is_nvidia(device) or any(map(os.environ.get, _TORCH_VARIABLES)):
         return False
     version = descriptors.version()
-    return version is not None and version <= convolution.NEWEST_VERSION
+    is_known = version is not None and version <= convolution.NEWEST_VERSION
+    # On an older GPU, torch keeps bf16 away from cuDNN.
+    return is_known and torch.cuda.get_device_capability(device) >= AMPERE
 
 
-def is_rare(shape: Sequence[int], window: Window) -> bool:
-    """Counts a call of such a convolution. False once they would have repaid torch's planning."""
-    return next(_calls(shape, window)) < CALLS_TO_REPAY_PLANNING
+def count_call(shape: Sequence[int], window: Window) -> int:
+    """The number of earlier calls. Layers of one geometry share a count, as they share plans."""
+    return next(_calls(shape, window))
 
 
 @lru_cache(MAX_REMEMBERED)
@@ -73,12 +77,12 @@ def _calls(shape: Sequence[int], window: Window) -> Iterator[int]:
     return count()
 
 
-class Passes:
+class HeuristicConvolution:
     """Each pass is planned at its first call. If that fails, torch's call runs it."""
 
     def __init__(self, problem: Fprop) -> None:
         self.problem, self._index = problem, problem.device.index
-        self._plans: dict[Kind, ConvolutionPlan | None] = {}
+        self._plans: dict[PassType, ConvolutionPlan | None] = {}
         self._convolution: Convolution | None = None
         _, stride, padding, dilation, *_ = problem.window
         layouts = [problem.layouts[name] for name in _NAMES]
@@ -94,37 +98,54 @@ class Passes:
     def wgrad(self, input: Tensor, grad: Tensor) -> Tensor:
         return self._run(Wgrad, input, grad)
 
-    def _run(self, kind: Kind, first: Tensor, second: Tensor) -> Tensor:
+    def _run(self, kind: PassType, first: Tensor, second: Tensor) -> Tensor:
         if current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self._run(kind, first, second)
+        problem, dense = self.problem, (as_dense(first, True), as_dense(second, True))
+        if _are_readable(*dense) and self._plan(kind):
+            tensors = *dense, Gpu.empty(*problem.layouts[kind.result], problem.dtype)
+            if recorder := current_recorder():
+                if not recorder.skips_launches:
+                    with recorder.paused():
+                        self._write(kind, tensors)
+                    recorder.note_call(self._write, kind, tensors)
+                return tensors[-1]
+            if self._execute(kind, tensors):
+                return tensors[-1]
+            del tensors  # Torch's call may need that memory.
+        return self._in_torch(kind, *dense)
+
+    def _plan(self, kind: PassType) -> ConvolutionPlan | None:
         if kind not in self._plans:
-            self._plans[kind] = self._plan(kind)
-        problem = self.problem
-        if self._plans[kind] is None:
-            return in_torch(kind(**problem.values()), first, second)
-        result = Gpu.empty(*problem.layouts[kind.result], problem.dtype)
-        tensors = as_dense(first, True), as_dense(second, True), result
-        if (recorder := current_recorder()) is None:
-            self._write(kind, tensors)
-        elif not recorder.skips_launches:
-            with recorder.paused():
-                self._write(kind, tensors)
-            recorder.note_call(self._write, kind, tensors)
-        return result
+            # Torch excludes the engines that have these notes.
+            problem, notes = self.problem, [NumericalNote.DOWN_CONVERT_INPUTS]
+            if problem.deterministic:
+                notes.append(NumericalNote.NONDETERMINISTIC)
+            if problem.dtype == torch.float32 and not problem.tf32:
+                notes.append(NumericalNote.TENSOR_CORE)
+            shared = self._convolution
+            self._plans[kind] = shared.plan(kind.pattern, self._index, notes) if shared else None
+        return self._plans[kind]
 
-    def _plan(self, kind: Kind) -> ConvolutionPlan | None:
-        """It bars the engines that torch does."""
-        problem, barred = self.problem, [NumericalNote.DOWN_CONVERT_INPUTS]
-        if problem.deterministic:
-            barred.append(NumericalNote.NONDETERMINISTIC)
-        if problem.dtype == torch.float32 and not problem.tf32:
-            barred.append(NumericalNote.TENSOR_CORE)
-        shared = self._convolution
-        return shared.plan(kind.pattern, self._index, barred) if shared else None
+    def _execute(self, kind: PassType, tensors: Sequence[Tensor]) -> bool:
+        """`tensors` has the two operands, and then the result. A plan that fails is dropped."""
+        plan = self._plans[kind]
+        if plan and plan.execute(*map(Tensor.data_ptr, _BY_NAME[kind](tensors))):
+            return True
+        self._plans[kind] = None
+        return False
 
-    def _write(self, kind: Kind, tensors: Sequence[Tensor]) -> None:
-        """`tensors` has the two operands, and then the result."""
-        plan, (first, second, result) = self._plans[kind], tensors
-        if not (plan and plan.execute(*map(Tensor.data_ptr, _BY_NAME[kind](tensors)))):
-            result.copy_(in_torch(kind(**self.problem.values()), first, second))
+    def _write(self, kind: PassType, tensors: Sequence[Tensor]) -> None:
+        """For a launch list, which has allocated the result, and may give other operands."""
+        first, second, result = tensors
+        if not (_are_readable(first, second) and self._execute(kind, tensors)):
+            result.copy_(self._in_torch(kind, first, second))
+
+    def _in_torch(self, kind: PassType, first: Tensor, second: Tensor) -> Tensor:
+        return in_torch(kind(**self.problem.values()), first, second)
+
+
+def _are_readable(first: Tensor, second: Tensor) -> bool:
+    is_aligned = (first.data_ptr() | second.data_ptr()) % convolution.ALIGNMENT == 0
+    return is_aligned and not (first.is_neg() or second.is_neg())

@@ -2,36 +2,39 @@
 
 cuDNN's heuristics finalize each engine configuration that they are asked to list. Torch and the
 frontend ask for all of them, which takes about 4 ms, and then use the first. Asking for that one
-alone takes about a tenth of the time.
+alone takes about a tenth of the time. The choice must keep following torch's, which is made in
+aten/src/ATen/native/cudnn/Conv_v8.cpp.
 """
 
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from ctypes import byref, c_int64, c_void_p
 from enum import IntEnum
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 from ..._torch_private import allocate_bytes, current_stream, free_bytes
-from .descriptors import ATTRIBUTES, CudnnError, Descriptors, Kind, check, library, read
+from ..side_stream import keep_for_capture
+from .descriptors import ATTRIBUTES, CudnnError, Descriptors, DescriptorType, check, library, read
 
 ALIGNMENT = 32  # in bytes; torch declares no more than this to the heuristics
-# Torch bars faulty engines by cuDNN's version, and `_Pass.errata` knows its list up to this one.
+# Torch bars faulty engines by cuDNN's version, and `PASSES` knows its list up to this one. With a
+# newer cuDNN, torch's call plans everything. Raise it once tests/runtime/test_descriptors.py passes
+# on the torch that brings that cuDNN.
 NEWEST_VERSION = 92499
 DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 9}
 
 _CROSS_CORRELATION, _HEUR_MODE_INSTANT = 1, 0
-_LISTED_CONFIGS = 1, 4, 16  # The first nearly always serves, unless it must be deterministic.
+_CONFIG_COUNTS = 1, 4, 16  # The heuristics are asked for more only if none so far is allowed.
 _MAX_NOTES = 32
 _UIDS = (c_int64 * 3)(1, 2, 3)  # of the input, the weight and the output, or of their gradients
 _PACK_UIDS, _PACK_POINTERS, _PACK_WORKSPACE = (
     ATTRIBUTES[f"VARIANT_PACK_{name}"] for name in ("UNIQUE_IDS", "DATA_POINTERS", "WORKSPACE")
 )
-
-# A CUDA graph holds a plan's code without owning it, so these outlive every cache.
-_captured: set["ConvolutionPlan"] = set()
 
 
 class NumericalNote(IntEnum):
@@ -41,7 +44,7 @@ class NumericalNote(IntEnum):
 
 
 class _Pass(NamedTuple):
-    kind: Kind
+    kind: DescriptorType
     prefix: str  # of its attributes' names
     tensors: tuple[str, str, str]  # what it calls the input, the weight and the output
     # The engines that torch bars on some GPU or version, each with the major compute capability to
@@ -51,19 +54,19 @@ class _Pass(NamedTuple):
 
 PASSES = {
     "fprop": _Pass(
-        Kind.OPERATION_CONVOLUTION_FORWARD,
+        DescriptorType.OPERATION_CONVOLUTION_FORWARD,
         "OPERATION_CONVOLUTION_FORWARD",
         ("X", "W", "Y"),
         {5: None, 23: None, 58: 12},
     ),
     "dgrad": _Pass(
-        Kind.OPERATION_CONVOLUTION_BACKWARD_DATA,
+        DescriptorType.OPERATION_CONVOLUTION_BACKWARD_DATA,
         "OPERATION_CONVOLUTION_BWD_DATA",
         ("DX", "W", "DY"),
         {23: None, 63: 12},
     ),
     "wgrad": _Pass(
-        Kind.OPERATION_CONVOLUTION_BACKWARD_FILTER,
+        DescriptorType.OPERATION_CONVOLUTION_BACKWARD_FILTER,
         "OPERATION_CONVOLUTION_BWD_FILTER",
         ("X", "DW", "DY"),
         {63: 12},
@@ -84,9 +87,10 @@ class Convolution(Descriptors):
     ) -> None:
         """`layouts` has the shape and the strides of the input, the weight and the output."""
         super().__init__()
+        self.lock = threading.RLock()  # Not every engine's plan may run on two threads at once.
         self._tensors = [
-            self.finalized(
-                Kind.TENSOR,
+            self.create(
+                DescriptorType.TENSOR,
                 TENSOR_UNIQUE_ID=uid,
                 TENSOR_DATA_TYPE=DATA_TYPES[dtype],
                 TENSOR_BYTE_ALIGNMENT=ALIGNMENT,
@@ -95,8 +99,8 @@ class Convolution(Descriptors):
             )
             for uid, (shape, strides) in zip(_UIDS, layouts, strict=True)
         ]
-        self._geometry = self.finalized(
-            Kind.CONVOLUTION,
+        self._geometry = self.create(
+            DescriptorType.CONVOLUTION,
             CONVOLUTION_COMP_TYPE=DATA_TYPES[torch.float32],
             CONVOLUTION_CONV_MODE=_CROSS_CORRELATION,
             CONVOLUTION_SPATIAL_DIMS=len(stride),
@@ -110,49 +114,50 @@ class Convolution(Descriptors):
         kind, prefix, names, _ = PASSES[pattern]
         values = dict(zip(names, self._tensors, strict=True))
         values |= {"CONV_DESC": self._geometry, "ALPHA": 1, "BETA": 0}
-        return self.finalized(kind, **{f"{prefix}_{name}": x for name, x in values.items()})
+        return self.create(kind, **{f"{prefix}_{name}": x for name, x in values.items()})
 
     def plan(
-        self, pattern: str, index: int, barred: Collection[NumericalNote]
+        self, pattern: str, index: int, excluded_notes: Collection[NumericalNote]
     ) -> "ConvolutionPlan | None":
         """For the current device, which has this index. None if torch must choose the engine."""
-        errata = PASSES[pattern].errata
-        try:
-            with (handle := _handle_for(index)).lock:
-                for config in self._configs(pattern, handle):
-                    (engine,) = self.filled(config, "ENGINECFG_ENGINE", Kind.ENGINE)
-                    if any(x in barred for x in read(engine, "ENGINE_NUMERICAL_NOTE", _MAX_NOTES)):
-                        continue
+        errata, major = PASSES[pattern].errata, torch.cuda.get_device_capability(index)[0]
+        with self.lock, suppress(CudnnError):  # Torch goes on to other engines after an error.
+            handle = _thread.handle_for(index)
+            for config in self._configs(pattern, handle):
+                (engine,) = self.get_descriptors(config, "ENGINECFG_ENGINE", DescriptorType.ENGINE)
+                notes = read(engine, "ENGINE_NUMERICAL_NOTE", _MAX_NOTES)
+                if not any(note in excluded_notes for note in notes):
                     (number,) = read(engine, "ENGINE_GLOBAL_INDEX")
-                    if number in errata and errata[number] in (None, handle.major_capability):
-                        return None
-                    return ConvolutionPlan(handle, config, self)
-        except CudnnError:  # Torch goes on to other engines, and reports a fault of them all.
-            return None
+                    may_be_faulty = number in errata and errata[number] in (None, major)
+                    return None if may_be_faulty else ConvolutionPlan(handle, config, self)
         return None
 
     def _configs(self, pattern: str, handle: "_Handle") -> Iterator[int]:
         """The engine configurations, best guess first."""
-        graph = self.finalized(
-            Kind.OPERATIONGRAPH,
+        graph = self.create(
+            DescriptorType.OPERATIONGRAPH,
             OPERATIONGRAPH_HANDLE=handle.pointer,
             OPERATIONGRAPH_OPS=self.operation(pattern),
         )
         scratch, seen = Descriptors(), 0  # A plan has no more use for the heuristics.
-        heuristics = scratch.finalized(
-            Kind.ENGINEHEUR, ENGINEHEUR_OPERATION_GRAPH=graph, ENGINEHEUR_MODE=_HEUR_MODE_INSTANT
+        heuristics = scratch.create(
+            DescriptorType.ENGINEHEUR,
+            ENGINEHEUR_OPERATION_GRAPH=graph,
+            ENGINEHEUR_MODE=_HEUR_MODE_INSTANT,
         )
-        for count in _LISTED_CONFIGS:
-            yield from self.filled(heuristics, "ENGINEHEUR_RESULTS", Kind.ENGINECFG, count)[seen:]
-            seen = count
+        for count in _CONFIG_COUNTS:
+            configs = self.get_descriptors(
+                heuristics, "ENGINEHEUR_RESULTS", DescriptorType.ENGINECFG, count
+            )
+            yield from configs[seen:]
+            seen = len(configs)
 
 
 class _Handle:
-    """One for each device, which threads take in turns, as with the frontend's `Handle`."""
+    """It serves one thread at a time."""
 
     def __init__(self, index: int) -> None:
-        self.index, self.lock, self._api = index, threading.Lock(), library()
-        self.major_capability = torch.cuda.get_device_capability(index)[0]
+        self.index, self._api = index, library()
         check(self._api.create_handle(byref(made := c_void_p())))
         assert made.value is not None
         self.pointer, self._stream = made.value, 0
@@ -160,60 +165,82 @@ class _Handle:
 
     def launch(self, plan: int, addresses: list[Any], workspace: int, stream: int) -> None:
         """The variant pack is spelt out, because `Descriptors` would double its cost."""
-        api = self._api
-        check(api.create(Kind.VARIANT_PACK, byref(pack := c_void_p())))
+        api, self._pointers[:], self._workspace[0] = self._api, addresses, workspace
+        if stream != self._stream:
+            check(api.set_stream(self.pointer, stream))
+            self._stream = stream
+        check(api.create(DescriptorType.VARIANT_PACK, byref(pack := c_void_p())))
         try:
-            with self.lock:
-                self._pointers[:], self._workspace[0] = addresses, workspace
-                if stream != self._stream:
-                    check(api.set_stream(self.pointer, stream))
-                    self._stream = stream
-                check(
-                    api.set(pack, *_PACK_UIDS, 3, _UIDS)
-                    or api.set(pack, *_PACK_POINTERS, 3, self._pointers)
-                    or api.set(pack, *_PACK_WORKSPACE, 1, self._workspace)
-                    or api.finalize(pack)
-                    or api.execute(self.pointer, plan, pack)
-                )
+            check(
+                api.set(pack, *_PACK_UIDS, 3, _UIDS)
+                or api.set(pack, *_PACK_POINTERS, 3, self._pointers)
+                or api.set(pack, *_PACK_WORKSPACE, 1, self._workspace)
+                or api.finalize(pack)
+                or api.execute(self.pointer, plan, pack)
+            )
         finally:
             api.destroy(pack)
 
 
-_handle_for = cache(_Handle)
+class _Thread(threading.local):
+    """Each thread has its own handles, as in torch.
+
+    Some engines fork onto streams of the handle's. With a shared handle, one thread's capture would
+    take in another thread's launches.
+    """
+
+    def __init__(self) -> None:
+        self._handles: dict[int, _Handle] = {}
+        self._lifetime: set[None] = set()  # It dies with the thread.
+
+    def handle_for(self, index: int) -> _Handle:
+        if index not in self._handles:
+            try:
+                handle = _spare_handles[index].pop()
+            except IndexError:
+                handle = _Handle(index)
+            self._handles[index] = handle
+            # Plans and CUDA graphs may refer to a handle, so it passes on when its thread is gone.
+            weakref.finalize(self._lifetime, _spare_handles[index].append, handle)
+        return self._handles[index]
+
+
+_spare_handles: defaultdict[int, list[_Handle]] = defaultdict(list)
+_thread = _Thread()
 
 
 class ConvolutionPlan:
-    def __init__(self, handle: _Handle, config: int, owner: Descriptors) -> None:
-        self._handle, self._owner = handle, owner
-        self._plan = owner.finalized(
-            Kind.EXECUTION_PLAN,
+    def __init__(self, handle: _Handle, config: int, owner: Convolution) -> None:
+        self._index, self._owner, self._has_run = handle.index, owner, False
+        self._plan = owner.create(
+            DescriptorType.EXECUTION_PLAN,
             EXECUTION_PLAN_HANDLE=handle.pointer,
             EXECUTION_PLAN_ENGINE_CONFIG=config,
         )
         (self._workspace_bytes,) = read(self._plan, "EXECUTION_PLAN_WORKSPACE_SIZE")
 
     def execute(self, input: int, weight: int, output: int) -> bool:
-        """Runs on these addresses, on the current stream of the plan's device, which is current.
+        """Runs on these aligned addresses, on the current stream. Its device must be current.
 
-        False if this engine cannot run, for which torch would take another.
+        False if torch would take another engine: the workspace does not fit, or a first run fails.
         """
-        if (input | weight | output) % ALIGNMENT:
-            return False
+        stream = current_stream(self._index)
         # This is a call of CUDA's runtime, so it also gives a new thread its context.
         if torch.cuda.is_current_stream_capturing():
-            _captured.add(self)
-        stream = current_stream(self._handle.index)
+            keep_for_capture(self, stream)
         try:
             workspace = self._workspace_bytes and allocate_bytes(self._workspace_bytes, stream)
         except torch.OutOfMemoryError:
             return False
         try:
-            self._handle.launch(self._plan, [input, weight, output], workspace, stream)
-        except CudnnError as error:
-            if not error.is_refusal:
+            with self._owner.lock:
+                handle = _thread.handle_for(self._index)
+                handle.launch(self._plan, [input, weight, output], workspace, stream)
+            self._has_run = True
+        except CudnnError:
+            if self._has_run:
                 raise
-            return False
         finally:
             if workspace:
                 free_bytes(workspace)  # only later work on this stream can be given it
-        return True
+        return self._has_run

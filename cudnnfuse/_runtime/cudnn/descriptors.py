@@ -14,10 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-_NOT_SUPPORTED = range(3000, 4000)  # CUDNN_STATUS_NOT_SUPPORTED, and the statuses that refine it
 
-
-class Kind(IntEnum):
+class DescriptorType(IntEnum):
     CONVOLUTION = 1
     ENGINE = 2
     ENGINECFG = 3
@@ -31,7 +29,7 @@ class Kind(IntEnum):
     TENSOR = 17
 
 
-class Type(IntEnum):
+class AttributeType(IntEnum):
     HANDLE = 0
     DATA_TYPE = 1
     INT64 = 3
@@ -44,62 +42,64 @@ class Type(IntEnum):
 
 
 _C_TYPES: dict[int, Any] = {  # The other types are enumerations.
-    **dict.fromkeys((Type.HANDLE, Type.VOID_PTR, Type.BACKEND_DESCRIPTOR), c_void_p),
-    Type.INT64: c_int64,
-    Type.FLOAT: c_float,
+    **dict.fromkeys(
+        (AttributeType.HANDLE, AttributeType.VOID_PTR, AttributeType.BACKEND_DESCRIPTOR), c_void_p
+    ),
+    AttributeType.INT64: c_int64,
+    AttributeType.FLOAT: c_float,
 }
 
 
 class Attribute(NamedTuple):
     number: int
-    type: Type
+    type: AttributeType
 
 
 ATTRIBUTES = {
-    "CONVOLUTION_COMP_TYPE": Attribute(100, Type.DATA_TYPE),
-    "CONVOLUTION_CONV_MODE": Attribute(101, Type.CONVOLUTION_MODE),
-    "CONVOLUTION_DILATIONS": Attribute(102, Type.INT64),
-    "CONVOLUTION_FILTER_STRIDES": Attribute(103, Type.INT64),
-    "CONVOLUTION_POST_PADDINGS": Attribute(104, Type.INT64),
-    "CONVOLUTION_PRE_PADDINGS": Attribute(105, Type.INT64),
-    "CONVOLUTION_SPATIAL_DIMS": Attribute(106, Type.INT64),
-    "ENGINEHEUR_MODE": Attribute(200, Type.HEUR_MODE),
-    "ENGINEHEUR_OPERATION_GRAPH": Attribute(201, Type.BACKEND_DESCRIPTOR),
-    "ENGINEHEUR_RESULTS": Attribute(202, Type.BACKEND_DESCRIPTOR),
-    "ENGINECFG_ENGINE": Attribute(300, Type.BACKEND_DESCRIPTOR),
-    "EXECUTION_PLAN_HANDLE": Attribute(400, Type.HANDLE),
-    "EXECUTION_PLAN_ENGINE_CONFIG": Attribute(401, Type.BACKEND_DESCRIPTOR),
-    "EXECUTION_PLAN_WORKSPACE_SIZE": Attribute(402, Type.INT64),
-    "OPERATION_CONVOLUTION_FORWARD_ALPHA": Attribute(700, Type.FLOAT),
-    "OPERATION_CONVOLUTION_FORWARD_BETA": Attribute(701, Type.FLOAT),
-    "OPERATION_CONVOLUTION_FORWARD_CONV_DESC": Attribute(702, Type.BACKEND_DESCRIPTOR),
-    "OPERATION_CONVOLUTION_FORWARD_W": Attribute(703, Type.BACKEND_DESCRIPTOR),
-    "OPERATION_CONVOLUTION_FORWARD_X": Attribute(704, Type.BACKEND_DESCRIPTOR),
-    "OPERATION_CONVOLUTION_FORWARD_Y": Attribute(705, Type.BACKEND_DESCRIPTOR),
-    "OPERATION_CONVOLUTION_BWD_DATA_ALPHA": Attribute(706, Type.FLOAT),
-    "OPERATION_CONVOLUTION_BWD_DATA_BETA": Attribute(707, Type.FLOAT),
-    "OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC": Attribute(708, Type.BACKEND_DESCRIPTOR),
-    "OPERATION_CONVOLUTION_BWD_DATA_W": Attribute(709, Type.BACKEND_DESCRIPTOR),
-    "OPERATION_CONVOLUTION_BWD_DATA_DX": Attribute(710, Type.BACKEND_DESCRIPTOR),
-    "OPERATION_CONVOLUTION_BWD_DATA_DY": Attribute(711, Type.BACKEND_DESCRIPTOR),
-    "OPERATION_CONVOLUTION_BWD_FILTER_ALPHA": Attribute(712, Type.FLOAT),
-    "OPERATION_CONVOLUTION_BWD_FILTER_BETA": Attribute(713, Type.FLOAT),
-    "OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC": Attribute(714, Type.BACKEND_DESCRIPTOR),
-    "OPERATION_CONVOLUTION_BWD_FILTER_DW": Attribute(715, Type.BACKEND_DESCRIPTOR),
-    "OPERATION_CONVOLUTION_BWD_FILTER_X": Attribute(716, Type.BACKEND_DESCRIPTOR),
-    "OPERATION_CONVOLUTION_BWD_FILTER_DY": Attribute(717, Type.BACKEND_DESCRIPTOR),
-    "OPERATIONGRAPH_HANDLE": Attribute(800, Type.HANDLE),
-    "OPERATIONGRAPH_OPS": Attribute(801, Type.BACKEND_DESCRIPTOR),
-    "TENSOR_BYTE_ALIGNMENT": Attribute(900, Type.INT64),
-    "TENSOR_DATA_TYPE": Attribute(901, Type.DATA_TYPE),
-    "TENSOR_DIMENSIONS": Attribute(902, Type.INT64),
-    "TENSOR_STRIDES": Attribute(903, Type.INT64),
-    "TENSOR_UNIQUE_ID": Attribute(906, Type.INT64),
-    "VARIANT_PACK_UNIQUE_IDS": Attribute(1000, Type.INT64),
-    "VARIANT_PACK_DATA_POINTERS": Attribute(1001, Type.VOID_PTR),
-    "VARIANT_PACK_WORKSPACE": Attribute(1003, Type.VOID_PTR),
-    "ENGINE_GLOBAL_INDEX": Attribute(1301, Type.INT64),
-    "ENGINE_NUMERICAL_NOTE": Attribute(1303, Type.NUMERICAL_NOTE),
+    "CONVOLUTION_COMP_TYPE": Attribute(100, AttributeType.DATA_TYPE),
+    "CONVOLUTION_CONV_MODE": Attribute(101, AttributeType.CONVOLUTION_MODE),
+    "CONVOLUTION_DILATIONS": Attribute(102, AttributeType.INT64),
+    "CONVOLUTION_FILTER_STRIDES": Attribute(103, AttributeType.INT64),
+    "CONVOLUTION_POST_PADDINGS": Attribute(104, AttributeType.INT64),
+    "CONVOLUTION_PRE_PADDINGS": Attribute(105, AttributeType.INT64),
+    "CONVOLUTION_SPATIAL_DIMS": Attribute(106, AttributeType.INT64),
+    "ENGINEHEUR_MODE": Attribute(200, AttributeType.HEUR_MODE),
+    "ENGINEHEUR_OPERATION_GRAPH": Attribute(201, AttributeType.BACKEND_DESCRIPTOR),
+    "ENGINEHEUR_RESULTS": Attribute(202, AttributeType.BACKEND_DESCRIPTOR),
+    "ENGINECFG_ENGINE": Attribute(300, AttributeType.BACKEND_DESCRIPTOR),
+    "EXECUTION_PLAN_HANDLE": Attribute(400, AttributeType.HANDLE),
+    "EXECUTION_PLAN_ENGINE_CONFIG": Attribute(401, AttributeType.BACKEND_DESCRIPTOR),
+    "EXECUTION_PLAN_WORKSPACE_SIZE": Attribute(402, AttributeType.INT64),
+    "OPERATION_CONVOLUTION_FORWARD_ALPHA": Attribute(700, AttributeType.FLOAT),
+    "OPERATION_CONVOLUTION_FORWARD_BETA": Attribute(701, AttributeType.FLOAT),
+    "OPERATION_CONVOLUTION_FORWARD_CONV_DESC": Attribute(702, AttributeType.BACKEND_DESCRIPTOR),
+    "OPERATION_CONVOLUTION_FORWARD_W": Attribute(703, AttributeType.BACKEND_DESCRIPTOR),
+    "OPERATION_CONVOLUTION_FORWARD_X": Attribute(704, AttributeType.BACKEND_DESCRIPTOR),
+    "OPERATION_CONVOLUTION_FORWARD_Y": Attribute(705, AttributeType.BACKEND_DESCRIPTOR),
+    "OPERATION_CONVOLUTION_BWD_DATA_ALPHA": Attribute(706, AttributeType.FLOAT),
+    "OPERATION_CONVOLUTION_BWD_DATA_BETA": Attribute(707, AttributeType.FLOAT),
+    "OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC": Attribute(708, AttributeType.BACKEND_DESCRIPTOR),
+    "OPERATION_CONVOLUTION_BWD_DATA_W": Attribute(709, AttributeType.BACKEND_DESCRIPTOR),
+    "OPERATION_CONVOLUTION_BWD_DATA_DX": Attribute(710, AttributeType.BACKEND_DESCRIPTOR),
+    "OPERATION_CONVOLUTION_BWD_DATA_DY": Attribute(711, AttributeType.BACKEND_DESCRIPTOR),
+    "OPERATION_CONVOLUTION_BWD_FILTER_ALPHA": Attribute(712, AttributeType.FLOAT),
+    "OPERATION_CONVOLUTION_BWD_FILTER_BETA": Attribute(713, AttributeType.FLOAT),
+    "OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC": Attribute(714, AttributeType.BACKEND_DESCRIPTOR),
+    "OPERATION_CONVOLUTION_BWD_FILTER_DW": Attribute(715, AttributeType.BACKEND_DESCRIPTOR),
+    "OPERATION_CONVOLUTION_BWD_FILTER_X": Attribute(716, AttributeType.BACKEND_DESCRIPTOR),
+    "OPERATION_CONVOLUTION_BWD_FILTER_DY": Attribute(717, AttributeType.BACKEND_DESCRIPTOR),
+    "OPERATIONGRAPH_HANDLE": Attribute(800, AttributeType.HANDLE),
+    "OPERATIONGRAPH_OPS": Attribute(801, AttributeType.BACKEND_DESCRIPTOR),
+    "TENSOR_BYTE_ALIGNMENT": Attribute(900, AttributeType.INT64),
+    "TENSOR_DATA_TYPE": Attribute(901, AttributeType.DATA_TYPE),
+    "TENSOR_DIMENSIONS": Attribute(902, AttributeType.INT64),
+    "TENSOR_STRIDES": Attribute(903, AttributeType.INT64),
+    "TENSOR_UNIQUE_ID": Attribute(906, AttributeType.INT64),
+    "VARIANT_PACK_UNIQUE_IDS": Attribute(1000, AttributeType.INT64),
+    "VARIANT_PACK_DATA_POINTERS": Attribute(1001, AttributeType.VOID_PTR),
+    "VARIANT_PACK_WORKSPACE": Attribute(1003, AttributeType.VOID_PTR),
+    "ENGINE_GLOBAL_INDEX": Attribute(1301, AttributeType.INT64),
+    "ENGINE_NUMERICAL_NOTE": Attribute(1303, AttributeType.NUMERICAL_NOTE),
 }
 
 
@@ -107,7 +107,6 @@ class CudnnError(RuntimeError):
     def __init__(self, status: int) -> None:
         name = library().get_error_string(status).decode()
         super().__init__(f"cuDNN has failed with {name}")
-        self.is_refusal = status in _NOT_SUPPORTED
 
 
 def check(status: int) -> None:
@@ -119,7 +118,7 @@ class Library:
     """The cuDNN that torch has loaded. Its functions return a status."""
 
     def __init__(self) -> None:
-        # Taking the GIL back can cost milliseconds, so only the call that may block releases it.
+        # Taking the GIL back can cost milliseconds, so only calls that may wait for the GPU let go.
         name, mode = "libcudnn.so.9", os.RTLD_NOLOAD
         holding, releasing = ctypes.PyDLL(name, mode), ctypes.CDLL(name, mode)
 
@@ -145,7 +144,7 @@ library = cache(Library)
 
 @cache
 def version() -> int | None:
-    """That of torch's cuDNN. None unless it is a shared library of major version 9."""
+    """The version of torch's cuDNN. None unless it is a shared library of major version 9."""
     try:
         library()
         return torch.backends.cudnn.version()  # type: ignore[no-any-return]
@@ -160,14 +159,14 @@ class Descriptors:
         self._all: list[int] = []
         weakref.finalize(self, _destroy, self._all).atexit = False
 
-    def empty(self, kind: Kind) -> int:
+    def _create_empty(self, kind: DescriptorType) -> int:
         check(library().create(kind, byref(made := c_void_p())))
         assert made.value is not None
         self._all.append(made.value)
         return made.value
 
-    def finalized(self, kind: Kind, **attributes: float | Sequence[int]) -> int:
-        api, descriptor = library(), self.empty(kind)
+    def create(self, kind: DescriptorType, **attributes: float | Sequence[int]) -> int:
+        api, descriptor = library(), self._create_empty(kind)
         for name, value in attributes.items():
             attribute = ATTRIBUTES[name]
             values = [value] if isinstance(value, (int, float)) else value
@@ -176,15 +175,19 @@ class Descriptors:
         check(api.finalize(descriptor))
         return descriptor
 
-    def filled(self, descriptor: int, name: str, kind: Kind, most: int = 1) -> list[int]:
+    def get_descriptors(
+        self, descriptor: int, name: str, kind: DescriptorType, max_count: int = 1
+    ) -> list[int]:
         """An attribute that holds descriptors. cuDNN copies those into empty ones of the caller."""
-        return read(descriptor, name, most, [self.empty(kind) for _ in range(most)])
+        return read(
+            descriptor, name, max_count, [self._create_empty(kind) for _ in range(max_count)]
+        )
 
 
-def read(descriptor: int, name: str, most: int = 1, initial: Sequence[int] = ()) -> list[int]:
+def read(descriptor: int, name: str, max_count: int = 1, initial: Sequence[int] = ()) -> list[int]:
     attribute, count = ATTRIBUTES[name], c_int64()
-    array = _array_type(attribute.type, most)(*initial)
-    check(library().get(descriptor, *attribute, most, byref(count), array))
+    array = _array_type(attribute.type, max_count)(*initial)
+    check(library().get(descriptor, *attribute, max_count, byref(count), array))
     return list(array[: count.value])
 
 

@@ -17,6 +17,8 @@ from tests.ops.conv.cases import LAYERS, PASSES, assert_right, drawn, operands, 
 pytestmark = pytest.mark.gpu
 
 FLAT = [name for name in LAYERS if name != "3-D"]
+# Without tensor cores, the first engine for some dgrads is one that is left to torch.
+WITHOUT_DGRAD = ["fprop", "wgrad"]
 changing = with_changing_sizes(planned)
 
 
@@ -24,20 +26,14 @@ changing = with_changing_sizes(planned)
 def executed(monkeypatch):
     """The passes that have run on such a plan, and not on torch's call."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    patterns, write = [], heuristic.Passes._write
-    execute = convolution.ConvolutionPlan.execute
+    patterns, execute = [], heuristic.HeuristicConvolution._execute
 
-    def noting(passes, kind, tensors):
-        patterns.append(kind.pattern)
-        write(passes, kind, tensors)
-
-    def forgetting_if_refused(plan, *addresses):
-        if not (has_run := execute(plan, *addresses)):
-            patterns.pop()
+    def noting(convolution, kind, tensors):
+        if has_run := execute(convolution, kind, tensors):
+            patterns.append(kind.pattern)
         return has_run
 
-    monkeypatch.setattr(heuristic.Passes, "_write", noting)
-    monkeypatch.setattr(convolution.ConvolutionPlan, "execute", forgetting_if_refused)
+    monkeypatch.setattr(heuristic.HeuristicConvolution, "_execute", noting)
     monkeypatch.setattr(heuristic, "CALLS_TO_REPAY_PLANNING", math.inf)
     choice._passes_for.cache_clear()
     yield patterns
@@ -59,7 +55,7 @@ def assert_same_bits_as_torch(case):
 def test_every_pass_matches_fp64(name, layout, dtype, executed):
     case = operands(name, layout, "cuda", dtype)
     assert_right(results(changing, *case), *case)
-    assert executed == PASSES
+    assert executed == PASSES or (dtype == torch.float32 and executed == WITHOUT_DGRAD)
 
 
 def test_tf32_is_used_only_while_it_is_allowed(monkeypatch, executed):
@@ -67,7 +63,7 @@ def test_tf32_is_used_only_while_it_is_allowed(monkeypatch, executed):
     for is_allowed in False, True, False:
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", is_allowed)
         assert_right(results(changing, *case), *case, rounding=2e-3 if is_allowed else None)
-    assert executed == 3 * PASSES
+    assert [x for x in executed if x != "dgrad"] == 3 * WITHOUT_DGRAD
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -114,10 +110,19 @@ def test_a_misaligned_input_is_left_to_torch(executed):
     assert executed == ["dgrad"]
 
 
-def test_torch_takes_over_from_an_engine_that_refuses_to_run(monkeypatch, executed):
-    monkeypatch.setattr(descriptors.library(), "execute", lambda *_: 3000)
-    assert_right(results(changing, *(case := usual_case())), *case)
-    assert not executed
+def test_a_negated_view_is_left_to_torch(executed):
+    conv, input, grad = usual_case()
+    assert_right(results(changing, conv, input, torch._neg_view(-grad)), conv, input, grad)
+    assert executed == ["fprop"]
+
+
+@pytest.mark.parametrize("status", [3000, 5000])
+def test_torch_takes_over_for_good_if_a_first_launch_fails(status, monkeypatch, executed):
+    case, launches = usual_case(), []
+    monkeypatch.setattr(descriptors.library(), "execute", lambda *x: launches.append(x) or status)
+    for _ in range(2):
+        assert_right(results(changing, *case), *case)
+    assert not executed and len(launches) == len(PASSES)
 
 
 def test_torch_takes_over_if_the_workspace_does_not_fit(monkeypatch, executed):
@@ -132,7 +137,8 @@ def test_torch_takes_over_if_the_workspace_does_not_fit(monkeypatch, executed):
     assert not executed
 
 
-def test_a_failed_launch_raises(monkeypatch):
+def test_a_later_launch_that_fails_raises(monkeypatch):
+    results(changing, *usual_case())
     monkeypatch.setattr(descriptors.library(), "execute", lambda *_: 5000)
     with pytest.raises(RuntimeError, match="CUDNN_STATUS_EXECUTION_FAILED"):
         results(changing, *usual_case())
@@ -153,6 +159,22 @@ def test_new_threads_share_a_plan_on_their_own_streams(executed):
         outputs = [x for each in threads.map(convolve, [None, *streams]) for x in each]
     torch.cuda.synchronize()
     assert len(executed) == 81 and all(torch.equal(x, expected) for x in outputs)
+
+
+def test_another_thread_launches_during_a_capture(executed):
+    conv, input, _ = operands("grouped", "channels_last", "cuda", torch.float16)
+    conv.to(memory_format=torch.channels_last).requires_grad_(False)
+    expected, stream = conv(input), torch.cuda.Stream()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(changing, conv, input).result()
+        changing(conv, input)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
+            captured = changing(conv, input)
+            eager = thread.submit(changing, conv, input).result()
+    assert torch.equal(eager, expected)
+    graph.replay()
+    assert torch.equal(captured, expected) and len(executed) == 4
 
 
 def test_a_cuda_graph_outlives_the_cache_of_plans(executed):

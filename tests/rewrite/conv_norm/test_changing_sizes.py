@@ -1,6 +1,7 @@
 """Once sizes have changed, torch's call plans no convolution of a region."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from benchmarks.networks import SplitBlock
 from cudnnfuse._ops.conv import choice, heuristic, rules
 from cudnnfuse._planning import current_settings
 from cudnnfuse._rewrite.rules import convolutions
+from cudnnfuse._runtime.cudnn.convolution import ConvolutionPlan
 from tests.rewrite.conv_norm.mixed import assert_as_exact, images, randomised, stage, step
 from tests.rewrite.twins import Net
 
@@ -24,7 +26,7 @@ SHAPES = (8, 8, 12, 12), (8, 8, 14, 10), (6, 8, 9, 16)
 @pytest.fixture
 def passes(device, monkeypatch):
     """The pattern of each pass that was given a heuristic plan. On the CPU, torch stands in."""
-    patterns, run = [], heuristic.Passes._run
+    patterns, run = [], heuristic.HeuristicConvolution._run
 
     def noting(passes, kind, *operands):
         patterns.append(kind.pattern)
@@ -32,7 +34,7 @@ def passes(device, monkeypatch):
             return run(passes, kind, *operands)
         return kind(**passes.problem.values()).reference_plan().run(*operands)
 
-    monkeypatch.setattr(heuristic.Passes, "_run", noting)
+    monkeypatch.setattr(heuristic.HeuristicConvolution, "_run", noting)
     heuristic._calls.cache_clear()
     choice._passes_for.cache_clear()
     if device == "cpu":
@@ -135,9 +137,18 @@ def test_a_fixed_size_is_left_to_torch(device, passes):
     assert not passes
 
 
+def test_a_size_shares_its_other_plans_with_fixed_traces(device, passes):
+    model = on(device, head())
+    step(cudnnfuse.fuse(copy.deepcopy(model)), images(device, SHAPES[2]))
+    check_sizes(model, device, SHAPES[:2])
+    before = cudnnfuse.cache_info()
+    step(model, images(device, SHAPES[2]))
+    assert cudnnfuse.cache_info().size == before.size
+
+
 def test_an_error_leaves_later_calls_as_they_were(device, passes, monkeypatch):
     check_sizes(model := on(device, head()), device, SHAPES[:2])
-    monkeypatch.setattr(heuristic.Passes, "_run", lambda *_: 1 / 0)
+    monkeypatch.setattr(heuristic.HeuristicConvolution, "_run", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         step(model, images(device, SHAPES[2]))
     assert not current_settings().sizes_change
@@ -156,3 +167,21 @@ def test_graphs_and_launch_lists_change_no_bit(name, monkeypatch):
             actual = step(model, input)
         torch.testing.assert_close(actual, step(twin, input), rtol=0, atol=0)
     assert any(plan.replayed for plan in plans)
+
+
+@pytest.mark.gpu
+def test_graphs_keep_their_plans_for_as_long_as_they_live():
+    model, input = cudnnfuse.fuse(on("cuda", head()), replay=True), images("cuda", SHAPES[1])
+    choice._passes_for.cache_clear()
+    others = count_plans()
+    for each in [images("cuda", SHAPES[0]), *[input] * 7]:
+        step(model, each)
+    choice._passes_for.cache_clear()
+    assert count_plans() > others
+    cudnnfuse.unfuse(model)
+    assert count_plans() == others
+
+
+def count_plans():
+    gc.collect()
+    return sum(type(each) is ConvolutionPlan for each in gc.get_objects())
