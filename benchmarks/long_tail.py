@@ -48,6 +48,7 @@ class Run:
     reserved_gb: tuple = ()  # halfway, and at the end
     host_gb: tuple = ()
     digest: str = ""
+    checksums: tuple = ()  # for each step, its size and the sums of its outputs' bits
 
 
 def draw_sizes(steps, sides):
@@ -100,6 +101,9 @@ class Training:
         for tensor in (*state, *self._checksums):
             digest.update(tensor.cpu().numpy().tobytes())
         self.run.digest = digest.hexdigest()
+        self.run.checksums = tuple(
+            zip(self._sizes, map(torch.Tensor.tolist, self._checksums), strict=False)
+        )
 
 
 def train(link, task):
@@ -118,6 +122,20 @@ def train(link, task):
     link.report(training.run)
 
 
+def first_difference(run, other):
+    """A step's outputs also differ if the step before it had other gradients."""
+    sizes = [size for size, _ in run.checksums]
+    for step, (own, others) in enumerate(zip(run.checksums, other.checksums, strict=True)):
+        if own != others:
+            calls = (
+                f"call {sizes[: at + 1].count(sizes[at])} at {sizes[at]}"
+                for at in (step, step - 1)
+                if at >= 0
+            )
+            return f"first in the outputs of step {step}: {', after '.join(calls)}"
+    return "but in no step's outputs"
+
+
 def faults_in(runs, on_gpu):
     """A CPU replays nothing, and its times and memory say nothing."""
     if on_gpu and "fused" in runs:
@@ -129,7 +147,7 @@ def faults_in(runs, on_gpu):
                 yield f"{name} memory grew from {halfway:.2f} to {last:.2f} GB over the second half"
     if replayed := runs.get("fused-replay"):
         if replayed.digest != runs["fused-no-replay"].digest:
-            yield "replay changed some bits"
+            yield f"replay changed some bits, {first_difference(replayed, runs['fused-no-replay'])}"
         if on_gpu and not replayed.replayed:
             yield "nothing was replayed, so the bits show nothing"
 

@@ -93,6 +93,17 @@ def test_the_long_tail_reports_what_is_wrong():
     assert len(list(long_tail.faults_in(runs, on_gpu=True))) == 4
 
 
+def test_the_long_tail_names_the_first_step_that_differs():
+    def run(*sums):
+        return long_tail.Run("", checksums=tuple(zip([(8, 8), (4, 8)] * 2, sums, strict=True)))
+
+    found = long_tail.first_difference(run(1, 2, 3, 4), run(1, 2, 5, 6))
+    assert found == "first in the outputs of step 2: call 2 at (8, 8), after call 1 at (4, 8)"
+    assert (
+        long_tail.first_difference(run(1, 2, 3, 4), run(1, 2, 3, 4)) == "but in no step's outputs"
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "parameters", "input_shape"),
     [
