@@ -48,7 +48,7 @@ class Run:
     reserved_gb: tuple = ()  # halfway, and at the end
     host_gb: tuple = ()
     digest: str = ""
-    checksums: tuple = ()  # for each step, its size and the sums of its outputs' bits
+    checksums: tuple = ()  # for each step, its image size and a checksum of each output
 
 
 def draw_sizes(steps, sides):
@@ -123,16 +123,16 @@ def train(link, task):
 
 
 def first_difference(run, other):
-    """A step's outputs also differ if the step before it had other gradients."""
+    """Says where two runs diverge. It names the step before too, whose backward may be at fault."""
     sizes = [size for size, _ in run.checksums]
+
+    def call_in(step):
+        return f"call {sizes[: step + 1].count(sizes[step])} at {sizes[step]}"
+
     for step, (own, others) in enumerate(zip(run.checksums, other.checksums, strict=True)):
         if own != others:
-            calls = (
-                f"call {sizes[: at + 1].count(sizes[at])} at {sizes[at]}"
-                for at in (step, step - 1)
-                if at >= 0
-            )
-            return f"first in the outputs of step {step}: {', after '.join(calls)}"
+            previous = f", after {call_in(step - 1)}" if step else ""
+            return f"first in the outputs of step {step}: {call_in(step)}{previous}"
     return "but in no step's outputs"
 
 

@@ -121,7 +121,7 @@ def test_few_guards_are_left():
     assert [source for source in left if source.startswith("L['self']")] == []
 
 
-def test_a_guard_on_the_root_s_aliases_keeps_none_on_its_children(verdicts):
+def test_children_s_guards_are_skipped_if_the_root_has_an_aliasing_guard(verdicts):
     """ResNet's `forward` calls another method, for which torch 2.14 adds such a guard."""
     model, images = cudnnfuse.fuse(ResNet(BasicBlock, [1] * 4)), torch.randn(2, 3, 32, 32)
     for _ in range(3):

@@ -195,7 +195,7 @@ def _find_skipped(manager: Any, name: str, skipped: set[str]) -> bool:
             for accessor, child in zip(manager.get_accessors(), _children(manager), strict=True)
             if _guard_names(child) or _children(child)  # Dynamo leaves some that check nothing.
         ]
-    # A module's own guard may have to stay, as one on its aliases does, while its children's go.
+    # The children's guards can be skipped even if this manager keeps one, such as OBJECT_ALIASING.
     if is_implied := all(found) and _guard_names(manager) <= _PLAIN_GUARDS:
         skipped.add(manager.get_source())
     return is_implied

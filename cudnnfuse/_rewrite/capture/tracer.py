@@ -50,7 +50,7 @@ _SETTINGS = {
     "capture_scalar_outputs": False,
     "nested_graph_breaks": False,
     "error_on_recompile": False,
-    "record_runtime_overhead": False,  # Its profiler range costs every call two Python calls.
+    "record_runtime_overhead": False,  # It would open a profiler range at every call.
     "recompile_limit": 1 << 30,  # regions keep their own count
     "accumulated_recompile_limit": 1 << 30,
 }
