@@ -18,7 +18,7 @@ from .._ops.bias import BiasCopyEpilogue
 from .._ops.common import running
 from .._ops.common.memo import Memo
 from .._ops.common.op import Tensors
-from .._ops.conv import choice, matmul, rules
+from .._ops.conv import choice, heuristic, matmul, rules
 from .._ops.conv.dilated import DilatedOp
 from .._ops.conv.passes import ConvolutionOp, needs_gradient
 from .._ops.conv.subsampling import SubsamplingOp
@@ -242,7 +242,8 @@ def _step_by_step(config: ConvNormConfig, operands: Operands) -> tuple[Any, ...]
     residual, has_consumer = operands.residual, operands.consumer_weight is not None
     residual = residual.joined() if isinstance(residual, SplitResidual) else residual
     convolved = [
-        config.window.convolve(x, weight, bias) for x, weight, bias, _ in operands.branches
+        convolve_if_planned(x, weight, bias, config.window)
+        for x, weight, bias, _ in operands.branches
     ]
     input, residual, *_ = *(x.float() if config.is_float32 else x for x in convolved), residual
     is_shared = len(config.outputs) == 2 or (has_consumer and not config.is_float32)
@@ -278,18 +279,13 @@ def subsampled(stride: tuple[int, int], images: Tensor) -> Tensor:
 
 
 def convolve_as_consumer(
-    proxy: Tensor | None,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    may_use_matmul: bool = False,
+    proxy: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     """A 1x1 consumer convolution, which leaves its input's gradient to the op before it."""
     window = POINTWISE._replace(filters=len(weight) if proxy is None else proxy.shape[1])
-    uses_matmul = may_use_matmul and rules.matmul_pays(input)
-    if proxy is None and not uses_matmul:
+    if proxy is None:
         return convolve_if_planned(input, weight, bias, window)
-    return _convolve(input, weight, bias, window, proxy=proxy, uses_matmul=uses_matmul)
+    return _convolve(input, weight, bias, window, proxy=proxy)
 
 
 def convolve(
@@ -299,18 +295,12 @@ def convolve(
     window: Window,
     plans_bias: bool,
     source: Source,
-    may_use_matmul: bool = False,
 ) -> Tensor:
-    """`torch.conv2d`. See `ConvolutionOp`, which costs the host more than torch's own node.
-
-    With `may_use_matmul`, it is a 1x1 convolution that `MatmulOp` may run.
-    """
+    """`torch.conv2d`. See `ConvolutionOp`, which costs the host more than torch's own node."""
     is_cached = input.requires_grad and input.is_leaf  # autocast shares its cast among readers
-    uses_matmul = may_use_matmul and rules.matmul_pays(input)
-    uses_cublas = uses_matmul or rules.dilated_pays(input, window)
-    is_ours = uses_cublas or plans_bias or source.tensor is not None
+    is_ours = plans_bias or source.tensor is not None or rules.dilated_pays(input, window)
     if is_ours or (SideStream.of(input) and not is_cached):
-        return _convolve(input, weight, bias, window, plans_bias, source, uses_matmul=uses_matmul)
+        return _convolve(input, weight, bias, window, plans_bias, source)
     return convolve_if_planned(input, weight, bias, window)
 
 
@@ -318,9 +308,19 @@ def convolve_if_planned(
     input: Tensor, weight: Tensor, bias: Tensor | None, window: Window
 ) -> Tensor:
     """`torch.conv2d` or `torch.conv3d`, with torch's own node unless a pass may have a plan."""
-    if _may_plan(input, input.shape, window):
+    if not is_plain_tensor(input):  # Under a tracer, sizes may be symbolic and have no hash.
+        return window.convolve(input, weight, bias)
+    shape, device, settings = input.shape, input.device, current_settings()
+    if choice.may_plan(shape, device, window, settings):
         return _convolve(input, weight, bias, window)
-    return window.convolve(input, weight, bias)
+    is_wanted = heuristic.is_wanted(settings) and is_channels_last(input)
+    if not (is_wanted and heuristic.may_serve(shape, device, window)):
+        return window.convolve(input, weight, bias)
+    is_rare = heuristic.count_call(shape, window) < heuristic.CALLS_TO_REPAY_PLANNING
+    if is_rare or (input.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return _convolve(input, weight, bias, window)
+    # With the same casts as above, the change of node changes no bit.
+    return window.convolve(*as_autocast(input, weight, bias))
 
 
 def convolve_sequences(
@@ -329,17 +329,11 @@ def convolve_sequences(
     """A 1-D convolution, as a 2-D one of height 1. Torch's own makes its input contiguous."""
     if not is_laid_out:
         (batch, channels, length), (_, stride, padding, dilation, _, groups) = input.shape, window
-        if not _may_plan(input, (batch, channels, 1, length), window):
+        data = (batch, channels, 1, length), input.device
+        if not (is_plain_tensor(input) and choice.may_plan(*data, window, current_settings())):
             return torch.conv1d(input, weight, bias, stride[1], padding[1], dilation[1], groups)
         input = input.contiguous()
     return convolve_if_planned(input.unsqueeze(2), weight.unsqueeze(2), bias, window).squeeze_(2)
-
-
-def _may_plan(input: Tensor, shape: tuple[int, ...], window: Window) -> bool:
-    """Under a tracer, sizes may be symbolic and have no hash."""
-    return is_plain_tensor(input) and choice.may_plan(
-        shape, input.device, window, current_settings()
-    )
 
 
 def convolve_last(
@@ -363,7 +357,6 @@ def _convolve(
     plans_bias: bool = False,
     source: Source = NO_SOURCE,
     proxy: Tensor | None = None,
-    uses_matmul: bool = False,
 ) -> Tensor:
     if routing.route(input, weight, bias, source.tensor) == "plans":
         input, weight, bias = as_autocast(input, weight, bias)
@@ -372,10 +365,8 @@ def _convolve(
             if whole is not None and whole.dtype == input.dtype:
                 kept = whole.narrow(1, first, input.shape[1])
             operands, settings = (input, weight, bias, proxy, kept), current_settings()
-            kind: type[ConvolutionOp] = ConvolutionOp
-            uses_cublas = uses_matmul or rules.dilated_pays(input, window)
-            if uses_cublas and matmul.serves(input, window, settings):
-                kind = matmul.MatmulOp if uses_matmul else DilatedOp
+            is_gemm = rules.dilated_pays(input, window) and matmul.serves(input, window, settings)
+            kind = DilatedOp if is_gemm else ConvolutionOp
             return run(kind(window, operands, plans_bias, settings), operands)[0]
     return window.convolve(input, weight, bias)
 

@@ -6,7 +6,6 @@ A function that takes moments returns them after the output, or None if the step
 
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 
 from .._autograd import run
@@ -50,7 +49,7 @@ def normalize_and_convolve(
     (weight,) = as_autocast(weight)
     if not (convolution := _op_for(input, norm, activation, weight, False, takes_moments)):
         activated = routing.normalize(input, None, (norm,), activation)
-        return _result(takes_moments, torch.conv2d(activated, weight))
+        return _result(takes_moments, convolve_as_consumer(None, activated, weight, None))
     (problem, is_plain), (input, *_) = describe(Call(input, None, (norm,), activation))
     kind = DeferredSumsOnlyNormOp if proxies else DeferredNormOp
     op = kind(problem, convolution.settings, (norm,), is_plain=is_plain)
@@ -77,7 +76,7 @@ def excite_and_convolve(
             (proxy,) = run(op, (scale, None, *squeezed.operands))
             return _result(takes_moments, *run(convolution, (proxy, weight, input, table, scale)))
     excited = squeeze_excite.excite(squeezed, excitation, None, IDENTITY)
-    return _result(takes_moments, torch.conv2d(excited, weight))
+    return _result(takes_moments, convolve_as_consumer(None, excited, weight, None))
 
 
 def convolve_with_moments(proxy: Tensor | None, input: Tensor, weight: Tensor) -> Result:

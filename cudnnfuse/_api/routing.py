@@ -22,7 +22,6 @@ from .._torch_private import (
     has_dispatch_mode,
     is_exporting,
     is_jit_tracing,
-    is_ordinary_call,
     is_plain_tensor,
     is_transforming,
 )
@@ -74,7 +73,8 @@ def normalize(
     extras = input_activation, position, sample_scale, slopes, concat_buffer
     call = Call(input, addend, norms, activation, pool, wanted, saves_without_copy, *extras)
     # Most calls are like an earlier one that `run_norm` sent to the plans, and skip its tests.
-    known = not is_dynamo_compiling() and is_ordinary_call() and recall(call)
+    is_traced = is_dynamo_compiling() or is_transforming() or has_dispatch_mode()
+    known = not is_traced and recall(call)
     if known and known.problem.sources != _BATCH_THEN_RUNNING:
         results = _run_plans(known, call)
     else:

@@ -4,7 +4,7 @@ from .cache import CacheInfo
 from .planner import CachedPlan, cache_info, clear_plans, prepare, prepare_if_allowed
 from .problem import Problem
 from .report import PlanInfo, record
-from .settings import Settings, current_settings, use_backend
+from .settings import Settings, current_settings, use_backend, with_changing_sizes
 
 __all__ = [
     "CacheInfo",
@@ -19,4 +19,5 @@ __all__ = [
     "prepare_if_allowed",
     "record",
     "use_backend",
+    "with_changing_sizes",
 ]

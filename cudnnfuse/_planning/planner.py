@@ -15,7 +15,7 @@ from .backends import build, remember
 from .cache import CacheInfo, LruCache
 from .problem import Choice, Problem
 from .report import PlanInfo, note, recordings
-from .settings import Settings
+from .settings import Settings, replaced
 
 MAX_PLANS = 4096
 
@@ -125,6 +125,8 @@ _plans: LruCache[tuple[str, Settings, bool], CachedPlan[Any]] = LruCache(MAX_PLA
 
 
 def prepare(problem: Problem[Run], settings: Settings) -> CachedPlan[Run]:
+    if settings.sizes_change:  # No plan depends on it.
+        settings = replaced(settings, sizes_change=False)
     key = problem.key, settings, torch.are_deterministic_algorithms_enabled()
     return _plans.find(key) or _plans.make(key, partial(CachedPlan, problem, *key[1:]))
 

@@ -1,9 +1,11 @@
-"""The process-wide choice of backend."""
+"""The process-wide choice of backend, and what else a call's plans depend on."""
 
 import os
+import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -17,7 +19,15 @@ class Settings(NamedTuple):
     spare_sms: int = 0
     cooperative: bool | None = None  # None allows it, unless the job has several ranks
     tuned: bool = True
+    sizes_change: bool = False  # see `with_changing_sizes`
 
+
+class _Thread(threading.local):
+    sizes_change = False
+
+
+_thread = _Thread()
+replaced = lru_cache(256)(Settings._replace)  # Every call of an op may come here.
 
 _overrides: Scopes[Settings] = Scopes()
 _groups = dist.group if dist.is_available() else None
@@ -29,14 +39,22 @@ def current_settings() -> Settings:
     settings = overrides[-1] if overrides else settings_from_environment()
     world = _groups and _groups.WORLD
     if world is not None and settings.cooperative is None and world.size() > 1:
-        return _among_ranks(settings)
-    return settings
+        # A cooperative launch can deadlock with NCCL's kernels, which wait for other ranks.
+        settings = replaced(settings, cooperative=False)
+    return replaced(settings, sizes_change=True) if _thread.sizes_change else settings
 
 
-@lru_cache(maxsize=64)
-def _among_ranks(settings: Settings) -> Settings:
-    """A cooperative launch can deadlock with NCCL's kernels, which wait for other ranks."""
-    return settings._replace(cooperative=False)
+def with_changing_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, whose ops are told that later calls are likely to have other sizes."""
+
+    def run(*inputs: Any) -> Any:
+        earlier, _thread.sizes_change = _thread.sizes_change, True
+        try:
+            return function(*inputs)
+        finally:
+            _thread.sizes_change = earlier
+
+    return run
 
 
 @lru_cache(maxsize=1)

@@ -12,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Graph, GraphModule
 
 from .._ops.conv.rules import capability
+from .._planning import with_changing_sizes
 from .._runtime.cuda.driver import is_nvidia
 from .._torch_private import (
     LACKS,
@@ -156,7 +157,7 @@ def finish(
         has_fused_norm = any(nodes.match(node, ops.FusedNorm) for node in every_node)
         switches_modes = any(map(dynamo.switches_mode, every_node))
         compiles_ahead = not compiler and precompile.is_worthwhile(module.graph)
-        usage = usage_of(module)
+        usage, sizes_change = usage_of(module), dynamo.has_symbolic_sizes(module.graph)
         obstacle = replay.obstacle(module.graph) if replayers else tally.TURNED_OFF
         usage.obstacle = obstacle if isinstance(replayers, Replayers) else tally.TURNED_OFF
         if not obstacle:
@@ -176,6 +177,7 @@ def finish(
             outer = compiled(module)
         function = _forward(outer)
         function = precompile.before_first_call(function) if compiles_ahead else function
+        function = with_changing_sizes(function) if sizes_change else function
         fallback.drop_copies(module)
         function = modes.restoring_on_error(function) if switches_modes else function
         return _counted(function, has_fused_norm, usage)

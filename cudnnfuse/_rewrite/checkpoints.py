@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
+from .._planning import current_settings, with_changing_sizes
 from .dynamo import checkpoint_body, checkpoint_context_fn, example, is_checkpoint
 from .ir import effects
 from .replay import operators
@@ -58,12 +59,14 @@ def run_checkpointed(
     body: GraphModule, saved: Sequence[int], operands: Sequence[Any], **options: Any
 ) -> Any:
     others = [None if index in saved else operand for index, operand in enumerate(operands)]
+    # Backward repeats the block outside the region, and must save the same tensors.
+    forward = with_changing_sizes(body.forward) if current_settings().sizes_change else body.forward
 
     def block(*tensors: Tensor) -> Any:
         arguments = list(others)
         for index, tensor in zip(saved, tensors, strict=True):
             arguments[index] = tensor
-        return body.forward(*arguments)
+        return forward(*arguments)
 
     if context_fn := checkpoint_context_fn(body):
         options["context_fn"] = context_fn

@@ -16,7 +16,7 @@ from torch._dynamo.comptime import comptime as at_trace_time
 from torch._dynamo.eval_frame import OptimizedModule as CompiledModule
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _python_dispatch
@@ -206,6 +206,13 @@ def expression(size: int | torch.SymInt) -> Any:
     """The size in sympy, in terms of the symbols of the graph's inputs. A fixed one is an int."""
     found = size if isinstance(size, int) else size.node.expr
     return int(found) if getattr(found, "is_Integer", False) else found
+
+
+def has_symbolic_sizes(graph: Graph) -> bool:
+    """True if the graph serves several sizes of one of its input tensors."""
+    inputs = map(example, graph.find_nodes(op="placeholder"))
+    shapes = (each.shape for each in inputs if isinstance(each, Tensor))
+    return any(type(expression(size)) is not int for shape in shapes for size in shape)
 
 
 def decisive_sizes(shape: Sequence[Any]) -> list[Any]:

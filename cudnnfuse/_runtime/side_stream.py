@@ -19,6 +19,7 @@ T = TypeVar("T")
 MAX_PENDING = 4
 
 _open: list["SideStream"] = []  # there is one capture at a time
+_kept_for_good: set[object] = set()
 
 
 class _Pending(NamedTuple):
@@ -32,6 +33,7 @@ class SideStream:
         self._start: Any = None
         self._pending: deque[_Pending] = deque()
         self._early: list[object] = []
+        self.kept: set[object] = set()  # see `keep_for_capture`
 
     @staticmethod
     def of(tensor: Tensor) -> "SideStream | None":
@@ -90,6 +92,15 @@ def opened(device: torch.device, stream: torch.cuda.Stream) -> Iterator[SideStre
         yield side
     finally:
         _open.pop()
+
+
+def keep_for_capture(plan: object, stream: int) -> None:
+    """A CUDA graph holds a library plan's code without owning it, so the plan must outlive it.
+
+    A graph of ours takes the plan along. When a user's graph ends is unknown.
+    """
+    own = (x.kept for x in _open if stream in (x._main.cuda_stream, x._side.cuda_stream))
+    next(own, _kept_for_good).add(plan)
 
 
 def may_be_late(*parameters: Tensor | None) -> bool:

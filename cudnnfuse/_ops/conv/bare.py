@@ -117,7 +117,7 @@ class BareConvolution(WindowProblem[Run]):
         """In fp64, because the engine that torch picks may be less exact than a candidate."""
 
         def run(first: Tensor, second: Tensor) -> Tensor:
-            return _in_torch(self, first.double(), second.double()).to(self.dtype)
+            return in_torch(self, first.double(), second.double()).to(self.dtype)
 
         return Plan(run)
 
@@ -173,7 +173,7 @@ def _cudnn_plan(problem: BareConvolution, options: BuildOptions) -> Plan[Run]:
     return Plan(run, engine.workspace_bytes, engine.from_disk)
 
 
-def _in_torch(problem: BareConvolution, *operands: Tensor) -> Tensor:
+def in_torch(problem: BareConvolution, *operands: Tensor) -> Tensor:
     given = dict(zip(problem.operands, operands, strict=True))
     if problem.result == "output":
         with torch.autocast(problem.device.type, enabled=False):
@@ -188,7 +188,7 @@ def _in_torch(problem: BareConvolution, *operands: Tensor) -> Tensor:
 def _torch_plan(problem: BareConvolution, options: BuildOptions) -> Plan[Run]:
     def run(*operands: Tensor) -> Tensor:
         with _using_flags(Flags(problem.tf32, problem.deterministic), problem.dtype):
-            return _in_torch(problem, *operands)
+            return in_torch(problem, *operands)
 
     return Plan(run, from_disk=True)  # There is nothing to build.
 

@@ -1,12 +1,14 @@
 """Which passes of a bare convolution run as plans of ours. The others are left to torch's call.
 
 A call from Python costs the host more than torch's, and cuDNN's heuristics give both the same
-engine. So "auto" takes a plan only where tuning has found a faster engine.
+engine. So "auto" takes a plan only where tuning has found a faster engine, or where sizes change
+and torch would spend most of its time on planning.
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +18,8 @@ from ..._planning import Settings, prepare, tuned
 from ..._planning.scopes import Scopes
 from ..._runtime.cuda.driver import is_nvidia
 from ..common.epilogue import Window
-from .bare import BareConvolution, Flags, Fprop, Run, layout_of
+from . import heuristic
+from .bare import BareConvolution, Dgrad, Flags, Fprop, Run, Wgrad, layout_of
 
 MAX_ELEMENTS = 2**31 - 1  # Torch splits the batch of a larger tensor.
 DTYPES = torch.float16, torch.bfloat16, torch.float32
@@ -45,7 +48,36 @@ def _is_asked_for(settings: Settings) -> bool:
     return settings.backend == "cudnn" and not torch.backends.cudnn.benchmark
 
 
-def plan_for(
+def forward_plan(window: Window, settings: Settings, input: Tensor, weight: Tensor) -> Run | None:
+    """The function that runs fprop as a plan, or None if torch's call should run it."""
+    if stored := _stored_plan(Fprop, window, settings, input, weight):
+        return stored
+    passes = _heuristic_passes(window, settings, input, weight)
+    return passes.fprop if passes else None
+
+
+def backward_plans(
+    window: Window,
+    settings: Settings,
+    input: Tensor,
+    weight: Tensor,
+    grad: Tensor,
+    needs: Sequence[bool],
+) -> tuple[Run | None, Run | None]:
+    """The same for dgrad and wgrad, where `needs` asks for their gradients."""
+    dgrad = wgrad = None
+    if may_plan(input.shape, input.device, window, settings):
+        dgrad = _stored_plan(Dgrad, window, settings, input, weight, grad) if needs[0] else None
+        wgrad = _stored_plan(Wgrad, window, settings, input, weight, grad) if needs[1] else None
+    if passes := _heuristic_passes(window, settings, input, weight):
+        problem = passes.problem
+        kind = problem.output_shape, problem.dtype, problem.device
+        if (grad.shape, grad.dtype, grad.device) == kind:
+            dgrad, wgrad = dgrad or passes.dgrad, wgrad or passes.wgrad
+    return dgrad if needs[0] else None, wgrad if needs[1] else None
+
+
+def _stored_plan(
     kind: type[BareConvolution],
     window: Window,
     settings: Settings,
@@ -53,7 +85,7 @@ def plan_for(
     weight: Tensor,
     grad: Tensor | None = None,
 ) -> Run | None:
-    """The function that runs this pass as a plan, or None if torch's call should run it."""
+    """The planner's plan for this pass, if it is tuned or the cudnn backend was asked for."""
     if not may_plan(input.shape, device := input.device, window, settings):
         return None
     if not (torch.backends.cudnn.enabled and is_nvidia(device)):
@@ -72,9 +104,33 @@ def plan_for(
     return prepare(problem, settings).run if is_ours else None
 
 
+def _heuristic_passes(
+    window: Window, settings: Settings, input: Tensor, weight: Tensor
+) -> heuristic.HeuristicConvolution | None:
+    if not heuristic.is_wanted(settings):
+        return None
+    return _passes_for(  # Plain tuples are several times as quick to make as `_Kind`.
+        window,
+        Flags.now(dtype := input.dtype),
+        (input.shape, input.stride(), dtype, input.device),
+        (weight.shape, weight.stride(), weight.dtype, weight.device),
+    )
+
+
+@lru_cache(MAX_REMEMBERED)
+def _passes_for(
+    window: Window, flags: Flags, input: tuple[Any, ...], weight: tuple[Any, ...]
+) -> heuristic.HeuristicConvolution | None:
+    problem = _problem(Fprop, window, flags, _Kind(*input), _Kind(*weight))
+    if not (isinstance(problem, Fprop) and problem.channels_last):
+        return None
+    is_served = heuristic.may_serve(problem.shape, problem.device, window)
+    return heuristic.HeuristicConvolution(problem) if is_served else None
+
+
 def convolve(window: Window, settings: Settings, input: Tensor, weight: Tensor) -> Tensor:
     """Not differentiable."""
-    return (plan_for(Fprop, window, settings, input, weight) or window.convolve)(input, weight)
+    return (forward_plan(window, settings, input, weight) or window.convolve)(input, weight)
 
 
 class _Kind(NamedTuple):

@@ -1,7 +1,4 @@
-"""A 1x1 convolution as cuBLAS's matrix products, for images whose size keeps changing.
-
-cuDNN takes a millisecond or two to plan each pass for a new size, and cuBLAS takes microseconds.
-"""
+"""cuBLAS's matrix products on channels-last images, for a convolution that runs as GEMMs."""
 
 import torch
 from torch import Tensor
@@ -10,10 +7,7 @@ from ..._kernels.gemm.matrices import ELEMENTS
 from ..._kernels.layout import empty_channels_last, fits_both_formats, is_channels_last
 from ..._planning import Settings
 from ..common.epilogue import Window
-from ..common.op import Tensors
 from . import choice
-from .bare import Run
-from .passes import Backward, ConvolutionOp
 
 
 def serves(input: Tensor, window: Window, settings: Settings) -> bool:
@@ -66,26 +60,3 @@ def sum_over_pixels(grad: Tensor, input: Tensor) -> Tensor:
     """
     total = torch.empty((grad.shape[1], input.shape[1]), dtype=torch.float32, device=grad.device)
     return multiply(rows(grad).t(), rows(input), total)
-
-
-def _weight_gradient(grad: Tensor, input: Tensor, weight: Tensor) -> Tensor:
-    return torch.empty_like(weight).copy_(sum_over_pixels(grad, input).view(weight.shape))
-
-
-class MatmulOp(ConvolutionOp):
-    """All products run on the main stream, because the side stream has no cuBLAS workspace."""
-
-    def forward_for(self, input: Tensor, weight: Tensor) -> Run | None:
-        return lambda input, weight: product(input, weight.flatten(1).t())
-
-    def backward_for(self, grad: Tensor, input: Tensor, weight: Tensor) -> Backward | None:
-        # Hooks, and assigning to `.data`, may have changed the saved tensors.
-        fits = weight.shape == (grad.shape[1], input.shape[1], 1, 1) and input.dim() == 4
-        return self._products if fits and settings_allow_cublas(grad.dtype) else None
-
-    def _products(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
-        for_input, for_weight, _ = self.conv_gradients.needs
-        return (
-            product(grad, weight.flatten(1)) if for_input else None,
-            _weight_gradient(grad, input, weight) if for_weight else None,
-        )

@@ -16,7 +16,7 @@ from ..common.formulas import per_channel
 from ..common.op import Op, Tensors
 from ..concat import dense_copy
 from . import choice
-from .bare import Dgrad, Fprop, Run, Wgrad
+from .bare import Run
 
 # A weight gradient runs on the side stream only if its input and gradient are at most this large.
 # Beside larger work, the blocks of a norm in training wait longer at their barrier than the overlap
@@ -83,14 +83,14 @@ class ConvGradients(NamedTuple):
     def _on_this_stream(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
         """Torch computes the gradients that have no plan, in one call."""
         (for_input, for_weight, for_bias), input = self.needs, self._dense(input)
-        operands = self.window, self.settings, input, weight, grad
-        dgrad = choice.plan_for(Dgrad, *operands) if for_input else None
-        wgrad = choice.plan_for(Wgrad, *operands) if for_weight else None
+        operands = input, weight, grad, self.needs
+        dgrad, wgrad = choice.backward_plans(self.window, self.settings, *operands)
         if not (dgrad or wgrad):
             return self.in_torch(grad, input, weight)
         grad = as_dense(grad, is_channels_last(input))  # once for both
-        rest = self._replace(needs=(for_input and not dgrad, for_weight and not wgrad, False))
-        input_grad, weight_grad, _ = rest.in_torch(grad, input, weight)
+        input_grad = weight_grad = None
+        if any(left := (for_input and not dgrad, for_weight and not wgrad, False)):
+            input_grad, weight_grad, _ = self._replace(needs=left).in_torch(grad, input, weight)
         return (
             dgrad(grad, weight) if dgrad else input_grad,
             wgrad(input, grad) if wgrad else weight_grad,
@@ -149,7 +149,7 @@ class ConvolutionOp(Op):
     def forward_for(self, input: Tensor, weight: Tensor) -> Run | None:
         """What convolves these without the bias, or None if torch's call should."""
         own = self.conv_gradients
-        return choice.plan_for(Fprop, own.window, own.settings, input, weight)
+        return choice.forward_plan(own.window, own.settings, input, weight)
 
     def backward_for(self, grad: Tensor, input: Tensor, weight: Tensor) -> Backward | None:
         """What computes the gradients of the input and the weight, or None if cuDNN should."""

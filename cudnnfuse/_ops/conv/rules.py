@@ -42,9 +42,6 @@ MIN_STEM_PIXELS = 1 << 20  # in a batch
 MIN_PASS_BYTES = 2 << 20  # for a pass of ours before or after torch's convolution
 MIN_COPY_EPILOGUE_BYTES = 16 << 20  # for one in the copy out of a CUDA graph
 MIN_LAYOUT_BYTES = 4 << 20  # of feature maps that cuDNN would transpose, in a set of convolutions
-# Smaller feature maps come in few sizes, whose cuDNN plans torch soon has. And with fewer tiles
-# than multiprocessors, cuBLAS may split the sum over the channels and round its parts to 16 bits.
-MIN_MATMUL_PIXELS = 1 << 14  # in a batch
 # For a dilated 3x3 convolution as GEMMs. On an H200, 8 x 2048 x 60 x 60 with 256 filters took
 # cuDNN 1.13 ms in its three passes up to a dilation of 8, 1.52 ms at 9, and 2.02 ms from 12 on.
 # The GEMMs took 1.05 ms, to which col2im and im2col add.
@@ -97,11 +94,6 @@ def launch_pays(like: Tensor, shape: Sequence[int]) -> bool:
     """True if feature maps of that shape are large enough to hide the host's cost of a launch."""
     is_large = like.itemsize * math.prod(shape) >= MIN_PASS_BYTES
     return has_gemm_kernels(like.device) and bool(is_large)
-
-
-def matmul_pays(images: Tensor) -> bool:
-    """True if a 1x1 convolution of these images, whose size changes, should run on cuBLAS."""
-    return images.numel() >= MIN_MATMUL_PIXELS * images.shape[1]
 
 
 def may_run_dilated(device: torch.device, window: Window, channels: int) -> bool:

@@ -1,5 +1,8 @@
 """The op on our kernels: a GEMM with the epilogue, or the epilogue after torch's convolution."""
 
+# Each new size defines the functions of its plans anew, and would evaluate their annotations.
+from __future__ import annotations
+
 from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any

@@ -1,5 +1,8 @@
 """The norm's plans on the project's kernels: allocations and one launch."""
 
+# Each new size defines the functions of its plans anew, and would evaluate their annotations.
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property

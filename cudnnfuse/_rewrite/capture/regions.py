@@ -9,13 +9,12 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.nn.parameter import is_lazy
 
 from ..._runtime.progress import waiting
 from .. import dynamo
 from ..backend import match
-from ..ir.nodes import tensors_in
 from . import frames, heads, metadata, reach, tracer
 from .deferral import Deferral
 from .tails import Tail
@@ -79,11 +78,6 @@ def retry_recent_failures() -> None:
         if (function := reference()) and function.retries < MAX_RETRIES:
             function.retries += 1
             function.given_up.discard(mode)
-
-
-def _has_symbolic_size(node: Node) -> bool:
-    shapes = (each.shape for each in tensors_in(dynamo.example(node)))
-    return any(type(dynamo.expression(size)) is not int for shape in shapes for size in shape)
 
 
 class Function:
@@ -178,7 +172,7 @@ class Function:
 
         def backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             nonlocal has_symbols
-            has_symbols = any(map(_has_symbolic_size, graph.graph.find_nodes(op="placeholder")))
+            has_symbols = dynamo.has_symbolic_sizes(graph.graph)
             if any(map(dynamo.switches_inference_mode, graph.graph.nodes)):
                 trace.obstacle = "a change of inference mode, which an error would leave on"
                 tracer.discard()

@@ -18,6 +18,7 @@ class Graph:
     def __init__(self) -> None:
         self.steps: list[Callable[[], object]] = []
         self.plans: list[PlanInfo] = []
+        self.kept: set[object] = set()  # the library plans whose kernels it launches
 
     def replay(self) -> None:
         for step in self.steps:
@@ -80,4 +81,5 @@ def capturing(pool: Pool) -> Iterator[Graph]:
             raise
         finally:
             current.capture = None
+    graph.kept = side.kept
     graph.plans = [replace(plan, replayed=True) for plan in plans]

@@ -253,29 +253,11 @@ def replace_lone(node: Node, op: ops.Convolution) -> None:
         return
     operands = op.input, op.weight, op.bias
     plans_bias, source = _plans_bias(node, op), _saved_slice(node, op)
-    may_use_matmul = may_run_as_matmul(node, op)
-    may_use_cublas = may_use_matmul or _may_run_dilated(node, op)
     if op.proxy:
-        own = op.proxy, *operands, may_use_matmul
-        nodes.rewrite(node, ops.Call(conv_norm.convolve_as_consumer, own))
-    elif plans_bias or source.tensor or may_use_cublas or grouped_cast(op.weight):
-        args = *operands, op.window, plans_bias, source, may_use_matmul
+        nodes.rewrite(node, ops.Call(conv_norm.convolve_as_consumer, (op.proxy, *operands)))
+    elif plans_bias or source.tensor or _may_run_dilated(node, op) or grouped_cast(op.weight):
+        args = *operands, op.window, plans_bias, source
         nodes.rewrite(node, ops.Call(conv_norm.convolve, args))
-
-
-def may_run_as_matmul(node: Node, op: ops.Convolution) -> bool:
-    """True for a 1x1 convolution of images whose sides have changed since the first trace."""
-    window, output = window_of(node), example(node)
-    return (
-        is_pointwise(window)
-        and window.stride == (1, 1)
-        and output.dim() == 4
-        and any(isinstance(side, torch.SymInt) for side in output.shape[2:])
-        and all(type(x) is int and x % CHUNK == 0 for x in example(op.weight).shape[:2])
-        and output.dtype in ELEMENTS
-        and nodes.is_image(op.input)
-        and limits.has_gemm_kernels(output.device)
-    )
 
 
 def _may_run_dilated(node: Node, op: ops.Convolution) -> bool:

@@ -9,7 +9,6 @@ from ..._ops.conv import rules as limits
 from ..._ops.conv_norm import POINTWISE
 from ..dynamo import decisive_sizes, example, stands_for_plain_tensor
 from ..ir import effects, nodes, ops
-from .convolutions import may_run_as_matmul
 from .driver import refuse_for
 
 
@@ -28,7 +27,7 @@ def from_bare_convolution(node: Node, op: ops.Convolution) -> None:
     if (
         op.window
         and op.window == POINTWISE._replace(filters=op.window.filters)
-        and not (op.bias or op.is_inlined or op.saved_slice or may_run_as_matmul(node, op))
+        and not (op.bias or op.is_inlined or op.saved_slice)
         and stands_for_plain_tensor(example(op.weight))
         and nodes.has_fixed_channels(op.input)
         and _pay(node)

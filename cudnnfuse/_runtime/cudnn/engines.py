@@ -10,19 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._torch_private import current_stream
 from .. import source, store
 from ..plan import BuildOptions, Knobs, Refusal
 from ..progress import waiting
 from ..recording import are_launches_skipped, current_recorder
+from ..side_stream import keep_for_capture
 from .builder import Builder, Problem, uid_of
 from .frontend import frontend, handle_for
 
 Operands = dict[str, Tensor | float | None]
 
 _uid_of = cache(uid_of)
-
-# A CUDA graph holds a plan's code without owning it, so these outlive the plan cache.
-_captured: set["Engine"] = set()
 
 
 class Graph(NamedTuple):
@@ -183,7 +182,7 @@ class Engine:
         workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self._device)
         with self._handle.borrowed() as handle:
             if torch.cuda.is_current_stream_capturing():
-                _captured.add(self)
+                keep_for_capture(self, current_stream(self._device.index))
             self._graph.execute(bound, workspace, handle=handle)
         if recorder := current_recorder():
             recorder.note_call(self, operands)

@@ -209,7 +209,7 @@ def test_auto_runs_only_the_passes_that_tuning_found_faster(tune, monkeypatch, t
 
 def test_torch_s_call_is_timed_under_the_problem_s_flags(engines, monkeypatch):
     problem = problems_of(*case())[0].replace(tf32=False, deterministic=True)
-    monkeypatch.setattr(bare, "_in_torch", lambda *_: bare.Flags.now(torch.float32))
+    monkeypatch.setattr(bare, "in_torch", lambda *_: bare.Flags.now(torch.float32))
     assert problem.backend("torch").forward(problem, None).run() == (False, True)
     assert (torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic) == (True, False)
 

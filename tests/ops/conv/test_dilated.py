@@ -1,5 +1,6 @@
 """A dilated convolution as GEMMs, against fp64."""
 
+from functools import partial
 from itertools import product
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import cudnnfuse
 from cudnnfuse._api.conv_norm import NO_SOURCE, Source, convolve
 from cudnnfuse._ops import Window
-from cudnnfuse._ops.conv import dilated, rules
+from cudnnfuse._ops.conv import dilated, matmul, rules
 from cudnnfuse._runtime.cuda import driver
 from tests.ops.norm.test_joins import on_the_kernels
 from tests.ops.norm.test_kernels import guards  # noqa: F401
@@ -163,9 +164,13 @@ def test_with_few_channels_only_backward_runs_as_gemms(device, monkeypatch):
     assert torch.equal(output, window.convolve(input, weight))
 
 
-@pytest.mark.parametrize("cause", ["backend", "format", "dtype", "cache"])
-def test_what_is_left_to_cudnn(device, cause, monkeypatch):
-    dtype = torch.float32 if cause == "dtype" else torch.bfloat16
+@pytest.mark.parametrize("cause", ["backend", "format", "dtype", "cache", "fp16 sums"])
+def test_what_is_left_to_cudnn(device, cause, monkeypatch, request):
+    dtype = {"dtype": torch.float32, "fp16 sums": torch.float16}.get(cause, torch.bfloat16)
+    if cause == "fp16 sums":
+        allow = partial(setattr, torch.backends.cuda.matmul, "allow_fp16_accumulation")
+        request.addfinalizer(partial(allow, False))
+        allow(True)
     window, input, weight, grad = operands(device, *CASES[0], dtype)
     if cause == "cache":
         monkeypatch.setattr(dilated, "prepare_if_allowed", lambda *_: None)
@@ -173,6 +178,15 @@ def test_what_is_left_to_cudnn(device, cause, monkeypatch):
     with cudnnfuse.use_backend(backend), cudnnfuse.record() as plans:
         results(ours(window), grad, input.contiguous() if cause == "format" else input, weight)
     assert not ran(plans)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_long_sum_is_rounded_once(dtype):
+    grad, input = (laid_out(torch.randn(32, 64, 56, 57).to("cuda", dtype), True) for _ in range(2))
+    exact = torch.einsum("nkhw,nchw->kc", grad.double(), input.double())
+    actual = matmul.sum_over_pixels(grad, input).to(dtype).double()
+    torch.testing.assert_close(actual, exact, rtol=torch.finfo(dtype).eps / 2, atol=0.02)
 
 
 def test_where_it_pays(monkeypatch):
