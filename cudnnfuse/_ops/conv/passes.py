@@ -44,6 +44,7 @@ def needs_gradient(tensor: Tensor | None) -> bool:
 
 
 def _bias_gradient(grad: Tensor) -> Tensor:
+    """Pass the gradient as it came, as torch does. A copy in another layout sums to other bits."""
     return grad.sum((0, *range(2, grad.dim())))
 
 
@@ -87,13 +88,13 @@ class ConvGradients(NamedTuple):
         dgrad, wgrad = choice.backward_plans(self.window, self.settings, *operands)
         if not (dgrad or wgrad):
             return self.in_torch(grad, input, weight)
-        grad = as_dense(grad, is_channels_last(input))  # once for both
+        dense = as_dense(grad, is_channels_last(input))  # once for both
         input_grad = weight_grad = None
         if any(left := (for_input and not dgrad, for_weight and not wgrad, False)):
-            input_grad, weight_grad, _ = self._replace(needs=left).in_torch(grad, input, weight)
+            input_grad, weight_grad, _ = self._replace(needs=left).in_torch(dense, input, weight)
         return (
-            dgrad(grad, weight) if dgrad else input_grad,
-            wgrad(input, grad) if wgrad else weight_grad,
+            dgrad(dense, weight) if dgrad else input_grad,
+            wgrad(input, dense) if wgrad else weight_grad,
             _bias_gradient(grad) if for_bias else None,
         )
 

@@ -17,7 +17,7 @@ from tests.ops.conv.cases import LAYERS, PASSES, assert_right, drawn, operands, 
 pytestmark = pytest.mark.gpu
 
 FLAT = [name for name in LAYERS if name != "3-D"]
-# Without tensor cores, the first engine for some dgrads is one that is left to torch.
+# The first engines for some dgrads all use tensor cores, so torch plans those if TF32 is off.
 WITHOUT_DGRAD = ["fprop", "wgrad"]
 changing = with_changing_sizes(planned)
 
@@ -77,7 +77,7 @@ def test_random_layers_give_the_bits_of_torch_s_engine(seed, monkeypatch, execut
         geometry = size, draw([1, 2]), dilation * (size // 2), dilation, groups
         dtype = draw([torch.float16, torch.bfloat16, torch.float32])
         options = {"device": "cuda", "dtype": dtype}
-        conv = nn.Conv2d(channels, filters, *geometry, bias=False, **options)
+        conv = nn.Conv2d(channels, filters, *geometry, bias=draw([False, True]), **options)
         shape = draw([1, 2, 16]), channels, draw([1, 7, 20, 56]), draw([3, 9, 40])
         input = drawn(shape, "channels_last", **options)
         grad = drawn(conv(input).shape, draw(["channels_last", "channels_first"]), **options)

@@ -14,9 +14,11 @@ from torchvision.ops import FrozenBatchNorm2d
 import cudnnfuse
 from benchmarks.networks import SplitBlock
 from cudnnfuse._ops.conv import choice, heuristic, rules
-from cudnnfuse._planning import current_settings
+from cudnnfuse._planning import current_settings, with_changing_sizes
+from cudnnfuse._rewrite.replay.lists.instance import ListInstance
 from cudnnfuse._rewrite.rules import convolutions
 from cudnnfuse._runtime.cudnn.convolution import ConvolutionPlan
+from tests.ops.conv.cases import drawn, operands, planned, results
 from tests.rewrite.conv_norm.mixed import assert_as_exact, images, randomised, stage, step
 from tests.rewrite.twins import Net
 
@@ -132,6 +134,16 @@ def test_a_size_that_keeps_running_op_by_op_goes_to_torch(device, passes, name, 
         torch.testing.assert_close(on_plans[key], on_torch[key], rtol=0, atol=0)
 
 
+def test_a_bias_s_gradient_is_summed_in_the_layout_that_it_came_in(device, passes):
+    """Torch and the side stream sum it so. Sums in 16 bits would differ too seldom to show it."""
+    conv, input, _ = operands("3x3", "channels_last", device, torch.float32)
+    conv.bias = nn.Parameter(torch.zeros(conv.out_channels, device=device))
+    grad = drawn(conv(input).shape, "channels_first", device=device)
+    *_, bias_grad = results(with_changing_sizes(planned), conv, input, grad)
+    assert "wgrad" in passes
+    assert torch.equal(bias_grad, grad.sum((0, 2, 3)))
+
+
 def test_a_fixed_size_is_left_to_torch(device, passes):
     check_sizes(on(device, head()), device, SHAPES[:1] * 2)
     assert not passes
@@ -161,12 +173,15 @@ def test_graphs_and_launch_lists_change_no_bit(name, monkeypatch):
     model = on("cuda", MODELS[name]())
     twin = cudnnfuse.fuse(copy.deepcopy(model), replay=False)
     cudnnfuse.fuse(model, replay=True)
+    listed, run = [], ListInstance.run
+    monkeypatch.setattr(ListInstance, "run", lambda *args: listed.append(1) or run(*args))
     for shape in [SHAPES[0], *SHAPES[1:] * 13]:
         input = images("cuda", shape)
         with cudnnfuse.record() as plans:
             actual = step(model, input)
         torch.testing.assert_close(actual, step(twin, input), rtol=0, atol=0)
     assert any(plan.replayed for plan in plans)
+    assert listed
 
 
 @pytest.mark.gpu
