@@ -160,9 +160,14 @@ def finish(
         usage, sizes_change = usage_of(module), dynamo.has_symbolic_sizes(module.graph)
         obstacle = replay.obstacle(module.graph) if replayers else tally.TURNED_OFF
         usage.obstacle = obstacle if isinstance(replayers, Replayers) else tally.TURNED_OFF
-        if not obstacle:
-            replay.mark_segments(module.graph)
+        if obstacle == tally.CHECKPOINT and not compiler:
+            replayers = replayers.lists if isinstance(replayers, Replayers) else replayers
+        elif obstacle:
+            replayers = None
+        else:
             available |= Needs.REPLAY
+        if replayers:
+            replay.mark_segments(module.graph)
         for each in modules:
             checkpoints.make_real(each.graph)
             apply_stages(each.graph, NEIGHBOUR_STAGES, available | _available_in(each))
@@ -170,7 +175,7 @@ def finish(
             lower(each.graph)
             each.recompile()
         compiled = inductor.Leftovers(module.graph, compiler).compiled if compiler else lambda x: x
-        if replayers and Needs.REPLAY in available:
+        if replayers:
             wrap, note = replayers.wrap, usage.add_segment
             outer = replay.in_segments(module, lambda x: note(wrap(_forward(compiled(x)), x.graph)))
         else:

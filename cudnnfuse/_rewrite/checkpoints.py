@@ -4,7 +4,7 @@ They are markers for a compiler. Run as they are, they lose the random state, an
 operand, so a counter that the block increments trips autograd's version check.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from .._planning import current_settings, with_changing_sizes
 from .dynamo import checkpoint_body, checkpoint_context_fn, example, is_checkpoint
 from .ir import effects
 from .replay import operators
+from .replay.lists import checkpoints as recorded
+from .replay.signature import device_of
 
 
 def with_bodies(module: GraphModule) -> list[GraphModule]:
@@ -26,11 +28,28 @@ def with_bodies(module: GraphModule) -> list[GraphModule]:
 def make_real(graph: Graph) -> None:
     """The effects in the checkpointed blocks must have been declared."""
     for node in filter(is_checkpoint, graph.nodes):
-        body = checkpoint_body(node).graph
-        saved = _saved_operands(body.find_nodes(op="placeholder"))
-        node.target, node.args = run_checkpointed, (node.args[0], saved, node.args[1:])
-        if not any(map(_may_draw, body.nodes)):  # Saving the generators' states is slow.
-            node.update_kwarg("preserve_rng_state", False)
+        attribute: Any = node.args[0]
+        node.target, node.args = _runner(checkpoint_body(node)), node.args[1:]
+        if not attribute.users:
+            graph.erase_node(attribute)
+
+
+def _runner(body: GraphModule) -> Callable[..., Any]:
+    saved = _saved_operands(body.graph.find_nodes(op="placeholder"))
+    may_draw, device = any(map(_may_draw, body.graph.nodes)), device_of(body.graph)
+
+    def run_checkpointed(*operands: Any, preserve_rng_state: bool = True, **options: Any) -> Any:
+        # Backward repeats the block outside the region, and must save the same tensors.
+        sizes_change = current_settings().sizes_change
+        block = with_changing_sizes(body.forward) if sizes_change else body.forward
+        preserves = preserve_rng_state and may_draw  # Saving the generators' states is slow.
+        if recorded.is_recording():
+            return recorded.run(block, operands, device if preserves else None)
+        if context_fn := checkpoint_context_fn(body):
+            options["context_fn"] = context_fn
+        return _in_torch(block, operands, saved, preserve_rng_state=preserves, **options)
+
+    return run_checkpointed
 
 
 def _may_draw(node: Node) -> bool:
@@ -55,20 +74,16 @@ def _is_safe_to_save(operand: Node) -> bool:
     )
 
 
-def run_checkpointed(
-    body: GraphModule, saved: Sequence[int], operands: Sequence[Any], **options: Any
+def _in_torch(
+    block: Callable[..., Any], operands: Sequence[Any], saved: Sequence[int], **options: Any
 ) -> Any:
     others = [None if index in saved else operand for index, operand in enumerate(operands)]
-    # Backward repeats the block outside the region, and must save the same tensors.
-    forward = with_changing_sizes(body.forward) if current_settings().sizes_change else body.forward
 
-    def block(*tensors: Tensor) -> Any:
+    def of_saved(*tensors: Tensor) -> Any:
         arguments = list(others)
         for index, tensor in zip(saved, tensors, strict=True):
             arguments[index] = tensor
-        return forward(*arguments)
+        return block(*arguments)
 
-    if context_fn := checkpoint_context_fn(body):
-        options["context_fn"] = context_fn
     options["use_reentrant"] = False  # the rest of the graph was captured on that assumption
-    return checkpoint(block, *[operands[index] for index in saved], **options)
+    return checkpoint(of_saved, *[operands[index] for index in saved], **options)

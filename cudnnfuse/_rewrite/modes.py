@@ -3,7 +3,8 @@
 A graph spells a `with` block as two plain calls, and an error between them skips the second.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,16 @@ class Modes(NamedTuple):
         for _ in range(excess):
             if torch.autocast_decrement_nesting() == 0:
                 torch.clear_autocast_cache()
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The block runs in these modes, within whatever autocast blocks are open now."""
+        before = self.now()
+        self._replace(autocast_depth=before.autocast_depth).restore()
+        try:
+            yield
+        finally:
+            before.restore()
 
 
 def restoring_on_error(function: Callable[..., Any]) -> Callable[..., Any]:

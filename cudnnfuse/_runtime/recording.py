@@ -36,7 +36,7 @@ class Recorder(Protocol):
 
     def note_launch(self, launcher: Any, operands: Sequence[Any]) -> None: ...
 
-    def note_call(self, function: Callable[..., None], *args: Any) -> None:
+    def note_call(self, function: Callable[..., object], *args: Any) -> None:
         """For a library's function that writes its results to some of its arguments.
 
         A recorder that skips launches is not told of these.

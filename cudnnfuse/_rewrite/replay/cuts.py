@@ -31,7 +31,7 @@ def host_numbers(graph: Graph) -> set[Node]:
 
 def eager_nodes(graph: Graph) -> list[Node]:
     """The nodes that must run outside any CUDA graph, in order."""
-    eager, ends = set(_uncapturable(graph)), set(ends_at_results(graph))
+    eager, ends = set(uncapturable(graph)), set(ends_at_results(graph))
     while True:
         cuts = with_mode_switches(graph, eager)
         found = {*_writers_to_copies(graph, cuts, ends), *_views_with_gaps(graph, cuts, ends)}
@@ -45,10 +45,11 @@ def with_mode_switches(graph: Graph, eager: Collection[Node]) -> set[Node]:
     return {*eager, *filter(dynamo.switches_mode, graph.nodes)} if eager else set()
 
 
-def _uncapturable(graph: Graph, among: Callable[[Node], bool] = bool) -> Iterator[Node]:
-    on_host = host_numbers(graph)
+def uncapturable(graph: Graph, among: Callable[[Node], bool] = bool) -> Iterator[Node]:
+    """Checkpoints are left out, since `obstacles.py` has vetted their blocks."""
+    exempt = {*host_numbers(graph), *filter(dynamo.is_checkpoint, graph.nodes)}
     for node in graph.nodes:
-        if node.op.startswith("call_") and node not in on_host and among(node):
+        if node.op.startswith("call_") and node not in exempt and among(node):
             tensors = nodes.tensors_in((*map(example, node.all_input_nodes), example(node)))
             is_dense = all(is_nvidia(x.device) and x.layout == torch.strided for x in tensors)
             if not (is_dense and operators.is_capturable(node)):
@@ -62,8 +63,9 @@ def _writers_to_copies(graph: Graph, eager: set[Node], ends: set[Node]) -> Itera
     for node in graph.nodes:
         if node.op.startswith("call_") and node not in eager:
             outside = [each for each in node.all_input_nodes if each not in segment]
-            copied |= effects.storages(each for each in outside if not _is_state(each))
-            if effects.overlap(effects.of(node).writes - SHARED, copied):
+            copied |= effects.storages(each for each in outside if not is_state(each))
+            writes = effects.of(node).writes - SHARED
+            if effects.overlap(writes, copied) and not dynamo.is_checkpoint(node):
                 yield node
                 segment, copied = set(), frozenset()
             else:
@@ -95,7 +97,7 @@ def _has_gaps(tensor: torch.Tensor) -> bool:
     return 0 not in sizes and span != math.prod(sizes)
 
 
-def _is_state(node: Node) -> bool:
+def is_state(node: Node) -> bool:
     return node.op == "placeholder" and not dynamo.is_call_input(node)
 
 
@@ -115,7 +117,7 @@ def ends_at_results(graph: Graph) -> list[Node]:
 def _visible_tensors(graph: Graph) -> set[Node]:
     """The graph's results, and the operands of calls that may put a hook on them."""
     # Few nodes have hidden effects, which is far cheaper to see than whether one can be captured.
-    readers = graph.output_node(), *_uncapturable(graph, effects.has_hidden_effects)
+    readers = graph.output_node(), *uncapturable(graph, effects.has_hidden_effects)
     visible = {each for reader in readers for each in reader.all_input_nodes}
     for node in list(visible):
         while may_return_operand(node):  # as `y.float()` returns `y` itself in fp32

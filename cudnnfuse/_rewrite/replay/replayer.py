@@ -18,6 +18,7 @@ from ..watching import watch
 from . import allocator, bridge, capture_lock, pool, segments, tally
 from .capture_memory import MIN_FIRST_BLOCK_BYTES, Fragmented, TransientCaptureError
 from .instance import GraphInstance, Sizes
+from .lists import ListRunners
 from .pool import STEPS_TO_PAY_OFF, Lease, Pool, Reservation
 from .recomputation import Budget
 from .requests import ObservedBackward
@@ -59,6 +60,7 @@ class Replayers:
 
     def __init__(self, always: bool) -> None:
         self.always = always
+        self.lists = ListRunners()  # for the regions that hold a checkpoint
         self._all: weakref.WeakSet[Replayer] = weakref.WeakSet()
         self._reservations: list[weakref.ref[Reservation]] = []  # The instances keep them.
 
@@ -71,6 +73,7 @@ class Replayers:
         return replayer
 
     def release(self) -> None:
+        self.lists.release()
         for replayer in list(self._all):
             replayer.release()
 

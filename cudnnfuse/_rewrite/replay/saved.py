@@ -1,7 +1,7 @@
 """The tensors that a captured forward saves for backward."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -43,6 +43,8 @@ class SavedTensors:
         self._bytes_to_drop = bytes_to_drop
         self._dropped: set[Op] = set()
         self._sources = {tensor.untyped_storage(): at for at, tensor in state.items()}
+        self._state = set(map(id, state.values()))
+        self.recomputed: dict[Hashable, Tensor] = {}  # by checkpoints, in the running backward
         self.all: weakref.WeakSet[Saved] = weakref.WeakSet()
         self._read: Callable[[Saved], Tensor] | None = None
 
@@ -53,6 +55,28 @@ class SavedTensors:
             yield
         for saved in self.all:
             saved.is_overwritten = version_of(saved.tensor) != saved.version
+
+    def is_state(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._state
+
+    @contextmanager
+    def dropping(
+        self, operands: Sequence[Tensor | None], recipe: Callable[[Tensor], Callable[..., Tensor]]
+    ) -> Iterator[None]:
+        """Saves `operands` in place of each tensor. `recipe(tensor)` computes it from those.
+
+        So the operands are kept until backward has read the last tensor that needs them.
+        """
+        held = list(operands)
+
+        def pack(tensor: Tensor) -> Dropped:
+            return Dropped(recipe(tensor), [x if x is None else self._keep(x) for x in held])
+
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
+                yield
+        finally:
+            held.clear()  # Autograd keeps the hook.
 
     def _pack(self, tensor: Tensor) -> Saved | Dropped:
         if not (found := self._recomputation_of(tensor)):
@@ -90,11 +114,12 @@ class SavedTensors:
 
     @contextmanager
     def read_through(self, read: Callable[[Saved], Tensor]) -> Iterator[None]:
-        earlier, self._read = self._read, read
+        earlier = self._read, self.recomputed
+        self._read, self.recomputed = read, {}
         try:
             yield
         finally:
-            self._read = earlier
+            self._read, self.recomputed = earlier
 
     @contextmanager
     def watched(self) -> Iterator[list[Saved]]:

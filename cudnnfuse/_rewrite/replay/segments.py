@@ -5,6 +5,7 @@ reaches it through another, and keep DDP's all-reduce waiting for the end of bac
 also cut at each operator that a CUDA graph may not hold, which then runs eagerly between segments.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import Any
@@ -14,10 +15,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..._autograd import has_other_ranks
 from .. import subgraphs
-from ..dynamo import example, is_call_input
+from ..dynamo import checkpoint_body, example, is_call_input, is_checkpoint
 from ..ir import effects, nodes, ops
 from . import cuts, operators, rng
 from .inputs import take_ownership
+from .signature import OPERATIONS, count_operations
 
 MAX_SEGMENTS = 8
 SEGMENTS_ACROSS_RANKS = 4
@@ -34,13 +36,15 @@ def mark_segments(graph: Graph) -> None:
     eager = cuts.with_mode_switches(graph, cuts.eager_nodes(graph))
     for node in eager:
         node.meta[_IS_EAGER] = True
+    for node in filter(is_checkpoint, graph.nodes):
+        node.meta[OPERATIONS] = count_operations(checkpoint_body(node).graph)
     overlap = _ends_for_overlap(graph) if has_other_ranks() else ()
     for node in {*eager, *cuts.ends_at_results(graph), *overlap}:
         nodes.insert(node.next, ops.SegmentEnd())
 
 
 def _ends_for_overlap(graph: Graph) -> Iterator[Node]:
-    """The fused norms after which to cut, so that each segment has an even share of parameters."""
+    """The norms and checkpoints after which to cut, for even shares of the parameters."""
 
     def parameter_bytes(node: Node) -> int:
         value = example(node)
@@ -61,7 +65,7 @@ def _ends_for_overlap(graph: Graph) -> Iterator[Node]:
         is_due = share and count < SEGMENTS_ACROSS_RANKS and passed >= count * share
         if (
             is_due
-            and nodes.match(node, ops.FusedNorm)
+            and (nodes.match(node, ops.FusedNorm) or _is_result_of_checkpoint(node))
             and _can_cross(alive)
             and node.next.op != "output"
         ):
@@ -69,12 +73,23 @@ def _ends_for_overlap(graph: Graph) -> Iterator[Node]:
             yield node
 
 
+def _is_result_of_checkpoint(node: Node) -> bool:
+    return node.target is operator.getitem and any(map(is_checkpoint, node.all_input_nodes))
+
+
 def _can_cross(values: set[Node]) -> bool:
-    """True if copies can stand in for all the values that are alive at a cut."""
+    """True if copies can stand in for all the values that are alive at a cut.
+
+    A checkpoint's declared effects assume the worst, but `obstacles.py` has vetted its block.
+    """
+
+    def only_reads(user: Node, node: Node) -> bool:
+        return user.op == "output" or is_checkpoint(user) or effects.only_reads(user, node)
+
     return all(
         isinstance(example(node), Tensor)
-        and all(effects.only_reads(user, node) for user in node.users if user.op != "output")
-        and not effects.of(node).exposes
+        and all(only_reads(user, node) for user in node.users)
+        and (_is_result_of_checkpoint(node) or not effects.of(node).exposes)
         for node in values
     )
 

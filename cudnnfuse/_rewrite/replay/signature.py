@@ -20,6 +20,7 @@ from ..ir.nodes import tensors_in
 from .inputs import has_cached_cast, is_aligned, take_ownership
 
 MIN_OPERATIONS = 8  # fewer launches cost less than the work around a replay
+OPERATIONS = "cudnnfuse_operations"  # in a checkpoint's `meta`, the count for its block
 
 
 class Key(NamedTuple):
@@ -71,9 +72,13 @@ def device_of(graph: Graph) -> torch.device | None:
     return next((x.device for node in graph.nodes for x in tensors_in(dynamo.example(node))), None)
 
 
-def is_short(graph: Graph) -> bool:
+def count_operations(graph: Graph) -> int:
     calls = (node for node in graph.nodes if node.op.startswith("call_"))
-    return sum(node.target is not take_ownership for node in calls) < MIN_OPERATIONS
+    return sum(node.meta.get(OPERATIONS, 1) for node in calls if node.target is not take_ownership)
+
+
+def is_short(graph: Graph) -> bool:
+    return count_operations(graph) < MIN_OPERATIONS
 
 
 def may_replay_now() -> bool:

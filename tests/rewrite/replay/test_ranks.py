@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import cudnnfuse
-from cudnnfuse._rewrite.replay import graphs, segments
+from cudnnfuse._rewrite.replay import graphs, segments, signature
+from cudnnfuse._rewrite.replay.lists.source import LaunchList
 
 from ..twins import CHANNELS, assert_same_state
 from . import emulator
@@ -27,23 +29,33 @@ def residual(n, x):
     return n.head(x.mean((2, 3)))
 
 
-def deep(device):
+def checkpointed(n, x):
+    def unit(conv, bn, x):
+        return F.silu(bn(conv(x)) + x)
+
+    for conv, bn in n.units:
+        is_stock = x.dtype == torch.float64  # which would count the batch twice
+        x = unit(conv, bn, x) if is_stock else checkpoint(unit, conv, bn, x, use_reentrant=False)
+    return n.head(x.mean((2, 3)))
+
+
+def deep(device, body=residual):
     units = (
         nn.ModuleList([nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1), nn.BatchNorm2d(CHANNELS)])
         for _ in range(8)
     )
-    net = network(device, residual, units=nn.ModuleList(units))
+    net = network(device, body, units=nn.ModuleList(units))
     for unused in (net.a, net.b, net.c, net.conv):
         unused.requires_grad_(False)
     return net
 
 
-def check_ddp(rank, device, events):
+def check_ddp(rank, device, events, body, launch):
     def noting(state, bucket):
         events.append("all-reduce")
         return allreduce_hook(None, bucket)
 
-    net = deep(device)
+    net = deep(device, body)
     stock = copy.deepcopy(net).double()
     wrapped = [DistributedDataParallel(each, bucket_cap_mb=0.002) for each in (stock, always(net))]
     wrapped[1].register_comm_hook(None, noting)
@@ -58,8 +70,8 @@ def check_ddp(rank, device, events):
                 assert not (accumulates and "all-reduce" in events)
         assert_same_state(net, stock)
         descend(net), descend(stock)
-    assert events.count("graph") == segments.SEGMENTS_ACROSS_RANKS
-    assert "graph" in events[events.index("all-reduce") :]
+    assert events.count(launch) == segments.SEGMENTS_ACROSS_RANKS
+    assert launch in events[events.index("all-reduce") :]
 
 
 def check_collectives_are_not_replayed(device, events):
@@ -80,8 +92,12 @@ def run_rank(rank, device, store):
     if device == "cpu":
         emulator.install(patches)
     patches.setattr(graphs.Graph, "replay", lambda self: (events.append("graph"), replay(self)))
+    patches.setattr(signature, "MIN_OPERATIONS", 0)
+    run = LaunchList.__call__
+    patches.setattr(LaunchList, "__call__", lambda *args: events.append("list") or run(*args))
     torch.manual_seed(0)
-    check_ddp(rank, device, events)
+    check_ddp(rank, device, events, residual, "graph")
+    check_ddp(rank, device, events, checkpointed, "list")
     check_collectives_are_not_replayed(device, events)
     dist.barrier()
     dist.destroy_process_group()

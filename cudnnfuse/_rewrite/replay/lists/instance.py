@@ -20,6 +20,7 @@ from ..requests import Grads, ObservedBackward, Request
 from ..saved import Saved, changed_in_place
 from ..saved_forward import FREED, SavedForward
 from ..signature import Signature
+from . import checkpoints
 from .kept import Bindings, KeptTensors, release_storage
 from .recorder import Recorder
 from .source import LaunchList
@@ -51,12 +52,13 @@ class ListInstance(RecordedCall):
 
     def record(self, function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
         """Run the call. It computes on copies of its arguments, so that no two share memory."""
-        own, recorder = self.static_inputs, Recorder(self.signature.device)
+        own, saved = self.static_inputs, self.saved_tensors
+        recorder = Recorder(self.signature.device)
         own.copy_in(inputs)
         for at, leaf in own.leaves.items():
             recorder.note_input(leaf, f"inputs[{at}]", is_state=at in own.state)
         try:
-            with self.saved_tensors.noting(), recorder.recording():
+            with saved.noting(), checkpoints.recording(saved), recorder.recording():
                 results = list(function(*own.values))
         finally:
             torch.clear_autocast_cache()  # which would keep the casts of our own leaves

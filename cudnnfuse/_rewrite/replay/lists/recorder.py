@@ -102,7 +102,7 @@ class Recorder(dynamo.DispatchMode, OwnMode):
         with self._writing():
             self._allocate(tensor)
 
-    def note_call(self, function: Callable[..., None], *args: Any) -> None:
+    def note_call(self, function: Callable[..., object], *args: Any) -> None:
         with self._writing():
             self._add(self._call(function, args, {}))
 

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.ops import FrozenBatchNorm2d
 
@@ -46,10 +47,19 @@ def run_twins(make, runs, monkeypatch, x, autocast=None, backend=None):
     return {plan.op for plan in plans}
 
 
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[0], x, use_reentrant=False)
+
+
+either_way = pytest.mark.parametrize("wrap", [nn.Sequential, Checkpointed])
+
+
+@either_way
 @pytest.mark.parametrize("draw", ["dropout in place", "a mixture", "noise", "probabilities"])
-def test_random_numbers_follow_the_seed(device, draw, runs, monkeypatch):
+def test_random_numbers_follow_the_seed(device, draw, wrap, runs, monkeypatch):
     make = partial(network, device, lambda n, x: smooth(n, DRAWS[draw](n.c(x) * 2)))
-    run_twins(make, runs, monkeypatch, sample(device=device))
+    run_twins(lambda: wrap(make()), runs, monkeypatch, sample(device=device))
 
 
 def bottlenecks(norm=nn.BatchNorm2d):
@@ -64,6 +74,7 @@ def detector():
     return nn.Sequential(SplitBlock(CHANNELS, 16, residual=True), PoolPyramid(16))
 
 
+@either_way
 @pytest.mark.parametrize(
     ("make", "op"),
     [
@@ -74,13 +85,13 @@ def detector():
         pytest.param(detector, "cat", marks=SLOW),
     ],
 )
-def test_the_kernels(kernel_device, make, op, runs, monkeypatch):
+def test_the_kernels(kernel_device, make, op, wrap, runs, monkeypatch):
     monkeypatch.setattr(rules, "capability", lambda device: (9, 0))
     for name in ("OUTPUT_BYTES", "BYTES_PER_CHANNEL", "PASS_BYTES", "LAYOUT_BYTES"):
         monkeypatch.setattr(rules, f"MIN_{name}", 0)
     x = sample((2, CHANNELS, 6, 6), kernel_device)
     autocast = None if op == "dense_layer" else torch.bfloat16  # Its features need one dtype.
-    ops = run_twins(lambda: make().to(x.device), runs, monkeypatch, x, autocast, "cuda")
+    ops = run_twins(lambda: wrap(make()).to(x.device), runs, monkeypatch, x, autocast, "cuda")
     assert op in ops
 
 
