@@ -25,13 +25,6 @@ cspdarknet53 = partial(from_timm, "cspdarknet53", zero_init_last=False)
 deeplabv3 = partial(models.segmentation.deeplabv3_resnet50, weights=None, weights_backbone=None)
 
 
-def checkpointed(make):
-    """With timm's own switch, which puts a checkpoint around each block."""
-    model = make()
-    model.set_grad_checkpointing()
-    return model
-
-
 def shallow_r2plus1d():
     model = models.video.r2plus1d_18()
     model.layer2 = model.layer3 = model.layer4 = torch.nn.Identity()
@@ -243,11 +236,12 @@ JOBS = {
     "regnet_y_1_6gf": Job(models.regnet_y_1_6gf, 128, (224,), peak_gb=6.5),
     "cspdarknet53": Job(cspdarknet53, 64, (224,), peak_gb=4),
     "checkpointed": Job(
-        partial(checkpointed, drop_path_resnet50),
+        drop_path_resnet50,
         32,
         (224,),
+        checkpoints=True,
         peak_gb=2,
-        on_cpu={"model": partial(checkpointed, partial(from_timm, "resnet10t"))},
+        on_cpu={"model": partial(from_timm, "resnet10t")},
     ),
     "resnet50-inference": Job(models.resnet50, 256, (224,), trains=False, peak_gb=2),
 }

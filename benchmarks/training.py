@@ -53,6 +53,7 @@ class Job:
     precision: torch.dtype = torch.bfloat16  # 16 bits mean autocast, and fp16 a GradScaler too
     fuse_options: dict = field(default_factory=dict)
     searches_convolutions: bool = False  # cudnn.benchmark
+    checkpoints: bool = False  # around each block, by the switch that timm's models have
     # If given, the clock is the mean of these steps, counted from 0, and each peer has a process of
     # its own, so that the peers share no cache of plans and no reserved memory.
     timed_steps: range | None = None
@@ -96,6 +97,8 @@ class Trainer:
         self.job, self.task, self.peer, self.device = job, job.task, peer, device
         with device:
             self.model = job.model()
+        if job.checkpoints:
+            self.model.set_grad_checkpointing()
         self.batches = list(map(self.draw, job.sizes))
         self.trains = job.trains
         self.model.train(job.trains)
@@ -117,6 +120,7 @@ class Trainer:
                 self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         self.call = None
         self.position = 0
+        self.forward_plans = []  # of the last `first_step`, without those that backward recomputed
         self.reserved_gb = math.nan
         self.peak_gb = math.nan  # over all the blocks of `watching_memory`
 
@@ -137,7 +141,7 @@ class Trainer:
             return tensor.contiguous(memory_format=CHANNELS_LAST_OF_RANK[tensor.dim()])
         return tensor.contiguous()
 
-    def step(self, unscales=False):
+    def step(self, unscales=False, after_forward=lambda: None):
         """With `unscales`, the gradients are left as they would be without a GradScaler."""
         batch = self.batches[self.position % len(self.batches)]
         self.position += 1
@@ -153,6 +157,7 @@ class Trainer:
         ):
             outputs = self.task.outputs(self.call(*batch.inputs))
             loss = self.task.loss(outputs, batch)
+        after_forward()
         if self.trains:
             self.scaler.scale(loss).backward()
             if unscales:
@@ -196,8 +201,9 @@ class Trainer:
         torch.manual_seed(seed)
         if self.call is None:
             self.wrap()
+        self.forward_plans = []
         with cudnnfuse.record() as plans:
-            outputs = self.step(unscales=True)
+            outputs = self.step(True, after_forward=lambda: self.forward_plans.extend(plans))
         return plans, outputs
 
     def round_ms(self, steps):

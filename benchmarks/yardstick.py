@@ -5,7 +5,6 @@ A job that itself runs in fp32 is checked against fp64.
 
 from collections import Counter
 from dataclasses import replace
-from itertools import takewhile
 
 import torch
 from torchvision.ops import FrozenBatchNorm2d
@@ -35,7 +34,8 @@ class Yardstick:
     """
 
     def __init__(self, job, device):
-        self.job, self.device = job, device
+        # Stock's checkpoints move the running statistics twice, and `fuse` promises once.
+        self.job, self.device = replace(job, checkpoints=False), device
         self.precision = torch.float64 if job.precision == torch.float32 else torch.float32
         self.unmasked_buffers = []  # their names; none where nothing is random
 
@@ -81,6 +81,8 @@ class Yardstick:
         """Copies of what the trainer's last step computed."""
         gradients = [p.grad for p in trainer.model.parameters() if p.grad is not None]
         buffers = {n: b for n, b in trainer.model.named_buffers() if b.is_floating_point()}
+        if trainer.job.checkpoints and not trainer.peer.startswith("fused"):
+            buffers = {}
         values = {
             "outputs": outputs,
             "gradients": gradients,
@@ -91,7 +93,8 @@ class Yardstick:
         return {name: joined(tensors) for name, tensors in values.items() if tensors}
 
     def errors(self, values):
-        return {k: float((values[k] - v).norm() / v.norm()) for k, v in self.exact.items()}
+        exact = self.exact
+        return {k: float((v - exact[k]).norm() / exact[k].norm()) for k, v in values.items()}
 
     def check(self, errors, has_eagers_masks):
         draws = self.eager_errors[:1] if has_eagers_masks else self.eager_errors
@@ -112,9 +115,8 @@ def check_plans(result, trainer, plans):
     fixed = FrozenBatchNorm2d if trainer.trains else (FrozenBatchNorm2d, torch.nn.BatchNorm2d)
     frozen = [module for module in trainer.model.modules() if isinstance(module, fixed)]
     called = sum(map(int, counters)) + len(frozen)
-    before_backward = takewhile(lambda x: x.direction == "forward", plans)  # which recomputes some
     # An excitation names the norm that its squeeze has run.
-    forward = [x for x in before_backward if "gate" not in x.pattern.split("+")]
+    forward = [x for x in trainer.forward_plans if "gate" not in x.pattern.split("+")]
     fused = sum(plan.pattern.split("+").count("bn") for plan in forward)
     if (counters or frozen) and fused != (called if trainer.peer.startswith("fused") else 0):
         raise AssertionError(f"{fused} of {called} batch norms ran fused")

@@ -44,6 +44,12 @@ def measured(peers, dropout=0.0, file=None, job=None, **settings):
     return results
 
 
+def test_a_job_with_checkpoints_is_checked_against_one_without():
+    results = measured(("eager", "fused"), job=shrunk(JOBS["checkpointed"]))
+    assert [each.wrong or each.failure for each in results.values()] == ["", ""]
+    assert ["buffers" in results[peer].errors for peer in ("eager", "fused")] == [False, True]
+
+
 def test_the_networks_have_the_published_sizes():
     with torch.device("meta"):
         detector, unet = Detector(), UNet(classes=2)
@@ -189,10 +195,12 @@ def test_a_job_without_batch_norms_needs_no_plans_of_them():
     trainer = training.Trainer(shrunk(JOBS["nnunet"]), "fused", torch.device("cpu"))
     result = Result("nnunet", "fused")
     plan = SimpleNamespace(backend="cuda", direction="forward", op="norm", pattern="in+leaky_relu")
-    check_plans(result, trainer, [plan] * 10)
+    trainer.forward_plans = [plan] * 10
+    check_plans(result, trainer, trainer.forward_plans)
+    trainer.forward_plans.pop()
     assert result.backends == {"cuda": 10}
     with pytest.raises(AssertionError, match="9 of 10 group and instance norms"):
-        check_plans(result, trainer, [plan] * 9)
+        check_plans(result, trainer, trainer.forward_plans)
 
 
 def test_only_fused_peers_get_the_options_for_fuse(monkeypatch):
