@@ -6,7 +6,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    checkpoint,
+    checkpoint_sequential,
+    create_selective_checkpoint_contexts,
+)
 
 import cudnnfuse
 
@@ -42,6 +46,52 @@ def test_a_checkpointed_block(target, mode, momentum):
         target.assert_ran(plans)
         assert patterns(plans) == RECOMPUTED
         assert patterns(plans, "backward") == BLOCK
+
+
+REENTRANT = {
+    "no gradient in": lambda n, x: checkpoint(block, n, x, use_reentrant=True),
+    "a list in": lambda n, x: checkpoint(lambda xs: block(n, xs[0]), [x], use_reentrant=True),
+    "a list out": lambda n, x: checkpoint(lambda x: [block(n, x)], n.conv(x), use_reentrant=True)[
+        0
+    ],
+    "a dict out": lambda n, x: checkpoint(lambda x: {0: n.a(x)}, n.conv(x), use_reentrant=True)[0],
+    "in sequence": lambda n, x: checkpoint_sequential([n.conv, n.a, n.b], 2, x, True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("case", REENTRANT)
+def test_a_reentrant_checkpoint_withholds_the_gradients_that_stock_s_does(case):
+    net = Net(lambda n, x: n.c(REENTRANT[case](n, x))).double()
+    x, grads = sample(dtype=torch.float64), []
+    for model in (copy.deepcopy(net), cudnnfuse.fuse(net)):
+        model(x).sin().sum().backward()
+        grads.append([each.grad for each in model.parameters()])
+    assert net.conv.weight.grad is None
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+@pytest.mark.parametrize(("segments", "recomputed"), [(1, 0), (2, 1), (3, 1), (5, 2)])
+def test_checkpoint_sequential_is_part_of_the_region(segments, recomputed, use_reentrant):
+    def layers(n):
+        return [n.a, n.conv, n.b, torch.sin, n.c]
+
+    def body(n, x):
+        return checkpoint_sequential(layers(n), segments, x, use_reentrant=use_reentrant)
+
+    twins = twins_of(body, lambda n, x: n.c(n.b(n.conv(n.a(x))).sin()))
+    assert patterns(twins.check(sample())) == {"bn": 3 + recomputed}
+    (region,) = cudnnfuse.explain(twins.model, sample().requires_grad_()).regions
+    assert region.norms == 3
+
+
+@pytest.mark.parametrize(("segments", "error"), [(0, ZeroDivisionError), (3, ValueError)])
+def test_checkpoint_sequential_raises_its_own_errors(segments, error):
+    net = Net(lambda n, x: checkpoint_sequential([n.a, n.b], segments, x, use_reentrant=False))
+    for model in (copy.deepcopy(net), cudnnfuse.fuse(net)):
+        with pytest.raises(error):
+            model(sample())
 
 
 def test_nested_checkpoints():

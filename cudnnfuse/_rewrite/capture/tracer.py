@@ -32,7 +32,7 @@ from .. import dynamo
 from ..call_stack import with_large_chunk
 from ..ir import nodes
 from ..lift import spellings, upcasts
-from . import frames, guards, metadata, norms, reach
+from . import checkpoints, frames, guards, metadata, norms, reach
 from .probing import with_real_strides
 from .shape_propagation import propagate_shapes
 
@@ -83,6 +83,7 @@ NEEDS = (  # see `dynamo.NEEDS`
     "_dynamo.variables.builder.record_automatic_dynamic",
     "_dynamo.variables.tensor.SymNodeVariable.evaluate_expr",
     "_dynamo.variables.TensorVariable",
+    "_dynamo.variables.TupleVariable",
     "_dynamo.variables.UserFunctionVariable",
     "_dynamo.variables.WithExitFunctionVariable",
 )
@@ -249,14 +250,18 @@ class Trace:
                 entry.reason = GraphCompileReason("the region ends", [tx.frame_summary()])
         return entry
 
-    def _call(self, call: Any, tx: Any, function: Any, args: Any, *rest: Any) -> Any:
+    def _call(self, call: Any, tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
         try:
             what = _loses_its_meaning(function.realize())
             if what := what or self.stand_ins.objection_to_call(function.realize(), args):
                 raise exc.Unsupported(what)
             if _asks_if_traced(function.realize()) and not reach.is_library_code(tx.f_code):
                 return tx.push(variables.ConstantVariable.create(False))  # as in the stock model
-            return call(tx, function, args, *rest)
+            call(tx, checkpoints.traceable(function.realize()), args, kwargs)
+            if checkpoints.is_reentrant(function.realize(), kwargs) and (
+                what := checkpoints.objection_to_reentrant(args, tx.stack[-1])
+            ):
+                raise exc.Unsupported(what)
         except exc.Unsupported as error:
             self._note(error)
             raise
