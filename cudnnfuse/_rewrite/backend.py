@@ -129,6 +129,8 @@ def match(module: GraphModule) -> bool:
     with fallback.on_error(module):
         upcasts.correct_examples(module.graph, set())
         for each in modules:
+            for node in filter(dynamo.is_checkpoint, each.graph.nodes):
+                dynamo.mark_attributes_in_block(node)
             lift(each.graph)
             log_graph(each.graph, "lift")
             available = _available_in(each)

@@ -29,6 +29,7 @@ __all__ = ["CompiledModule", "DispatchMode", "at_trace_time", "is_fx_symbolic_tr
 
 CALL_OVERRIDE = "_compiled_call_impl"
 
+_IS_ATTRIBUTE = "cudnnfuse_is_attribute"
 _inductor_graphs = count(1)
 
 NEEDS = (  # The import checks that `torch` has these, which are read only later.
@@ -230,7 +231,7 @@ def is_call_input(node: Node) -> bool:
         return False
     argument = node.meta.get("grapharg")
     if argument is None:
-        return True
+        return not node.meta.get(_IS_ATTRIBUTE)
     kind = argument.source.guard_source  # a method on torch 2.9
     return not (kind() if callable(kind) else kind).is_unspecialized_nn_module()
 
@@ -302,6 +303,15 @@ def checkpoint_body(node: Node) -> GraphModule:
     attribute: Any = node.args[0]
     body: GraphModule = getattr(node.graph.owning_module, attribute.target)
     return body
+
+
+def mark_attributes_in_block(checkpoint: Node) -> None:
+    """Dynamo passes a block the model's tensors as it does any other. See `is_call_input`."""
+    inputs = checkpoint_body(checkpoint).graph.find_nodes(op="placeholder")
+    operands: Any = checkpoint.args[1:]
+    for input, operand in zip(inputs, operands, strict=True):
+        is_input = isinstance(operand, Node) and operand.op == "placeholder"
+        input.meta[_IS_ATTRIBUTE] = is_input and not is_call_input(operand)
 
 
 def checkpoint_context_fn(body: GraphModule) -> Callable[..., Any] | None:

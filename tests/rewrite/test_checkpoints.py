@@ -11,10 +11,11 @@ from torch.utils.checkpoint import (
     checkpoint_sequential,
     create_selective_checkpoint_contexts,
 )
+from torchvision.ops import FrozenBatchNorm2d
 
 import cudnnfuse
 
-from .twins import BLOCK, Net, Twins, block, patterns, sample
+from .twins import BLOCK, CHANNELS, Net, Twins, block, patterns, sample
 
 SELECTIVE = partial(create_selective_checkpoint_contexts, [torch.ops.aten.convolution.default])
 MODES = {
@@ -92,6 +93,20 @@ def test_checkpoint_sequential_raises_its_own_errors(segments, error):
     for model in (copy.deepcopy(net), cudnnfuse.fuse(net)):
         with pytest.raises(error):
             model(sample())
+
+
+def test_a_frozen_norm_in_a_block_is_fused(target):
+    def body(n, x):
+        return n.frozen(n.a(x)).relu()
+
+    frozen = FrozenBatchNorm2d(CHANNELS)
+    frozen.running_mean.normal_(), frozen.running_var.uniform_(0.5, 2)
+    net = Net(checkpointed(body, use_reentrant=False), frozen=frozen).to(target.device)
+    reference = copy.deepcopy(net)
+    reference.body = body
+    plans = Twins(net, cudnnfuse.fuse, reference).check(sample(device=target.device))
+    target.assert_ran(plans)
+    assert patterns(plans, "backward") == {"bn": 1, "bn+relu": 1}
 
 
 def test_nested_checkpoints():

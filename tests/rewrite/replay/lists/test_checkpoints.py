@@ -64,7 +64,7 @@ def test_the_options_of_fuse(device, options, expected, runs):
 
 def test_a_block_s_operations_count_towards_the_least_for_a_list(device, runs, monkeypatch):
     monkeypatch.setattr(signature, "MIN_OPERATIONS", 5)
-    net = network(device, partial(saving_memory, smooth, use_reentrant=True))
+    net = network(device, partial(saving_memory, smooth))
     assert last_runs(net, plain_step, runs) == 2
 
 
