@@ -1,6 +1,7 @@
 """The casts and layout conversions of several weights, as one launch."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -16,7 +17,6 @@ from .._ops.convert import channels_last, converted, converted_in_torch, known_s
 from .._runtime.recording import current_recorder
 from .._runtime.side_stream import SideStream
 from .._torch_private import direct_apply, is_plain_tensor
-from . import history
 
 MIN_TRANSPOSED = (
     1 << 20
@@ -28,7 +28,7 @@ def cast_together(weights: Sequence[Tensor], are_converted: Sequence[bool]) -> S
     are converted channels-last. Otherwise do so for the converted ones alone, since autocast's
     casts are cheap.
 
-    Nothing else in the region uses these weights, so a CUDA graph may cast them at any time.
+    Nothing else in a CUDA graph uses these weights, so it may cast them at any time.
     """
     if not ((side := SideStream.of(weights[0])) or current_recorder()):
         return _converted_now(weights, are_converted) if any(are_converted) else weights
@@ -53,14 +53,21 @@ def _converted_now(weights: Sequence[Tensor], are_converted: Sequence[bool]) -> 
     return results
 
 
-def narrow_edges(nodes: Iterable[Any]) -> dict[int, GradientEdge]:
-    """For the `id` of each leaf that a captured node casts, where its 16-bit gradient arrives."""
-    return {
-        id(leaf): GradientEdge(node, 0)
-        for node in nodes
-        if getattr(node, "ends_graph", False)
-        for leaf in history.leaves_of(history.nodes_from([node]))
-    }
+def narrow_edges(nodes: Collection[Any]) -> dict[int, GradientEdge]:
+    """For the `id` of each leaf that a captured node casts, where its 16-bit gradient arrives.
+
+    That must be the leaf's whole gradient. A checkpointed block also casts weights that are
+    computed, or that others read too, because it cannot see where its inputs come from.
+    """
+    readers = Counter(parent for node in nodes for parent, _ in node.next_functions)
+    edges = {}
+    for cast in (node for node in nodes if getattr(node, "ends_graph", False)):
+        parent = cast.next_functions[0][0]
+        if readers[parent] == 1 and parent.name() == "AliasBackward0":  # See `StaticInputs`.
+            parent = parent.next_functions[0][0]
+        if readers[parent] == 1 and hasattr(parent, "variable"):
+            edges[id(parent.variable)] = GradientEdge(cast, 0)
+    return edges
 
 
 def has_other_ranks() -> bool:

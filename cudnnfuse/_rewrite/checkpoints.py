@@ -12,7 +12,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from .._planning import current_settings, with_changing_sizes
-from .dynamo import checkpoint_body, checkpoint_context_fn, example, is_checkpoint
+from . import modes
+from .dynamo import checkpoint_body, checkpoint_context_fn, example, is_checkpoint, switches_mode
 from .ir import effects
 from .replay import operators
 from .replay.lists import checkpoints as recorded
@@ -37,11 +38,14 @@ def make_real(graph: Graph) -> None:
 def _runner(body: GraphModule) -> Callable[..., Any]:
     saved = _saved_operands(body.graph.find_nodes(op="placeholder"))
     may_draw, device = any(map(_may_draw, body.graph.nodes)), device_of(body.graph)
+    switches_modes = any(map(switches_mode, body.graph.nodes))
 
     def run_checkpointed(*operands: Any, preserve_rng_state: bool = True, **options: Any) -> Any:
         # Backward repeats the block outside the region, and must save the same tensors.
         sizes_change = current_settings().sizes_change
         block = with_changing_sizes(body.forward) if sizes_change else body.forward
+        if switches_modes:  # A recomputation ends early by raising an exception.
+            block = modes.restoring_on_error(block)
         preserves = preserve_rng_state and may_draw  # Saving the generators' states is slow.
         if recorded.is_recording():
             return recorded.run(block, operands, device if preserves else None)

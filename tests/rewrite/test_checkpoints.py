@@ -109,6 +109,24 @@ def test_a_frozen_norm_in_a_block_is_fused(target):
     assert patterns(plans, "backward") == {"bn": 1, "bn+relu": 1}
 
 
+def test_a_recomputation_that_ends_in_an_autocast_block_leaves_no_cast_stale(device):
+    def in_fp32(n, x):
+        x = n.conv(n.a(x))
+        with torch.autocast(device, enabled=False):
+            return x.float().softmax(1)
+
+    net = Net(checkpointed(in_fp32, use_reentrant=False)).to(device)
+    x, grads = sample(device=device), []
+    for model in (copy.deepcopy(net), cudnnfuse.fuse(net)):
+        for _ in range(3):
+            model.conv.weight.detach().neg_().mul_(1.5)
+            with torch.autocast(device, torch.bfloat16):
+                output = model(x)
+            (grad,) = torch.autograd.grad(output[:, 0].sum(), model.a.bias)
+        grads.append(grad)
+    assert (grads[1] - grads[0]).norm() < 0.05 * grads[0].norm()
+
+
 def test_nested_checkpoints():
     inner = checkpointed(block, use_reentrant=False)
     twins = twins_of(

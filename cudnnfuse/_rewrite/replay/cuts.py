@@ -46,7 +46,7 @@ def with_mode_switches(graph: Graph, eager: Collection[Node]) -> set[Node]:
 
 
 def uncapturable(graph: Graph, among: Callable[[Node], bool] = bool) -> Iterator[Node]:
-    """Checkpoints are left out, since `obstacles.py` has vetted their blocks."""
+    """Checkpoints are left out. One with such a node is an obstacle to the whole region."""
     exempt = {*host_numbers(graph), *filter(dynamo.is_checkpoint, graph.nodes)}
     for node in graph.nodes:
         if node.op.startswith("call_") and node not in exempt and among(node):
@@ -64,6 +64,7 @@ def _writers_to_copies(graph: Graph, eager: set[Node], ends: set[Node]) -> Itera
         if node.op.startswith("call_") and node not in eager:
             outside = [each for each in node.all_input_nodes if each not in segment]
             copied |= effects.storages(each for each in outside if not is_state(each))
+            # A checkpoint that really writes to its inputs is an obstacle to the whole region.
             writes = effects.of(node).writes - SHARED
             if effects.overlap(writes, copied) and not dynamo.is_checkpoint(node):
                 yield node

@@ -70,6 +70,10 @@ def _obstacle_in_block(checkpoint: Node) -> str | None:
     copied = [
         x for x, operand in zip(inputs, checkpoint.args[1:], strict=True) if operand not in state
     ]
+    # Torch's checkpoint would allow these to change before backward, and a launch list would not.
+    tensors = nodes.tensors_in(list(map(dynamo.example, copied)))
+    if any(each.dim() <= 1 and not each.requires_grad for each in tensors):
+        return "that is given a vector or a scalar which needs no gradient"
     for node in graph.nodes:
         # A fused norm moves its statistics only in forward. Any other write would be repeated.
         unwritable = copied if nodes.match(node, ops.FusedNorm) else inputs

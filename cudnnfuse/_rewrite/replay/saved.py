@@ -37,16 +37,23 @@ class Dropped(NamedTuple):
     operands: list[Saved | None]
 
 
+class RunningBackward(NamedTuple):
+    """What checkpoints need for as long as one backward runs."""
+
+    state: Mapping[int, Tensor]  # the model's own parameters and buffers, by position
+    recomputed: dict[Hashable, Tensor]  # the tensors that no node has read yet
+
+
 class SavedTensors:
     def __init__(self, state: Mapping[int, Tensor], bytes_to_drop: int) -> None:
         """`state` has the parameters and buffers by position. Each has a storage of its own."""
         self._bytes_to_drop = bytes_to_drop
         self._dropped: set[Op] = set()
         self._sources = {tensor.untyped_storage(): at for at, tensor in state.items()}
-        self._state = set(map(id, state.values()))
-        self.recomputed: dict[Hashable, Tensor] = {}  # by checkpoints, in the running backward
+        self._positions = {id(tensor): at for at, tensor in state.items()}
         self.all: weakref.WeakSet[Saved] = weakref.WeakSet()
         self._read: Callable[[Saved], Tensor] | None = None
+        self.running = RunningBackward({}, {})
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -56,16 +63,25 @@ class SavedTensors:
         for saved in self.all:
             saved.is_overwritten = version_of(saved.tensor) != saved.version
 
-    def is_state(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._state
+    def position_of(self, value: object) -> int | None:
+        """None unless the value is one of the parameters and buffers."""
+        return self._positions.get(id(value))
+
+    @contextmanager
+    def in_backward(self, state: Mapping[int, Tensor]) -> Iterator[None]:
+        earlier, self.running = self.running, RunningBackward(state, {})
+        try:
+            yield
+        finally:
+            self.running = earlier
 
     @contextmanager
     def dropping(
         self, operands: Sequence[Tensor | None], recipe: Callable[[Tensor], Callable[..., Tensor]]
     ) -> Iterator[None]:
-        """Saves `operands` in place of each tensor. `recipe(tensor)` computes it from those.
+        """Saves `operands` in place of each tensor, so they live until the last of those is read.
 
-        So the operands are kept until backward has read the last tensor that needs them.
+        `recipe(tensor)` returns the function that will compute that tensor from the operands.
         """
         held = list(operands)
 
@@ -114,12 +130,11 @@ class SavedTensors:
 
     @contextmanager
     def read_through(self, read: Callable[[Saved], Tensor]) -> Iterator[None]:
-        earlier = self._read, self.recomputed
-        self._read, self.recomputed = read, {}
+        earlier, self._read = self._read, read
         try:
             yield
         finally:
-            self._read, self.recomputed = earlier
+            self._read = earlier
 
     @contextmanager
     def watched(self) -> Iterator[list[Saved]]:

@@ -77,14 +77,15 @@ class SavedForward(ABC):
                 return self._read_own(saved)
             if at in overwritten and not history.ignores_versions.get():
                 raise changed_in_place(self._state[at], overwritten[at])
-            view, base = saved.tensor, current[at]
+            view, base = saved.tensor, current[at].data
             if view.dtype != base.dtype:
                 base = base.view(view.dtype)
             shift = (current[at].storage_offset() - offsets[at]) * current[at].itemsize
             offset = view.storage_offset() + shift // view.itemsize
             return base.as_strided(view.shape, view.stride(), offset)
 
-        with self.instance.saved_tensors.read_through(read), ExitStack() as undo:
+        tensors = self.instance.saved_tensors
+        with tensors.in_backward(current), tensors.read_through(read), ExitStack() as undo:
             for at, leaf in leaves.items():  # second derivatives read some leaves directly
                 if leaf.data_ptr() != current[at].data_ptr():
                     undo.callback(setattr, leaf, "data", leaf.data)
@@ -95,6 +96,6 @@ class SavedForward(ABC):
 def _laid_out_like(leaf: Tensor, tensor: Tensor) -> Tensor:
     """Assigning to `.data` can change anything about a tensor."""
     if (tensor.stride(), tensor.dtype, tensor.device) == (leaf.stride(), leaf.dtype, leaf.device):
-        return tensor.data
+        return tensor.detach()
     layout = leaf.shape, leaf.stride()
     return torch.empty_strided(*layout, dtype=leaf.dtype, device=leaf.device).copy_(tensor.data)

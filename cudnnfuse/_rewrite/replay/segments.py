@@ -80,7 +80,8 @@ def _is_result_of_checkpoint(node: Node) -> bool:
 def _can_cross(values: set[Node]) -> bool:
     """True if copies can stand in for all the values that are alive at a cut.
 
-    A checkpoint's declared effects assume the worst, but `obstacles.py` has vetted its block.
+    A checkpoint's declared effects assume the worst. But one that writes to its inputs, or returns
+    views of them, is an obstacle to the whole region.
     """
 
     def only_reads(user: Node, node: Node) -> bool:

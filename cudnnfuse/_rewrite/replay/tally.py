@@ -7,7 +7,7 @@ import torch
 from ..._torch_private import has_saved_tensor_hooks, is_inside_backward
 
 TURNED_OFF = "replay is turned off"
-CHECKPOINT = "it holds a checkpoint"
+CHECKPOINT = "it holds a checkpoint, so it gets launch lists at most"
 TOO_SHORT = "it has too few operations to repay the copies into and out of a CUDA graph"
 NOT_PLAIN = "an argument is a tensor subclass, or is misaligned and meets a dropout"
 OTHER_ALLOCATOR = "memory does not come from torch's own allocator"

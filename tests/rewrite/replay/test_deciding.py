@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cudnnfuse
-from cudnnfuse._rewrite.replay import graphs, memory, replayer, sampling, shapes
+from cudnnfuse._rewrite.replay import graphs, memory, replayer, sampling, shapes, tally
 
 from .loops import STEPS, always, batch, compare_loop, loss_of, network, plain_step, smooth
 
@@ -54,7 +54,7 @@ def test_bad_settings_are_refused(monkeypatch):
 
 OBSTACLES = {
     "": smooth,
-    "it holds a checkpoint": lambda n, x: checkpoint(smooth, n, x, use_reentrant=False),
+    tally.CHECKPOINT: lambda n, x: checkpoint(smooth, n, x, use_reentrant=False),
     "`as_strided` depends on the storage behind a tensor": lambda n, x: smooth(n, x).as_strided(
         (2, 2), (1, 1)
     ),

@@ -43,7 +43,7 @@ def run(block: Callable[..., Any], operands: Sequence[Any], draws_on: torch.devi
     assert saved is not None
     generator = _default_generator(draws_on) if draws_on else None
     checkpoint = _Checkpoint(block, operands, saved, generator)
-    inputs = [operands[at] for at in checkpoint.needs_gradient]
+    inputs = [operands[at] for at in checkpoint.inputs]
     state = _state_of(generator) if generator else None
     with saved.dropping([*inputs, state], checkpoint.note_saved):
         return block(*operands)
@@ -54,7 +54,7 @@ class _Recomputed(Exception):
 
 
 class _Checkpoint:
-    """It holds none of the call's own tensors, since each call has others."""
+    """Repeats a block in backward. It holds no tensor, since it serves every call."""
 
     def __init__(
         self,
@@ -64,14 +64,15 @@ class _Checkpoint:
         generator: Generator | None,
     ) -> None:
         self._block, self._saved, self._generator = block, saved, generator
+        tensors = {at: x for at, x in enumerate(operands) if isinstance(x, Tensor)}
+        self._numbers = [None if at in tensors else x for at, x in enumerate(operands)]
+        self._with_gradient = {at for at, x in tensors.items() if x.requires_grad}
         # As in stock, the block reads its parameters from the model, even if they have changed.
-        self.needs_gradient = {  # for each other tensor, by position
-            at: x.requires_grad
-            for at, x in enumerate(operands)
-            if isinstance(x, Tensor) and not saved.is_state(x)
-        }
-        self._others = [None if at in self.needs_gradient else x for at, x in enumerate(operands)]
-        self._modes = Modes.now()._replace(caches_casts=False)  # A cached cast outlives the list.
+        positions = {at: saved.position_of(x) for at, x in tensors.items()}
+        self._in_model = {at: each for at, each in positions.items() if each is not None}
+        self.inputs = [at for at in tensors if at not in self._in_model]  # Forward saves these.
+        # Autocast's cache would keep a tensor that the recording has allocated.
+        self._modes = Modes.now()._replace(caches_casts=False)
         self._kinds: list[tuple[torch.Size, torch.dtype]] = []  # of the tensors that it saves
 
     def note_saved(self, tensor: Tensor) -> Callable[..., Tensor]:
@@ -79,17 +80,19 @@ class _Checkpoint:
         return partial(self.unpack_hook, len(self._kinds) - 1)
 
     def unpack_hook(self, index: int, *kept: Any) -> Tensor:
-        """`is_recomputing` knows a checkpoint by this name."""
-        found = self._saved.recomputed
+        """Keep the name: `is_recomputing` finds it on the stack, so that statistics move once."""
+        found = self._saved.running.recomputed
         if (self, index) not in found:
             found.update(((self, at), x) for at, x in enumerate(self._recompute(*kept)))
         return found.pop((self, index))
 
     def _recompute(self, *kept: Any) -> list[Tensor]:
-        *inputs, state = kept
-        operands, found = list(self._others), list[Tensor]()
-        for (at, needs_gradient), input in zip(self.needs_gradient.items(), inputs, strict=True):
-            operands[at] = input.detach().requires_grad_(needs_gradient)
+        (*inputs, state), model = kept, self._saved.running.state
+        tensors = {at: model[position] for at, position in self._in_model.items()}
+        tensors.update(zip(self.inputs, inputs, strict=True))
+        operands, found = list(self._numbers), list[Tensor]()
+        for at, tensor in tensors.items():
+            operands[at] = tensor.detach().requires_grad_(at in self._with_gradient)
 
         def pack(tensor: Tensor) -> None:
             found.append(tensor.detach())
@@ -99,7 +102,7 @@ class _Checkpoint:
         with (
             self._modes.applied(),
             _drawing_from(self._generator, state) if self._generator else nullcontext(),
-            saved_tensors_hooks(pack, lambda _: torch.empty(0)),  # This graph never runs.
+            saved_tensors_hooks(pack, lambda _: torch.empty(0)),  # Nothing is unpacked.
             suppress(_Recomputed),
         ):
             self._block(*operands)

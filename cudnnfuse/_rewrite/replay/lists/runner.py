@@ -117,7 +117,7 @@ class ListRunner:
             self._refuse("a backward for chosen inputs skips some of its results")
             return self._function(*inputs)
         memory.counters(signature.device)
-        # The copies must fit, and so must all the gradients at once, beside any accumulated ones.
+        # The copies must fit. So must all the gradients together, since one node returns them.
         gradient_bytes = sum(x.nbytes for x in inputs if getattr(x, "requires_grad", False))
         if not memory.has_memory_for(signature.device, gradient_bytes):
             return self._function(*inputs)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import cudnnfuse
+from cudnnfuse._ops.conv import rules
 from cudnnfuse._rewrite.replay import signature
 
 from ...test_checkpoints import SELECTIVE
@@ -93,12 +94,68 @@ def test_a_block_s_results_are_differentiated_in_turn(device, runs):
     assert last_runs(network(device, partial(saving_memory, block)), step, runs) == 3
 
 
-def test_a_vector_and_a_view_of_a_weight_as_inputs(device, runs):
+def test_a_view_of_a_weight_as_an_input(device, runs):
     def body(n, x):
-        scale, weight = x.detach().mean((0, 2, 3)), n.head.weight.t()
-        return saving_memory(lambda n, x: (n.a(x).mean((2, 3)) * scale).sin() @ weight, n, x)
+        weight = n.head.weight.t()
+        return saving_memory(lambda n, x: n.a(x).mean((2, 3)).sin() @ weight, n, x)
 
     assert last_runs(network(device, body), plain_step, runs) == 2
+
+
+def convolved(n, x, weight):
+    return F.silu(n.b(F.conv2d(x.sin(), weight, padding=1)))
+
+
+def applied(n, x):
+    return saving_memory(convolved, n, x, n.wide.weight)
+
+
+WEIGHTS = {
+    "read once": applied,
+    "read by two blocks": lambda n, x: applied(n, applied(n, x)),
+    "read outside too": lambda n, x: (applied(n, x), n.wide.weight.square().sum()),
+    "computed": lambda n, x: saving_memory(convolved, n, x, n.wide.weight.sin()),
+}
+
+
+@pytest.mark.parametrize("case", WEIGHTS)
+def test_a_weight_that_a_block_converts_gets_its_whole_gradient(device, case, runs, monkeypatch):
+    def step(net, index):
+        net.zero_grad()
+        loss_of(net(batch(net).contiguous())).backward()
+        return gradients(net)
+
+    for rule in ("chooses_layouts", "channels_last_pays", "layout_pays"):
+        monkeypatch.setattr(rules, rule, lambda *_: True)
+    net = network(device, WEIGHTS[case], wide=nn.Conv2d(CHANNELS, CHANNELS, 3, bias=False))
+    conversions = cudnnfuse.explain(net, batch(net).contiguous()).conversions
+    assert "weights" in [each.tensor for each in conversions]
+    assert last_runs(net, step, runs) == 2
+
+
+def test_a_second_derivative_keeps_the_weights_that_it_has_read(device, runs):
+    def step(net, index):
+        x, weight = batch(net).requires_grad_(), net.head.weight
+        (grad,) = torch.autograd.grad(loss_of(net(x)), x, create_graph=True)
+        if index == STEPS - 1:
+            storage, weight.data = weakref.ref(weight.untyped_storage()), weight.data.clone()
+            assert storage() is not None
+        return torch.autograd.grad(grad.square().sum(), x)
+
+    assert last_runs(network(device, partial(saving_memory, smooth)), step, runs) == 1
+
+
+def test_a_second_derivative_refuses_a_weight_that_has_changed(device, runs):
+    net = cudnnfuse.fuse(network(device, partial(saving_memory, smooth)))
+    for _ in range(STEPS):
+        runs.clear()
+        x = batch(net).requires_grad_()
+        (grad,) = torch.autograd.grad(loss_of(net(x)), x, create_graph=True)
+        net.conv.weight.detach().mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            grad.square().sum().backward()
+        del grad
+    assert runs
 
 
 @pytest.mark.parametrize("moves", [False, True])
@@ -158,6 +215,12 @@ def doubles_a_buffer(n, x):
     return smooth(n, x * n.c.running_var.mul_(1).view(1, -1, 1, 1).clone())
 
 
+def changes_a_scalar(n, x):
+    shift = x.new_zeros(())
+    y = saving_memory(lambda n, x: smooth(n, x) + shift, n, x)
+    return y + shift.add_(1)
+
+
 def with_inner_result(n, x):
     return (y := n.c(x)), smooth(n, y)
 
@@ -167,6 +230,7 @@ UNFIT = {
     "around another": partial(saving_memory, in_two_blocks),
     "around `cumprod`": partial(saving_memory, lambda n, x: smooth(n, x.sin().cumprod(1))),
     "that writes to one of its inputs": partial(saving_memory, doubles_a_buffer),
+    "that is given a vector or a scalar": changes_a_scalar,
     "whose results feed each other": partial(saving_memory, with_inner_result),
 }
 
