@@ -195,6 +195,7 @@ def test_random_numbers_are_stock_s(device, preserves, penalises, runs):
         return checkpoint(lambda x: smooth(n, F.dropout(x)), x, **options)
 
     def step(net):
+        runs.clear()
         inputs = [batch(net).requires_grad_() for _ in range(2)]
         loss = loss_of([net(x) for x in inputs])
         grads = torch.autograd.grad(loss, inputs, create_graph=penalises)
@@ -204,7 +205,8 @@ def test_random_numbers_are_stock_s(device, preserves, penalises, runs):
     for net in (cudnnfuse.fuse(copy.deepcopy(stock)), stock):
         torch.manual_seed(0)
         found.append([step(net) for _ in range(STEPS)])
-    assert len(runs) >= 2 * (STEPS - 2)
+        # Only the last step counts. A GPU's autograd thread may free the recorded call late.
+        assert len(runs) == (0 if net is stock else 2 if penalises else 4)
     for (grads, drawn), (expected, expected_draw) in zip(*found, strict=True):
         assert torch.equal(drawn, expected_draw)
         for pair in zip(grads, expected, strict=True):
