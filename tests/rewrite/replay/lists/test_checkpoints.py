@@ -205,7 +205,8 @@ def test_random_numbers_are_stock_s(device, preserves, penalises, runs):
     for net in (cudnnfuse.fuse(copy.deepcopy(stock)), stock):
         torch.manual_seed(0)
         found.append([step(net) for _ in range(STEPS)])
-        # Only the last step counts. A GPU's autograd thread may free the recorded call late.
+        # This checks only the last step. An earlier one may run op by op, if autograd's GPU thread
+        # has not yet freed the tensors of the call that was recorded.
         assert len(runs) == (0 if net is stock else 2 if penalises else 4)
     for (grads, drawn), (expected, expected_draw) in zip(*found, strict=True):
         assert torch.equal(drawn, expected_draw)
